@@ -1,0 +1,49 @@
+"""Deformable convolution on any device: ``import deform_compat; deform_compat.patch()``."""
+
+# This runs at interpreter start-up when the patch is on, so it imports nothing, not even typing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from deform_compat import export as export
+    from deform_compat import testing as testing
+    from deform_compat.dispatch.aggregate import deform_aggregate
+    from deform_compat.dispatch.conv import deform_conv2d, explain
+    from deform_compat.dispatch.record import stats
+    from deform_compat.patching.switch import is_patched, patch, patched, unpatch
+
+__version__ = "0.1.0"
+__all__ = [
+    "deform_aggregate",
+    "deform_conv2d",
+    "explain",
+    "is_patched",
+    "patch",
+    "patched",
+    "stats",
+    "unpatch",
+]
+
+_HOMES = {
+    "deform_aggregate": "dispatch.aggregate",
+    "deform_conv2d": "dispatch.conv",
+    "explain": "dispatch.conv",
+    "is_patched": "patching.switch",
+    "patch": "patching.switch",
+    "patched": "patching.switch",
+    "stats": "dispatch.record",
+    "unpatch": "patching.switch",
+}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in ("export", "testing"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> "list[str]":
+    return sorted({*globals(), *__all__})

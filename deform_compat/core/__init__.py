@@ -1,0 +1,1 @@
+"""The validated call, the back-end protocol and what all back ends share."""

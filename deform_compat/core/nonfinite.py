@@ -1,0 +1,32 @@
+"""Makes NaN, infinite and huge offsets safe for kernels that turn them into addresses."""
+
+from __future__ import annotations
+
+import torch
+
+from deform_compat.core.calls import ConvCall
+
+SAFE_OFFSET = 2**30  # added to any pixel, it still fits a 32-bit integer
+
+
+def reach(call: ConvCall) -> int:
+    """An offset of this size takes any tap well outside the image."""
+    window = call.window
+    return 2 * max(
+        length + 2 * window.padding[axis] + window.dilation[axis] * window.kernel[axis] + 2
+        for axis, length in enumerate(call.image_size)
+    )
+
+
+def with_bounded_offsets(call: ConvCall, limit: int) -> ConvCall:
+    """The same results and gradients from offsets within ``limit``, with no device sync.
+
+    A NaN offset becomes a sample outside the image with a NaN mask, so the new call has a mask.
+    """
+    offset = call.offset
+    bound = min(float(limit), torch.finfo(offset.dtype).max)
+    bounded = offset.clamp(-bound, bound)
+    # 0 wherever both axes are numbers, NaN elsewhere.
+    poison = bounded.detach()[:, 0::2] * 0 + bounded.detach()[:, 1::2] * 0
+    mask = poison + 1 if call.mask is None else call.mask + poison.to(call.mask.dtype)
+    return call._replace(offset=bounded.masked_fill(bounded != bounded, bound), mask=mask)

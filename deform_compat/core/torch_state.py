@@ -1,0 +1,152 @@
+"""Questions about torch's state. Most need private interfaces, so they are all asked here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_TORCH: Any = torch
+_C = _TORCH._C
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_DIFFERENTIATING = (_C._functorch.TransformType.Grad, _C._functorch.TransformType.Jvp)
+_PRE_DISPATCH = (
+    _C._dispatch_key_parse("PreDispatch") if hasattr(_C, "_dispatch_key_parse") else None
+)
+_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
+
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+is_tracing = _TORCH.jit.is_tracing
+
+
+def is_exporting() -> bool:
+    """Whether the graph being captured may be saved and run without this package."""
+    return bool(_is_exporting() or is_tracing())
+
+
+def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether the tensors are ordinary memory and nothing is recording or transforming calls."""
+    if (
+        is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or _C._functorch.peek_interpreter_stack() is not None
+        or (_PRE_DISPATCH is not None and _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+    ):
+        return False
+    return all(tensor is None or is_plain(tensor) for tensor in tensors)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES and not (tensor.is_meta or tensor.is_neg())
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it is a gradient under ``vmap`` or ``is_grads_batched``."""
+    legacy = _C._dispatch_keys(tensor).has(_C._dispatch_key_parse("Batched"))
+    return bool(legacy or _C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def materialised(grad: Tensor) -> Tensor:
+    """Autograd may hand over lazily negated or storage-free zero gradients."""
+    if grad._is_zerotensor():
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad.resolve_neg()
+
+
+def needs_differentiable_form(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
+    if is_compiling() and _is_dynamo_compiling():
+        return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+    if _C._functorch.peek_interpreter_stack() is not None and any(
+        layer.key() in _DIFFERENTIATING for layer in _interpreter_stack()
+    ):
+        return True
+    return forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
+
+
+_is_dynamo_compiling = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+
+
+def _interpreter_stack() -> list[Any]:
+    if hasattr(_C._functorch, "get_interpreter_stack"):
+        return list(_C._functorch.get_interpreter_stack())
+    return [_C._functorch.peek_interpreter_stack()]
+
+
+def is_autocast_enabled(device_type: str) -> bool:
+    if _AUTOCAST_TAKES_DEVICE:
+        return bool(_C._is_any_autocast_enabled() or device_type == "mps") and (
+            torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        )
+    if device_type == "cpu":
+        return torch.is_autocast_cpu_enabled()
+    if device_type == "cuda":
+        return torch.is_autocast_enabled()
+    return bool(getattr(getattr(torch, device_type, None), "is_autocast_enabled", bool)())
+
+
+def autocast_off() -> AbstractContextManager[Any]:
+    """For eager code, on every device at once. Graph capture needs ``torch.autocast``."""
+    guard: AbstractContextManager[Any] = _C._DisableAutocast()
+    return guard
+
+
+def allows_reduced_matmul(device_type: str) -> bool:
+    """Whether torch may compute a float32 matrix product in TF32 or bfloat16."""
+    library: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+    try:
+        return library.matmul.fp32_precision not in ("none", "ieee")
+    except AttributeError:  # before torch 2.9
+        return torch.get_float32_matmul_precision() != "highest"
+
+
+@contextmanager
+def tracing_suspended() -> Iterator[None]:
+    """Under ``torch.jit.trace`` sizes are tensors, and every comparison of them warns."""
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
+
+
+@contextmanager
+def private_autograd() -> Iterator[None]:
+    """Autograd for our own graphs, even inside a kernel, ``inference_mode`` or a checkpoint."""
+    with torch.inference_mode(False), torch.enable_grad(), autocast_off():
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            yield
+
+
+def dispatch_key(device_type: str) -> str:
+    return str(_C._dispatch_key_for_device(device_type))
+
+
+def has_registered_kernel(operator: str, key: str) -> bool:
+    """Fallbacks do not count."""
+    try:
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(operator, key))
+    except RuntimeError:  # the operator is not defined, or this torch lacks the key
+        return False
+
+
+def call_kernel(overload: Any, key: str, arguments: tuple[Any, ...]) -> Any:
+    # A function mode, such as `with torch.device(...)`, would dispatch the call from the top.
+    with _C.DisableTorchFunction():
+        return overload._op_dk(_parse_key(key), *arguments)
+
+
+@functools.cache
+def _parse_key(key: str) -> Any:
+    return _C._dispatch_key_parse(key)
