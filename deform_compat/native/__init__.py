@@ -1,0 +1,1 @@
+"""torchvision's own kernels, with the same bits as unpatched code."""

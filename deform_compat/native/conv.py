@@ -1,0 +1,110 @@
+"""The native back end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.backend import Backend
+from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
+from deform_compat.core.nonfinite import SAFE_OFFSET, reach, with_bounded_offsets
+from deform_compat.core.positions import on_lower_edge
+from deform_compat.core.samples import random_conv
+from deform_compat.core.torch_state import dispatch_key
+from deform_compat.native import stock
+
+_IMAGES_AT_ONCE = 32  # torchvision takes the batch's largest divisor up to this
+
+
+class NativeConv(Backend[ConvCall]):
+    name = "native"
+
+    def reasons(self, call: ConvCall) -> list[str]:
+        if error := stock.import_error():
+            return [f"torchvision does not import ({error})"]
+        device = call.input.device.type
+        reasons = _dtype_reasons(call)
+        if not _has_kernel(stock.FORWARD, device):
+            reasons.append(f"this torchvision has no kernel for {device}")
+        elif call.training and not _has_kernel(stock.BACKWARD, device):
+            reasons.append(f"this torchvision has no backward kernel for {device}")
+        if device == "cpu":
+            if _overflows_32_bits(call):
+                reasons.append("the call is too large for torchvision's 32-bit indices")
+        elif call.training and _must_be_deterministic(call):
+            reasons.append("torchvision's backward is not deterministic")
+        return reasons
+
+    def forward(self, call: ConvCall) -> Tensor:
+        arguments = stock.operator_arguments(_made_safe(call))
+        output: Tensor = stock.run(stock.FORWARD, dispatch_key(call.input.device.type), *arguments)
+        return output
+
+    def backward(
+        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    ) -> Tensors:
+        arguments = stock.operator_arguments(_made_safe(call))
+        input, weight, offset, mask, bias = stock.run(
+            stock.BACKWARD, dispatch_key(call.input.device.type), grad, *arguments
+        )
+        if call.zero_edge:
+            offset = offset.masked_fill(on_lower_edge(call), 0)
+        return input, offset, weight, bias, mask
+
+
+def _dtype_reasons(call: ConvCall) -> list[str]:
+    dtype = call.input.dtype
+    if dtype not in HALF_DTYPES:
+        return []
+    if dtype == torch.bfloat16:
+        return ["torchvision has no bfloat16 kernel"]
+    if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
+        return ["torchvision needs offset and mask in the input's dtype"]
+    return ["torchvision's float16 coordinates are inaccurate"] if call.fast else []
+
+
+def _has_kernel(operator: str, device_type: str) -> bool:
+    if device_type == "xpu":
+        _wake_xpu_kernels()
+    return stock.has_kernel(operator, dispatch_key(device_type))
+
+
+@functools.cache
+def _wake_xpu_kernels() -> None:
+    """torch's XPU build registers its kernels for these operators on their first call."""
+    with suppress(RuntimeError), torch.no_grad():
+        call = random_conv(batch=1, device="xpu")
+        arguments = stock.operator_arguments(call)
+        stock.run(stock.BACKWARD, "XPU", stock.run(stock.FORWARD, "XPU", *arguments), *arguments)
+
+
+def _must_be_deterministic(call: ConvCall) -> bool:
+    if not torch.are_deterministic_algorithms_enabled():
+        return False
+    # With warn_only, torchvision computes the call, so the default mode owes its bits.
+    return call.fast or not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _overflows_32_bits(call: ConvCall) -> bool:
+    batch, channels, height, width = call.input.shape
+    _, offset_channels, rows, columns = call.offset.shape
+    per_image = max(
+        max(channels * call.taps, offset_channels) * rows * columns, channels * height * width
+    )
+    if per_image * batch < 2**31:
+        return False
+    at_once = max(count for count in range(1, _IMAGES_AT_ONCE + 1) if batch % count == 0)
+    return per_image * at_once >= 2**31
+
+
+def _made_safe(call: ConvCall) -> ConvCall:
+    """torchvision turns a NaN offset into an address. Only on a CPU is it free to look first."""
+    if call.offset.device.type == "cpu":
+        low, high = torch.aminmax(call.offset)
+        if low.item() >= -SAFE_OFFSET and high.item() <= SAFE_OFFSET:
+            return call
+    return with_bounded_offsets(call, reach(call))

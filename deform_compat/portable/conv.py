@@ -1,0 +1,127 @@
+"""The portable convolution: sample a tile of pixels, multiply by the weight, repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.backend import Backend
+from deform_compat.core.calls import ConvCall, Tensors, working_dtype
+from deform_compat.portable import layout
+from deform_compat.portable.sampler import Sampler
+from deform_compat.portable.table import crop_table, make_table
+from deform_compat.portable.tiles import Tile, Tiling
+
+
+class PortableConv(Backend[ConvCall]):
+    name = "portable"
+
+    def reasons(self, call: ConvCall) -> list[str]:
+        return []
+
+    def forward(self, call: ConvCall) -> Tensor:
+        tiling = _tiling(call)
+        weight = layout.weight_matrices(call, working_dtype(call.input.dtype))
+        output = call.input.new_empty(call.output_shape)
+        for images in tiling.image_runs():
+            table = make_table(layout.conv_image(call.input[images], call.offset_groups))
+            for tile in tiling.tiles():
+                samples = _samples(call, images, tile, tiling)
+                columns = Sampler(table, samples, call.image_size).values()
+                product = torch.bmm(weight, layout.column_matrices(columns, call).transpose(1, 2))
+                product = product.view(-1, *samples.y.shape[:3])
+                if call.bias is not None:
+                    product += call.bias.reshape(-1, 1, 1, 1)
+                _cut(output, images, tile).copy_(product.transpose(0, 1))
+        return output
+
+    def backward(
+        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    ) -> Tensors:
+        return _Backward(call, grad, wanted).run()
+
+
+class _Backward:
+    """Samples each tile again, so the forward need not keep its columns."""
+
+    def __init__(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> None:
+        self.call, self.grad, self.wanted = call, grad, wanted
+        self.dtype = working_dtype(call.input.dtype)
+        self.weight = layout.weight_matrices(call, self.dtype)
+        self.grad_input, self.grad_offset, _, _, self.grad_mask = (
+            tensor.new_empty(tensor.shape) if want and tensor is not None else None
+            for tensor, want in zip(call.tensors, wanted)
+        )
+        self.grad_weight = self.weight.new_zeros(self.weight.shape) if wanted[2] else None
+
+    def run(self) -> Tensors:
+        call, grad_weight, grad_bias = self.call, None, None
+        if any(self.wanted[:3]) or self.wanted[4]:
+            self._add_all_tiles()
+        if self.grad_weight is not None:
+            grad_weight = self.grad_weight.view(call.weight.shape[0], *call.window.kernel, -1)
+            grad_weight = grad_weight.permute(0, 3, 1, 2).to(call.weight.dtype)
+        if self.wanted[3]:
+            grad_bias = self.grad.sum(dim=(0, 2, 3), dtype=self.dtype).to(call.input.dtype)
+        return self.grad_input, self.grad_offset, grad_weight, grad_bias, self.grad_mask
+
+    def _add_all_tiles(self) -> None:
+        call, tiling = self.call, _tiling(self.call)
+        for images in tiling.image_runs():
+            image = layout.conv_image(call.input[images], call.offset_groups)
+            table = make_table(image)
+            grad_table = None if self.grad_input is None else torch.zeros_like(table)
+            for tile in tiling.tiles():
+                self._add_tile(
+                    table, grad_table, _samples(call, images, tile, tiling), images, tile
+                )
+            if self.grad_input is not None and grad_table is not None:
+                target = layout.conv_image(self.grad_input[images], call.offset_groups)
+                target.copy_(crop_table(grad_table, image.shape))
+
+    def _add_tile(
+        self,
+        table: Tensor,
+        grad_table: Tensor | None,
+        samples: layout.Samples,
+        images: slice,
+        tile: Tile,
+    ) -> None:
+        call = self.call
+        sampler = Sampler(table, samples, call.image_size)
+        grad = _cut(self.grad, images, tile).to(self.dtype).transpose(0, 1)
+        grad = grad.reshape(*self.weight.shape[:2], -1).contiguous()
+        if self.grad_weight is not None:
+            self.grad_weight.baddbmm_(grad, layout.column_matrices(sampler.values(), call))
+        if grad_table is None and self.grad_offset is None and self.grad_mask is None:
+            return
+        grad_columns = torch.bmm(grad.transpose(1, 2), self.weight).unflatten(2, (call.taps, -1))
+        grad_columns = grad_columns.permute(1, 2, 0, 3).reshape(*samples.y.shape, -1)
+        if grad_table is not None:
+            sampler.add_table_gradient(grad_columns, grad_table)
+        if self.grad_offset is not None:
+            for axis, part in enumerate(sampler.position_gradients(grad_columns, call.zero_edge)):
+                _store(part, _cut(self.grad_offset, images, tile)[:, axis::2])
+        if self.grad_mask is not None:
+            part = sampler.dot(sampler.values(masked=False), grad_columns)
+            _store(part, _cut(self.grad_mask, images, tile))
+
+
+def _tiling(call: ConvCall) -> Tiling:
+    return Tiling(call, call.input.shape[1], call.offset_groups, call.weight.shape[0])
+
+
+def _cut(tensor: Tensor, images: slice, tile: Tile) -> Tensor:
+    return tensor[images, :, tile.rows, tile.columns]
+
+
+def _samples(call: ConvCall, images: slice, tile: Tile, tiling: Tiling) -> layout.Samples:
+    mask = None if call.mask is None else _cut(call.mask, images, tile)
+    piece = call._replace(offset=_cut(call.offset, images, tile), mask=mask)
+    return layout.conv_samples(piece, tile.origin, tiling.index_dtype)
+
+
+def _store(per_sample: Tensor, target: Tensor) -> None:
+    target.unflatten(1, (per_sample.shape[4], -1)).copy_(per_sample.permute(0, 4, 3, 1, 2))

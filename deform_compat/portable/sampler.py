@@ -1,0 +1,71 @@
+"""Reads a tile's samples from the table, and takes gradients back through them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deform_compat.core.calls import Pair
+from deform_compat.portable.layout import Samples
+from deform_compat.portable.table import Cells, corner_steps, locate
+
+_HAS_EMBEDDING_BAG = ("cpu", "cuda")
+
+
+class Sampler:
+    """Values come as [samples, D]. Gradients of values may be any shape that broadcasts to
+    the samples' shape plus [D]."""
+
+    def __init__(self, table: Tensor, samples: Samples, size: Pair) -> None:
+        self._table, self._samples, self._size = table, samples, size
+        self._cells = locate(samples.y, samples.x, samples.plane, size)
+
+    def values(self, masked: bool = True, summed: int = 1) -> Tensor:
+        """``summed`` adjacent samples are added together."""
+        weights = self._cells.corner_weights(self._samples.mask if masked else None)
+        return self._blend(self._corner_rows, weights, summed)
+
+    def dot(self, values: Tensor, grad: Tensor) -> Tensor:
+        """Per sample. Overwrites ``values``."""
+        return values.view(*self._samples.y.shape, -1).mul_(grad).sum(dim=-1)
+
+    def position_gradients(self, grad: Tensor, zero_edge: bool) -> tuple[Tensor, Tensor]:
+        y, x, mask, plane = self._samples
+        cells = self._cells if zero_edge else locate(y, x, plane, self._size, keep_edge=True)
+        rows = self._corner_rows if zero_edge else self._rows_of(cells)
+        up, left = 1 - cells.down, 1 - cells.right
+        along_y = self.dot(self._blend(rows, [-left, -cells.right, left, cells.right]), grad)
+        along_x = self.dot(self._blend(rows, [-up, up, -cells.down, cells.down]), grad)
+        return (along_y, along_x) if mask is None else (along_y.mul_(mask), along_x.mul_(mask))
+
+    def add_table_gradient(self, grad: Tensor, grad_table: Tensor) -> None:
+        row = self._cells.row.flatten().long()
+        weights = self._cells.corner_weights(self._samples.mask)
+        for step, weight in zip(corner_steps(self._size), weights):
+            grad_table[step:].index_add_(0, row, (grad * weight.unsqueeze(-1)).flatten(0, -2))
+
+    @cached_property
+    def _corner_rows(self) -> Tensor:
+        return self._rows_of(self._cells)
+
+    def _rows_of(self, cells: Cells) -> Tensor:
+        return torch.stack([cells.row + step for step in corner_steps(self._size)], dim=-1)
+
+    def _blend(self, rows: Tensor, weights: list[Tensor], summed: int = 1) -> Tensor:
+        if self._table.device.type in _HAS_EMBEDDING_BAG:
+            return functional.embedding_bag(
+                rows.view(-1, 4 * summed),
+                self._table,
+                per_sample_weights=torch.stack(weights, dim=-1).view(-1, 4 * summed),
+                mode="sum",
+            )
+        total, *rest = (
+            self._table.index_select(0, row.flatten()).mul_(weight.reshape(-1, 1))
+            for row, weight in zip(rows.unbind(-1), weights)
+        )
+        for part in rest:
+            total += part
+        return total if summed == 1 else total.unflatten(0, (-1, summed)).sum(dim=1)
