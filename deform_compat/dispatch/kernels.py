@@ -1,0 +1,41 @@
+"""Calls a back end under the conditions that the protocol promises it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from deform_compat.core.backend import Backend
+from deform_compat.core.calls import Call, Tensors
+from deform_compat.core.torch_state import autocast_off, materialised
+
+
+def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
+    if 0 in call.output_shape:
+        return call.input.new_empty(call.output_shape), None
+    with autocast_off():
+        output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
+    return _fresh(output), kept
+
+
+def run_backward(
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None
+) -> Tensors:
+    found: Tensors
+    if 0 in call.output_shape:
+        found = tuple(None if t is None else t.new_zeros(t.shape) for t in call.tensors)
+    else:
+        with autocast_off():
+            found = backend.backward(call, materialised(grad), wanted, kept)
+    return tuple(
+        _fresh(gradient) if want and gradient is not None else None
+        for gradient, want in zip(found, wanted)
+    )
+
+
+def _fresh(result: Tensor) -> Tensor:
+    """Contiguous, as compiled graphs assume, and no view, which autograd would not let change."""
+    result = result.contiguous()
+    return result if result._base is None else result.detach()

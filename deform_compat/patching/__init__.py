@@ -1,0 +1,1 @@
+"""Puts the dispatcher in torchvision's place, and takes it out again."""

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.pop("DEFORM_COMPAT", None)
+
+import deform_compat
+
+pytest.register_assert_rewrite("tests.support", "tests.parity.suite")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _unpatched():
+    yield
+    deform_compat.unpatch()

@@ -1,0 +1,50 @@
+"""Arguments for ``random_conv`` and ``random_aggregate``."""
+
+from hypothesis import strategies as st
+
+
+def _pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@st.composite
+def _windows(draw):
+    kernel, dilation, padding = draw(_pairs(1, 4)), draw(_pairs(1, 3)), draw(_pairs(0, 3))
+    smallest = [max(d * (k - 1) + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, padding)]
+    return {
+        "kernel": kernel,
+        "dilation": dilation,
+        "padding": padding,
+        "stride": draw(_pairs(1, 3)),
+        "size": tuple(low + extra for low, extra in zip(smallest, draw(_pairs(0, 8)))),
+        "batch": draw(st.integers(1, 3)),
+        "spread": draw(st.sampled_from([2.0, 0.0, 0.5, 6.0])),
+        "seed": draw(st.integers(0, 1000)),
+    }
+
+
+@st.composite
+def convolutions(draw):
+    groups, offset_groups = draw(st.sampled_from([1, 2, 3])), draw(st.sampled_from([1, 2, 3, 4]))
+    unit = groups * offset_groups if offset_groups % groups else offset_groups
+    return {
+        **draw(_windows()),
+        "groups": groups,
+        "offset_groups": offset_groups,
+        "in_channels": unit * draw(st.sampled_from([1, 2, 3, 8, 17])),
+        "out_channels": groups * draw(st.sampled_from([1, 2, 5, 16, 19])),
+        "mask": draw(st.booleans()),
+        "bias": draw(st.booleans()),
+    }
+
+
+@st.composite
+def aggregations(draw):
+    window, groups = draw(_windows()), draw(st.integers(1, 3))
+    return {
+        **window,
+        "groups": groups,
+        "channels": groups * draw(st.sampled_from([1, 3, 8, 16, 21, 32])),
+        "offset_scale": draw(st.sampled_from([1.0, 2.0, 0.75])),
+        "remove_center": window["kernel"] != (1, 1) and draw(st.booleans()),
+    }

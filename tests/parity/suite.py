@@ -1,0 +1,215 @@
+"""The parity suite. Each back end, on each device, subclasses it and names itself."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+
+import deform_compat
+from deform_compat.core import reference
+from deform_compat.core.calls import HALF_DTYPES, dtype_name
+from deform_compat.core.comparison import near_kinks, relative_error, tolerance
+from deform_compat.core.samples import random_aggregate, random_conv, random_grad
+from deform_compat.dispatch.routing import load_backend
+from tests.parity.strategies import aggregations, convolutions
+from tests.support.calls import (
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
+
+ALL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+each_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtype_name)
+
+
+class _Parity:
+    backend: str
+    device = "cpu"
+    dtypes = ALL_DTYPES
+
+    @pytest.fixture(autouse=True)
+    def _forced(self, _unpatched):
+        deform_compat.patch(backend=self.backend)
+
+    def make(self, **options):
+        dtype = options.get("dtype", torch.float32)
+        if dtype not in self.dtypes:
+            pytest.skip(f"{self.backend} is not held to the reference in {dtype_name(dtype)} here")
+        return self.random_call(device=self.device, **options)
+
+    def check(self, call, **options):
+        return assert_matches_reference(call, self.backend, **options)
+
+    def check_output(self, call):
+        with ran_on(self.backend):
+            output = run(call)
+        reduced = load_backend(call.operator, self.backend).reduced_precision(call)
+        expected = reference.output(reference.in_float64(call))
+        assert relative_error(output, expected) <= tolerance(call, reduced)
+        return output.cpu()
+
+    def changed(self, tensor, index, value):
+        tensor = tensor.cpu().clone()
+        tensor[index] = value
+        return tensor.to(self.device)
+
+    @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
+    def test_float32_offset_and_mask_with_a_half_input(self, dtype):
+        self.check(self.make(dtype=dtype, offset_dtype=torch.float32))
+
+    @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
+    def test_half_types_keep_float32_coordinates_on_a_wide_image(self, dtype):
+        self.check(self.make(dtype=dtype, batch=1, size=(1, 600)))
+
+    @pytest.mark.parametrize("length", [1, 7, 33])
+    def test_zero_offsets_take_the_right_hand_derivative(self, length):
+        self.check(self.make(batch=1, size=(length, 5), spread=0.0))
+        self.check(self.make(batch=1, size=(5, length), spread=0.0))
+
+    def test_whole_number_offsets(self):
+        call = self.make(spread=4.0)
+        self.check(call._replace(offset=call.offset.round()))
+
+    def test_each_gradient_alone(self):
+        call = self.make()
+        for only in range(len(call.tensors)):
+            self.check(call, wanted=[index == only for index in range(len(call.tensors))])
+
+    @pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced", "expanded"])
+    def test_any_strides_in_tensors_and_gradient(self, layout):
+        def restride(tensor):
+            if layout == "sliced":
+                return torch.stack([tensor, tensor + 1], dim=-1)[..., 1]
+            if layout == "expanded":
+                return tensor[..., :1].expand(tensor.shape)
+            if tensor.dim() != 4:
+                return tensor
+            if layout == "transposed":
+                return tensor.transpose(2, 3).contiguous().transpose(2, 3)
+            return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+        call = self.make()
+        call = call.with_tensors([restride(tensor) for tensor in call.tensors])
+        self.check(call, grad=restride(random_grad(call)))
+
+    def test_arguments_are_untouched(self):
+        call = self.make()
+        call = call._replace(offset=self.changed(call.offset, (0, 1, 2, 3), math.inf))
+        grad = random_grad(call)
+        before = [tensor.cpu().clone() for tensor in (*call.tensors, grad)]
+        self.check(call, grad=grad)
+        assert_same_bits([tensor.cpu() for tensor in (*call.tensors, grad)], before)
+
+    @each_dtype
+    def test_a_nan_offset_spoils_only_its_own_outputs(self, dtype):
+        call = self.make(dtype=dtype)
+        for index in [(0, 0, 0, 0), (1, 3, 4, 5)]:
+            call = call._replace(offset=self.changed(call.offset, index, math.nan))
+        output = self.check_output(call)
+        assert 0 < output.isnan().sum() <= 2 * 8
+        with ran_on(self.backend):
+            grad_input = run_with_gradients(call)[1][0]
+        assert grad_input.cpu().isfinite().all()
+
+    @each_dtype
+    def test_huge_offsets_are_outside_samples(self, dtype):
+        call = self.make(dtype=dtype)
+        huge = [math.inf, 1e10, 2.0**31, 2.0**32, 3e38]
+        for place, (value, sign) in enumerate(itertools.product(huge, (1, -1))):
+            value = torch.tensor(sign * value).to(dtype)
+            index = (place % 2, place % 7, place % 5, place % 9)
+            call = call._replace(offset=self.changed(call.offset, index, value))
+        output, gradients = self.check(call)
+        assert all(tensor.cpu().isfinite().all() for tensor in (output, *gradients))
+
+    @pytest.mark.parametrize("shift", [-1.0, -1.5, -9.0, 1.0, 1.5, 9.0])
+    def test_a_nan_image_does_not_leak_into_outside_samples(self, shift):
+        call = self.make(size=1, kernel=1, padding=0, spread=0.0)
+        call = call._replace(input=call.input * math.nan, offset=call.offset + shift)
+        assert self.check_output(call).isfinite().all()
+
+    def test_a_map_smaller_than_the_kernel(self):
+        self.check(self.make(size=(1, 2), kernel=5, padding=2))
+        self.check(self.make(size=2, kernel=3, stride=2, padding=0))
+
+
+class ConvParity(_Parity):
+    random_call = staticmethod(random_conv)
+
+    @each_dtype
+    def test_matches_the_reference(self, dtype):
+        self.make(dtype=dtype)
+
+        @given(convolutions())
+        def matches(options):
+            self.check(self.make(dtype=dtype, **options))
+
+        matches()
+
+    def test_matches_stock(self):
+        @given(convolutions())
+        def matches(options):
+            call = self.make(**options)
+            deform_compat.unpatch()
+            expected = run_with_gradients(random_conv(**options), torchvision.ops.deform_conv2d)
+            deform_compat.patch(backend=self.backend)
+            with ran_on(self.backend):
+                actual = run_with_gradients(call)
+            backend = load_backend(call.operator, self.backend)
+            allowed = 2 * tolerance(call, backend.reduced_precision(call))
+            assert relative_error(actual[0], expected[0]) <= allowed
+            for index, (ours, stock) in enumerate(zip(actual[1], expected[1])):
+                is_offset = index == 1
+                if stock is not None and not (is_offset and backend.zero_edge(call)):
+                    ignore = near_kinks(call) if is_offset else None
+                    assert relative_error(ours, stock, ignore) <= allowed
+
+        matches()
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"in_channels": 96, "out_channels": 80, "size": (11, 13)},
+            {"in_channels": 64, "out_channels": 24, "offset_groups": 8},
+            {"in_channels": 24, "out_channels": 24, "groups": 24},
+            {"in_channels": 12, "out_channels": 36, "groups": 12, "offset_groups": 4},
+            {"in_channels": 36, "out_channels": 10, "groups": 2, "offset_groups": 3},
+            {"in_channels": 16, "out_channels": 8, "kernel": 7, "padding": 3, "batch": 1},
+        ],
+        ids=["wide", "thin-offset-groups", "depthwise", "multiplier", "crossed-groups", "7x7"],
+    )
+    def test_layer_shapes(self, options):
+        self.check(self.make(**options))
+
+    def test_the_extensions_edge_rule(self):
+        call = self.make(spread=0.0)._replace(zero_edge=True)
+        backend = load_backend(call.operator, self.backend)
+        grad = random_grad(call)
+        with torch.no_grad():
+            actual = backend.backward(call, grad, [True] * 5)[1]
+        expected = reference.output_and_gradients(call, grad)[1][1]
+        assert relative_error(actual, expected) <= tolerance(call, backend.reduced_precision(call))
+        assert (actual.cpu()[:, :2, 0] == 0).all()
+
+
+class AggregateParity(_Parity):
+    random_call = staticmethod(random_aggregate)
+
+    @each_dtype
+    def test_matches_the_reference(self, dtype):
+        self.make(dtype=dtype)
+
+        @given(aggregations())
+        def matches(options):
+            self.check(self.make(dtype=dtype, **options))
+
+        matches()
+
+    @pytest.mark.parametrize("depth", [16, 32, 80])
+    def test_layer_shapes(self, depth):
+        self.check(self.make(channels=4 * depth, groups=4, size=7, offset_scale=2.0))

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from deform_compat.portable import sampler, tiles
+from tests.parity.suite import AggregateParity, ConvParity
+
+
+class TestNative(ConvParity):
+    backend = "native"
+    dtypes = (torch.float32, torch.float64)  # its float16 is compared with stock alone
+
+
+class TestPortable(ConvParity):
+    backend = "portable"
+
+
+class TestPortableAggregate(AggregateParity):
+    backend = "portable"
+
+
+class _AsOnOtherDevices:
+    """Small tiles, and no embedding_bag."""
+
+    backend = "portable"
+    dtypes = (torch.float32,)
+
+    @pytest.fixture(autouse=True)
+    def _small_tiles(self, monkeypatch):
+        monkeypatch.setattr(tiles, "_CPU_BUDGET", 3000)
+        monkeypatch.setattr(sampler, "_HAS_EMBEDDING_BAG", ())
+
+
+class TestPortableInSmallTiles(_AsOnOtherDevices, ConvParity):
+    pass
+
+
+class TestPortableAggregateInSmallTiles(_AsOnOtherDevices, AggregateParity):
+    pass
