@@ -130,7 +130,16 @@ def private_autograd() -> Iterator[None]:
 
 
 def dispatch_key(device_type: str) -> str:
-    return str(_C._dispatch_key_for_device(device_type))
+    if hasattr(_C, "_dispatch_key_for_device"):
+        return str(_C._dispatch_key_for_device(device_type))
+    if device_type == _C._get_privateuse1_backend_name():
+        return "PrivateUse1"
+    return device_type.title() if device_type in ("lazy", "meta") else device_type.upper()
+
+
+def lost_features() -> list[str]:
+    """What does not work on this torch, one line each."""
+    return []
 
 
 def has_registered_kernel(operator: str, key: str) -> bool:
