@@ -1,0 +1,64 @@
+"""Loads an installed extension, and the supplied module in its place if that fails."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+# A missing symbol, a missing CUDA library, a failed just-in-time build.
+_LOAD_ERRORS = (ImportError, OSError, RuntimeError)
+
+
+class FallbackLoader(Loader):
+    """Stands in the real module's spec until it loads, and leaves no trace if that works."""
+
+    def __init__(self, real: ModuleSpec, supplied: ModuleSpec) -> None:
+        self._loader: Any = real.loader
+        self._real = real
+        self._supplied = supplied
+        self._error: Exception | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        import torch  # noqa: F401 - a working extension cannot find torch's libraries without it
+
+        try:
+            module: ModuleType | None = self._loader.create_module(spec)
+        except _LOAD_ERRORS as error:
+            module, self._error = None, error
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._real.loader = module.__loader__ = self._loader
+        error, self._error = self._error, None
+        if error is None:
+            try:
+                self._loader.exec_module(module)
+                return
+            except _LOAD_ERRORS as raised:
+                error = raised
+        warnings.warn(
+            f"{self._real.name} at {self._real.origin} failed to load "
+            f"({type(error).__name__}: {error}), so deform_compat supplies it.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        self._replace(module)
+
+    def _replace(self, module: ModuleType) -> None:
+        for name in list(sys.modules):
+            if name.startswith(f"{self._real.name}."):  # the part of a package that did load
+                del sys.modules[name]
+        vars(module).clear()
+        vars(module).update(vars(module_from_spec(self._supplied)))
+        assert self._supplied.loader is not None
+        self._supplied.loader.exec_module(module)

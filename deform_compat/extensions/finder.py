@@ -1,0 +1,116 @@
+"""Supplies a compiled extension's module when the real one is absent or fails to load.
+
+It is armed at interpreter start-up, so it imports only ``os`` and ``sys`` until a name matches.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+_FOLDER = os.path.join(os.path.dirname(__file__), "supplied")
+_FILES = {
+    "mmcv._ext": ("mmcv_ext.py",),
+    "dcn_v2": ("dcn_v2.py",),
+    "_ext": ("dcn_v2_ext.py",),
+    "DCNv3": ("dcnv3.py",),
+    "DCNv4": ("dcnv4", "__init__.py"),
+    "DCNv4.ext": ("dcnv4", "ext.py"),
+}
+_searching: "set[str]" = set()  # other finders may ask the whole of sys.meta_path in turn
+
+
+def arm() -> None:
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
+def disarm() -> None:
+    """Modules that were supplied stay imported, as the models built from them need them."""
+    if _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
+
+
+def status() -> "dict[str, str]":
+    """One line for each module. Nothing is imported to find it out."""
+    return {name: _status(name) for name in _FILES if name != "DCNv4.ext"}
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in _FILES or name in _searching:
+            return None
+        real = _find_real(name, path)
+        if _is_unrelated(real):
+            return None
+        from importlib.util import spec_from_file_location
+
+        supplied = spec_from_file_location(name, _file_of(name))
+        assert supplied is not None
+        if real is None:
+            return supplied
+        if real.origin is None:  # a bare folder, such as a clone; what is in it stays importable
+            own = supplied.submodule_search_locations or []
+            supplied.submodule_search_locations = [*own, *(real.submodule_search_locations or [])]
+            return supplied
+        from deform_compat.extensions.fallback import FallbackLoader
+
+        real.loader = FallbackLoader(real, supplied)
+        return real
+
+
+_FINDER = _Finder()
+
+
+def _file_of(name: str) -> str:
+    return os.path.join(_FOLDER, *_FILES[name])
+
+
+def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
+    _searching.add(name)
+    try:
+        for finder in list(sys.meta_path):
+            spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(name, path)
+            if spec is not None:
+                return None if spec.origin == _file_of(name) else spec
+    finally:
+        _searching.discard(name)
+    return None
+
+
+def _is_unrelated(spec: "ModuleSpec | None") -> bool:
+    """Anyone may name a module ``_ext``. DCNv2's is a library with its function's name in it."""
+    if spec is None or spec.name != "_ext":
+        return False
+    if spec.origin is None or not spec.origin.endswith((".so", ".pyd")):
+        return True
+    try:
+        with open(spec.origin, "rb") as library:
+            return b"dcn_v2_forward" not in library.read()
+    except OSError:
+        return True
+
+
+def _status(name: str) -> str:
+    loaded = getattr(sys.modules.get(name), "__spec__", None)
+    if loaded is not None and loaded.origin == _file_of(name):
+        return "supplied"
+    path = None
+    if name == "mmcv._ext":
+        package = _find_real("mmcv", None)
+        if package is None or package.origin is None:
+            return "not supplied, since mmcv-lite is not installed"
+        path = package.submodule_search_locations
+    real = loaded or _find_real(name, path)
+    if real is not None and _is_unrelated(real):
+        return f"not supplied, since another module has this name ({real.origin or 'a folder'})"
+    supplied = "supplied" if _FINDER in sys.meta_path else "supplied with extensions on"
+    if real is None or real.origin is None:
+        return supplied
+    return f"installed at {real.origin}" + ("" if loaded else f"; {supplied} if that fails to load")
