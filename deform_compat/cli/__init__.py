@@ -1,0 +1,1 @@
+"""The ``deform-compat`` command: one module for each of its subcommands."""
