@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
 from deform_compat.core.backend import Backend
 from deform_compat.core.calls import CallT
 from deform_compat.core.comparison import measure
+from deform_compat.core.torch_state import is_plain_eager
 
 _verdicts: dict[Hashable, str | None] = {}
 _warned: set[str] = set()
@@ -20,28 +22,25 @@ _lock = threading.RLock()
 def probe(
     backend: Backend[CallT],
     key: Hashable,
-    subject: str,
+    subject: object,
     tiny_calls: Callable[[], Sequence[CallT]],
     backward: bool = True,
 ) -> list[str]:
     """Reasons to decline: none if the back end gets the tiny calls right. Runs once per key.
 
-    ``subject`` names what is being proved, such as "1x1 kernels in float32".
+    ``subject`` prints as what is being proved, such as "1x1 kernels in float32".
     """
     key = (type(backend), key, backward)
     if key not in _verdicts:
-        with _lock:
+        if not is_plain_eager(()) or _is_capturing_stream():
+            return [f"it has had no probe for {subject}, and none can run during graph capture"]
+        # The backward stays on this thread: autograd's own may be waiting for the lock.
+        with _lock, torch.autograd.set_multithreading_enabled(False):
             if key not in _verdicts:
                 failure = _first_failure(backend, tiny_calls, backward)
                 _verdicts[key] = failure and f"failed its probe for {subject}: {failure}"
-                if failure and backend.name not in _warned:
-                    _warned.add(backend.name)
-                    warnings.warn(
-                        f"deform_compat: the {backend.name} back end {_verdicts[key]}. Such calls "
-                        f"go to another back end. Please report what `deform-compat check` prints.",
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
+                if failure:
+                    _warn_once(backend.name, _verdicts[key])
     verdict = _verdicts[key]
     return [verdict] if verdict else []
 
@@ -50,6 +49,28 @@ def forget_probes() -> None:
     with _lock:
         _verdicts.clear()
         _warned.clear()
+
+
+def _is_capturing_stream() -> bool:
+    """Copying a probe's tensors would break the CUDA or NPU graph that is being recorded."""
+    modules: list[Any] = [torch.cuda, getattr(torch, "npu", None)]
+    return any(
+        hasattr(module, "is_current_stream_capturing")
+        and module.is_initialized()
+        and module.is_current_stream_capturing()
+        for module in modules
+    )
+
+
+def _warn_once(name: str, verdict: str | None) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(
+            f"deform_compat: the {name} back end {verdict}. Such calls go to another back end. "
+            f"Please report what `deform-compat check` prints.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _first_failure(

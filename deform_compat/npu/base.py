@@ -1,0 +1,89 @@
+"""What the two Ascend back ends share: when they decline, and what reaches their kernels."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.backend import Backend
+from deform_compat.core.calls import ConvCall, Tensors
+from deform_compat.core.nonfinite import reach, with_bounded_offsets
+from deform_compat.core.probe import probe
+from deform_compat.npu.miniature import Miniature
+
+
+class AscendConv(Backend[ConvCall]):
+    @abstractmethod
+    def limits_exceeded(self, call: ConvCall) -> list[str]:
+        """Reasons to decline a call on an NPU that are known without running anything."""
+
+    @abstractmethod
+    def miniature(self, call: ConvCall) -> Miniature:
+        """The layer that the kernel must get right before it is trusted with this call."""
+
+    def reasons(self, call: ConvCall) -> list[str]:
+        device = call.input.device
+        if device.type != "npu":
+            return [f"it runs on npu, and the tensors are on {device.type}"]
+        if reasons := self.limits_exceeded(call) + _shared_limits_exceeded(call):
+            return reasons
+        layer = self.miniature(call)
+        key = (device, layer, self.reduced_precision(call))
+        return probe(self, key, layer, lambda: [layer.call(device)], backward=call.training)
+
+    def zero_edge(self, call: ConvCall) -> bool:
+        return True
+
+    def reduced_precision(self, call: ConvCall) -> bool:
+        convolutions = getattr(getattr(torch, "npu", None), "conv", None)
+        return bool(getattr(convolutions, "allow_hf32", True))
+
+
+def _shared_limits_exceeded(call: ConvCall) -> list[str]:
+    reasons = []
+    batch, channels = call.input.shape[:2]
+    if 0 in call.input.shape or 0 in call.output_shape:
+        reasons.append("it takes no empty tensors")
+    samples = batch * call.taps * math.prod(call.output_size)
+    sizes = (call.input.shape, call.output_shape, (samples, max(channels, 3 * call.offset_groups)))
+    if max(map(math.prod, sizes)) >= 2**31:
+        reasons.append("the call is too large for its 32-bit indices")
+    if call.training and torch.are_deterministic_algorithms_enabled():
+        reasons.append("its backward is not deterministic")
+    return reasons
+
+
+def for_kernel(call: ConvCall) -> ConvCall:
+    """The call in float32, with a mask, and with no offset that would make a wild address.
+
+    Older chips compute in float32 whatever they get. Ascend 950 wants one dtype for all tensors,
+    and a half type there would round the offsets.
+    """
+    call = call.with_tensors([None if t is None else t.float() for t in call.tensors])
+    return with_bounded_offsets(call, reach(call))
+
+
+def finish_output(output: Tensor, sent: ConvCall, dtype: torch.dtype) -> Tensor:
+    """Puts NaN in the outputs that use a NaN sample, and casts back.
+
+    In ``sent``, such a sample is outside the image with a NaN mask, which a kernel may never read.
+    """
+    assert sent.mask is not None
+    poison = (sent.mask * 0).unflatten(1, (sent.offset_groups, -1)).sum(dim=2, keepdim=True)
+    if sent.groups != sent.offset_groups:
+        # Cut the channels into runs that each lie in one offset group and one weight group.
+        runs = math.lcm(sent.groups, sent.offset_groups)
+        poison = poison.expand(-1, -1, runs // sent.offset_groups, -1, -1).flatten(1, 2)
+        poison = poison.unflatten(1, (sent.groups, -1)).sum(dim=2, keepdim=True)
+    return (output.unflatten(1, (sent.groups, -1)) + poison).flatten(1, 2).to(dtype)
+
+
+def finish_gradients(gradients: Tensors, call: ConvCall) -> Tensors:
+    """Each in the dtype of its tensor."""
+    return tuple(
+        None if tensor is None or gradient is None else gradient.to(tensor.dtype)
+        for gradient, tensor in zip(gradients, call.tensors)
+    )

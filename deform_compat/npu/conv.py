@@ -1,0 +1,96 @@
+"""The npu back end: torch_npu's ``npu_deformable_conv2d`` and its backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.calls import ConvCall, Tensors
+from deform_compat.npu.base import AscendConv, finish_gradients, finish_output, for_kernel
+from deform_compat.npu.miniature import Miniature, shrink
+
+_OPERATORS = ("npu_deformable_conv2d", "npu_deformable_conv2dbk")
+_MOST_TAPS, _MOST_WEIGHTS_PER_OUTPUT = 2048, 65535
+_LARGEST = {"kernel": 63, "stride": 63, "padding": 255, "dilation": 255}
+
+
+class NpuConv(AscendConv):
+    name = "npu"
+
+    def limits_exceeded(self, call: ConvCall) -> list[str]:
+        if not all(hasattr(torch.ops.npu, name) for name in _OPERATORS):
+            return ["torch_npu is not loaded, or lacks npu_deformable_conv2d and its backward"]
+        reasons = [
+            f"it takes a {name} of at most {_LARGEST[name]}, got {pair}"
+            for name, pair in zip(call.window._fields, call.window)
+            if max(pair) > _LARGEST[name]
+        ]
+        if call.input.dtype == torch.float64:
+            reasons.append("it has no float64 kernel")
+        if call.taps > _MOST_TAPS:
+            reasons.append(f"it takes at most {_MOST_TAPS} kernel taps, got {call.taps}")
+        if (weights := call.taps * call.weight.shape[1]) > _MOST_WEIGHTS_PER_OUTPUT:
+            reasons.append(
+                f"it takes at most {_MOST_WEIGHTS_PER_OUTPUT} weights per output channel, "
+                f"got {weights}"
+            )
+        if _kernel_overhangs(call):
+            reasons.append("the kernel is larger than the padded input")
+        return reasons
+
+    def miniature(self, call: ConvCall) -> Miniature:
+        return shrink(call)
+
+    def forward(self, call: ConvCall) -> Tensor:
+        return self.forward_keeping(call)[0]
+
+    def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor]:
+        sent = for_kernel(call)
+        output, samples = _convolve(sent, _packed_offset(sent))
+        return finish_output(output, sent, call.input.dtype), samples
+
+    def backward(
+        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    ) -> Tensors:
+        sent = for_kernel(call)
+        packed = _packed_offset(sent)
+        samples = _convolve(sent, packed)[1] if kept is None else kept
+        grad_input, grad_weight, grad_packed, grad_bias = torch.ops.npu.npu_deformable_conv2dbk(
+            sent.input, grad.float(), samples, sent.weight, packed, *_attributes(sent)
+        )
+        grad_x, grad_y, grad_mask = grad_packed.chunk(3, dim=1)
+        grad_offset = torch.stack([grad_y, grad_x], dim=2).flatten(1, 2) if wanted[1] else None
+        return finish_gradients((grad_input, grad_offset, grad_weight, grad_bias, grad_mask), call)
+
+
+def _kernel_overhangs(call: ConvCall) -> bool:
+    """torchvision's truncating division gives such a call an output; a chip need not agree."""
+    return any(
+        dilation * (kernel - 1) >= length + 2 * padding
+        for length, kernel, _, padding, dilation in zip(call.image_size, *call.window)
+    )
+
+
+def _convolve(sent: ConvCall, packed: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, and the masked samples that the backward needs."""
+    output, samples = torch.ops.npu.npu_deformable_conv2d(
+        sent.input, sent.weight, packed, sent.bias, *_attributes(sent)
+    )
+    return output, samples
+
+
+def _packed_offset(sent: ConvCall) -> Tensor:
+    """All the x offsets, then all the y offsets, then the masks."""
+    assert sent.mask is not None
+    return torch.cat([sent.offset[:, 1::2], sent.offset[:, 0::2], sent.mask], dim=1)
+
+
+def _attributes(call: ConvCall) -> tuple[Any, ...]:
+    """Stride and dilation are per NCHW axis, but padding is top, bottom, left and right."""
+    kernel, stride, (rows, columns), dilation = call.window
+    window = (list(kernel), [1, 1, *stride], [rows, rows, columns, columns], [1, 1, *dilation])
+    modulated = True  # the kernel has no other mode
+    return (*window, call.groups, call.offset_groups, modulated)
