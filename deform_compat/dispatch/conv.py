@@ -13,6 +13,7 @@ from deform_compat.dispatch import scriptable
 from deform_compat.dispatch.capture import as_operator
 from deform_compat.dispatch.conv_request import ConvRequest, conv_request
 from deform_compat.dispatch.execute import execute, execute_differentiable
+from deform_compat.dispatch.fx_leaf import find_tracer, leaf
 from deform_compat.dispatch.routing import Route, choose, choose_differentiable
 from deform_compat.native import stock
 
@@ -44,6 +45,10 @@ def deform_conv2d(
     Returns:
         ``[N, O, Ho, Wo]``.
     """
+    arguments = (input, offset, weight, bias, stride, padding, dilation, mask)
+    tracer = find_tracer(arguments)
+    if tracer is not None:
+        return leaf(tracer, deform_conv2d, *arguments)
     tensors = (input, offset, weight, bias, mask)
     return convolve(conv_request(tensors, stride, padding, dilation, settings.current.fast))
 

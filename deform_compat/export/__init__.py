@@ -1,0 +1,5 @@
+"""Deformable models as plain operators, for runtimes that know nothing of them."""
+
+from deform_compat.export.hooks import force_decomposition
+
+__all__ = ["force_decomposition"]

@@ -1,0 +1,126 @@
+"""Attaches to each exporter once it has loaded, without importing any of them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deform_compat.core.import_hook import when_imported
+from deform_compat.export import onnx_choice, onnx_default, onnx_legacy, tensorrt
+
+
+class _Seam(NamedTuple):
+    feature: str
+    package: str  # without it there is nothing to lose
+    modules: tuple[str, ...]  # where the seam is, in one version or another
+    name: str
+    attach: Callable[[Any, ExitStack], None]
+
+
+_SEAMS = (
+    _Seam(
+        "ONNX export with dynamo=False",
+        "torch",
+        (
+            "torch.onnx._internal.torchscript_exporter.registration",
+            "torch.onnx._internal.registration",
+        ),
+        "registry",
+        onnx_legacy.attach,
+    ),
+    _Seam(
+        "ONNX export with dynamo=True, below opset 19 or under force_decomposition()",
+        "onnxscript",
+        ("torch.onnx._internal.exporter._fx_passes",),
+        "decompose_with_registry",
+        onnx_default.attach,
+    ),
+    _Seam(
+        "deformable layers inside Torch-TensorRT engines",
+        "torch_tensorrt",
+        ("torch_tensorrt.dynamo.lowering",),
+        "TORCH_TRT_DECOMPOSITIONS",
+        tensorrt.attach,
+    ),
+)
+
+_lock = threading.RLock()
+_attached = ExitStack()
+_users = 0  # the patch, and each force_decomposition() block
+_failures: dict[str, str] = {}
+
+
+def install(undo: ExitStack) -> None:
+    """The hooks stay until every caller's ``undo`` has closed."""
+    global _users
+    with _lock:
+        _users += 1
+        undo.callback(_release)
+        if _users == 1:
+            for seam in _SEAMS:
+                for module in seam.modules:
+                    _watch(seam, module)
+
+
+def _watch(seam: _Seam, module: str) -> None:
+    def attach() -> None:
+        try:
+            seam.attach(sys.modules[module], _attached)
+        except Exception as error:
+            _failures[seam.feature] = f"{type(error).__name__}: {error}"
+            raise  # the import hook makes it a warning
+
+    _attached.callback(when_imported(module, attach))
+
+
+def _release() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        if _users == 0:
+            _failures.clear()
+            _attached.close()
+
+
+@contextmanager
+def force_decomposition() -> Iterator[None]:
+    """ONNX files exported in this block hold plain operators in place of ``DeformConv``.
+
+    It serves both exporters at every opset, with or without ``patch()``.
+    """
+    with ExitStack() as undo:
+        install(undo)
+        undo.callback(onnx_choice.forced.reset, onnx_choice.forced.set(True))
+        yield
+
+
+def lost_features() -> list[str]:
+    """One line for each installed exporter that we cannot attach to."""
+    lost = []
+    for seam in _SEAMS:
+        if seam.feature in _failures:
+            lost.append(f"{seam.feature}: {_failures[seam.feature]}")
+        elif _is_installed(seam.package) and not any(_has(m, seam.name) for m in seam.modules):
+            lost.append(f"{seam.feature}: this version has no {seam.modules[0]}.{seam.name}")
+    return lost
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or find_spec(package) is not None
+
+
+def _has(module: str, name: str) -> bool:
+    """Reads the source of a module that is not loaded: importing Torch-TensorRT needs a GPU."""
+    if module in sys.modules:
+        return hasattr(sys.modules[module], name)
+    package, *parts = module.split(".")
+    spec = find_spec(package)
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, spec.submodule_search_locations or [])
+    return bool(spec and spec.origin and name.encode() in Path(spec.origin).read_bytes())

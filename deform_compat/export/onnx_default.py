@@ -1,0 +1,43 @@
+"""The ONNX exporter that is built on ``torch.export``.
+
+onnxscript gives it a ``DeformConv`` node, and does so even at opsets that have no such node.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+from deform_compat.export import decomposition
+from deform_compat.export.onnx_choice import wants_decomposition
+
+
+def attach(passes: Any, undo: ExitStack) -> None:
+    """Wraps the step in which the exporter decomposes what it cannot translate."""
+    original = passes.decompose_with_registry
+    attached = True
+
+    @functools.wraps(original)
+    def decompose_with_registry(exported_program: Any, registry: Any, *rest: Any, **kw: Any) -> Any:
+        if attached:
+            table = {k: v for k, v in decomposition.table().items() if _is_ours(k, registry)}
+            exported_program = decomposition.decompose_program(exported_program, table)
+        return original(exported_program, registry, *rest, **kw)
+
+    def detach() -> None:
+        nonlocal attached
+        attached = False  # in case someone else has wrapped ours since
+        if passes.decompose_with_registry is decompose_with_registry:
+            passes.decompose_with_registry = original
+
+    passes.decompose_with_registry = decompose_with_registry
+    undo.callback(detach)
+
+
+def _is_ours(operator: Any, registry: Any) -> bool:
+    """Whether to decompose it. A translation that the user supplied always stays."""
+    translations = registry.get_decomps(operator)
+    if any(translation.is_custom for translation in translations):
+        return False
+    return not translations or wants_decomposition(registry.opset_version)
