@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
+
+from deform_compat.core.import_hook import warn
 
 # A missing symbol, a missing CUDA library, a failed just-in-time build.
 _LOAD_ERRORS = (ImportError, OSError, RuntimeError)
@@ -46,11 +47,9 @@ class FallbackLoader(Loader):
                 return
             except _LOAD_ERRORS as raised:
                 error = raised
-        warnings.warn(
+        warn(
             f"{self._real.name} at {self._real.origin} failed to load "
-            f"({type(error).__name__}: {error}), so deform_compat supplies it.",
-            RuntimeWarning,
-            stacklevel=2,
+            f"({type(error).__name__}: {error}), so a stand-in takes its place."
         )
         self._replace(module)
 

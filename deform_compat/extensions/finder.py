@@ -1,15 +1,19 @@
 """Supplies a compiled extension's module when the real one is absent or fails to load.
 
-It is armed at interpreter start-up, so it imports only ``os`` and ``sys`` until a name matches.
+It is armed at interpreter start-up, so it imports next to nothing until a name matches.
 """
 
 import os
 import sys
+from _thread import get_ident
+
+from deform_compat.core.import_hook import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
+    from importlib.metadata import Distribution, DistributionFinder
     from types import ModuleType
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "supplied")
@@ -21,18 +25,28 @@ _FILES = {
     "DCNv4": ("dcnv4", "__init__.py"),
     "DCNv4.ext": ("dcnv4", "ext.py"),
 }
-_searching: "set[str]" = set()  # other finders may ask the whole of sys.meta_path in turn
+_searching: "set[tuple[int, str]]" = set()  # other finders may ask all of sys.meta_path in turn
+_cancel_watch: "Callable[[], None] | None" = None
 
 
 def arm() -> None:
+    global _cancel_watch
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+        _cancel_watch = when_imported("pkg_resources", _announce_dcnv3)
 
 
 def disarm() -> None:
     """Modules that were supplied stay imported, as the models built from them need them."""
-    if _FINDER in sys.meta_path:
-        sys.meta_path.remove(_FINDER)
+    if _FINDER not in sys.meta_path:
+        return
+    sys.meta_path.remove(_FINDER)
+    if _cancel_watch is not None:
+        _cancel_watch()
+    if "pkg_resources" in sys.modules and "DCNv3" not in sys.modules:
+        from deform_compat.extensions import version
+
+        version.withdraw()
 
 
 def status() -> "dict[str, str]":
@@ -44,14 +58,14 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in _FILES or name in _searching:
+        if name not in _FILES or (get_ident(), name) in _searching:
             return None
         real = _find_real(name, path)
         if _is_unrelated(real):
             return None
         from importlib.util import spec_from_file_location
 
-        supplied = spec_from_file_location(name, _file_of(name))
+        supplied = spec_from_file_location(name, os.path.join(_FOLDER, *_FILES[name]))
         assert supplied is not None
         if real is None:
             return supplied
@@ -64,23 +78,45 @@ class _Finder:
         real.loader = FallbackLoader(real, supplied)
         return real
 
+    def find_distributions(
+        self, context: "DistributionFinder.Context | None" = None
+    ) -> "list[Distribution]":
+        """Only when asked by name, so that lists of installed packages stay true."""
+        if context is None or (context.name or "").lower() != "dcnv3" or not _supplies_dcnv3():
+            return []
+        from deform_compat.extensions import version
+
+        return version.distributions(context)
+
 
 _FINDER = _Finder()
 
 
-def _file_of(name: str) -> str:
-    return os.path.join(_FOLDER, *_FILES[name])
+def _supplies_dcnv3() -> bool:
+    spec = getattr(sys.modules.get("DCNv3"), "__spec__", None) or _find_real("DCNv3", None)
+    return spec is None or spec.origin is None or _is_supplied(spec)
+
+
+def _announce_dcnv3() -> None:
+    if _supplies_dcnv3():
+        from deform_compat.extensions import version
+
+        version.announce()
+
+
+def _is_supplied(spec: "ModuleSpec") -> bool:
+    return (spec.origin or "").startswith(_FOLDER)
 
 
 def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
-    _searching.add(name)
+    _searching.add((get_ident(), name))
     try:
         for finder in list(sys.meta_path):
             spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(name, path)
             if spec is not None:
-                return None if spec.origin == _file_of(name) else spec
+                return None if _is_supplied(spec) else spec
     finally:
-        _searching.discard(name)
+        _searching.discard((get_ident(), name))
     return None
 
 
@@ -99,7 +135,7 @@ def _is_unrelated(spec: "ModuleSpec | None") -> bool:
 
 def _status(name: str) -> str:
     loaded = getattr(sys.modules.get(name), "__spec__", None)
-    if loaded is not None and loaded.origin == _file_of(name):
+    if loaded is not None and _is_supplied(loaded):
         return "supplied"
     path = None
     if name == "mmcv._ext":

@@ -1,0 +1,9 @@
+"""``DCNv4.functions.flash_deform_attn_func``."""
+
+from deform_compat.extensions.checks import refusing
+
+
+class FlashDeformAttnFunction:
+    """Importable, but not supplied."""
+
+    apply = staticmethod(refusing("DCNv4.FlashDeformAttnFunction"))
