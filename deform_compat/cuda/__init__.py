@@ -1,0 +1,1 @@
+"""Fused Triton kernels for GPUs. Only ``kernels`` imports Triton, and only on first use."""

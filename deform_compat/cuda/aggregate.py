@@ -1,0 +1,83 @@
+"""The triton back end for ``deform_aggregate``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from deform_compat.core.calls import AggregateCall, Tensors
+from deform_compat.core.samples import random_aggregate
+from deform_compat.cuda.backend import TritonBackend
+from deform_compat.cuda.launch import (
+    gradient_buffer,
+    launch,
+    packed_sizes,
+    pixel_tiles,
+    vector_loadable,
+)
+from deform_compat.cuda.tiling import aggregate_tiling
+
+
+class TritonAggregate(TritonBackend[AggregateCall]):
+    def reduced_precision(self, call: AggregateCall) -> bool:
+        return False  # it has no matrix product
+
+    def tiny_call(self, call: AggregateCall, **options: Any) -> AggregateCall:
+        return random_aggregate(
+            channels=call.input.shape[3],
+            groups=call.groups,
+            offset_scale=0.75,
+            remove_center=call.remove_center,
+            **options,
+        )
+
+    def forward(self, call: AggregateCall) -> Tensor:
+        from deform_compat.cuda.kernels.aggregate import aggregate_forward
+
+        tiling = aggregate_tiling(self.layer(call))
+        output = call.input.new_empty(call.output_shape)
+        launch(
+            aggregate_forward,
+            pixel_tiles(call, tiling) * tiling.blocks,
+            tiling,
+            *_sampled(call),
+            output,
+            call.offset_scale,
+            packed_sizes(call),
+        )
+        return output
+
+    def backward(
+        self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    ) -> Tensors:
+        from deform_compat.cuda.kernels.aggregate import aggregate_backward
+
+        tiling = aggregate_tiling(self.layer(call))
+        shared = not tiling.run_is_offset_group
+        buffers = list(map(gradient_buffer, _present(call), wanted, (True, shared, shared)))
+        launch(
+            aggregate_backward,
+            pixel_tiles(call, tiling) * tiling.blocks,
+            tiling,
+            vector_loadable(grad),
+            *_sampled(call),
+            *buffers,
+            tuple(map(bool, wanted)),
+            call.offset_scale,
+            packed_sizes(call),
+            zero_edge=call.zero_edge,
+        )
+        return tuple(
+            buffer.to(tensor.dtype) if want else None
+            for buffer, tensor, want in zip(buffers, _present(call), wanted)
+        )
+
+
+def _present(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
+    return call.input, call.offset, call.mask
+
+
+def _sampled(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
+    return vector_loadable(call.input), call.offset.contiguous(), call.mask.contiguous()

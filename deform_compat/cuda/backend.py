@@ -1,0 +1,75 @@
+"""What the two triton back ends share: their reasons to decline, and the probe."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+
+from deform_compat.core.backend import Backend
+from deform_compat.core.calls import Call, CallT, dtype_name
+from deform_compat.core.probe import probe
+from deform_compat.core.torch_state import allows_reduced_matmul
+from deform_compat.cuda.launch import PIXEL_LIMIT, output_pixels
+from deform_compat.cuda.requirements import unmet_requirements
+from deform_compat.cuda.tiling import Layer, layer_of
+
+
+class TritonBackend(Backend[CallT]):
+    name = "triton"
+
+    def reasons(self, call: CallT) -> list[str]:
+        reasons = []
+        if call.training and torch.are_deterministic_algorithms_enabled():
+            reasons.append("its backward adds atomically, so it is not deterministic")
+        if _too_many_pixels(call):
+            reasons.append("it counts pixels only up to 2**30")
+        return (
+            reasons or unmet_requirements(call.input.device, call.input.dtype) or self._probe(call)
+        )
+
+    def layer(self, call: CallT) -> Layer:
+        return layer_of(call, self.reduced_precision(call))
+
+    def reduced_precision(self, call: CallT) -> bool:
+        # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.
+        return call.input.is_cuda and not torch.version.hip and allows_reduced_matmul("cuda")
+
+    @abstractmethod
+    def tiny_call(self, call: CallT, **options: Any) -> CallT:
+        """A random call of the same layer. ``options`` are those that both operators have."""
+
+    def _probe(self, call: CallT) -> list[str]:
+        """Runs the very kernels that the call will run, so it costs no extra compilation."""
+        if 0 in call.output_shape:
+            return []  # no kernel will run
+        layer, device = self.layer(call), call.input.device
+        dtypes = tuple([None if tensor is None else tensor.dtype for tensor in call.tensors])
+        subject = (
+            f"{call.operator} with {layer.channels} channels in {dtype_name(call.input.dtype)}"
+        )
+        key = (device, layer, dtypes, call.zero_edge)
+        return probe(self, key, subject, lambda: [self._probe_call(call)], call.training)
+
+    def _probe_call(self, call: CallT) -> CallT:
+        height, width = call.window.kernel
+        tiny = self.tiny_call(
+            call,
+            kernel=(height, width),
+            size=(height + 3, width + 7),  # 6x6 outputs in two images: a tile and a part of one
+            stride=(1, 2),
+            padding=(1, 2),
+            device=call.input.device,
+        )
+        tensors = [
+            None if ours is None or theirs is None else ours.to(theirs.dtype)
+            for ours, theirs in zip(tiny.tensors, call.tensors)
+        ]
+        return tiny.with_tensors(tensors)._replace(zero_edge=call.zero_edge)
+
+
+def _too_many_pixels(call: Call) -> bool:
+    (height, width), (kernel, stride, padding, dilation) = call.image_size, call.window
+    reach = max(height, width) + 2 * max(padding) + max(stride) + max(kernel) * max(dilation)
+    return max(call.input.shape[0] * height * width, output_pixels(call), reach) > PIXEL_LIMIT

@@ -1,0 +1,111 @@
+# mypy: allow-untyped-decorators
+"""The DCNv3/v4 kernels. A program takes a block of channels of a tile of pixels."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from deform_compat.cuda.kernels.sampling import (
+    Rows,
+    Sizes,
+    Tap,
+    add_samples,
+    load_float,
+    spread_to_image,
+    tile_rows,
+    unpack_sizes,
+    write_tap_gradients,
+)
+
+# Slices of a larger tensor are aligned at some image sizes and not at others.
+_kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask"])
+
+
+@triton.jit
+def _own_rows(sizes: Sizes, tiling: tl.constexpr) -> tl.tuple:
+    """This program's rows, their indices in the output, and which of those exist."""
+    program = tl.program_id(0)
+    rows = tile_rows(program // tiling.blocks, 0, program % tiling.blocks, sizes, tiling)
+    index = rows.pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel
+    return rows, index, rows.active[:, None] & rows.present
+
+
+@triton.jit
+def _read_tap(
+    offset: tl.tensor,
+    mask: tl.tensor,
+    offset_scale: tl.tensor,
+    rows: Rows,
+    number: tl.tensor,
+    sizes: Sizes,
+    tiling: tl.constexpr,
+) -> Tap:
+    index = (rows.pixel.to(tl.int64) * tiling.offset_groups + rows.offset_group) * tiling.taps
+    index += number
+    place = number
+    if tiling.taps < tiling.kernel_height * tiling.kernel_width:  # the centre is left out
+        center = tiling.kernel_width // 2 * tiling.kernel_height + tiling.kernel_height // 2
+        place = tl.where(number < center, number, number + 1)
+    center_y = sizes.dilation_y * (tiling.kernel_height - 1) // 2
+    center_x = sizes.dilation_x * (tiling.kernel_width - 1) // 2
+    from_center_y = place % tiling.kernel_height * sizes.dilation_y - center_y
+    from_center_x = place // tiling.kernel_height * sizes.dilation_x - center_x
+    y = (load_float(offset + 2 * index + 1, rows.active) + from_center_y) * offset_scale
+    x = (load_float(offset + 2 * index, rows.active) + from_center_x) * offset_scale
+    return Tap(
+        y + (rows.top + center_y),
+        x + (rows.left + center_x),
+        load_float(mask + index, rows.active),
+        2 * index + 1,
+        2 * index,
+        index,
+    )
+
+
+@_kernel
+def aggregate_forward(
+    image: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    output: tl.tensor,
+    offset_scale: tl.tensor,
+    packed_sizes: tl.tuple,
+    tiling: tl.constexpr,
+) -> None:
+    sizes = unpack_sizes(packed_sizes)
+    rows, index, exists = _own_rows(sizes, tiling)
+    total = tl.full(index.shape, 0, tl.float32)
+    for number in range(tiling.taps):
+        tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
+        total = add_samples(total, image, rows, tap, sizes, tiling)
+    tl.store(output + index, total, exists)
+
+
+@_kernel
+def aggregate_backward(
+    grad_output: tl.tensor,
+    image: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    grad_image: tl.tensor,
+    grad_offset: tl.tensor,
+    grad_mask: tl.tensor,
+    wanted: tl.tuple,
+    offset_scale: tl.tensor,
+    packed_sizes: tl.tuple,
+    zero_edge: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    sizes = unpack_sizes(packed_sizes)
+    rows, index, exists = _own_rows(sizes, tiling)
+    grad = load_float(grad_output + index, exists)
+    for number in range(tiling.taps):
+        tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
+        if wanted[0]:
+            spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
+        if wanted[1] | wanted[2]:
+            write_tap_gradients(
+                grad, image, grad_offset, grad_mask, wanted, offset_scale,
+                rows, tap, sizes, zero_edge, tiling,
+            )  # fmt: skip

@@ -1,0 +1,63 @@
+"""Puts tensors and sizes in the form that the kernels expect, and starts them."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.calls import Call
+from deform_compat.cuda.tiling import Tiling, ceil_div
+
+# Pixels are counted in 32 bits, less the one that packing takes. Elements are counted in 64.
+PIXEL_LIMIT = 2**30 - 2
+_VECTOR_BYTES = 16
+
+
+def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
+    """On the device of the first argument, and on that device's current stream."""
+    device = arguments[0].device
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        # More stages would send the gathers around the L1 cache, which neighbouring taps share.
+        kernel[(programs,)](
+            *arguments, tiling=tiling, **constants, num_warps=tiling.warps, num_stages=1
+        )
+
+
+def output_pixels(call: Call) -> int:
+    return call.input.shape[0] * call.output_size[0] * call.output_size[1]
+
+
+def pixel_tiles(call: Call, tiling: Tiling) -> int:
+    return ceil_div(output_pixels(call), tiling.tile_pixels)
+
+
+def packed_sizes(call: Call) -> tuple[int, ...]:
+    """The fields of the kernels' ``Sizes``, each as 2n + 3.
+
+    Triton compiles anew when an integer becomes 1 or a multiple of 16, and ``do_not_specialize``
+    does not reach into a tuple. A packed size is never either.
+    """
+    _, stride, padding, dilation = call.window
+    sizes = (output_pixels(call), *call.image_size, *call.output_size, *stride, *padding, *dilation)
+    return tuple([2 * size + 3 for size in sizes])
+
+
+def vector_loadable(tensor: Tensor) -> Tensor:
+    """Contiguous and aligned, with a copy only if it is not."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % _VECTOR_BYTES else tensor
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return vector_loadable(tensor.permute(0, 2, 3, 1))
+
+
+def gradient_buffer(tensor: Tensor, wanted: bool, summed: bool) -> Tensor:
+    """Zeros in float32 if programs add to it. If it is not wanted, only its dtype matters."""
+    dtype = torch.float32 if summed else tensor.dtype
+    if wanted and summed:
+        return tensor.new_zeros(tensor.shape, dtype=dtype)
+    return tensor.new_empty(tensor.shape if wanted else (1,), dtype=dtype)

@@ -1,0 +1,171 @@
+"""How each kernel cuts a layer into tiles. The image's size plays no part.
+
+Channels are cut up in four steps:
+
+- A *bundle* is one weight group, or several thin ones that share a block-diagonal product.
+- A *segment* is a stretch of a bundle's channels that lies within one offset group.
+- A *run* is a power-of-two piece of a segment, read from one position with vector loads.
+- A *block* is the runs that a program handles at once: one, or several if they are short.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from deform_compat.core.calls import HALF_DTYPES, AggregateCall, Call, Pair
+
+_SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side
+_BUNDLE_CHANNELS, _BUNDLE_OUTPUTS = 32, 64
+
+
+class Layer(NamedTuple):
+    """What a call has in common with all calls that run the same compiled kernels."""
+
+    channels: int
+    outputs: int
+    kernel: Pair
+    taps: int
+    groups: int
+    offset_groups: int
+    arithmetic: str  # "half", "tf32" or "ieee"
+
+
+class Limits(NamedTuple):
+    """The largest tile, and the warps that it takes."""
+
+    pixels: int
+    channels: int
+    outputs: int
+    warps: int
+
+
+# Chosen so that nothing spills and shared memory stays within 48 KiB: see docs/cuda.md.
+_LIMITS = {
+    "conv_forward": {
+        "half": Limits(64, 64, 256, 8),
+        "tf32": Limits(64, 32, 256, 8),
+        "ieee": Limits(64, 16, 128, 8),
+    },
+    "conv_backward": {
+        "half": Limits(64, 64, 64, 8),
+        "tf32": Limits(64, 32, 32, 8),
+        "ieee": Limits(64, 32, 16, 8),
+    },
+    "conv_weight_gradient": {
+        "half": Limits(64, 64, 128, 8),
+        "tf32": Limits(32, 64, 128, 8),
+        "ieee": Limits(16, 64, 128, 8),
+    },
+}
+_AGGREGATE_CHANNELS, _AGGREGATE_WARPS = 128, 4
+_AGGREGATE_TILE = {"half": 2048, "tf32": 1024, "ieee": 1024}  # two vector loads for each thread
+
+
+class Tiling(NamedTuple):
+    """A kernel's compile-time constants."""
+
+    channels: int
+    outputs: int
+    kernel_height: int
+    kernel_width: int
+    taps: int
+    offset_groups: int
+    group_channels: int
+    group_outputs: int
+    bundles: int
+    bundle_channels: int
+    bundle_outputs: int
+    segment_channels: int
+    segment_runs: int
+    run_channels: int
+    block_runs: int
+    blocks: int  # in a bundle
+    tile_pixels: int
+    tile_outputs: int
+    output_tiles: int  # in a bundle
+    run_is_offset_group: bool  # then one program has an offset's whole gradient
+    tf32: bool
+    warps: int
+
+
+def layer_of(call: Call, allow_tf32: bool) -> Layer:
+    arithmetic = "half" if call.input.dtype in HALF_DTYPES else "ieee"
+    if isinstance(call, AggregateCall):
+        channels = call.input.shape[3]
+        return Layer(channels, channels, call.window.kernel, call.taps, 1, call.groups, arithmetic)
+    return Layer(
+        call.input.shape[1],
+        call.weight.shape[0],
+        call.window.kernel,
+        call.taps,
+        call.groups,
+        call.offset_groups,
+        "tf32" if allow_tf32 and arithmetic == "ieee" else arithmetic,
+    )
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+@functools.cache
+def conv_tiling(kernel: str, layer: Layer) -> Tiling:
+    limits = _LIMITS[kernel][layer.arithmetic]
+    fit = min(
+        _BUNDLE_CHANNELS // (layer.channels // layer.groups),
+        _BUNDLE_OUTPUTS // (layer.outputs // layer.groups),
+    )
+    tiling = _cut(layer, max(min(fit, layer.groups), 1), limits, _SHORTEST_PRODUCT)
+    small = tiling.block_runs * tiling.run_channels <= limits.channels // 2
+    return tiling._replace(warps=4) if small and tiling.tile_outputs <= 64 else tiling
+
+
+@functools.cache
+def aggregate_tiling(layer: Layer) -> Tiling:
+    tiling = _cut(layer, 1, Limits(1, _AGGREGATE_CHANNELS, 1, _AGGREGATE_WARPS), 1)
+    # Short runs mean many positions for each value, and positions take registers too.
+    cost = tiling.block_runs * max(tiling.run_channels, 8)
+    return tiling._replace(tile_pixels=max(_AGGREGATE_TILE[layer.arithmetic] // cost, 1))
+
+
+def _cut(layer: Layer, bundle_groups: int, limits: Limits, shortest: int) -> Tiling:
+    group_channels, group_outputs = layer.channels // layer.groups, layer.outputs // layer.groups
+    bundle_channels, bundle_outputs = bundle_groups * group_channels, bundle_groups * group_outputs
+    depth = layer.channels // layer.offset_groups
+    segment = bundle_channels if layer.offset_groups == 1 else math.gcd(bundle_channels, depth)
+    run = _power_of_two(segment, 1, limits.channels)
+    segment_runs = ceil_div(segment, run)
+    bundle_runs = bundle_channels // segment * segment_runs
+    block_runs = _power_of_two(bundle_runs, ceil_div(shortest, run), min(limits.channels // run, 8))
+    tile_outputs = _power_of_two(bundle_outputs, shortest, limits.outputs)
+    return Tiling(
+        channels=layer.channels,
+        outputs=layer.outputs,
+        kernel_height=layer.kernel[0],
+        kernel_width=layer.kernel[1],
+        taps=layer.taps,
+        offset_groups=layer.offset_groups,
+        group_channels=group_channels,
+        group_outputs=group_outputs,
+        bundles=ceil_div(layer.groups, bundle_groups),
+        bundle_channels=bundle_channels,
+        bundle_outputs=bundle_outputs,
+        segment_channels=segment,
+        segment_runs=segment_runs,
+        run_channels=run,
+        block_runs=block_runs,
+        blocks=ceil_div(bundle_runs, block_runs),
+        tile_pixels=limits.pixels,
+        tile_outputs=tile_outputs,
+        output_tiles=ceil_div(bundle_outputs, tile_outputs),
+        run_is_offset_group=segment == depth and segment_runs == 1,
+        tf32=layer.arithmetic == "tf32",
+        warps=limits.warps,
+    )
+
+
+def _power_of_two(needed: int, lowest: int, highest: int) -> int:
+    """The smallest that covers ``needed``, within the bounds. The lower bound wins."""
+    return max(min(1 << (needed - 1).bit_length(), highest), lowest)
