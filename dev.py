@@ -1,4 +1,8 @@
-"""Sets up .venv and runs a task in it: python dev.py example | test | lint [arguments]."""
+"""Sets up a virtual environment and runs a task in it.
+
+python dev.py example | test | lint [arguments]    in .venv
+python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
+"""
 
 import argparse
 import hashlib
@@ -9,56 +13,134 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # Tests need these packages' own code, but not their heavy or GPU-only dependencies.
 WITHOUT_DEPENDENCIES = ROOT / "tests" / "requirements-no-deps.txt"
+NEWEST = "newest"
+PAIRS = ("2.1.2/0.16.2", "2.6.0/0.21.0", NEWEST)
+PRINT_VERSIONS = (
+    "from importlib.metadata import version as v; "
+    "print(f\"torch {v('torch')}, torchvision {v('torchvision')}\", end='')"
+)
 
 
-def python(*arguments: object) -> None:
-    code = subprocess.call([str(PYTHON), *map(str, arguments)], cwd=ROOT)
-    if code:
-        sys.exit(code)
+class Environment:
+    def __init__(self, folder: Path = ROOT / ".venv") -> None:
+        self.folder = folder
+        self.interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
+    def python(self, *arguments: object) -> None:
+        subprocess.check_call([str(self.interpreter), *map(str, arguments)], cwd=ROOT)
 
-def install(extra: str) -> None:
-    """Installs again only when a requirement or the C++ source has changed."""
-    sources = [ROOT / "pyproject.toml", ROOT / "setup.py", WITHOUT_DEPENDENCIES]
-    sources += sorted(ROOT.glob("deform_compat/cpu/kernel/*"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    stamp = VENV / f"installed-{extra}"
-    if stamp.exists() and stamp.read_text() == digest:
-        return
-    if not PYTHON.exists():
-        venv.create(VENV, with_pip=True)
-    print(f"Installing into {VENV}. The first time takes a few minutes.", flush=True)
-    python("-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
-    if extra == "test":
-        python("-m", "pip", "install", "--quiet", "--no-deps", "-r", WITHOUT_DEPENDENCIES)
-    stamp.write_text(digest)
+    def pip_install(self, *arguments: object) -> None:
+        if not self.interpreter.exists():
+            venv.create(self.folder, with_pip=True)
+        self.python("-m", "pip", "install", "--quiet", *arguments)
+
+    def install(self, extra: str, *pins: str) -> None:
+        """Installs again only when a requirement, the start-up file or the C++ has changed."""
+        sources = [ROOT / name for name in ("pyproject.toml", "setup.py", "deform_compat.pth")]
+        sources += [WITHOUT_DEPENDENCIES, *sorted(ROOT.glob("deform_compat/cpu/kernel/*"))]
+        contents = b"".join(path.read_bytes() for path in sources if path.is_file())
+        digest = hashlib.sha256(contents).hexdigest()
+        stamp = self.folder / f"installed-{extra}"
+        if stamp.exists() and stamp.read_text() == digest:
+            return
+        print(f"Installing into {self.folder}. The first time takes a few minutes.", flush=True)
+        self.pip_install("--editable", f".[{extra}]", *pins)
+        if extra == "test":
+            self.pip_install("--no-deps", "-r", WITHOUT_DEPENDENCIES)
+        stamp.write_text(digest)
+
+    def pytest(self, arguments: list[str]) -> None:
+        self.python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments)
 
 
 def example(arguments: list[str]) -> None:
-    install("example")
-    python("examples/train_digits.py", *arguments)
+    environment = Environment()
+    environment.install("example")
+    environment.python("examples/train_digits.py", *arguments)
 
 
 def test(arguments: list[str]) -> None:
-    install("test")
-    python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments)
+    environment = Environment()
+    environment.install("test")
+    environment.pytest(arguments)
 
 
 def lint(arguments: list[str]) -> None:
-    install("lint")
-    python("-m", "ruff", "check", *arguments)
-    python("-m", "ruff", "format", "--check")
-    python("-m", "mypy")
+    environment = Environment()
+    environment.install("lint")
+    environment.python("-m", "ruff", "check", *arguments)
+    environment.python("-m", "ruff", "format", "--check")
+    environment.python("-m", "mypy")
+
+
+def versions(arguments: list[str]) -> None:
+    """Runs the tests in one environment for each pair. Arguments after -- go to pytest."""
+    parser = argparse.ArgumentParser(prog="dev.py versions", description=versions.__doc__)
+    parser.add_argument(
+        "pairs",
+        nargs="*",
+        type=checked_pair,
+        default=PAIRS,
+        metavar="pair",
+        help=f"TORCH/TORCHVISION or {NEWEST} (default: {' '.join(PAIRS)})",
+    )
+    parser.add_argument(
+        "--folder", type=Path, default=ROOT / ".venv-versions", help="for the environments"
+    )
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse_args(arguments[:split])
+    results = [run_pair(pair, options.folder, arguments[split + 1 :]) for pair in options.pairs]
+    print("", *results, sep="\n")
+    if not all(result.endswith("passed") for result in results):
+        sys.exit(1)
+
+
+def checked_pair(pair: str) -> str:
+    if pair != NEWEST and [part[:1].isdigit() for part in pair.split("/")] != [True, True]:
+        raise argparse.ArgumentTypeError(
+            f"got {pair!r}, expected {NEWEST} or the like of {PAIRS[0]}"
+        )
+    return pair
+
+
+def run_pair(pair: str, folder: Path, arguments: list[str]) -> str:
+    python = "{}.{}".format(*sys.version_info)
+    environment = Environment(folder.resolve() / f"{pair.replace('/', '-')}-py{python}")
+    try:
+        if pair == NEWEST:
+            print("Looking for the newest torch and torchvision.", flush=True)
+            environment.pip_install("--upgrade", "torch", "torchvision")
+        environment.install("test", *pins_of(pair))
+    except subprocess.CalledProcessError:
+        return f"{pair}, Python {python}: did not install"
+    found = subprocess.check_output([str(environment.interpreter), "-c", PRINT_VERSIONS], text=True)
+    print(f"Testing {found}", flush=True)
+    try:
+        environment.pytest(arguments)
+    except subprocess.CalledProcessError:
+        return f"{found}, Python {python}: FAILED"
+    return f"{found}, Python {python}: passed"
+
+
+def pins_of(pair: str) -> list[str]:
+    if pair == NEWEST:
+        return []
+    torch, torchvision = pair.split("/")
+    pins = [f"torch=={torch}", f"torchvision=={torchvision}"]
+    if torch.startswith(("2.1.", "2.2.")):  # built against NumPy 1, but they do not say so
+        pins.append("numpy<2")
+    return pins
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (example, test, lint)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    tasks = {task.__name__: task for task in (example, test, lint, versions)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("arguments", nargs=argparse.REMAINDER)
-    options = parser.parse_args()
-    tasks[options.task](options.arguments)
+    try:
+        tasks[parser.parse_args(sys.argv[1:2]).task](sys.argv[2:])
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.returncode)

@@ -11,15 +11,26 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from deform_compat import __version__
+from deform_compat import __version__, unpatch
+from deform_compat.cli.run import split_off_python_arguments
+from deform_compat.patching import rescue
 
 COMMANDS = ("info", "check", "bench", "run", "enable", "disable")
 
 
 def main(words: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if words is None else words)
+    words, for_python = split_off_python_arguments(words)
     arguments = _parser(words).parse_args(words)
-    status: int = arguments.command.run(arguments)
+    if for_python:
+        arguments.python = for_python
+    # The commands compare with stock torchvision, so an auto-patch must not stand in front of it.
+    unpatch()
+    stop_watching = rescue.watch()
+    try:
+        status: int = arguments.command.run(arguments)
+    finally:
+        stop_watching()
     return status
 
 

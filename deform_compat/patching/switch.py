@@ -10,6 +10,7 @@ from deform_compat.core import settings
 from deform_compat.core.settings import Settings
 from deform_compat.dispatch import record
 from deform_compat.dispatch.table import BACKEND_NAMES
+from deform_compat.patching import pending, rescue
 
 _lock = threading.RLock()
 _undo: ExitStack | None = None
@@ -32,23 +33,24 @@ def patch(
     """
     if backend is not None and backend not in BACKEND_NAMES:
         raise ValueError(f"backend must be one of {', '.join(BACKEND_NAMES)}; got {backend!r}")
-    with _lock:
-        _apply(Settings(bool(fast), backend, bool(verify), bool(extensions)))
-        record.reset()
+    _apply(Settings(bool(fast), backend, bool(verify), bool(extensions)))
+    record.reset()
 
 
 def unpatch() -> None:
-    """Restores torchvision. Does nothing if it is not patched."""
+    """Restores torchvision, or calls off an auto-patch that is still waiting for it."""
     global _undo
     with _lock:
         undo, _undo = _undo, None
-        settings.current = settings.DEFAULTS
+        pending.disarm()
+        pending.put_in_force(settings.DEFAULTS)
         if undo is not None:
             undo.close()
 
 
 def is_patched() -> bool:
-    return _undo is not None
+    """True too while an auto-patch waits for torchvision to be imported."""
+    return _undo is not None or pending.is_armed
 
 
 @contextmanager
@@ -71,17 +73,34 @@ def patched(
             _apply(earlier)
 
 
+def complete_auto_patch() -> None:
+    """Calls made while it waited stay counted."""
+    with _lock:
+        if pending.is_armed:
+            _install(settings.current)
+
+
 def _apply(wanted: Settings) -> None:
+    # Outside the lock: another thread may be in the same import, on its way to the auto-patch.
+    rescue.import_torchvision()
+    with _lock:
+        _install(wanted)
+
+
+def _install(wanted: Settings) -> None:
     global _undo
+    from deform_compat.export import hooks
     from deform_compat.patching.function_swap import swap_function
     from deform_compat.patching.registration import register_kernels
 
-    with _lock:
-        if _undo is None:
-            with ExitStack() as undo:  # a failure half way leaves nothing behind
-                swap_function(undo)
-                register_kernels(undo)
-                _undo = undo.pop_all()
-        else:
-            swap_function(_undo)
-        settings.current = wanted
+    if _undo is None:
+        with ExitStack() as undo:  # a failure half way leaves nothing behind
+            swap_function(undo)
+            register_kernels(undo)
+            rescue.let_deform_conv_through(undo)
+            hooks.install(undo)
+            _undo = undo.pop_all()
+    else:
+        swap_function(_undo)
+    pending.disarm()
+    pending.put_in_force(wanted)

@@ -1,0 +1,1 @@
+"""``deform-compat run`` puts this folder on PYTHONPATH where no ``deform_compat.pth`` runs."""

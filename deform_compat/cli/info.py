@@ -1,0 +1,131 @@
+"""Show versions, devices, and the back end that each kind of call gets."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import platform
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import deform_compat
+from deform_compat.patching import marker, rescue, startup
+from deform_compat.patching.words import spelled
+
+# Only their versions are read, since importing them is slow or changes the routes.
+_COMPANIONS = (
+    *("numpy", "triton", "torch_npu", "torchvision_npu", "mx_driving"),
+    *("mmcv", "mmcv-lite", "mmcv-full", "onnx", "onnxscript", "torch_tensorrt"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "deform_compat: ")  # the report says the same
+        _section("Versions", _versions)
+        _section("Auto-patch", _auto_patch)
+        _section("Extensions", _extensions)
+        if sys.modules.get("torch") is not None:
+            _section("Features lost with these versions", _lost_features)
+            _section("Devices", _devices)
+            _section("Routes of a 3x3 layer", _routes)
+    return 0
+
+
+def _section(title: str, lines: Callable[[], Iterator[str]]) -> None:
+    """People run this when things are broken, so a fault or a crash spares what came before."""
+    print(title, flush=True)
+    try:
+        for line in lines():
+            print("  " + line.strip("\n").replace("\n", "\n    "), flush=True)
+    except Exception as error:
+        print(f"  could not find out: {type(error).__name__}: {error}", flush=True)
+
+
+def _versions() -> Iterator[str]:
+    yield f"deform_compat {deform_compat.__version__} in {Path(deform_compat.__file__).parent}"
+    yield f"Python {platform.python_version()} at {sys.executable}, on {platform.platform()}"
+    yield _imported("torch")
+    yield _imported("torchvision")
+    if rescue.cause is not None:
+        from deform_compat.patching.diagnosis import remedy
+
+        yield f"rescued: {rescue.cause}.\n{remedy()}"
+    function = getattr(sys.modules.get("torchvision.ops"), "deform_conv2d", None)
+    home = str(getattr(function, "__module__", None))
+    if function is not None and home.partition(".")[0] not in ("torchvision", "deform_compat"):
+        yield f"torchvision.ops.deform_conv2d was replaced by {home}; patch() takes the place back"
+    for name in _COMPANIONS:
+        if version := _installed_version(name):
+            swaps = ": importing it replaces deform_conv2d, so call patch() after that"
+            yield f"{name} {version}{swaps if name == 'torchvision_npu' else ''}"
+
+
+def _imported(name: str) -> str:
+    try:
+        return f"{name} {importlib.import_module(name).__version__}"
+    except Exception as error:
+        label = f"{name} {_installed_version(name) or ''}".strip()
+        return f"{label} does not import: {type(error).__name__}: {error}"
+
+
+def _installed_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _auto_patch() -> Iterator[str]:
+    path = marker.find()
+    variable, stored = startup.from_variable(), startup.from_marker(path)
+    words = variable or stored
+    if path is None:
+        yield "off: no deform_compat.pth is installed here, so only `run` and `auto` switch it on"
+    else:
+        yield "on" if words and words.settings else "off"
+    yield f"{startup.VARIABLE}: {spelled(variable.settings) if variable else 'not set'}"
+    yield f"enable: {spelled(stored.settings)}, in {path}" if stored else "enable: not set"
+    yield from startup.complaints
+
+
+def _extensions() -> Iterator[str]:
+    from deform_compat.extensions import finder
+
+    for name, status in finder.status().items():
+        yield f"{name}: {status}"
+
+
+def _lost_features() -> Iterator[str]:
+    from deform_compat.core import torch_state
+    from deform_compat.export import hooks
+
+    yield from [*torch_state.lost_features(), *hooks.lost_features()] or ["none"]
+
+
+def _devices() -> Iterator[str]:
+    from deform_compat.cli.devices import load_torch_npu, present_devices
+
+    if error := load_torch_npu():
+        yield f"torch_npu does not import: {error}"
+    for device, hardware in present_devices().items():
+        yield f"{device} {hardware}".strip()
+
+
+def _routes() -> Iterator[str]:
+    from deform_compat.cli.devices import present_devices
+    from deform_compat.cli.routes import describe_routes
+
+    words = startup.asked_for(marker.find())
+    forced = words.settings.backend if words and words.settings else None
+    first_of_kind: dict[tuple[str, str], str] = {}
+    for device, hardware in present_devices().items():
+        if first_of_kind.setdefault((device.partition(":")[0], hardware), device) == device:
+            yield from describe_routes(device, forced)

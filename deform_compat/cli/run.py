@@ -1,0 +1,54 @@
+"""Run a script or a module as `python` does, with the patch on there and in its children."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from deform_compat.cli import settings_argument
+from deform_compat.patching import marker, startup
+from deform_compat.patching.words import spelled
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "deform-compat run [--settings WORDS] (script.py | -m module | -c code) ..."
+    parser.add_argument(
+        "--settings", type=settings_argument.checked, metavar="WORDS", help=settings_argument.HELP
+    )
+    parser.set_defaults(python=[], refuse=parser.error)
+
+
+def split_off_python_arguments(words: list[str]) -> tuple[list[str], list[str]]:
+    """argparse must not see them: it would take the script's ``--help`` or ``--`` for its own."""
+    if words[:1] != ["run"]:
+        return words, []
+    end = 1
+    while end < len(words) and words[end].partition("=")[0] in ("--settings", "--help", "-h"):
+        end += 2 if words[end] == "--settings" else 1
+    return words[:end], words[end + (words[end : end + 1] == ["--"]) :]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.python:
+        arguments.refuse("name a script, or a module after -m")
+    marker_path = marker.find()
+    environment = {**os.environ, startup.VARIABLE: arguments.settings or _inherited(marker_path)}
+    if marker_path is None:
+        folders = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    command = [sys.executable, *arguments.python]
+    if os.name == "posix":
+        os.execve(sys.executable, command, environment)
+    # Windows cannot replace a process. Its console sends Ctrl-C to both, and the script decides.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return subprocess.call(command, env=environment)
+
+
+def _inherited(marker_path: str | None) -> str:
+    """The environment's settings if they are on. Being asked to run the patch outranks an off."""
+    words = startup.asked_for(marker_path)
+    return spelled(words.settings) if words and words.settings else "1"

@@ -1,0 +1,54 @@
+"""Decides at interpreter start-up whether to patch. Nothing here may import torch, or typing."""
+
+import os
+
+from deform_compat.core.import_hook import warn
+from deform_compat.patching.words import Words
+
+VARIABLE = "DEFORM_COMPAT"
+complaints: "list[str]" = []  # each is given once, though a venv runs every .pth file twice
+
+
+def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
+    """Called by ``deform_compat.pth`` and ``deform_compat.auto``."""
+    words = asked_for(marker_path)
+    if words is None and on_by_default:
+        words = Words("1")
+    if words is not None and words.settings is not None:
+        from deform_compat.patching import pending
+
+        pending.arm(words.settings)
+
+
+def asked_for(marker_path: "str | None") -> "Words | None":
+    """What the variable says, or else the marker. None if neither says on or off."""
+    return from_variable() or from_marker(marker_path)
+
+
+def from_variable() -> "Words | None":
+    return _understood(os.environ.get(VARIABLE, ""), VARIABLE)
+
+
+def from_marker(path: "str | None") -> "Words | None":
+    if path is None or not os.path.exists(path):
+        return None
+    from deform_compat.patching import marker
+
+    try:
+        return _understood(marker.read(path), path)
+    except ValueError as fault:
+        _warn_once(f"ignoring {path}: {fault}. Run `deform-compat enable` or `disable` to mend it.")
+        return None
+
+
+def _understood(text: str, source: str) -> "Words | None":
+    words = Words(text)
+    if words.complaint:
+        _warn_once(f"in {source}, ignoring {words.complaint}")
+    return None if words.is_silent else words
+
+
+def _warn_once(message: str) -> None:
+    if message not in complaints:
+        complaints.append(message)
+        warn(message)

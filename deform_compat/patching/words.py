@@ -1,0 +1,46 @@
+"""Settings as text, such as ``fast,verify``: in the variable, the marker and the commands."""
+
+from deform_compat.core.settings import Settings
+from deform_compat.dispatch.table import BACKEND_NAMES
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
+_FLAGS = ("fast", "verify", "extensions")
+VALID = f"{', '.join(_ON + _OFF + _FLAGS)} and backend={'|'.join(BACKEND_NAMES)}"
+
+
+class Words:
+    """What a text asks for. Words that make no sense are left out, and named in ``complaint``."""
+
+    def __init__(self, text: str) -> None:
+        words = _split(text)
+        backends = [word for word in words if word in [f"backend={n}" for n in BACKEND_NAMES]]
+        unknown = [word for word in words if word not in (*_ON, *_OFF, *_FLAGS, *backends)]
+        faults = [f"unknown word {word!r}" for word in unknown]
+        if len(backends) > 1:
+            faults.append(f"more than one back end ({', '.join(backends)})")
+            backends = []
+
+        self.complaint = f"{', '.join(faults)}. Valid words: {VALID}" if faults else None
+        self.is_silent = len(words) == len(unknown)  # it says neither on nor off
+        self.settings: Settings | None = None
+        if not self.is_silent and not any(word in _OFF for word in words):
+            backend = backends[0].partition("=")[2] if backends else None
+            self.settings = Settings(backend=backend, **{flag: flag in words for flag in _FLAGS})
+
+
+def spelled(settings: "Settings | None") -> str:
+    """The shortest text that gives these settings."""
+    if settings is None:
+        return "0"
+    words = [flag for flag in _FLAGS if getattr(settings, flag)]
+    if settings.backend:
+        words.append(f"backend={settings.backend}")
+    return ",".join(words) or "1"
+
+
+def _split(text: str) -> "list[str]":
+    for separator in ";\"'":  # Windows keeps the quotes of `set NAME="fast"`
+        text = text.replace(separator, ",")
+    text = "=".join(part.strip() for part in text.lower().split("="))
+    return list(dict.fromkeys(text.replace(",", " ").split()))
