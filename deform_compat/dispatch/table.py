@@ -4,12 +4,14 @@
 BACKENDS = {
     "deform_conv2d": {
         "native": "native.conv:NativeConv",
+        "cpu": "cpu.conv:CpuConv",
         "triton": "cuda.conv:TritonConv",
         "mx_driving": "npu.mx_driving:MxDrivingConv",
         "npu": "npu.conv:NpuConv",
         "portable": "portable.conv:PortableConv",
     },
     "deform_aggregate": {
+        "cpu": "cpu.aggregate:CpuAggregate",
         "triton": "cuda.aggregate:TritonAggregate",
         "portable": "portable.aggregate:PortableAggregate",
     },

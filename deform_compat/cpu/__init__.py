@@ -1,0 +1,1 @@
+"""The CPU kernel: C++ inner loops in kernel/, planned and called from Python."""

@@ -1,0 +1,91 @@
+// A matrix product for operands that are already in cache.
+#pragma once
+
+#include "threads.h"
+
+#if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 vector registers
+constexpr int kPanelRows = 8, kPanelVectors = 3;
+#else
+constexpr int kPanelRows = 6, kPanelVectors = 2;
+#endif
+constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320;
+
+// result (+)= left * right. Left is read one value at a time, so it may lie either way round.
+template <class T>
+struct Product {
+  const T* left;
+  i64 left_row_step, left_depth_step;
+  const T* right;
+  i64 right_step;
+  T* result;
+  i64 result_step;
+  i64 depth;
+  bool add;
+};
+
+template <class T, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 column) {
+  const i64 row_step = p.left_row_step, depth_step = p.left_depth_step;
+  const i64 right_step = p.right_step, result_step = p.result_step;
+  const T* left = p.left + row * row_step;
+  const T* right = p.right + column;
+  T* result = p.result + row * result_step + column;
+  Wide<T> sums[Rows][Vectors];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Wide<T>{};
+    __builtin_prefetch(result + r * result_step, 1);
+  }
+  _Pragma("GCC unroll 2") for (i64 d = p.depth; d > 0; --d, left += depth_step, right += right_step) {
+    Wide<T> values[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) values[v] = load<kWide<T>>(right + v * kWide<T>);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += left[r * row_step] * values[v];
+    }
+  }
+  const bool add = p.add;
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      T* target = result + r * result_step + v * kWide<T>;
+      store(target, add ? sums[r][v] + load<kWide<T>>(target) : sums[r][v]);
+    }
+  }
+}
+
+// Picks the panel of exactly this size.
+template <class T, int Rows = kPanelRows, int Vectors = kPanelVectors>
+INLINE void multiply_sized(const Product<T>& p, i64 row, i64 column, i64 rows, i64 vectors) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_sized<T, Rows - 1, Vectors>(p, row, column, rows, vectors);
+  }
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) {
+      return multiply_sized<T, Rows, Vectors - 1>(p, row, column, rows, vectors);
+    }
+  }
+  multiply_panel<T, Rows, Vectors>(p, row, column);
+}
+
+// `columns` is a multiple of the widest vector.
+template <class T>
+void multiply(Product<T> p, i64 rows, i64 columns) {
+  const i64 vectors = columns / kWide<T>;
+  const i64 depth = p.depth, slice = depth <= kDepthAtOnce ? depth : divide_up(depth, divide_up(depth, kDepthAtOnce));
+  for (i64 done = 0; done < depth; done += slice) {
+    p.depth = smaller(slice, depth - done);
+    for (i64 first = 0; first < rows; first += kRowsAtOnce) {
+      const i64 end = smaller(first + kRowsAtOnce, rows);
+      for (i64 v = 0; v < vectors; v += kPanelVectors) {
+        for (i64 row = first; row < end;) {
+          // The last two panels share their rows: a thin one would wait on its own sums.
+          const i64 left = end - row;
+          const i64 count = left <= kPanelRows ? left : smaller(kPanelRows, (left + 1) / 2);
+          multiply_sized(p, row, v * kWide<T>, count, vectors - v);
+          row += count;
+        }
+      }
+    }
+    p.left += slice * p.left_depth_step;
+    p.right += slice * p.right_step;
+    p.add = true;
+  }
+}

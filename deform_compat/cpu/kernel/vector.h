@@ -1,0 +1,151 @@
+// Vector types in the compiler's own notation, so that one source serves every instruction set.
+#pragma once
+
+#include <stdint.h>
+
+#include <initializer_list>
+#include <utility>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+using i64 = int64_t;
+
+#ifndef VECTOR_BYTES
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+#endif
+
+template <class T, int N>
+struct Lanes {
+  typedef T Vector __attribute__((vector_size(N * sizeof(T))));
+  typedef T InMemory __attribute__((vector_size(N * sizeof(T)), aligned(sizeof(T)), may_alias));
+};
+
+// Matrix products use the widest vector. Sampling uses blocks of at most 32 bytes, since many
+// models have only eight channels in an offset group.
+template <class T>
+constexpr int kWide = VECTOR_BYTES / sizeof(T);
+template <class T>
+constexpr int kBlock = (VECTOR_BYTES < 32 ? VECTOR_BYTES : 32) / sizeof(T);
+
+template <class T>
+using Wide = typename Lanes<T, kWide<T>>::Vector;
+template <class T>
+using Block = typename Lanes<T, kBlock<T>>::Vector;
+template <class T>
+using Indices = typename Lanes<int32_t, kBlock<T>>::Vector;
+
+template <int N, class T>
+INLINE typename Lanes<T, N>::Vector load(const T* from) {
+  return *reinterpret_cast<const typename Lanes<T, N>::InMemory*>(from);
+}
+
+template <class T>
+INLINE Block<T> load_block(const T* from) {
+  return load<kBlock<T>>(from);
+}
+
+template <class T, class V>
+INLINE void store(T* to, V value) {
+  *reinterpret_cast<typename Lanes<T, sizeof(V) / sizeof(T)>::InMemory*>(to) = value;
+}
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
+INLINE i64 round_up(i64 value, i64 step) { return divide_up(value, step) * step; }
+
+// Short runs, for which a call of memcpy costs more than the copy.
+template <class T>
+INLINE void copy(T* to, const T* from, i64 count) {
+  if (count < kBlock<T>) {
+    UNROLL for (int i = 0; i < kBlock<T> - 1; ++i) if (i < count) to[i] = from[i];
+    return;
+  }
+  const i64 last = count - kBlock<T>;
+  for (i64 i = 0; i < last; i += kBlock<T>) store(to + i, load_block(from + i));
+  store(to + last, load_block(from + last));
+}
+
+// Lane i of the result is lane Pattern::source(i, n) of a and b laid end to end.
+template <class Pattern, class V, int... I>
+INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pattern::source(I, sizeof...(I))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pattern::source(I, sizeof...(I))...});
+#endif
+}
+
+template <class Pattern, class V>
+INLINE V shuffle(V a, V b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>());
+}
+
+// Interleaves the lower (Half = 0) or upper halves of each run of Run lanes.
+template <int Run, int Half>
+struct Zip {
+  static constexpr int source(int i, int n) {
+    return i / Run * Run + Half * Run / 2 + i % Run / 2 + i % 2 * n;
+  }
+};
+
+// The lower or upper half of a, then the same half of b.
+template <int Half>
+struct Halves {
+  static constexpr int source(int i, int n) { return i / (n / 2) * n + Half * n / 2 + i % (n / 2); }
+};
+
+// The even or odd lanes of a, then those of b.
+template <int Odd>
+struct Alternate {
+  static constexpr int source(int i, int) { return 2 * i + Odd; }
+};
+
+// Transposes each Run x Run square of Run rows. Shuffles within 16 bytes are the cheap ones.
+template <class T, int Run = 16 / sizeof(T)>
+INLINE void transpose_runs(Block<T>* rows) {
+  UNROLL for (int round = 1; round < Run; round *= 2) {
+    Block<T> mixed[Run];
+    UNROLL for (int i = 0; i < Run / 2; ++i) {
+      mixed[2 * i] = shuffle<Zip<Run, 0>>(rows[i], rows[i + Run / 2]);
+      mixed[2 * i + 1] = shuffle<Zip<Run, 1>>(rows[i], rows[i + Run / 2]);
+    }
+    UNROLL for (int i = 0; i < Run; ++i) rows[i] = mixed[i];
+  }
+}
+
+template <class T>
+INLINE void transpose(Block<T> (&rows)[kBlock<T>]) {
+  constexpr int run = 16 / sizeof(T);
+  transpose_runs<T>(rows);
+  if constexpr (kBlock<T> > run) {
+    transpose_runs<T>(rows + run);
+    UNROLL for (int i = 0; i < run; ++i) {
+      const Block<T> a = rows[i], b = rows[i + run];
+      rows[i] = shuffle<Halves<0>>(a, b);
+      rows[i + run] = shuffle<Halves<1>>(a, b);
+    }
+  }
+}
+
+// Adds the sum of the lanes of each of four blocks to sums[0..3].
+template <class T>
+INLINE void add_lane_sums(Block<T> (&four)[4], T* sums) {
+  constexpr int run = 16 / sizeof(T);
+  UNROLL for (int first = 0; first < 4; first += run) {
+    transpose_runs<T>(four + first);
+    Block<T> total = four[first] + four[first + 1];
+    if constexpr (run == 4) total += four[2] + four[3];
+    if constexpr (kBlock<T> > run) total += shuffle<Halves<1>>(total, total);
+    typename Lanes<T, run>::Vector lower;
+    __builtin_memcpy(&lower, &total, sizeof lower);
+    store(sums + first, load<run>(sums + first) + lower);
+  }
+}

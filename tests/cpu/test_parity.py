@@ -1,0 +1,16 @@
+import pytest
+
+from tests.parity.suite import AggregateParity, ConvParity
+
+
+@pytest.fixture(autouse=True, params=["avx512", "avx2", "baseline"])
+def _each_build(request, use_build):
+    use_build(request.param)
+
+
+class TestConv(ConvParity):
+    backend = "cpu"
+
+
+class TestAggregate(AggregateParity):
+    backend = "cpu"
