@@ -1,0 +1,1 @@
+"""Times the back ends beside stock torchvision and the ordinary operators."""

@@ -1,0 +1,91 @@
+"""Time the back ends beside stock torchvision and conv2d."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from deform_compat.benchmarking.layers import AGGREGATE_LAYERS, MODEL_LAYERS, OTHER_LAYERS, Layer
+
+_LAYER_SETS = {"models": MODEL_LAYERS, "other": OTHER_LAYERS, "all": MODEL_LAYERS + OTHER_LAYERS}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--operator", choices=("conv", "aggregate"), default="conv")
+    add("--device", help="default: the accelerator if there is one, else cpu")
+    add("--dtype", choices=("float32", "float64", "float16", "bfloat16"), default="float32")
+    add("--layers", choices=tuple(_LAYER_SETS), default="models", help="a set of convolutions")
+    add("--batch", type=_positive, help="replaces each layer's batch size")
+    add("--forward-only", action="store_true", help="skip forward plus backward")
+    add("--json", action="store_true", help="one document on stdout; rows go to stderr")
+    add = parser.add_argument_group("one layer of your own").add_argument
+    add("--shape", type=_shape, metavar="NxCxHxW", help="the input, such as 1x64x128x128")
+    add("--out-channels", type=_positive, help="default: as many as the input has")
+    add("--kernel", type=_positive, help="default: 3")
+    add("--stride", type=_positive, help="default: 1")
+    add("--groups", type=_positive, help="default: 1")
+    add("--offset-groups", type=_positive, help="default: 1")
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> list[int]:
+    sizes = text.lower().replace(",", "x").split("x")
+    if len(sizes) != 4:
+        raise argparse.ArgumentTypeError(f"expected four sizes, such as 1x64x128x128, got {text!r}")
+    return [_positive(size) for size in sizes]
+
+
+def _layers(arguments: argparse.Namespace) -> list[Layer]:
+    names = ("out_channels", "kernel", "stride", "groups", "offset_groups")
+    given = {name: value for name in names if (value := getattr(arguments, name))}
+    if arguments.shape:
+        batch, channels, height, width = arguments.shape
+        name = "x".join(map(str, arguments.shape))
+        layer = Layer(name, batch, channels, channels, height, width)._replace(**given)
+        for field in ("groups", "offset_groups"):
+            if channels % getattr(layer, field):
+                raise ValueError(f"--{field.replace('_', '-')} must divide the {channels} channels")
+        if layer.out_channels % layer.groups:
+            raise ValueError(f"--groups must divide the {layer.out_channels} output channels")
+        layers = [layer]
+    elif given:
+        raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --shape")
+    else:
+        is_conv = arguments.operator == "conv"
+        layers = list(_LAYER_SETS[arguments.layers] if is_conv else AGGREGATE_LAYERS)
+    return [layer._replace(batch=arguments.batch or layer.batch) for layer in layers]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from deform_compat.benchmarking.report import FORWARD, TRAINING, run_benchmark
+    from deform_compat.cli.devices import present_devices
+
+    dtype = getattr(torch, arguments.dtype)
+    try:
+        layers = _layers(arguments)
+    except ValueError as error:
+        print(f"deform-compat bench: {error}", file=sys.stderr)
+        return 2
+    present = [torch.device(device) for device in present_devices()]
+    name = arguments.device or next((str(d) for d in present if d.type != "cpu"), "cpu")
+    try:
+        device = torch.zeros(1, dtype=dtype, device=name).cpu().new_empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        print(f"deform-compat bench: cannot use {name} in {dtype}: {cause}", file=sys.stderr)
+        return 2
+    passes = [FORWARD] if arguments.forward_only else [FORWARD, TRAINING]
+    progress = sys.stderr if arguments.json else sys.stdout
+    report = run_benchmark(arguments.operator, layers, device, dtype, passes, progress)
+    if arguments.json:
+        print(json.dumps(report, indent=1))
+    return 0
