@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from deform_compat.core.calls import ConvCall
 
 SAFE_OFFSET = 2**30  # added to any pixel, it still fits a 32-bit integer
+_FLOAT16_MAX = 65504
 
 
 def reach(call: ConvCall) -> int:
@@ -23,10 +25,16 @@ def with_bounded_offsets(call: ConvCall, limit: int) -> ConvCall:
 
     A NaN offset becomes a sample outside the image with a NaN mask, so the new call has a mask.
     """
-    offset = call.offset
-    bound = min(float(limit), torch.finfo(offset.dtype).max)
+    offset, mask = bounded_offset_and_mask(call.offset, call.mask, limit)
+    return call._replace(offset=offset, mask=mask)
+
+
+def bounded_offset_and_mask(
+    offset: Tensor, mask: Tensor | None, limit: int
+) -> tuple[Tensor, Tensor]:
+    bound = float(min(limit, _FLOAT16_MAX) if offset.dtype == torch.float16 else limit)
     bounded = offset.clamp(-bound, bound)
     # 0 wherever both axes are numbers, NaN elsewhere.
     poison = bounded.detach()[:, 0::2] * 0 + bounded.detach()[:, 1::2] * 0
-    mask = poison + 1 if call.mask is None else call.mask + poison.to(call.mask.dtype)
-    return call._replace(offset=bounded.masked_fill(bounded != bounded, bound), mask=mask)
+    mask = poison + 1 if mask is None else mask + poison.to(mask.dtype)
+    return bounded.masked_fill(bounded != bounded, bound), mask

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,41 +15,75 @@ _TORCH: Any = torch
 _C = _TORCH._C
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DIFFERENTIATING = (_C._functorch.TransformType.Grad, _C._functorch.TransformType.Jvp)
-_PRE_DISPATCH = (
-    _C._dispatch_key_parse("PreDispatch") if hasattr(_C, "_dispatch_key_parse") else None
-)
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
+_TELLS_EXPORT_FROM_COMPILE = hasattr(torch.compiler, "is_exporting")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+_is_dynamo_compiling = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 is_tracing = _TORCH.jit.is_tracing
 
 
+def lost_features() -> list[str]:
+    """What does not work on this torch, one line each."""
+    if _TELLS_EXPORT_FROM_COMPILE:
+        return []
+    return ["torch.compile runs bfloat16 and mixed-precision convolutions in float32"]
+
+
 def is_exporting() -> bool:
-    """Whether the graph being captured may be saved and run without this package."""
-    return bool(_is_exporting() or is_tracing())
+    """Whether the graph being captured is one to be saved and run without this package."""
+    if _TELLS_EXPORT_FROM_COMPILE:
+        return bool(torch.compiler.is_exporting() or is_tracing())
+    return bool((is_compiling() and not _is_dynamo_compiling()) or is_tracing())
 
 
-def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether the tensors are ordinary memory and nothing is recording or transforming calls."""
-    if (
+def may_be_exporting() -> bool:
+    """To old versions of torch, a strict export looks like ``torch.compile``."""
+    return is_exporting() or (not _TELLS_EXPORT_FROM_COMPILE and is_compiling())
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """After a graph break, ``torch.compile`` would otherwise trace the back ends themselves."""
+    hidden: _Function = _TORCH.compiler.disable(function)
+    return hidden
+
+
+def is_recording() -> bool:
+    """Whether anything is capturing or transforming calls."""
+    return bool(
         is_compiling()
         or _C._len_torch_dispatch_stack()
         or _C._is_tracing()
-        or _C._functorch.peek_interpreter_stack() is not None
-        or (_PRE_DISPATCH is not None and _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
-    ):
-        return False
-    return all(tensor is None or is_plain(tensor) for tensor in tensors)
+        or _C._are_functorch_transforms_active()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether the tensors are ordinary memory and nothing is recording calls."""
+    return not is_recording() and all(tensor is None or is_plain(tensor) for tensor in tensors)
 
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and not (tensor.is_meta or tensor.is_neg())
 
 
+def device_type(tensor: Tensor) -> str:
+    """``tensor.device.type``, which is slow enough to matter in a tiny call on a CPU."""
+    return "cpu" if tensor.is_cpu else tensor.device.type
+
+
+def is_capturing_stream(device_type: str) -> bool:
+    """Whether a CUDA graph, or another device's equivalent, is being captured."""
+    module = getattr(torch, device_type, None)
+    return bool(getattr(module, "is_current_stream_capturing", bool)())
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether it is a gradient under ``vmap`` or ``is_grads_batched``."""
-    legacy = _C._dispatch_keys(tensor).has(_C._dispatch_key_parse("Batched"))
+    legacy = _C._dispatch_keys(tensor).has(_parse_key("Batched"))
     return bool(legacy or _C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
@@ -62,11 +96,9 @@ def materialised(grad: Tensor) -> Tensor:
 
 def needs_differentiable_form(tensors: Iterable[Tensor | None]) -> bool:
     """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
-    if is_compiling() and _is_dynamo_compiling():
+    if _is_dynamo_compiling():
         return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
-    if _C._functorch.peek_interpreter_stack() is not None and any(
-        layer.key() in _DIFFERENTIATING for layer in _interpreter_stack()
-    ):
+    if _C._are_functorch_transforms_active() and _is_differentiating():
         return True
     return forward_ad._current_level >= 0 and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
@@ -74,20 +106,49 @@ def needs_differentiable_form(tensors: Iterable[Tensor | None]) -> bool:
     )
 
 
-_is_dynamo_compiling = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+def _is_differentiating() -> bool:
+    """Walks the stack of transforms from the top, which is all that old versions can show."""
+    top = _C._functorch.peek_interpreter_stack()
+    if top is None:
+        return False
+    if top.key() in _DIFFERENTIATING:
+        return True
+    layer = _C._functorch.pop_dynamic_layer_stack()
+    try:
+        return _is_differentiating()
+    finally:
+        _C._functorch.push_dynamic_layer_stack(layer)
 
 
-def _interpreter_stack() -> list[Any]:
-    if hasattr(_C._functorch, "get_interpreter_stack"):
-        return list(_C._functorch.get_interpreter_stack())
-    return [_C._functorch.peek_interpreter_stack()]
+@contextmanager
+def transforms_suspended() -> Iterator[None]:
+    """Steps outside ``torch.func``, and outside modes such as ``with torch.device(...)``."""
+    layers = []
+    try:
+        while _C._functorch.peek_interpreter_stack() is not None:
+            layers.append(_C._functorch.pop_dynamic_layer_stack())
+        with _C.DisableTorchFunction():
+            yield
+    finally:
+        for layer in reversed(layers):
+            _C._functorch.push_dynamic_layer_stack(layer)
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """The values inside ``torch.func``'s wrappers: under ``vmap``, those of the first entry."""
+    if not _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor.detach()
+    inner = untransformed(_C._functorch.get_unwrapped(tensor))
+    axis = _C._functorch.maybe_get_bdim(tensor)
+    return inner if axis < 0 else inner.select(axis, 0)
 
 
 def is_autocast_enabled(device_type: str) -> bool:
+    if _AUTOCAST_TAKES_DEVICE and device_type in ("cpu", "cuda"):
+        return torch.is_autocast_enabled(device_type)
     if _AUTOCAST_TAKES_DEVICE:
-        return bool(_C._is_any_autocast_enabled() or device_type == "mps") and (
-            torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        )
+        available = torch.amp.is_autocast_available(device_type)
+        return available and torch.is_autocast_enabled(device_type)
     if device_type == "cpu":
         return torch.is_autocast_cpu_enabled()
     if device_type == "cuda":
@@ -130,16 +191,13 @@ def private_autograd() -> Iterator[None]:
 
 
 def dispatch_key(device_type: str) -> str:
+    if device_type == "cpu":
+        return "CPU"
     if hasattr(_C, "_dispatch_key_for_device"):
         return str(_C._dispatch_key_for_device(device_type))
     if device_type == _C._get_privateuse1_backend_name():
         return "PrivateUse1"
     return device_type.title() if device_type in ("lazy", "meta") else device_type.upper()
-
-
-def lost_features() -> list[str]:
-    """What does not work on this torch, one line each."""
-    return []
 
 
 def has_registered_kernel(operator: str, key: str) -> bool:

@@ -24,6 +24,14 @@ def cast_coordinates(tensor: Tensor | None, input: Tensor) -> Tensor | None:
     return _cast(tensor, torch.float32)
 
 
+def casts(tensors: Tensors, fast: bool) -> bool:
+    """False for a call that torchvision computes as it is, since its bits must stay."""
+    input, offset, weight, _, mask = tensors
+    assert input is not None
+    uniform = all(t is None or t.dtype == input.dtype for t in (offset, weight, mask))
+    return fast or not uniform or _stock_casts(input.device.type)
+
+
 def cast_for_conv(tensors: Tensors, fast: bool) -> Tensors:
     """float32 by default, which is torchvision's CUDA rule. ``fast`` keeps a half input half."""
     input, offset, weight, bias, mask = tensors
@@ -36,9 +44,6 @@ def cast_for_conv(tensors: Tensors, fast: bool) -> Tensors:
             _cast(bias, input.dtype),
             cast_coordinates(mask, input),
         )
-    uniform = all(t is None or t.dtype == input.dtype for t in (offset, weight, mask))
-    if uniform and not fast and not _stock_casts(input.device.type):
-        return tensors  # torchvision computes this call as it is, so its bits must stay
     return tuple([_cast(tensor, torch.float32) for tensor in tensors])
 
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.backend import Backend
-from deform_compat.core.calls import Call, Tensors
-from deform_compat.core.torch_state import autocast_off, is_batched, is_plain
-from deform_compat.dispatch.kernels import run_backward, run_forward
+from deform_compat.core.calls import Call, ConvCall, Tensors
+from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo, is_batched, is_plain
+from deform_compat.dispatch.kernels import is_empty, run_backward, run_forward
 from deform_compat.dispatch.routing import choose, load_backend
+from deform_compat.native.conv import NativeConv
 from deform_compat.portable.differentiable import differentiable_form
 
 
@@ -39,12 +40,13 @@ class _Forward(torch.autograd.Function):
         return output
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor) -> Tensors:  # type: ignore[override]
         plan, wanted = ctx.plan, ctx.needs_input_grad[1:]
         kept, *tensors = ctx.saved_tensors
         call = plan.empty_call.with_tensors(tensors)
         if is_batched(grad) or not is_plain(grad.resolve_neg()):
-            return (None, *_traced_gradients(plan, call, grad, wanted, torch.is_grad_enabled()))
+            return (None, *_wrapped_gradients(plan, call, grad, wanted))
         if plan.backend.reasons(call):  # deterministic mode was switched on since the forward
             backend = load_backend(call.operator, choose(call, plan.forced).backend)
             plan, kept = plan._replace(backend=backend), None
@@ -80,6 +82,17 @@ class _Backward(torch.autograd.Function):
             first_order = _traced_gradients(ctx.plan, call, grad, used, keep_graph=True)
         wanted = ctx.needs_input_grad[3:]
         return (None, None, None, *_pull_back(first_order, cotangents, sources, wanted, keep_graph))
+
+
+def _wrapped_gradients(plan: _Plan, call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    """For a batched or subclassed gradient, which no back end's kernel can read."""
+    keep_graph, backend = torch.is_grad_enabled(), plan.backend
+    as_stock = not (keep_graph or call.zero_edge or is_empty(call))
+    if as_stock and isinstance(backend, NativeConv) and isinstance(call, ConvCall):
+        with autocast_off():
+            found = backend.batched_backward(call, grad)
+        return tuple(gradient if want else None for gradient, want in zip(found, wanted))
+    return _traced_gradients(plan, call, grad, wanted, keep_graph)
 
 
 def _aliases(tensors: Sequence[Tensor | None]) -> list[Any]:

@@ -6,15 +6,16 @@ Such graphs load without this package. While patched, the operator's kernels rou
 from __future__ import annotations
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.core import settings
-from deform_compat.core.calls import HALF_DTYPES, ConvCall
-from deform_compat.core.nonfinite import SAFE_OFFSET, with_bounded_offsets
+from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
+from deform_compat.core.nonfinite import SAFE_OFFSET, bounded_offset_and_mask
 from deform_compat.core.positions import on_lower_edge
-from deform_compat.core.torch_state import is_autocast_enabled, is_exporting
+from deform_compat.core.torch_state import is_autocast_enabled, is_exporting, may_be_exporting
 from deform_compat.native import stock
 
 
@@ -23,17 +24,29 @@ def as_operator(call: ConvCall) -> Tensor:
 
     dtype, device = call.input.dtype, call.input.device.type
     if _needs_float32(call):
-        call = call.with_tensors([None if t is None else t.float() for t in call.tensors])
+        call = _with_tensors(call, [None if t is None else t.float() for t in _tensors(call)])
     if not is_exporting():
+        offset, mask = call.offset, call.mask
         if call.zero_edge and call.training:
-            offset = torch.where(on_lower_edge(call), call.offset.detach(), call.offset)
-            call = call._replace(offset=offset)
+            offset = torch.where(on_lower_edge(call), offset.detach(), offset)
         if not stock.rerouted:
-            call = with_bounded_offsets(call, SAFE_OFFSET)
+            offset, mask = bounded_offset_and_mask(offset, mask, SAFE_OFFSET)
+        call = _with_tensors(call, [call.input, offset, call.weight, call.bias, mask])
     # The casts are made already, and torchvision's own rule would undo those of fast=True.
     with torch.autocast(device, enabled=False) if is_autocast_enabled(device) else nullcontext():
         output: Tensor = torch.ops.torchvision.deform_conv2d(*stock.operator_arguments(call))
     return output if output.dtype == dtype else output.to(dtype)
+
+
+# Old versions of torch.compile cannot trace the call's own property and method.
+def _tensors(call: ConvCall) -> Tensors:
+    return call.input, call.offset, call.weight, call.bias, call.mask
+
+
+def _with_tensors(call: ConvCall, tensors: list[Any]) -> ConvCall:
+    rest = [call.window, call.groups, call.offset_groups, call.zero_edge, call.fast, call.training]
+    fields: list[Any] = tensors + rest
+    return ConvCall(*fields)
 
 
 def _needs_float32(call: ConvCall) -> bool:
@@ -41,7 +54,7 @@ def _needs_float32(call: ConvCall) -> bool:
     dtype = call.input.dtype
     if dtype not in HALF_DTYPES:
         return False
-    if stock.rerouted and not is_exporting() and (settings.current.fast or not call.fast):
+    if stock.rerouted and not may_be_exporting() and (settings.current.fast or not call.fast):
         return False
-    mixed = any(t is not None and t.dtype != dtype for t in call.tensors)
+    mixed = any(t is not None and t.dtype != dtype for t in _tensors(call))
     return mixed or call.fast or dtype == torch.bfloat16

@@ -10,16 +10,22 @@ from torch import Tensor
 from deform_compat.core.arguments import ArgumentTypeError, check_tensors
 from deform_compat.core.calls import ConvCall, Window
 from deform_compat.core.torch_state import (
+    device_type,
     is_autocast_enabled,
     is_plain_eager,
+    is_recording,
     is_tracing,
     tracing_suspended,
 )
 from deform_compat.core.validation import conv_call, kernel_of, make_window
-from deform_compat.dispatch.autocast import cast_for_conv
+from deform_compat.dispatch.autocast import cast_for_conv, casts
 from deform_compat.dispatch.execute import needs_grad
 
 _NAMES = ("input", "offset", "weight", "bias", "mask")
+
+# Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls.
+_validated: dict[tuple[Any, ...], tuple[Window, int, int]] = {}
+_VALIDATED_LIMIT = 4096
 
 
 class ConvRequest(NamedTuple):
@@ -28,14 +34,13 @@ class ConvRequest(NamedTuple):
     call: ConvCall
     plain: bool  # ordinary tensors, and nothing is recording
     unbatched: bool
-    result_dtype: torch.dtype
+    result_dtype: torch.dtype | None  # if autocast changed the tensors
     late_bias: Tensor | None  # of another dtype: torchvision adds it with type promotion
 
     def finish(self, output: Tensor) -> Tensor:
-        cast_back = output.dtype != self.result_dtype
         if self.late_bias is not None:
             output = output + self.late_bias.reshape(1, -1, 1, 1)
-        if cast_back:
+        if self.result_dtype is not None and output.dtype != self.result_dtype:
             output = output.to(self.result_dtype)
         return output.squeeze(0) if self.unbatched else output
 
@@ -53,11 +58,52 @@ def conv_request(
 
     ``in_kernel`` says that the dispatcher has dealt with autocast, autograd and recording.
     """
+    arguments = (stride, padding, dilation)
+    if is_recording():
+        return _request(tensors, *arguments, fast, zero_edge, in_kernel)
+    try:
+        signature = _signature(tensors, arguments)
+        found = _validated.get(signature)
+    except (AttributeError, RuntimeError, TypeError):  # not ordinary tensors
+        return _request(tensors, *arguments, fast, zero_edge, in_kernel)
+    if found is not None and (in_kernel or not is_autocast_enabled(device_type(tensors[0]))):
+        training = not in_kernel and needs_grad(tensors)
+        call = tuple.__new__(ConvCall, (*tensors, *found, zero_edge, fast, training))
+        return ConvRequest(call, True, False, None, None)
+    request = _request(tensors, *arguments, fast, zero_edge, in_kernel)
+    call = request.call
+    unchanged = all(a is b for a, b in zip(tensors, call.tensors))
+    literal = all(type(value) in (int, tuple, list, str) for value in arguments)
+    if unchanged and literal and is_plain_eager(tensors):
+        if len(_validated) >= _VALIDATED_LIMIT:
+            _validated.clear()
+        _validated[signature] = call.window, call.groups, call.offset_groups
+    return request
+
+
+def _signature(tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that validation looks at. As text, a stride of 1.0 differs from one of 1."""
+    return repr(arguments), *[
+        None if t is None else (type(t), t.shape, t.dtype, t.device, t.layout, t.is_neg())
+        for t in tensors
+    ]
+
+
+def _request(
+    tensors: tuple[Any, ...],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    fast: bool,
+    zero_edge: bool,
+    in_kernel: bool,
+) -> ConvRequest:
+    """Old versions of ``torch.compile`` trace this, but no property or ``_replace`` of a call."""
     check_tensors(_NAMES, tensors, optional=("bias", "mask"))
     plain = in_kernel or is_plain_eager(tensors)
-    result_dtype = tensors[0].dtype
-    if not in_kernel and is_autocast_enabled(tensors[0].device.type):
-        tensors = cast_for_conv(tensors, fast)
+    result_dtype = None
+    if not in_kernel and is_autocast_enabled(tensors[0].device.type) and casts(tensors, fast):
+        result_dtype, tensors = tensors[0].dtype, cast_for_conv(tensors, fast)
     input, offset, weight, bias, mask = tensors
 
     unbatched = input.dim() == offset.dim() == 3 and (mask is None or mask.dim() == 3)
@@ -79,11 +125,9 @@ def conv_request(
     late_bias = None
     if bias is not None and bias.dtype != input.dtype:
         bias, late_bias = None, bias
-    tensors = (input, offset, weight, bias, mask)
-    training = not in_kernel and needs_grad(tensors)
-    call = ConvCall._make(
-        (*tensors, call.window, call.groups, call.offset_groups, zero_edge, fast, training)
-    )
+    training = not in_kernel and needs_grad((input, offset, weight, bias, mask))
+    geometry = (call.window, call.groups, call.offset_groups)
+    call = ConvCall(input, offset, weight, bias, mask, *geometry, zero_edge, fast, training)
     return ConvRequest(call, plain, unbatched, result_dtype, late_bias)
 
 

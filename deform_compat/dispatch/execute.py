@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deform_compat.core import settings
 from deform_compat.core.calls import Call, Tensors
-from deform_compat.core.torch_state import is_autocast_enabled, is_compiling
+from deform_compat.core.torch_state import hidden_from_dynamo, is_autocast_enabled, is_compiling
 from deform_compat.dispatch.autograd import forward_with_autograd
 from deform_compat.dispatch.kernels import run_backward, run_forward
 from deform_compat.dispatch.record import record
@@ -19,9 +19,10 @@ from deform_compat.portable.differentiable import differentiable_form
 
 
 def needs_grad(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
+@hidden_from_dynamo
 def execute(call: Call) -> Tensor:
     """For plain tensors. The result joins the autograd graph if ``call.training``."""
     active = settings.current
@@ -33,6 +34,7 @@ def execute(call: Call) -> Tensor:
     return run_forward(backend, call, keep=False)[0]
 
 
+@hidden_from_dynamo
 def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
     """For callers with their own autograd: compiled graphs and the extensions' functions."""
     call = call._replace(training=True)

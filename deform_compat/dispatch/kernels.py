@@ -8,12 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from deform_compat.core.backend import Backend
-from deform_compat.core.calls import Call, Tensors
+from deform_compat.core.calls import Call, ConvCall, Tensors
 from deform_compat.core.torch_state import autocast_off, materialised
 
 
+def is_empty(call: Call) -> bool:
+    """Whether the output has no elements. The shape is slow to build, so it is asked last."""
+    maybe = not call.input.numel() or (isinstance(call, ConvCall) and not call.weight.numel())
+    return maybe and 0 in call.output_shape
+
+
 def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
-    if 0 in call.output_shape:
+    if is_empty(call):
         return call.input.new_empty(call.output_shape), None
     with autocast_off():
         output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
@@ -24,7 +30,7 @@ def run_backward(
     backend: Backend[Any], call: Call, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None
 ) -> Tensors:
     found: Tensors
-    if 0 in call.output_shape:
+    if is_empty(call):
         found = tuple(None if t is None else t.new_zeros(t.shape) for t in call.tensors)
     else:
         with autocast_off():

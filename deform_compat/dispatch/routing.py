@@ -9,10 +9,11 @@ from typing import Any
 
 from deform_compat.core.backend import Backend
 from deform_compat.core.calls import Call, describe
+from deform_compat.core.torch_state import device_type
 from deform_compat.dispatch import table
 
 
-@dataclass(frozen=True)
+@dataclass
 class Route:
     """The back end that takes a call, and why those ahead of it declined."""
 
@@ -48,10 +49,13 @@ def reasons(name: str, call: Call) -> list[str]:
     return load_backend(call.operator, name).reasons(call)
 
 
+def _names(call: Call, forced: str | None) -> tuple[str, ...]:
+    return (forced,) if forced else candidates(call.operator, device_type(call.input), call.fast)
+
+
 def choose(call: Call, forced: str | None) -> Route:
-    names = (forced,) if forced else candidates(call.operator, call.input.device.type, call.fast)
     declined: dict[str, list[str]] = {}
-    for name in names:
+    for name in _names(call, forced):
         why = reasons(name, call)
         if not why:
             return Route(name, declined)
@@ -61,7 +65,7 @@ def choose(call: Call, forced: str | None) -> Route:
 
 def choose_differentiable(call: Call, forced: str | None) -> Route:
     """Only portable has a form that ``torch.func`` and forward-mode autograd can see through."""
-    names = (forced,) if forced else candidates(call.operator, call.input.device.type, call.fast)
+    names = _names(call, forced)
     why = "it cannot run under torch.func or forward-mode autograd"
     declined = {name: [why] for name in names if name != "portable"}
     if "portable" not in names:

@@ -14,7 +14,7 @@ from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
 from deform_compat.core.nonfinite import SAFE_OFFSET, reach, with_bounded_offsets
 from deform_compat.core.positions import on_lower_edge
 from deform_compat.core.samples import random_conv
-from deform_compat.core.torch_state import dispatch_key
+from deform_compat.core.torch_state import device_type, dispatch_key
 from deform_compat.native import stock
 
 _IMAGES_AT_ONCE = 32  # torchvision takes the batch's largest divisor up to this
@@ -24,9 +24,11 @@ class NativeConv(Backend[ConvCall]):
     name = "native"
 
     def reasons(self, call: ConvCall) -> list[str]:
+        if stock.unusable:
+            return [stock.unusable]
         if error := stock.import_error():
             return [f"torchvision does not import ({error})"]
-        device = call.input.device.type
+        device = device_type(call.input)
         reasons = _dtype_reasons(call)
         if not _has_kernel(stock.FORWARD, device):
             reasons.append(f"this torchvision has no kernel for {device}")
@@ -41,7 +43,7 @@ class NativeConv(Backend[ConvCall]):
 
     def forward(self, call: ConvCall) -> Tensor:
         arguments = stock.operator_arguments(_made_safe(call))
-        output: Tensor = stock.run(stock.FORWARD, dispatch_key(call.input.device.type), *arguments)
+        output: Tensor = stock.run(stock.FORWARD, dispatch_key(device_type(call.input)), *arguments)
         return output
 
     def backward(
@@ -49,10 +51,16 @@ class NativeConv(Backend[ConvCall]):
     ) -> Tensors:
         arguments = stock.operator_arguments(_made_safe(call))
         input, weight, offset, mask, bias = stock.run(
-            stock.BACKWARD, dispatch_key(call.input.device.type), grad, *arguments
+            stock.BACKWARD, dispatch_key(device_type(call.input)), grad, *arguments
         )
         if call.zero_edge:
             offset = offset.masked_fill(on_lower_edge(call), 0)
+        return input, offset, weight, bias, mask
+
+    def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors:
+        """For a gradient under ``vmap``. torch loops over the operator, as it does for stock."""
+        arguments = stock.operator_arguments(_made_safe(call))
+        input, weight, offset, mask, bias = stock.overload(stock.BACKWARD)(grad, *arguments)
         return input, offset, weight, bias, mask
 
 
@@ -90,20 +98,20 @@ def _must_be_deterministic(call: ConvCall) -> bool:
 
 
 def _overflows_32_bits(call: ConvCall) -> bool:
+    if call.input.numel() + call.offset.numel() * call.input.size(1) < 2**31:
+        return False
     batch, channels, height, width = call.input.shape
     _, offset_channels, rows, columns = call.offset.shape
     per_image = max(
         max(channels * call.taps, offset_channels) * rows * columns, channels * height * width
     )
-    if per_image * batch < 2**31:
-        return False
     at_once = max(count for count in range(1, _IMAGES_AT_ONCE + 1) if batch % count == 0)
     return per_image * at_once >= 2**31
 
 
 def _made_safe(call: ConvCall) -> ConvCall:
     """torchvision turns a NaN offset into an address. Only on a CPU is it free to look first."""
-    if call.offset.device.type == "cpu":
+    if call.offset.is_cpu:
         low, high = torch.aminmax(call.offset)
         if low.item() >= -SAFE_OFFSET and high.item() <= SAFE_OFFSET:
             return call

@@ -16,6 +16,10 @@ FORWARD, BACKWARD = "deform_conv2d", "_deform_conv2d_backward"
 
 # The (operator, dispatch key) slots that were empty until the patch filled them.
 filled_by_patch: set[tuple[str, str]] = set()
+# Slots that torchvision's library filled, which is never unloaded.
+_built_in: set[tuple[str, str]] = set()
+# Set by the rescue: why torchvision's compiled kernels must not be called.
+unusable: str | None = None
 # Whether a call of torchvision's operator reaches our routing.
 rerouted = False
 
@@ -31,14 +35,24 @@ def import_error() -> str | None:
 
 
 def has_kernel(operator: str, key: str) -> bool:
+    if (operator, key) in _built_in:
+        return True
     if (operator, key) in filled_by_patch:
         return False
-    return has_registered_kernel(f"torchvision::{operator}", key)
+    found = has_registered_kernel(f"torchvision::{operator}", key)
+    if found and key == "CPU":
+        _built_in.add((operator, key))
+    return found
+
+
+@functools.cache
+def overload(operator: str) -> Any:
+    return getattr(torch.ops.torchvision, operator).default
 
 
 def run(operator: str, key: str, *arguments: Any) -> Any:
     """Goes straight to the kernel under one dispatch key."""
-    return call_kernel(getattr(torch.ops.torchvision, operator).default, key, arguments)
+    return call_kernel(overload(operator), key, arguments)
 
 
 def operator_arguments(call: ConvCall) -> tuple[Any, ...]:

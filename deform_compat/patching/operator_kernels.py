@@ -14,7 +14,7 @@ from torch import Tensor
 from deform_compat.core import settings
 from deform_compat.core.arguments import check_tensors, dtype_mismatch
 from deform_compat.core.torch_state import autocast_off, is_plain_eager, needs_differentiable_form
-from deform_compat.dispatch.autocast import cast_for_conv
+from deform_compat.dispatch.autocast import cast_for_conv, casts
 from deform_compat.dispatch.conv import convolve
 from deform_compat.dispatch.conv_request import ConvRequest, conv_request
 from deform_compat.dispatch.execute import execute, execute_backward
@@ -94,16 +94,19 @@ def autograd(*arguments: Any) -> Any:
     return stock.run(stock.FORWARD, "Autograd", *arguments)
 
 
-def autocast(*arguments: Any) -> Tensor:
+def autocast(*arguments: Any) -> Any:
     """Captured graphs get the default rule even under fast=True, for the same reason."""
     tensors = _user_tensors(arguments)
     fast = settings.current.fast and is_plain_eager(tensors)
+    if not casts(tensors, fast):
+        with autocast_off():
+            return torch.ops.torchvision.deform_conv2d(*arguments)
     input, offset, weight, bias, mask = cast_for_conv(tensors, fast)
     assert input is not None
     if mask is None:
         mask = arguments[3].to(input.dtype)
     with autocast_off():
-        output: Tensor = torch.ops.torchvision.deform_conv2d(
+        output = torch.ops.torchvision.deform_conv2d(
             input, weight, offset, mask, bias, *arguments[5:]
         )
-    return output if input is tensors[0] else output.to(tensors[0].dtype)
+    return output.to(tensors[0].dtype)

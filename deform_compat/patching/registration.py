@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.native import stock
 from deform_compat.patching import operator_kernels
 
@@ -33,6 +34,7 @@ def register_kernels(undo: ExitStack) -> None:
             if _is_dispatch_key(f"Autograd{device}"):
                 registry.add(stock.FORWARD, f"Autograd{device}", operator_kernels.autograd)
     stock.rerouted = True
+    _forget_python_dispatch()
 
 
 def _is_dispatch_key(name: str) -> bool:
@@ -43,25 +45,32 @@ def _is_dispatch_key(name: str) -> bool:
     return True
 
 
+def _forget_python_dispatch() -> None:
+    """torch.compile's dispatcher caches which key serves a call, and never sees a change."""
+    for operator in (stock.FORWARD, stock.BACKWARD):
+        stock.overload(operator)._dispatch_cache.clear()
+
+
 class _Registry:
     def __init__(self) -> None:
         self._library: Any = torch.library.Library("torchvision", "IMPL")
-        self._python_kernels_before = set(torch.library._impls)
 
     def add(self, operator: str, key: str, kernel: Callable[..., Any]) -> None:
+        # Under a dispatch mode torch runs the last Python kernel that a slot was given, even one
+        # since removed. So those of others, such as torchvision's CUDA autocast rule, must stay.
+        if f"torchvision/{operator}/{key}" in torch.library._impls:
+            return
         if not stock.has_kernel(operator, key):
             stock.filled_by_patch.add((operator, key))
-        is_python = f"torchvision/{operator}/{key}" in self._python_kernels_before
-        # Dynamo must not trace a kernel that runs between two of its graphs.
-        opaque = torch._disable_dynamo(kernel)  # type: ignore[attr-defined]
-        self._library.impl(operator, opaque, key, **({"allow_override": True} if is_python else {}))
+        self._library.impl(operator, hidden_from_dynamo(kernel), key)
 
     def remove(self) -> None:
         stock.rerouted = False
-        # torch forgets every slot that we used, even those that torchvision filled from Python.
-        shared = self._library._op_impls & self._python_kernels_before
         if hasattr(self._library, "_destroy"):
             self._library._destroy()
+        # Its finalizer would later make torch forget the slots of a newer patch.
+        torch.library._impls.difference_update(self._library._op_impls)
+        self._library._op_impls.clear()
         self._library = None  # old versions unregister when the library is dropped
-        torch.library._impls.update(shared)
         stock.filled_by_patch.clear()
+        _forget_python_dispatch()
