@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from deform_compat.patching.words import VALID, Words, spelled
+from deform_compat.patching.words import Words, spelled, valid_words
 
 HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
 
@@ -12,5 +12,5 @@ HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
 def checked(text: str) -> str:
     words = Words(text)
     if words.complaint or words.is_silent:
-        raise argparse.ArgumentTypeError(words.complaint or f"no word given. Valid words: {VALID}")
+        raise argparse.ArgumentTypeError(words.complaint or f"no word given. {valid_words()}")
     return spelled(words.settings)

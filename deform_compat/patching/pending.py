@@ -3,7 +3,6 @@
 from deform_compat.core import settings
 from deform_compat.core.import_hook import when_imported
 from deform_compat.core.settings import Settings
-from deform_compat.patching import rescue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ def arm(wanted: Settings) -> None:
         return
     is_armed = True
     put_in_force(wanted)
-    _cancels.append(rescue.watch())
+    _cancels.append(when_imported("torch", _prepare_rescue))
     _cancels.append(when_imported("torchvision", _complete))
 
 
@@ -41,6 +40,13 @@ def put_in_force(wanted: Settings) -> None:
         from deform_compat.extensions import finder
 
         (finder.arm if wanted.extensions else finder.disarm)()
+
+
+def _prepare_rescue() -> None:
+    """torchvision imports torch first, so this is early enough, and spares the start-up."""
+    from deform_compat.patching import rescue
+
+    _cancels.append(rescue.watch())
 
 
 def _complete() -> None:

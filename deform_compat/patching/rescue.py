@@ -1,6 +1,6 @@
 """Lets a torchvision import whose C++ library is missing or was built for another torch.
 
-Loaded at interpreter start-up, so what needs torch is in ``rescued_operator`` and ``diagnosis``.
+It must load where torch does not, so what needs torch is in ``rescued_operator`` and ``diagnosis``.
 Nothing is changed in a torchvision whose library loads.
 """
 

@@ -1,12 +1,10 @@
 """Settings as text, such as ``fast,verify``: in the variable, the marker and the commands."""
 
 from deform_compat.core.settings import Settings
-from deform_compat.dispatch.table import BACKEND_NAMES
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 _FLAGS = ("fast", "verify", "extensions")
-VALID = f"{', '.join(_ON + _OFF + _FLAGS)} and backend={'|'.join(BACKEND_NAMES)}"
 
 
 class Words:
@@ -14,14 +12,14 @@ class Words:
 
     def __init__(self, text: str) -> None:
         words = _split(text)
-        backends = [word for word in words if word in [f"backend={n}" for n in BACKEND_NAMES]]
+        backends = [word for word in words if "=" in word and word in _backend_words()]
         unknown = [word for word in words if word not in (*_ON, *_OFF, *_FLAGS, *backends)]
         faults = [f"unknown word {word!r}" for word in unknown]
         if len(backends) > 1:
             faults.append(f"more than one back end ({', '.join(backends)})")
             backends = []
 
-        self.complaint = f"{', '.join(faults)}. Valid words: {VALID}" if faults else None
+        self.complaint = f"{', '.join(faults)}. {valid_words()}" if faults else None
         self.is_silent = len(words) == len(unknown)  # it says neither on nor off
         self.settings: Settings | None = None
         if not self.is_silent and not any(word in _OFF for word in words):
@@ -37,6 +35,16 @@ def spelled(settings: "Settings | None") -> str:
     if settings.backend:
         words.append(f"backend={settings.backend}")
     return ",".join(words) or "1"
+
+
+def valid_words() -> str:
+    return f"Valid words: {', '.join((*_ON, *_OFF, *_FLAGS, *_backend_words()))}"
+
+
+def _backend_words() -> "list[str]":
+    from deform_compat.dispatch.table import BACKEND_NAMES  # each module slows the start-up
+
+    return [f"backend={name}" for name in BACKEND_NAMES]
 
 
 def _split(text: str) -> "list[str]":

@@ -1,0 +1,76 @@
+"""Measures what deform_compat.pth adds to the start of Python: python benchmarks/startup.py.
+
+Each sample is a new process that times ``site.addsitedir`` on a folder with the package and its
+.pth file. The same folder with no .pth file is the baseline. Needs neither torch nor an install.
+"""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+MARKER = "version = 1\nsettings = 1\n"
+CASES = {  # name: (the variable, the marker)
+    "off": ("", None),
+    "DEFORM_COMPAT=0": ("0", None),
+    "DEFORM_COMPAT=1": ("1", None),
+    "DEFORM_COMPAT=fast,verify,extensions": ("fast,verify,extensions", None),
+    "enable": ("", MARKER),
+}
+# In a virtual environment Python reads each .pth file twice, so this does too.
+SAMPLE = """
+import site, sys, time
+start = time.perf_counter()
+site.addsitedir(sys.argv[1]); site.addsitedir(sys.argv[1])
+elapsed = time.perf_counter() - start
+settings = sys.modules.get("deform_compat.core.settings")
+print(elapsed, bool(settings and settings.current is not settings.DEFAULTS), "torch" in sys.modules)
+"""
+
+
+def make_folder(folder: Path, with_pth: bool, marker: str | None) -> Path:
+    shutil.copytree(ROOT / "deform_compat", folder / "deform_compat")
+    compileall.compile_dir(folder, quiet=1)  # as pip does
+    (folder / "other.pth").write_text("# An earlier .pth file pays for loading the codecs.\n")
+    if with_pth:
+        shutil.copy(ROOT / "deform_compat.pth", folder)
+    if marker:
+        (folder / "deform_compat.enabled").write_text(marker)
+    return folder
+
+
+def sample(folder: Path, variable: str) -> tuple[float, str, str]:
+    """Milliseconds, whether the patch was armed, and whether torch was imported."""
+    command = [sys.executable, "-I", "-S", "-c", SAMPLE, str(folder)]
+    output = subprocess.check_output(command, env={**os.environ, "DEFORM_COMPAT": variable})
+    seconds, armed, torch = output.decode().split()
+    return 1000 * float(seconds), armed, torch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=100)
+    samples = parser.parse_args().samples
+    print(f"Python {platform.python_version()}, {platform.machine()}, {samples} processes a row\n")
+    print("| Case | Added ms, median | Quartiles | Armed | Imports torch |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        baseline = make_folder(Path(scratch, "baseline"), with_pth=False, marker=None)
+        for number, (name, (variable, marker)) in enumerate(CASES.items()):
+            folder = make_folder(Path(scratch, str(number)), with_pth=True, marker=marker)
+            added = [sample(folder, variable)[0] - sample(baseline, "")[0] for _ in range(samples)]
+            low, median, high = statistics.quantiles(added)
+            _, armed, torch = sample(folder, variable)
+            print(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {armed} | {torch} |")
+
+
+if __name__ == "__main__":
+    main()
