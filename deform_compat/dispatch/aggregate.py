@@ -16,10 +16,21 @@ from deform_compat.core.torch_state import (
     tracing_suspended,
 )
 from deform_compat.core.validation import aggregate_call, make_window
+from deform_compat.dispatch.aggregate_operator import captured
 from deform_compat.dispatch.autocast import cast_coordinates
-from deform_compat.dispatch.execute import decomposed, execute, execute_differentiable, needs_grad
+from deform_compat.dispatch.execute import execute, execute_differentiable, needs_grad
+from deform_compat.dispatch.fx_leaf import find_tracer, leaf
 
 IntOrPair = Union[int, Sequence[int]]
+_OPTIONS = (
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "offset_scale",
+    "remove_center",
+)
 
 
 def deform_aggregate(
@@ -50,6 +61,10 @@ def deform_aggregate(
         ``[N, Ho, Wo, groups * D]``.
     """
     tensors: tuple[Any, Any, Any] = (input, offset, mask)
+    options = (kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
+    tracer = find_tracer(tensors + options)
+    if tracer is not None:
+        return leaf(tracer, deform_aggregate, *tensors, **dict(zip(_OPTIONS, options)))
     check_tensors(("input", "offset", "mask"), tensors)
     if is_autocast_enabled(input.device.type):
         tensors = (input, cast_coordinates(offset, input), cast_coordinates(mask, input))
@@ -62,7 +77,7 @@ def deform_aggregate(
         call = aggregate_call(*tensors, window, groups, offset_scale, remove_center, sizes=plain)
     if needs_differentiable_form(tensors):
         return execute_differentiable(call)
-    return execute(call._replace(training=needs_grad(tensors))) if plain else decomposed(call)
+    return execute(call._replace(training=needs_grad(tensors))) if plain else captured(call)
 
 
 deform_aggregate.__module__ = "deform_compat"

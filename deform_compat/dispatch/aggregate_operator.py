@@ -6,6 +6,7 @@ is traced here reads a setting, and a change to a schema, a shape or the backwar
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.calls import AggregateCall, Tensors
-from deform_compat.core.torch_state import is_plain_eager
+from deform_compat.core.torch_state import hidden_from_dynamo, is_plain_eager, tracing_suspended
 from deform_compat.core.validation import aggregate_call, make_window
-from deform_compat.dispatch.execute import execute, execute_backward, needs_grad
+from deform_compat.dispatch.execute import decomposed, execute, execute_backward, needs_grad
 
 _TORCH: Any = torch
 _ARGUMENTS = (
@@ -29,14 +30,35 @@ FORWARD = _TORCH.ops.deform_compat.aggregate.default
 _BACKWARD = _TORCH.ops.deform_compat.aggregate_backward.default
 
 
-def as_operator(call: AggregateCall) -> Tensor:
-    output: Tensor = FORWARD(
-        *call.tensors, *call.window, call.groups, call.offset_scale, call.remove_center
-    )
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc]
+def is_compiling_for_this_process() -> bool:
+    """Whether ``torch.compile`` is tracing. Any other graph may be saved and loaded without us.
+
+    ``torch.compiler.is_exporting`` cannot tell: older versions lack it, or always say yes here.
+    """
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(getattr(dynamo, "tls", None), "current_tx", None)
+    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    return translator is not None and not (translator.export or exporting)
+
+
+def captured(call: AggregateCall) -> Tensor:
+    """The operator for ``torch.compile``, and plain ATen for whatever else is recording."""
+    function = FORWARD if is_compiling_for_this_process() else decomposition
+    options = (*call.window, call.groups, call.offset_scale, call.remove_center)
+    output: Tensor = function(call.input, call.offset, call.mask, *options)
     return output
 
 
-def call_from(arguments: Sequence[Any], sizes: bool = True) -> AggregateCall:
+# Old versions of Dynamo cannot trace it. A strict export's later passes do.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
+def decomposition(*arguments: Any) -> Tensor:
+    with tracing_suspended():
+        call = _call_from(arguments, sizes=False)
+    return decomposed(call)
+
+
+def _call_from(arguments: Sequence[Any], sizes: bool = True) -> AggregateCall:
     """The operator's arguments, validated. Sizes could not be checked while it was captured."""
     input, offset, mask, kernel, stride, padding, dilation, groups, scale, remove_center = arguments
     window = make_window((kernel[0], kernel[1]), stride, padding, dilation)
@@ -45,11 +67,11 @@ def call_from(arguments: Sequence[Any], sizes: bool = True) -> AggregateCall:
 
 def _forward(*arguments: Any) -> Tensor:
     with torch.no_grad():
-        return execute(call_from(arguments))
+        return execute(_call_from(arguments))
 
 
 def _backward(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    gradients = execute_backward(call_from(arguments), grad, wanted)
+    gradients = execute_backward(_call_from(arguments), grad, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -63,7 +85,7 @@ def _backward_shapes(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[
 
 def _autograd(*arguments: Any) -> Any:
     if is_plain_eager(arguments[:3]):  # a graph that runs uncompiled keeps double backward
-        return execute(call_from(arguments)._replace(training=needs_grad(arguments[:3])))
+        return execute(_call_from(arguments)._replace(training=needs_grad(arguments[:3])))
     return _Recorded.apply(arguments[3:], *arguments[:3])
 
 
@@ -84,8 +106,8 @@ class _Recorded(torch.autograd.Function):
 
 
 # Dynamo must not trace a kernel that runs between two of its graphs.
-_library.impl("aggregate", _TORCH._disable_dynamo(_autograd), "Autograd")
-_library.impl("aggregate", _TORCH._disable_dynamo(_forward), "CompositeExplicitAutograd")
+_library.impl("aggregate", hidden_from_dynamo(_autograd), "Autograd")
+_library.impl("aggregate", hidden_from_dynamo(_forward), "CompositeExplicitAutograd")
 _library.impl("aggregate", _forward_shape, "Meta")
-_library.impl("aggregate_backward", _TORCH._disable_dynamo(_backward), "CompositeExplicitAutograd")
+_library.impl("aggregate_backward", hidden_from_dynamo(_backward), "CompositeExplicitAutograd")
 _library.impl("aggregate_backward", _backward_shapes, "Meta")

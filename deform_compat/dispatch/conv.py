@@ -55,7 +55,7 @@ def deform_conv2d(
 
 def convolve(request: ConvRequest) -> Tensor:
     call = request.call
-    if needs_differentiable_form(call.tensors):
+    if needs_differentiable_form((call.input, call.offset, call.weight, call.bias, call.mask)):
         return request.finish(execute_differentiable(call))
     return request.finish(execute(call) if request.plain else as_operator(call))
 

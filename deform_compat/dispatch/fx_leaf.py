@@ -10,13 +10,9 @@ from torch.fx import Proxy
 
 
 def find_tracer(arguments: Iterable[Any]) -> Any:
-    """The tracer of the first Proxy among the arguments and their pairs, or None."""
+    """The tracer of the first Proxy among the arguments, or None."""
     for argument in arguments:
-        if isinstance(argument, (tuple, list)):
-            for item in argument:
-                if isinstance(item, Proxy):
-                    return item.tracer
-        elif isinstance(argument, Proxy):
+        if isinstance(argument, Proxy):
             return argument.tracer
     return None
 

@@ -25,7 +25,10 @@ def conv_overload() -> Any:
 
 
 def table() -> dict[Any, Callable[..., Tensor]]:
-    return {conv_overload(): conv_operator, aggregate_operator.FORWARD: _aggregate_operator}
+    return {
+        conv_overload(): conv_operator,
+        aggregate_operator.FORWARD: aggregate_operator.decomposition,
+    }
 
 
 def conv(tensors: Sequence[Any], stride: Any, padding: Any, dilation: Any) -> Tensor:
@@ -39,10 +42,6 @@ def conv_operator(*arguments: Any) -> Tensor:
     input, weight, offset, mask, bias = arguments[:5]
     tensors = (input, offset, weight, bias, mask if arguments[13] else None)
     return conv(tensors, arguments[5:7], arguments[7:9], arguments[9:11])
-
-
-def _aggregate_operator(*arguments: Any) -> Tensor:
-    return decomposed(aggregate_operator.call_from(arguments, sizes=False))
 
 
 def decompose_program(program: Any, decompositions: dict[Any, Callable[..., Tensor]]) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deform_compat.core.import_hook import when_imported
-from deform_compat.export import onnx_choice, onnx_default, onnx_legacy, tensorrt
+from deform_compat.export import onnx_choice, onnx_default, onnx_foreign, onnx_legacy, tensorrt
 
 
 class _Seam(NamedTuple):
@@ -96,6 +96,7 @@ def force_decomposition() -> Iterator[None]:
     """
     with ExitStack() as undo:
         install(undo)
+        onnx_foreign.hide_symbolics(undo)
         undo.callback(onnx_choice.forced.reset, onnx_choice.forced.set(True))
         yield
 

@@ -6,6 +6,7 @@ imported before the patch are served too.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -41,17 +42,16 @@ def attach(registration: Any, undo: ExitStack) -> None:
 def _symbolic(g: Any, *arguments: Any) -> Any:
     input, weight, offset, mask, bias = arguments[:5]
     call = _example_call(g, arguments)
-    values = [input, offset, weight, bias, *([] if call.mask is None else [mask])]
+    masks = [] if call.mask is None else [mask]
     if wants_decomposition(g.opset):
         if g.opset < _OLDEST_OPSET:
             raise RuntimeError(
                 f"deform_conv2d needs ONNX opset {_OLDEST_OPSET} or later, got {g.opset}"
             )
-        return _convert(g, _trace(call), values)
-    values[1], values[2] = weight, offset
-    output = g.op(
+        return _convert(g, _trace(call), [input, offset, weight, bias, *masks])
+    return g.op(
         "DeformConv",
-        *values,
+        *(input, weight, offset, bias, *masks),
         strides_i=call.window.stride,
         pads_i=call.window.padding * 2,
         dilations_i=call.window.dilation,
@@ -59,7 +59,6 @@ def _symbolic(g: Any, *arguments: Any) -> Any:
         group_i=call.groups,
         offset_group_i=call.offset_groups,
     )
-    return output
 
 
 def _example_call(g: Any, arguments: Sequence[Any]) -> ConvCall:
@@ -116,7 +115,9 @@ def _trace(call: ConvCall) -> Any:
         return decomposed(call._replace(zero_edge=True).with_tensors([*tensors, None][:5]))
 
     tensors = tuple(tensor for tensor in call.tensors if tensor is not None)
-    graph = _TORCH.jit.trace(function, tensors, check_trace=False).graph.copy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.trace.* is deprecated")
+        graph = _TORCH.jit.trace(function, tensors, check_trace=False).graph.copy()
     _TORCH._C._jit_pass_onnx_preprocess(graph)
     _TORCH._C._jit_pass_prepare_division_for_onnx(graph)
     _TORCH._C._jit_pass_erase_number_types(graph)
@@ -129,7 +130,7 @@ def _trace(call: ConvCall) -> Any:
 
 
 def _convert(g: Any, graph: Any, values: Sequence[Any]) -> Any:
-    """Converts the graph in the node's place, as the exporter does the taken branch of an ``if``."""
+    """Converts the graph in the node's place, as the exporter does with a constant ``if``."""
     env = dict(zip(graph.inputs(), values))
     known = [set(values)] if hasattr(g, "values_in_env") else []
     onnx = _TORCH.onnx.OperatorExportTypes.ONNX

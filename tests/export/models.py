@@ -1,0 +1,115 @@
+"""Small deformable models. Their offset layers are random, so that swapped axes would show."""
+
+import torch
+import torchvision
+from torch import nn
+
+import deform_compat
+
+# Exports are traced at one shape and run at the others: square, turned, and a batch of one.
+TRACED, OTHER_SHAPES = (2, 9, 12), [(3, 14, 7), (1, 8, 8)]
+STOCK_FUNCTION = torchvision.ops.deform_conv2d  # a name imported before any patch
+
+
+def image(model, shape=TRACED):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape[0], model.channels, *shape[1:], generator=generator)
+
+
+def build(kind, *arguments, **keywords):
+    torch.manual_seed(0)
+    return kind(*arguments, **keywords).eval()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(torch.as_tensor(actual), expected, rtol=1e-5, atol=2e-5)
+
+
+def assert_same_function(actual, model, shapes=OTHER_SHAPES):
+    with torch.no_grad():
+        for shape in shapes:
+            assert_close(actual(image(model, shape)), model(image(model, shape)))
+
+
+class Plain(nn.Module):
+    """No mask and no bias."""
+
+    channels = 4
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2d(4, 18, 3, padding=1)
+        self.deform = torchvision.ops.DeformConv2d(4, 5, 3, padding=1, bias=False)
+
+    def forward(self, x):
+        return self.deform(x, self.offset(x) * 4)
+
+
+class Modulated(nn.Module):
+    """A mask, both kinds of groups, and a window whose height and width differ in every way."""
+
+    channels = 12
+
+    def __init__(self):
+        super().__init__()
+        window = {"kernel_size": (3, 2), "stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
+        self.offset = nn.Conv2d(12, 36, **window)
+        self.mask = nn.Conv2d(12, 18, **window)
+        self.deform = torchvision.ops.DeformConv2d(12, 4, groups=2, **window)
+
+    def forward(self, x):
+        return self.deform(x, self.offset(x) * 4, self.mask(x).sigmoid())
+
+
+class EarlyName(Modulated):
+    def forward(self, x):
+        weight, bias, mask = self.deform.weight, self.deform.bias, self.mask(x).sigmoid()
+        return STOCK_FUNCTION(x, self.offset(x) * 4, weight, bias, (2, 1), (1, 2), (1, 2), mask)
+
+
+class SamePadding(nn.Module):
+    channels = 4
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2d(4, 8, 1)
+        self.weight = nn.Parameter(torch.randn(3, 4, 2, 2))
+
+    def forward(self, x):
+        return deform_compat.deform_conv2d(x, self.offset(x), self.weight, padding="same")
+
+
+class Pointwise(nn.Module):
+    """A 1x1 kernel with padding, so the output is larger than the input."""
+
+    channels = 3
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2d(3, 2, kernel_size=1, padding=1)
+        self.deform = torchvision.ops.DeformConv2d(3, 3, kernel_size=1, padding=1, bias=False)
+
+    def forward(self, x):
+        return self.deform(x, self.offset(x))
+
+
+class Aggregating(nn.Module):
+    channels = 6
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2d(6, 2 * 14 * 2, (3, 5), stride=(1, 2), padding=(1, 2))
+        self.mask = nn.Conv2d(6, 2 * 14, (3, 5), stride=(1, 2), padding=(1, 2))
+
+    def forward(self, x):
+        return deform_compat.deform_aggregate(
+            x.permute(0, 2, 3, 1),
+            self.offset(x).permute(0, 2, 3, 1),
+            self.mask(x).permute(0, 2, 3, 1),
+            kernel_size=(3, 5),
+            stride=(1, 2),
+            padding=(1, 2),
+            groups=2,
+            offset_scale=1.5,
+            remove_center=True,
+        )
