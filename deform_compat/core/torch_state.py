@@ -18,6 +18,7 @@ _DIFFERENTIATING = (_C._functorch.TransformType.Grad, _C._functorch.TransformTyp
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
 _TELLS_EXPORT_FROM_COMPILE = hasattr(torch.compiler, "is_exporting")
+_DYNAMO_SEES_TRANSFORMS = bool(_TORCH.__version__ >= "2.6")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
@@ -75,10 +76,14 @@ def device_type(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else tensor.device.type
 
 
-def is_capturing_stream(device_type: str) -> bool:
-    """Whether a CUDA graph, or another device's equivalent, is being captured."""
-    module = getattr(torch, device_type, None)
-    return bool(getattr(module, "is_current_stream_capturing", bool)())
+def is_capturing_stream() -> bool:
+    """Whether a CUDA or NPU graph is being recorded, which a copy to the host would break."""
+    return any(
+        hasattr(module, "is_current_stream_capturing")
+        and module.is_initialized()
+        and module.is_current_stream_capturing()
+        for module in (_TORCH.cuda, getattr(_TORCH, "npu", _TORCH))
+    )
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -97,7 +102,8 @@ def materialised(grad: Tensor) -> Tensor:
 def needs_differentiable_form(tensors: Iterable[Tensor | None]) -> bool:
     """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
     if _is_dynamo_compiling():
-        return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+        transforms = _DYNAMO_SEES_TRANSFORMS and _C._are_functorch_transforms_active()
+        return bool(transforms or forward_ad._current_level >= 0)
     if _C._are_functorch_transforms_active() and _is_differentiating():
         return True
     return forward_ad._current_level >= 0 and any(

@@ -15,14 +15,20 @@ from deform_compat.core import settings
 from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
 from deform_compat.core.nonfinite import SAFE_OFFSET, bounded_offset_and_mask
 from deform_compat.core.positions import on_lower_edge
-from deform_compat.core.torch_state import is_autocast_enabled, is_exporting, may_be_exporting
+from deform_compat.core.torch_state import (
+    dispatch_key,
+    is_autocast_enabled,
+    is_exporting,
+    may_be_exporting,
+)
+from deform_compat.dispatch.execute import decomposed
 from deform_compat.native import stock
 
 
 def as_operator(call: ConvCall) -> Tensor:
-    import torchvision  # noqa: F401 - it defines the operator
-
     dtype, device = call.input.dtype, call.input.device.type
+    if not stock.rerouted and not _stock_serves(device, is_exporting()):
+        return decomposed(call)
     if _needs_float32(call):
         call = _with_tensors(call, [None if t is None else t.float() for t in _tensors(call)])
     if not is_exporting():
@@ -36,6 +42,14 @@ def as_operator(call: ConvCall) -> Tensor:
     with torch.autocast(device, enabled=False) if is_autocast_enabled(device) else nullcontext():
         output: Tensor = torch.ops.torchvision.deform_conv2d(*stock.operator_arguments(call))
     return output if output.dtype == dtype else output.to(dtype)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc]
+def _stock_serves(device_type: str, exporting: bool) -> bool:
+    """Loads torchvision. An exported graph may be run on another device, so any kernel will do."""
+    if stock.import_error():
+        return False
+    return stock.has_kernel(stock.FORWARD, "CPU" if exporting else dispatch_key(device_type))
 
 
 # Old versions of torch.compile cannot trace the call's own property and method.

@@ -15,6 +15,7 @@ from deform_compat.dispatch.autograd import forward_with_autograd
 from deform_compat.dispatch.kernels import run_backward, run_forward
 from deform_compat.dispatch.record import record
 from deform_compat.dispatch.routing import choose, choose_differentiable, load_backend
+from deform_compat.dispatch.verify import verify
 from deform_compat.portable.differentiable import differentiable_form
 
 
@@ -30,8 +31,13 @@ def execute(call: Call) -> Tensor:
     backend = load_backend(call.operator, route.backend)
     record(call, route)
     if call.training:
-        return forward_with_autograd(backend, call, active.backend)
-    return run_forward(backend, call, keep=False)[0]
+        output = forward_with_autograd(backend, call, active.backend)
+    else:
+        output = run_forward(backend, call, keep=False)[0]
+    if active.verify:
+        wanted = [call.training and t is not None and t.requires_grad for t in call.tensors]
+        verify(backend, call, output, wanted)
+    return output
 
 
 @hidden_from_dynamo
@@ -39,15 +45,21 @@ def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensor
     """For callers with their own autograd: compiled graphs and the extensions' functions."""
     call = call._replace(training=True)
     backend = load_backend(call.operator, choose(call, settings.current.backend).backend)
+    if settings.current.verify:
+        verify(backend, call, None, wanted)
     with torch.no_grad():
         return run_backward(backend, call, grad, wanted, kept=None)
 
 
 def execute_differentiable(call: Call) -> Tensor:
     """For ``torch.func`` and forward-mode autograd."""
-    if not is_compiling():
-        record(call, choose_differentiable(call, settings.current.backend))
-    return decomposed(call)
+    if is_compiling():
+        return decomposed(call)
+    record(call, choose_differentiable(call, settings.current.backend))
+    output = decomposed(call)
+    if settings.current.verify:
+        verify(load_backend(call.operator, "portable"), call, output)
+    return output
 
 
 def decomposed(call: Call) -> Tensor:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("deform_compat")
 _counts: dict[str, int] = {}
 _logged: set[tuple[object, ...]] = set()
+verified: set[str] = set()  # what verify=True has dealt with
 _lock = threading.Lock()
 
 
@@ -26,6 +27,7 @@ def reset() -> None:
     with _lock:
         _counts.clear()
         _logged.clear()
+        verified.clear()
 
 
 def record(call: Call, route: Route) -> None:

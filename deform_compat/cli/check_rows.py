@@ -1,0 +1,167 @@
+"""The rows that ``check`` prints: one for each device, operator, back end and dtype."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from deform_compat.cli.check_cases import HUGE_OFFSETS, NAN_OFFSETS, cases
+from deform_compat.cli.devices import load_torch_npu, present_devices
+from deform_compat.core.backend import Backend
+from deform_compat.core.calls import FLOAT_DTYPES, dtype_name
+from deform_compat.core.comparison import Difference, measure
+from deform_compat.core.samples import random_grad
+from deform_compat.dispatch import table
+from deform_compat.dispatch.routing import candidates, load_backend
+from deform_compat.native.float16 import INACCURACY, compare_with_stock, is_stock_float16
+
+
+@dataclass
+class Row:
+    device: str
+    operator: str
+    backend: str
+    dtype: str
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)  # by case, then by result
+    failures: list[str] = field(default_factory=list)
+    declined: dict[str, list[str]] = field(default_factory=dict)  # by case
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.failures else "ok" if self.errors else "declined"
+
+    def as_json(self) -> dict[str, Any]:
+        """JSON has no infinity, which is the error of a misplaced NaN."""
+        errors = {
+            case: {name: error if math.isfinite(error) else None for name, error in found.items()}
+            for case, found in self.errors.items()
+        }
+        return {**asdict(self), "errors": errors, "status": self.status}
+
+    def __str__(self) -> str:
+        if self.errors:
+            worst = max(error for found in self.errors.values() for error in found.values())
+            declined = f" ({len(self.declined)} declined)" if self.declined else ""
+            summary = f"{len(self.errors)} cases{declined}, largest error {worst:.1e}"
+        else:
+            summary = "; ".join(min(self.declined.values(), key=len, default=[]))
+        status = "FAILED" if self.failures else self.status
+        line = f"  {self.operator:<17}{self.backend:<11}{self.dtype:<9}{status:<9}{summary}"
+        return "\n      ".join([line.rstrip(), *self.failures, *self.notes])
+
+
+def resolve_devices(requested: list[str] | None) -> tuple[dict[str, str], list[str]]:
+    """The devices to check with their hardware, and a complaint about each that is absent."""
+    present = present_devices()
+    if not requested:
+        return present, []
+    devices, complaints = {}, []
+    for name in requested:
+        found = {d: hardware for d, hardware in present.items() if name in (d, d.partition(":")[0])}
+        # Some, such as xla, work without being listed.
+        if not found and (error := _cannot_hold(torch.float32, name)):
+            error = (name.startswith("npu") and load_torch_npu()) or error
+            complaints.append(f"device {name!r} is absent ({error}); found {', '.join(present)}")
+        else:
+            devices.update(found or {name: ""})
+    return devices, complaints
+
+
+def check_device(device: str) -> Iterator[Row]:
+    kind = torch.device(device).type
+    pairs = {
+        (operator, name): None
+        for operator in table.BACKENDS
+        for fast in (False, True)
+        for name in candidates(operator, kind, fast)
+    }
+    # Importing mx_driving rewires torch, so the others are checked before that.
+    for operator, name in sorted(pairs, key=lambda pair: pair[1] == "mx_driving"):
+        absent = _import_error(name) if name == "mx_driving" else None
+        for dtype in FLOAT_DTYPES:
+            row = Row(device, operator, name, dtype_name(dtype))
+            if reason := absent or _cannot_hold(dtype, device):
+                row.declined["all"] = [reason]
+            else:
+                _fill(row, dtype)
+            yield row
+
+
+def _fill(row: Row, dtype: torch.dtype) -> None:
+    try:
+        backend = load_backend(row.operator, row.backend)
+        for case, call in cases(row.operator, dtype, row.device):
+            try:
+                _check_case(row, backend, case, call)
+            except Exception as error:
+                row.failures.append(f"{case}: {_one_line(error)}")
+    except Exception as error:  # a crashed kernel can leave the device unable to make tensors
+        row.failures.append(_one_line(error))
+
+
+def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
+    # The reference does not define gradients at a NaN offset.
+    for backward in (False,) if case == NAN_OFFSETS else (True, False):
+        call = call._replace(training=backward)
+        reasons = backend.reasons(call)
+        probes = [reason for reason in reasons if "failed its probe" in reason]
+        if reasons == probes:  # a failed probe is what this command is for, so it runs anyway
+            break
+        if backward and not backend.reasons(call._replace(training=False)):
+            _note(row, f"outputs only: {'; '.join(reasons)}")
+    else:
+        row.declined[case] = reasons
+        return
+    row.failures += [f"{case}: {reason}" for reason in probes]
+    if not is_stock_float16(backend, call):
+        differences = measure(backend, call, backward)
+    elif case in (HUGE_OFFSETS, NAN_OFFSETS):
+        return  # stock has no answer to compare with
+    else:
+        differences = _against_stock(row, backend, case, call)
+    row.errors[case] = {difference.name: difference.error for difference in differences}
+    if wrong := [str(difference) for difference in differences if not difference.ok]:
+        row.failures.append(f"{case}: {', '.join(wrong)}")
+
+
+def _against_stock(row: Row, backend: Backend[Any], case: str, call: Any) -> list[Difference]:
+    _note(row, INACCURACY)
+    if case == "wide image":
+        error = measure(backend, call, backward=False)[0].error
+        _note(row, f"At width {call.image_size[1]} it is off from the reference by {error:.1%}.")
+    grad = random_grad(call) if call.training else None
+    gradients = () if grad is None else backend.backward(call, grad, [True] * len(call.tensors))
+    return compare_with_stock(call, backend.forward(call), grad, gradients)
+
+
+def _note(row: Row, note: str) -> None:
+    if note not in row.notes:
+        row.notes.append(note)
+
+
+def _cannot_hold(dtype: torch.dtype, device: str) -> str | None:
+    try:
+        held = torch.zeros(1, dtype=dtype).to(device)
+        held.cpu()
+    except Exception as error:
+        return _one_line(error)
+    return None if held.dtype == dtype else f"the device has no {dtype_name(dtype)}"
+
+
+def _import_error(module: str) -> str | None:
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        return _one_line(error)
+    return None
+
+
+def _one_line(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
