@@ -10,6 +10,7 @@ from typing import NamedTuple
 _CHUNK_VALUES = 288  # channels times taps
 _TILE_BYTES = 384  # one row of a tile's columns
 _RUN_BYTES = 4 << 20  # the tables of the images that are taken together
+_SMALL_MAPS_TOGETHER = 32
 _PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
 
 
@@ -84,7 +85,7 @@ def _sized(layer: Layer, chunk: int) -> Plan:
     tile = _TILE_BYTES // layer.item_bytes
     # Small maps are taken together, until there is a tile for each part.
     busy = _divide_up(layer.threads * _PARTS_PER_THREAD * tile, layer.pixels)
-    images = max(_RUN_BYTES // (table_size * layer.item_bytes), min(busy, 32), 1)
+    images = max(_RUN_BYTES // (table_size * layer.item_bytes), min(busy, _SMALL_MAPS_TOGETHER), 1)
     images = min(images, (2**31 - 1) // layer.cells)
     images = _divide_up(layer.batch, _divide_up(layer.batch, images))
     wide = layer.vector_bytes // layer.item_bytes

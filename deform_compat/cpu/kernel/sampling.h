@@ -94,7 +94,8 @@ struct Blend {
   }
 
   INLINE Block<T> of(const T* cell, const Steps& steps) const {
-    return weight[0] * load_block(cell) + weight[1] * load_block(cell + steps.right) +
+    // Starting from zero leaves the compiler one way to fuse, so every pixel is rounded alike.
+    return Block<T>{} + weight[0] * load_block(cell) + weight[1] * load_block(cell + steps.right) +
            weight[2] * load_block(cell + steps.down) +
            weight[3] * load_block(cell + steps.down + steps.right);
   }

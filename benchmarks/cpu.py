@@ -1,0 +1,57 @@
+"""Times the CPU back ends beside conv2d, torchvision, ONNX Runtime and OpenVINO, in one run."""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import chart
+import peers
+import torch
+
+from deform_compat.benchmarking.layers import MODEL_LAYERS, OTHER_LAYERS
+from deform_compat.benchmarking.report import FORWARD, TRAINING, run_benchmark
+
+
+def summarise(report: dict[str, Any]) -> None:
+    times = {(r["pass"], r["layer"], r["contender"]): r["milliseconds"] for r in report["rows"]}
+    lead = {
+        name: min(times[FORWARD, name, peer] for peer in peers.NAMES) / times[FORWARD, name, "cpu"]
+        for name in (layer["name"] for layer in report["layers"])
+    }
+    closest = min(lead, key=lead.__getitem__)
+    print(
+        f"\ncpu is {statistics.geometric_mean(lead.values()):.2f}x as fast as the better peer, "
+        f"and {lead[closest]:.2f}x where it is closest ({closest})"
+    )
+    for direction, means in report["geometric_means"].items():
+        speed = {name: means["stock"] / means[name] for name in ("cpu", "portable")}
+        print(f"{direction}: cpu is {speed['cpu']:.1f}x stock, portable {speed['portable']:.1f}x")
+    spreads = [row["spread"] for row in report["rows"]]
+    print(f"spread: median {statistics.median(spreads):.0%}, largest {max(spreads):.0%}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--forward-only", action="store_true")
+    parser.add_argument("--json", type=Path, help="write every measurement here")
+    parser.add_argument("--chart", type=Path, help="draw the model layers' forward times here")
+    options = parser.parse_args()
+    passes = [FORWARD] if options.forward_only else [FORWARD, TRAINING]
+    print(peers.VERSIONS)
+    reports = {}
+    for name, layers in (("models", MODEL_LAYERS), ("other", OTHER_LAYERS)):
+        reports[name] = run_benchmark(
+            "conv", layers, torch.device("cpu"), torch.float32, passes, sys.stdout, peers.peer_tasks
+        )
+        summarise(reports[name])
+    if options.json:
+        options.json.write_text(json.dumps(reports, indent=1))
+    if options.chart:
+        chart.draw(reports["models"], options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""What the command reports. No test looks at how long anything took."""
+
+import json
+
+import pytest
+import torch
+
+from deform_compat.benchmarking import timing
+from deform_compat.benchmarking.contenders import contenders, make_call
+from deform_compat.benchmarking.layers import Layer
+from deform_compat.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(timing, "_SECONDS_PER_TURN", 0)
+    monkeypatch.setattr(timing, "_PAUSE", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--offset-groups 2 --out-channels 4", ["conv2d", "stock", "cpu", "portable"]),
+        ("--dtype bfloat16 --kernel 2", ["conv2d", "cpu", "portable"]),
+        ("--operator aggregate --groups 2", ["grid_sample", "cpu", "portable"]),
+    ],
+)
+def test_json_has_a_row_for_each_contender_and_pass(capsys, options, expected):
+    assert main(f"bench --device cpu --shape 1x8x6x7 --batch 2 --json {options}".split()) == 0
+    out, err = capsys.readouterr()
+    report = json.loads(out)
+    assert [(row["pass"], row["contender"]) for row in report["rows"]] == [
+        (direction, name) for direction in ("forward", "forward+backward") for name in expected
+    ]
+    assert report["layers"][0]["batch"] == 2
+    assert report["geometric_means"]["forward"][expected[0]] == 1
+    assert "1x8x6x7" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--shape 1x8x6x7 --groups 3", "--groups must divide the 8 channels"),
+        ("--shape 1x8x6x7 --groups 2 --out-channels 3", "the 3 output channels"),
+        ("--kernel 5", "--kernel needs --shape"),
+        ("--device cuda:99", "cannot use cuda:99"),
+        ("--device meta", "cannot use meta"),
+    ],
+)
+def test_bad_options_get_a_clear_error(capsys, options, message):
+    assert main(["bench", *options.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_grid_sample_yardstick_computes_the_same_aggregation():
+    call = make_call("aggregate", Layer("", 2, 8, 8, 5, 6, groups=2), torch.float64, "cpu")
+    found = contenders(call, backward=False)
+    yardstick = found["grid_sample"].task(False)().reshape(2, 8, 5, 6).permute(0, 2, 3, 1)
+    torch.testing.assert_close(yardstick, found["cpu"].task(False)())

@@ -1,0 +1,133 @@
+"""The kernel inside other people's programs."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import deform_compat
+from deform_compat.core.samples import random_conv
+from deform_compat.cpu import library
+from tests.support.calls import (
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
+from tests.support.processes import run_code
+
+linux_only = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's /proc")
+
+
+def test_concurrent_callers(use_threads):
+    use_threads(2)
+    deform_compat.patch(fast=True)
+    calls = [random_conv(in_channels=32, size=12 + seed, seed=seed) for seed in range(4)]
+    with ran_on("cpu", 24), ThreadPoolExecutor(4) as pool:
+        expected = list(map(run_with_gradients, calls))
+        assert_same_bits(list(pool.map(run_with_gradients, calls * 5)), expected * 5)
+
+
+def test_other_python_threads_run_while_the_kernel_does(monkeypatch):
+    """Only a thread that runs during the call can see the output partly written."""
+    deform_compat.patch(fast=True)
+    call = random_conv(batch=1, in_channels=128, out_channels=128, size=96)
+    run_step, seen, finished = library.Library.run, threading.Event(), threading.Event()
+
+    def watch(values):
+        while not finished.is_set():
+            if values[0] == values[0] and values[-1] != values[-1]:
+                seen.set()
+
+    def watched(self, step, job, dtype):
+        if step != "conv_forward":
+            return run_step(self, step, job, dtype)
+        output = job._alive["output"].fill_(float("nan"))
+        finished.clear()
+        watcher = threading.Thread(target=watch, args=[output.view(-1).numpy()])
+        watcher.start()
+        run_step(self, step, job, dtype)
+        finished.set()
+        watcher.join()
+
+    monkeypatch.setattr(library.Library, "run", watched)
+    for _ in range(20):
+        if not seen.is_set():
+            with ran_on("cpu"):
+                run(call)
+    assert seen.is_set()
+
+
+@linux_only
+def test_it_shares_torchs_threads_and_survives_fork():
+    run_code("""
+        import os, signal, torch, deform_compat
+        from deform_compat.core.samples import random_conv
+        from tests.support.calls import ran_on, run
+
+        def in_child(expected=None):
+            if not (child := os.fork()):
+                signal.alarm(120)
+                with ran_on("cpu"):
+                    output = run(call).numpy()
+                os._exit(int(expected is not None and (output != expected).any()))
+            assert os.waitpid(child, 0)[1] == 0
+
+        deform_compat.patch(fast=True)
+        torch.set_num_threads(3)
+        call = random_conv(in_channels=32, out_channels=32, size=32)
+        torch.ones(1 << 20).sum()  # starts torch's pool
+        in_child()  # the child is the first to load the kernel
+
+        before = set(os.listdir("/proc/self/task"))
+        expected = run(call).numpy()
+        assert set(os.listdir("/proc/self/task")) == before
+        from deform_compat.cpu.threads import pool_entry
+        assert pool_entry() or not torch.backends.openmp.is_available()
+        in_child(expected)
+    """)
+
+
+def test_one_thread_means_one_thread(use_threads, monkeypatch):
+    asked, run_step = set(), library.Library.run
+
+    def noting(self, step, job, dtype):
+        asked.add(job.threads)
+        run_step(self, step, job, dtype)
+
+    monkeypatch.setattr(library.Library, "run", noting)
+    deform_compat.patch(fast=True)
+    for count in (1, 3):
+        use_threads(count)
+        asked.clear()
+        assert_matches_reference(random_conv(), "cpu")
+        assert asked == {count}
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"), [(None, "was not built"), (b"damaged", "does not load")]
+)
+def test_portable_takes_over_without_a_kernel(monkeypatch, tmp_path, content, reason):
+    if content:
+        (tmp_path / "_kernel_baseline.so").write_bytes(content)
+    monkeypatch.setattr(library, "_FOLDER", tmp_path)
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    deform_compat.patch(fast=True)
+    call = random_conv()
+    assert reason in run(call, deform_compat.explain).declined["cpu"][0]
+    assert_matches_reference(call, "portable")
+
+
+def test_it_serves_by_default_where_native_declines():
+    deform_compat.patch()
+    assert_matches_reference(random_conv(dtype=torch.bfloat16), "cpu")
+
+
+def test_it_declines_an_image_beyond_its_cell_numbers():
+    deform_compat.patch(fast=True)
+    input, offset = torch.zeros(1).expand(1, 1, 50000, 50000), torch.zeros(1, 2, 1, 1)
+    route = deform_compat.explain(input, offset, torch.ones(1, 1, 1, 1), stride=50000)
+    assert (route.backend, list(route.declined)) == ("portable", ["cpu"])

@@ -1,0 +1,117 @@
+"""However a call is cut among threads, tiles and runs of images, the numbers stay right."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import deform_compat
+from deform_compat.core.samples import random_aggregate, random_conv, random_grad
+from deform_compat.cpu import aggregate, plan, threads
+from tests.parity.strategies import aggregations, convolutions
+from tests.support.calls import (
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
+
+LAYERS = {
+    "one-offset-group": {"batch": 1, "in_channels": 128, "out_channels": 24, "size": (17, 19)},
+    "few-channels": {"batch": 1, "in_channels": 3, "size": (31, 23)},
+    "two-offset-groups": {"in_channels": 192, "offset_groups": 2, "size": 9},
+    "thin-offset-groups": {"in_channels": 40, "offset_groups": 5, "size": (12, 13)},
+    "one-tile": {"batch": 1, "in_channels": 48, "out_channels": 72, "groups": 3, "size": 5},
+    "one-pixel-images": {"batch": 37, "size": 1},
+    "deep": {"batch": 1, "in_channels": 67, "out_channels": 330, "size": 4},
+    "tall-1x1": {"batch": 1, "size": (130, 70), "kernel": 1, "padding": 0},
+}
+
+
+@pytest.fixture(autouse=True)
+def _on_the_kernel():
+    deform_compat.patch(backend="cpu")
+
+
+@pytest.fixture
+def _one_image_at_a_time(monkeypatch):
+    monkeypatch.setattr(plan, "_RUN_BYTES", 0)
+    monkeypatch.setattr(plan, "_SMALL_MAPS_TOGETHER", 2)
+    monkeypatch.setattr(aggregate, "_COPIED_VALUES", 0)
+    for planner in (plan.forward_plan, plan.backward_plan):
+        planner.cache_clear()
+    yield
+    for planner in (plan.forward_plan, plan.backward_plan):
+        planner.cache_clear()
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_any_number_of_threads(use_threads, layer, count):
+    use_threads(count)
+    assert_matches_reference(random_conv(**LAYERS[layer]), "cpu")
+
+
+@pytest.mark.usefixtures("_one_image_at_a_time")
+def test_random_calls_in_several_runs(use_threads):
+    @given(convolutions(), aggregations(), st.integers(1, 7), st.booleans())
+    def matches(conv, aggregation, count, half):
+        use_threads(count)
+        dtype = torch.float16 if half else torch.float32
+        assert_matches_reference(random_conv(**conv, dtype=dtype), "cpu")
+        assert_matches_reference(random_aggregate(**aggregation, dtype=dtype), "cpu")
+
+    matches()
+
+
+@pytest.mark.parametrize("pool", [True, False], ids=["torch-pool", "own-threads"])
+def test_results_repeat_bit_for_bit(use_threads, monkeypatch, pool):
+    use_threads(4)
+    calls = [random_conv(**LAYERS[name]) for name in ("few-channels", "one-offset-group")]
+    calls.append(random_aggregate(batch=1, groups=1, size=20))
+    with ran_on("cpu", 18):
+        first = [run_with_gradients(call) for call in calls]
+        if not pool:
+            monkeypatch.setattr(threads, "_pool_entry_in", lambda process: None)
+        for _ in range(5):
+            assert_same_bits([run_with_gradients(call) for call in calls], first)
+
+
+def test_the_output_does_not_depend_on_threads_or_batch(use_threads):
+    call = random_conv(batch=5, in_channels=64, out_channels=20)
+    alone = call._replace(input=call.input[3:4], offset=call.offset[3:4], mask=call.mask[3:4])
+    with ran_on("cpu", 2):
+        use_threads(1)
+        expected = run(alone)
+        use_threads(3)
+        assert_same_bits(run(call)[3:4], expected)
+
+
+def test_a_nan_gradient_stays_in_its_weight_group():
+    call = random_conv(in_channels=16, out_channels=16, groups=16)
+    grad = random_grad(call)
+    grad[0, 5, 3, 3] = math.nan
+    with ran_on("cpu"):
+        grad_input, _, grad_weight, _, _ = run_with_gradients(call, grad=grad)[1]
+    assert grad_input.isnan().sum(dim=(0, 2, 3)).nonzero().tolist() == [[5]]
+    assert grad_weight.isnan().sum(dim=(1, 2, 3)).nonzero().tolist() == [[5]]
+
+
+def test_a_flat_image_with_a_large_mean_keeps_its_offset_gradient():
+    call = random_conv(size=12, padding=0, spread=0.4)
+    inner = torch.zeros_like(random_grad(call))
+    inner[..., 1:-1, 1:-1] = 1
+    with ran_on("cpu"):
+        gradients = run_with_gradients(call._replace(input=call.input * 0 + 1e4), grad=inner)[1]
+    assert (gradients[1] == 0).all()
+
+
+@pytest.mark.parametrize("count", [2, 6, 16])
+def test_batch_one_has_work_for_every_thread(count):
+    layer = plan.Layer(1, 64, 64, 1, 1, 9, 67 * 66, 64 * 64, 4, 32, count)
+    forward, backward = plan.forward_plan(layer), plan.backward_plan(layer, False)
+    assert forward.pixel_parts * forward.output_parts >= count
+    assert backward.pixel_parts * backward.group_parts * backward.cuts == count
