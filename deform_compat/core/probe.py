@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import torch
 
 from deform_compat.core.backend import Backend
 from deform_compat.core.calls import CallT
 from deform_compat.core.comparison import measure
-from deform_compat.core.torch_state import is_plain_eager
+from deform_compat.core.torch_state import is_capturing_stream, is_plain_eager
 
 _verdicts: dict[Hashable, str | None] = {}
 _warned: set[str] = set()
@@ -32,7 +31,7 @@ def probe(
     """
     key = (type(backend), key, backward)
     if key not in _verdicts:
-        if not is_plain_eager(()) or _is_capturing_stream():
+        if not is_plain_eager(()) or is_capturing_stream():
             return [f"it has had no probe for {subject}, and none can run during graph capture"]
         # The backward stays on this thread: autograd's own may be waiting for the lock.
         with _lock, torch.autograd.set_multithreading_enabled(False):
@@ -49,17 +48,6 @@ def forget_probes() -> None:
     with _lock:
         _verdicts.clear()
         _warned.clear()
-
-
-def _is_capturing_stream() -> bool:
-    """Copying a probe's tensors would break the CUDA or NPU graph that is being recorded."""
-    modules: list[Any] = [torch.cuda, getattr(torch, "npu", None)]
-    return any(
-        hasattr(module, "is_current_stream_capturing")
-        and module.is_initialized()
-        and module.is_current_stream_capturing()
-        for module in modules
-    )
 
 
 def _warn_once(name: str, verdict: str | None) -> None:

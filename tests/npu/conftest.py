@@ -1,0 +1,58 @@
+"""Tests marked ``stand_in(name)`` run in a process that has a stand-in device of that name."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+
+from deform_compat.core.probe import forget_probes
+from tests.npu.stand_ins import device, mx_driving
+from tests.npu.stand_ins.emulator import Emulator
+from tests.npu.stand_ins.process import DeviceProcess, RemoteTest, Server
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stand_in(name): needs a stand-in device of this name")
+
+
+def pytest_collection_modifyitems(config, items):
+    if any(isinstance(plugin, Server) for plugin in config.pluginmanager.get_plugins()):
+        return
+
+    @functools.cache
+    def process_with(name):
+        process = DeviceProcess(name, config.rootpath, Path(__file__).parent)
+        config.add_cleanup(process.stop)
+        return process
+
+    for index, item in enumerate(items):
+        if marker := item.get_closest_marker("stand_in"):
+            if reason := device.why_unavailable():
+                item.add_marker(pytest.mark.skip(reason=reason))
+            else:
+                process = process_with(*marker.args)
+                items[index] = RemoteTest.from_parent(item.parent, name=item.name, process=process)
+
+
+@pytest.fixture
+def _fresh_probes():
+    forget_probes()
+    yield
+    forget_probes()
+
+
+@pytest.fixture
+def chip(request, monkeypatch):
+    """The emulator behind torch_npu's operators. Nothing may fall back to the CPU."""
+    monkeypatch.setattr(torch.npu.conv, "allow_hf32", True)
+    device.events.clear()
+    with Emulator(getattr(request, "param", "910")).on_device() as emulator:
+        yield emulator
+    assert device.events["cpu fallback"] == 0
+
+
+@pytest.fixture
+def fused(chip, monkeypatch):
+    """As if the program had imported mx_driving."""
+    return mx_driving.pretend_imported(monkeypatch)

@@ -1,0 +1,144 @@
+"""mx_driving's fused kernel takes only the calls that it gets right."""
+
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+from torchvision.ops import deform_conv2d as early_alias
+
+import deform_compat
+from deform_compat.core.comparison import relative_error
+from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.native.stock import operator_arguments
+from tests.npu.shapes import unallocated_call
+from tests.npu.stand_ins import device
+from tests.support.calls import (
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
+
+pytestmark = pytest.mark.stand_in("npu")
+
+
+def layer(**options):
+    shape = {"batch": 1, "size": (4, 5), "in_channels": 64, "out_channels": 64}
+    return random_conv(**{"device": "npu", **shape, **options})
+
+
+def why_not_fused(call):
+    return "; ".join(run(call, deform_compat.explain).declined["mx_driving"])
+
+
+@pytest.mark.parametrize("options", [{}, {"in_channels": 256, "dilation": 2, "padding": 2}])
+def test_the_stand_in_drops_the_bias_and_ignores_dilation(fused, options):
+    call = layer(bias=not options, **options)
+    input, offset, weight, bias, mask = call.tensors
+    output = fused.modulated_deform_conv2d(input, offset, mask, weight, bias, *call.window[1:])
+    assert not output.is_contiguous()
+    assert relative_error(output, run(call)) > 0.05
+
+
+@pytest.mark.parametrize("fast", [False, True], ids=["default", "fast"])
+@pytest.mark.parametrize("function", [None, early_alias])
+def test_a_call_inside_its_limits_runs_there_with_its_bias(chip, fused, fast, function):
+    deform_compat.patch(fast=fast)
+    assert_matches_reference(layer(), "mx_driving", function)
+    assert fused.launches[-2:] == [(1, 64, 4, 5)] * 2
+    assert chip.launches == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"kernel": 5, "padding": 2}, "kernel (3, 3), got (5, 5)"),
+        ({"in_channels": 200}, "multiples of 64, got 200 to 64"),
+        ({"out_channels": 200}, "multiples of 64, got 64 to 200"),
+        ({"in_channels": 256, "stride": 2}, "stride (1, 1)"),
+        ({"in_channels": 256, "padding": 0}, "padding (1, 1)"),
+        ({"in_channels": 512, "dilation": 2, "padding": 2}, "dilation (1, 1)"),
+        ({"offset_groups": 2}, "one offset group"),
+        ({"dtype": torch.float16}, "float32, got float16"),
+        ({"groups": 16}, "multiple of 8 channels per group"),
+        ({"in_channels": 576}, "at most 512 input channels"),
+        ({"size": (1, 257)}, "at most 256 columns"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_other_call_runs_on_npu(fused, options, reason):
+    deform_compat.patch()
+    assert reason in why_not_fused(layer(**options))
+    assert_matches_reference(layer(**options), "npu")
+    assert fused.launches == []
+
+
+def test_calls_too_large_for_its_indices(fused):
+    assert "32767 images" in why_not_fused(unallocated_call(batch=2**15))
+    assert "32767 rows" in why_not_fused(unallocated_call(size=(2**15, 1)))
+    assert "32-bit" in why_not_fused(unallocated_call(batch=64, size=(256, 256)))
+
+
+def test_it_is_never_imported_for_the_user(chip, tmp_path, monkeypatch):
+    (tmp_path / "mx_driving.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert why_not_fused(layer()) == "the program has not imported mx_driving"
+    assert_matches_reference(layer(), "npu")
+    assert "mx_driving" not in sys.modules
+
+
+def test_a_version_without_the_function_is_passed_over(chip, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mx_driving", ModuleType("mx_driving"))
+    assert "has no modulated_deform_conv2d" in why_not_fused(layer())
+
+
+def test_a_call_copies_nothing_from_the_host_and_never_waits(fused):
+    call = layer(mask=False)
+    grad = random_grad(call)
+    run_with_gradients(call, grad=grad)
+    device.events.clear()
+    with ran_on("mx_driving"):
+        run_with_gradients(call, grad=grad)
+    assert not +device.events
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_the_backward_operator_even_in_inference_mode(fused):
+    deform_compat.patch()
+    with torch.inference_mode():
+        call = layer()
+        arguments = (random_grad(call), *operator_arguments(call))
+        input, weight, offset, mask, bias = torch.ops.torchvision._deform_conv2d_backward(
+            *arguments
+        )
+    expected = assert_matches_reference(layer(), "mx_driving")[1]
+    assert_same_bits((input, offset, weight, bias, mask), expected)
+
+
+def test_a_compiled_graph_trains_on_it(chip, fused):
+    deform_compat.patch()
+    compiled = torch.compile(deform_compat.deform_conv2d, backend="aot_eager")
+    assert_matches_reference(layer(), "mx_driving", compiled)
+    assert chip.launches == []
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+@pytest.mark.parametrize(
+    "fault",
+    [lambda output: output * 1.02, lambda output: 2 * output - output.detach()],
+    ids=["forward", "backward"],
+)
+def test_a_faulty_fused_kernel_gives_way_to_npu(fused, fault):
+    fused.fault = fault
+    with pytest.warns(RuntimeWarning, match="mx_driving back end failed its probe"):
+        assert_matches_reference(layer(), "npu")
+
+
+def test_cpu_tensors_keep_their_route_and_bits(fused):
+    call = layer(device="cpu")
+    expected = run(call, early_alias)
+    deform_compat.patch()
+    with ran_on("native"):
+        assert_same_bits(run(call), expected)

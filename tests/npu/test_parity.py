@@ -1,0 +1,27 @@
+"""The parity suite on the stand-in NPU."""
+
+import pytest
+import torch
+
+from tests.npu.parity import MxDrivingParity, NpuParity
+
+pytestmark = pytest.mark.stand_in("npu")
+
+
+@pytest.mark.usefixtures("chip")
+class TestEmulated910(NpuParity):
+    dtypes = (torch.float32, torch.float16)
+
+
+@pytest.mark.parametrize("chip", ["950"], indirect=True)
+class TestEmulated950WithoutHf32(NpuParity):
+    dtypes = (torch.float32, torch.bfloat16)
+
+    @pytest.fixture(autouse=True)
+    def _full_precision(self, chip):
+        torch.npu.conv.allow_hf32 = False
+
+
+@pytest.mark.usefixtures("fused")
+class TestMxDrivingStandIn(MxDrivingParity):
+    pass
