@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 KERNEL = Path("deform_compat/cpu/kernel")
@@ -26,6 +27,13 @@ def instruction_sets() -> dict[str, list[str]]:
     return {"baseline": []}
 
 
+class BuildPlainLibraries(build_ext):
+    """The kernel is loaded with ctypes and uses nothing of Python's, so its name has no version."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_suffix(".so"))
+
+
 class BuildWithStartupFile(build_py):
     """Only a .pth file at the root of the wheel runs at start-up and leaves with the package."""
 
@@ -39,7 +47,7 @@ class BuildWithStartupFile(build_py):
 
 
 setup(
-    cmdclass={"build_py": BuildWithStartupFile},
+    cmdclass={"build_ext": BuildPlainLibraries, "build_py": BuildWithStartupFile},
     ext_modules=[
         Extension(
             f"deform_compat.cpu._kernel_{name}",

@@ -12,7 +12,7 @@ from deform_compat.core.comparison import relative_error
 from deform_compat.portable.conv import PortableConv
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report the import
-import openvino
+import openvino  # noqa: E402
 
 NAMES = ("onnxruntime", "openvino")
 VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}

@@ -62,7 +62,9 @@ def _jobs(call: AggregateCall) -> Iterator[tuple[AggregateJob, slice]]:
     step = batch if in_place else max(_COPIED_VALUES // (rows * columns * channels), 1)
     for images in image_runs(batch, step):
         job.images = images.stop - images.start
-        job.pixel_parts = max(min(job.threads // (job.images * call.groups), rows), 1)
+        planes = job.images * call.groups
+        job.plane_parts = min(planes, 4 * job.threads)
+        job.pixel_parts = max(min(job.threads // planes, rows), 1)
         job.point_at(
             input=readable(call.input, images),
             offset=readable(call.offset, images),

@@ -60,4 +60,7 @@ class ConvJob(Job):
 
 
 class AggregateJob(Job):
-    _fields_ = (("remove_center", ctypes.c_int64), ("offset_scale", ctypes.c_double))
+    _fields_ = (
+        *_fields(ctypes.c_int64, "plane_parts remove_center"),
+        ("offset_scale", ctypes.c_double),
+    )

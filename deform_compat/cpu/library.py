@@ -33,7 +33,7 @@ class Library:
 def usable_builds() -> dict[str, Path]:
     """Best first. torch's answer respects the ATEN_CPU_CAPABILITY variable."""
     names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
-    return {name: path for name in names for path in sorted(_FOLDER.glob(f"_kernel_{name}.*so"))}
+    return {name: path for name in names if (path := _FOLDER / f"_kernel_{name}.so").exists()}
 
 
 @functools.cache

@@ -1,5 +1,5 @@
-// The DCNv3/v4 operator. A work item is one group of one image, or a part of its pixels. It
-// copies that group into a table of its own, which then stays in the thread's cache.
+// The DCNv3/v4 operator. A plane is one group of one image. A thread copies one plane at a time
+// into a table of its own, which then stays in its cache.
 #pragma once
 
 #include <string.h>
@@ -32,10 +32,20 @@ class Aggregate {
     memset(pixel_, 0, cell_size_ * sizeof(T));
     list_taps();
   }
-  static i64 items(const Job& job) { return job.images * job.offset_groups * job.pixel_parts; }
+  static i64 items(const AggregateJob& job) { return job.plane_parts * job.pixel_parts; }
 
   void run(i64 item) {
-    const i64 plane = item / job_.pixel_parts, part = item % job_.pixel_parts;
+    const Range planes =
+        part_of(job_.images * job_.offset_groups, item / job_.pixel_parts, job_.plane_parts);
+    for (i64 plane = planes.begin; plane < planes.end; ++plane) {
+      run_plane(plane, item % job_.pixel_parts);
+    }
+  }
+
+ private:
+  static constexpr i64 kSamplesAtOnce = 288;
+
+  void run_plane(i64 plane, i64 part) {
     image_ = plane / job_.offset_groups, group_ = plane % job_.offset_groups;
     const T* input = static_cast<const T*>(job_.input);
     for_each_cell([&](i64 cell, i64 at) { copy(table_ + cell, input + at, depth_); });
@@ -52,8 +62,16 @@ class Aggregate {
     for_each_cell([&](i64 cell, i64 at) { copy(grad + at, grad_table_ + cell, depth_); });
   }
 
- private:
-  static constexpr i64 kSamplesAtOnce = 288;
+  // One group's values lie far apart, which the hardware does not foresee. So while a pixel is
+  // computed, fetch its counterpart in the next tile, and its input for the next group.
+  INLINE void prefetch_after(i64 pixel) const {
+    const i64 pixels = job_.out_height * job_.out_width, next = pixel + smaller(tile_, pixels);
+    const i64 ahead = next < pixels ? slot(next) : slot(next - pixels) + 1;
+    prefetch<T>(job_.offset, ahead * 2 * job_.taps, 2 * job_.taps);
+    prefetch<T>(job_.mask, ahead * job_.taps, job_.taps);
+    prefetch<T>(Backward ? job_.grad : job_.output, ahead * depth_, depth_);
+    if (pixels == job_.height * job_.width) prefetch<T>(job_.input, (slot(pixel) + 1) * depth_, depth_);
+  }
 
   i64 center_y() const { return job_.dilation_y * (job_.kernel_height - 1) / 2; }
   i64 center_x() const { return job_.dilation_x * (job_.kernel_width - 1) / 2; }
@@ -133,7 +151,8 @@ class Aggregate {
     const T* table = table_ + first_channel;
     const i64 taps = job_.taps, count = smaller(Blocks * n, depth_ - first_channel);
     T* output = static_cast<T*>(job_.output) + slot(pixels.begin) * depth_ + first_channel;
-    for (i64 at = 0; at < pixels.size() * taps; output += job_.channels) {
+    for (i64 at = 0, pixel = pixels.begin; pixel < pixels.end; ++pixel, output += job_.channels) {
+      if (first_channel == 0) prefetch_after(pixel);
       Block<T> sums[Blocks] = {};
       for (const i64 end = at + taps; at < end; ++at) {
         const Blend<T> blend(samples, at);
@@ -156,6 +175,7 @@ class Aggregate {
     T* const grad_table = grad_table_;
     memset(dots_, 0, 4 * room_ * sizeof(T));
     for (i64 at = 0, pixel = pixels.begin; at < count; ++pixel) {
+      prefetch_after(pixel);
       copy(pixel_, static_cast<const T*>(job_.grad) + slot(pixel) * depth_, depth_);
       for (const i64 end = at + taps; at < end; ++at) {
         const Blend<T> blend(samples, at);

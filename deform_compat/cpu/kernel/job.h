@@ -31,6 +31,7 @@ struct ConvJob : Job {
 };
 
 struct AggregateJob : Job {
+  i64 plane_parts;  // work items along the images and groups
   i64 remove_center;
   double offset_scale;
 };

@@ -73,6 +73,19 @@ INLINE void copy(T* to, const T* from, i64 count) {
   store(to + last, load_block(from + last));
 }
 
+// Any address will do, even one past the end of a tensor.
+template <class T>
+INLINE void prefetch(const void* array, i64 at) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + at * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+template <class T>
+INLINE void prefetch(const void* array, i64 at, i64 count) {
+  for (i64 i = 0; i < count - 1; i += 64 / sizeof(T)) prefetch<T>(array, at + i);
+  prefetch<T>(array, at + count - 1);
+}
+
 // Lane i of the result is lane Pattern::source(i, n) of a and b laid end to end.
 template <class Pattern, class V, int... I>
 INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
