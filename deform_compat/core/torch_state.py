@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -17,7 +18,6 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DIFFERENTIATING = (_C._functorch.TransformType.Grad, _C._functorch.TransformType.Jvp)
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
-_TELLS_EXPORT_FROM_COMPILE = hasattr(torch.compiler, "is_exporting")
 _DYNAMO_SEES_TRANSFORMS = bool(_TORCH.__version__ >= "2.6")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,21 +28,23 @@ is_tracing = _TORCH.jit.is_tracing
 
 def lost_features() -> list[str]:
     """What does not work on this torch, one line each."""
-    if _TELLS_EXPORT_FROM_COMPILE:
+    if _TORCH.__version__ >= "2.2":
         return []
-    return ["torch.compile runs bfloat16 and mixed-precision convolutions in float32"]
+    return ["torch.compile breaks its graph at deform_conv2d, as it does without the patch"]
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc]
 def is_exporting() -> bool:
-    """Whether the graph being captured is one to be saved and run without this package."""
-    if _TELLS_EXPORT_FROM_COMPILE:
-        return bool(torch.compiler.is_exporting() or is_tracing())
-    return bool((is_compiling() and not _is_dynamo_compiling()) or is_tracing())
+    """Whether the graph being captured is one to be saved and run without this package.
 
-
-def may_be_exporting() -> bool:
-    """To old versions of torch, a strict export looks like ``torch.compile``."""
-    return is_exporting() or (not _TELLS_EXPORT_FROM_COMPILE and is_compiling())
+    ``torch.compiler.is_exporting`` is missing before 2.7, and later says yes to a compile too.
+    """
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(getattr(dynamo, "tls", None), "current_tx", None)
+    if is_tracing() or getattr(translator, "export", False):
+        return True
+    # Before that flag, only an export set the one behind is_compiling().
+    return bool(getattr(torch.compiler, "_is_exporting_flag", not translator and is_compiling()))
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
