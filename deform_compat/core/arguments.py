@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.calls import FLOAT_DTYPES, HALF_DTYPES, Pair, Window, dtype_name
+from deform_compat.core.torch_state import is_compiling
 
 _INT_LIMIT = 2**31 - 1
 
@@ -53,7 +54,8 @@ def check_tensors(
                 f"{name} must be a tensor, got {type(tensor).__name__}. "
                 f"Check the order of the arguments."
             )
-        if tensor.layout != torch.strided or tensor.is_nested:
+        # Dynamo refuses to read a layout while it traces a backward.
+        if not is_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
             kind = "nested" if tensor.is_nested else tensor.layout
             raise RuntimeError(f"{name} must be a dense tensor, got a {kind} one")
         if tensor.device != tensors[0].device:

@@ -132,10 +132,9 @@ def aggregate_call(
         raise ArgumentTypeError(f"offset_scale must be a number, got {offset_scale!r}")
     if not -math.inf < float(offset_scale) < math.inf:
         raise RuntimeError(f"offset_scale must be finite, got {offset_scale}")
-    call = AggregateCall(
-        input, offset, mask, window, groups, float(offset_scale), bool(remove_center)
-    )
-    if call.taps == 0:
+    # Old versions of torch.compile cannot trace the call's properties.
+    taps = window.kernel[0] * window.kernel[1] - (1 if remove_center else 0)
+    if taps == 0:
         raise RuntimeError("remove_center leaves a 1x1 kernel with no taps")
     if input.shape[3] % groups:
         raise RuntimeError(
@@ -143,12 +142,14 @@ def aggregate_call(
             f"Channels come last: [batch, height, width, channels]."
         )
     for name, tensor, per_tap in (("offset", offset, 2), ("mask", mask, 1)):
-        if tensor.shape[3] != groups * call.taps * per_tap:
+        if tensor.shape[3] != groups * taps * per_tap:
             raise RuntimeError(
-                f"{name} has {tensor.shape[3]} channels, expected {groups * call.taps * per_tap}: "
-                f"{per_tap} for each of {call.taps} taps in {groups} groups. Check kernel_size, "
+                f"{name} has {tensor.shape[3]} channels, expected {groups * taps * per_tap}: "
+                f"{per_tap} for each of {taps} taps in {groups} groups. Check kernel_size, "
                 f"groups and remove_center."
             )
         if sizes:
-            check_grid(name, tuple(tensor.shape[:3]), input.shape[0], call.image_size, window)
-    return call
+            image = (input.shape[1], input.shape[2])
+            check_grid(name, tuple(tensor.shape[:3]), input.shape[0], image, window)
+    scale, centreless = float(offset_scale), bool(remove_center)
+    return AggregateCall(input, offset, mask, window, groups, scale, centreless)

@@ -19,7 +19,6 @@ from deform_compat.core.torch_state import (
     dispatch_key,
     is_autocast_enabled,
     is_exporting,
-    may_be_exporting,
 )
 from deform_compat.dispatch.execute import decomposed
 from deform_compat.native import stock
@@ -68,7 +67,7 @@ def _needs_float32(call: ConvCall) -> bool:
     dtype = call.input.dtype
     if dtype not in HALF_DTYPES:
         return False
-    if stock.rerouted and not may_be_exporting() and (settings.current.fast or not call.fast):
+    if stock.rerouted and not is_exporting() and (settings.current.fast or not call.fast):
         return False
     mixed = any(t is not None and t.dtype != dtype for t in _tensors(call))
     return mixed or call.fast or dtype == torch.bfloat16
