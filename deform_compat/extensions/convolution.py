@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors, dtype_mismatch
 from deform_compat.core.calls import ConvCall, Tensors
+from deform_compat.core.validation import kernel_of
 from deform_compat.dispatch.autocast import cast_for_conv
 from deform_compat.dispatch.conv_request import ConvRequest, conv_request
 from deform_compat.extensions.checks import untraced
@@ -30,13 +31,15 @@ class ConvOptions(NamedTuple):
 def forward_request(tensors: tuple[Any, ...], options: ConvOptions) -> ConvRequest:
     """``tensors`` are input, offset, weight, bias and mask."""
     _check_tensors(tensors)
+    with untraced():
+        _check_kernel(options.kernel, tensors[2])
     request = conv_request(
         tensors, options.stride, options.padding, options.dilation, fast=True, zero_edge=True
     )
     if request.late_bias is not None:
         raise dtype_mismatch("bias", request.late_bias, request.call.input, float32_too=False)
     with untraced():
-        _check_stated(request.call, options)
+        _check_groups(request.call, options)
     return request
 
 
@@ -51,12 +54,15 @@ def _check_tensors(tensors: Sequence[Any]) -> None:
     check_rank("input", tensors[0], "[batch, channels, height, width]")
 
 
-def _check_stated(call: ConvCall, options: ConvOptions) -> None:
-    if options.kernel is not None and as_pair("kernel", options.kernel, 1) != call.window.kernel:
+def _check_kernel(stated: Any, weight: Tensor) -> None:
+    if stated is not None and as_pair("kernel", stated, 1) != kernel_of(weight):
         raise RuntimeError(
-            f"the kernel's height and width are given as {options.kernel}, but the weight's are "
-            f"{call.window.kernel}"
+            f"the kernel's height and width are given as {stated}, but the weight's are "
+            f"{kernel_of(weight)}"
         )
+
+
+def _check_groups(call: ConvCall, options: ConvOptions) -> None:
     if as_int("group", options.groups, 1) != call.groups:
         raise RuntimeError(
             f"input has {call.input.shape[1]} channels, expected weight.shape[1] = "

@@ -11,8 +11,9 @@ from typing import Any
 
 from deform_compat.core.import_hook import warn
 
-# A missing symbol, a missing CUDA library, a failed just-in-time build.
-_LOAD_ERRORS = (ImportError, OSError, RuntimeError)
+# A missing symbol or library, a failed just-in-time build, or a query about the GPU when there is
+# none, which is an AssertionError in a CPU-only torch.
+_LOAD_ERRORS = (ImportError, OSError, RuntimeError, AssertionError)
 
 
 class FallbackLoader(Loader):

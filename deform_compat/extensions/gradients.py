@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -30,14 +30,13 @@ def gradients_of(call: Call, grad_output: Any, names: Collection[str]) -> dict[s
     check_like("grad_output", grad_output, call.input, call.output_shape)
     order = tensor_names(call)
     wanted = [name in names for name in order]
-    found: Sequence[Any]
     if is_plain_eager((*call.tensors, grad_output)) and not is_batched(grad_output):
         found = execute_backward(call, grad_output, wanted)
     elif isinstance(call, ConvCall):
         found = _conv_operator(call, grad_output)
     else:
         found = _aggregate_operator(call, grad_output)
-    return {name: gradient for name, gradient in zip(order, found) if name in names}
+    return {name: g for name, g in zip(order, found) if name in names and g is not None}
 
 
 def _conv_operator(call: ConvCall, grad: Tensor) -> Tensors:

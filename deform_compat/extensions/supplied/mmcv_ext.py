@@ -203,7 +203,8 @@ def _start_of(maps: Tensor, rows: int, columns: int) -> Tensor:
         _, channels, height, width = maps.shape
     if (height, width) == (rows, columns) or not (0 < rows <= height and 0 < columns <= width):
         return maps  # validation reports one that is too small
-    return maps.flatten(1)[:, : channels * rows * columns].unflatten(1, (channels, rows, columns))
+    start = maps.flatten(1)[:, : channels * rows * columns]
+    return start.reshape(maps.shape[0], channels, rows, columns)
 
 
 def _write_flat(buffer: Tensor, gradient: Tensor) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.fx
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from deform_compat.extensions.checks import untraced
 
@@ -103,17 +103,18 @@ class DCNv4(nn.Module):
         return output if self.without_pointwise else self.output_proj(output)
 
 
-@torch.fx.wrap
 def _as_maps(input: Tensor, shape: Sequence[int] | None) -> Tensor:
-    if input.dim() != 3:
-        raise RuntimeError(
-            f"input must have 3 dimensions [batch, height * width, channels], "
-            f"got shape {tuple(input.shape)}"
-        )
     with untraced():
+        if not isinstance(input, Proxy) and input.dim() != 3:  # torch.fx knows no shapes
+            raise RuntimeError(
+                f"input must have 3 dimensions [batch, height * width, channels], "
+                f"got shape {tuple(input.shape)}"
+            )
         length = input.shape[1]
-        height, width = (math.isqrt(int(length)),) * 2 if shape is None else shape
-        if height * width != length:
+        if shape is None:
+            shape = (math.isqrt(length),) * 2
+        height, width = shape[0], shape[1]
+        if not isinstance(input, Proxy) and height * width != length:
             raise RuntimeError(
                 f"input has {length} pixels, which is not {height} x {width}. "
                 f"Pass the map's height and width as shape."

@@ -1,0 +1,113 @@
+"""What users do with any layer: copy, pickle, cast, trace, export and compile it."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import deform_compat
+from deform_compat.core.samples import random_aggregate
+from tests.extensions.helpers import geometry, randomised
+from tests.support.calls import assert_same_bits
+
+needs_recent_dynamo = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="this torch cannot compile the dispatcher as one graph"
+)
+
+
+@pytest.fixture(params=["dcn_v2", "DCNv4"])
+def layer_and_input(request, supplied):
+    module = supplied(request.param)
+    if request.param == "dcn_v2":
+        return randomised(module.DCN(4, 6, 3, 1, 1)), torch.randn(2, 4, 5, 7)
+    layer = module.DCNv4(8, group=2, dw_kernel_size=3, center_feature_scale=True)
+    return randomised(layer), torch.randn(2, 25, 8)
+
+
+def results(function, layer, input):
+    input = input.clone().requires_grad_()
+    output = function(input)
+    return output, torch.autograd.grad(output.square().sum(), [input, *layer.parameters()])
+
+
+def test_copies_and_pickles_outlive_the_patch(layer_and_input):
+    layer, input = layer_and_input
+    deform_compat.unpatch()
+    stored = pickle.dumps(layer)
+    assert b"deform_compat" not in stored  # so it loads with the real extension too
+    for twin in (copy.deepcopy(layer), pickle.loads(stored)):
+        assert_same_bits(twin(input), layer(input))
+
+
+def test_autocast(layer_and_input):
+    layer, input = layer_and_input
+    with torch.autocast("cpu", torch.bfloat16):
+        output = layer(input)
+    output.sum().backward()
+    assert (output - layer(input)).norm() < 0.03 * output.norm()
+    assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in layer.parameters())
+
+
+def test_jit_trace_saves(layer_and_input):
+    layer, input = layer_and_input
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(layer, torch.randn_like(input[:1])), file)
+    file.seek(0)
+    torch.testing.assert_close(torch.jit.load(file)(input), layer(input))
+
+
+def test_fx(layer_and_input):
+    layer, input = layer_and_input
+    graph = torch.fx.symbolic_trace(torch.nn.Sequential(layer))
+    torch.testing.assert_close(results(graph, layer, input), results(layer, layer, input))
+
+
+@needs_recent_dynamo
+def test_export_holds_no_operator_of_ours(layer_and_input):
+    layer, input = layer_and_input
+    program = torch.export.export(layer, (torch.randn_like(input),))
+    assert not [node for node in program.graph.nodes if "deform_compat" in str(node.target)]
+    torch.testing.assert_close(program.module()(input), layer(input))
+
+
+def assert_compiles_whole(function, layer, input):
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    expected = results(function, layer, input)
+    torch.testing.assert_close(results(compiled, layer, input), expected, rtol=1e-4, atol=1e-4)
+
+
+@needs_recent_dynamo
+def test_compile(layer_and_input):
+    layer, input = layer_and_input
+    assert_compiles_whole(layer, layer, input)
+
+
+@needs_recent_dynamo
+@pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack"])
+def test_compile_traces_mmcvs_backward_and_keeps_its_edge_rule(ops, name):
+    layer = getattr(ops, name)(4, 4, 3, padding=1)  # zero offsets sample at exactly -1
+    assert_compiles_whole(layer, layer, torch.randn(2, 4, 5, 7))
+
+
+@needs_recent_dynamo
+def test_compile_traces_a_backward_that_calls_dcnv3(supplied):
+    module, call = supplied("DCNv3"), random_aggregate()
+    scalars = geometry(call)
+
+    class StandInForInternImages(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input, offset, mask):
+            ctx.save_for_backward(input, offset, mask)
+            return module.dcnv3_forward(input, offset, mask, *scalars, 256, 0)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return tuple(module.dcnv3_backward(*ctx.saved_tensors, *scalars, grad, 256, 0))
+
+    held = torch.nn.ParameterList([call.offset, call.mask])
+    assert_compiles_whole(
+        lambda x: StandInForInternImages.apply(x, held[0], held[1]), held, call.input
+    )
