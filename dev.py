@@ -37,11 +37,11 @@ class Environment:
         self.python("-m", "pip", "install", "--quiet", *arguments)
 
     def install(self, extra: str, *pins: str) -> None:
-        """Installs again only when a requirement, the start-up file or the C++ has changed."""
+        """Installs again only when a requirement, the .pth file, the C++ or the clone changes."""
         sources = [ROOT / name for name in ("pyproject.toml", "setup.py", "deform_compat.pth")]
         sources += [WITHOUT_DEPENDENCIES, *sorted(ROOT.glob("deform_compat/cpu/kernel/*"))]
         contents = b"".join(path.read_bytes() for path in sources if path.is_file())
-        digest = hashlib.sha256(contents).hexdigest()
+        digest = hashlib.sha256(os.fsencode(ROOT) + contents).hexdigest()
         stamp = self.folder / f"installed-{extra}"
         if stamp.exists() and stamp.read_text() == digest:
             return
