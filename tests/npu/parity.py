@@ -42,8 +42,11 @@ class MxDrivingParity(ConvParity):
         groups = math.gcd(options.get("groups", 1), 8)
         return random_conv(**{**options, **layer, **window, "groups": groups})
 
-    # These assume their own layer. The next two cover NaN, and the reference stands for stock.
-    test_matches_stock = None
+    def test_matches_stock(self, monkeypatch):
+        monkeypatch.setattr("tests.parity.suite.random_conv", self.random_call)
+        super().test_matches_stock()
+
+    # These assume their own layer, so the next two take their place.
     test_a_nan_image_does_not_leak_into_outside_samples = None
     test_a_nan_offset_spoils_only_its_own_outputs = None
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 
 import pytest
+import torch
 
 from tests.npu.stand_ins import device
 
@@ -71,6 +72,7 @@ class RemoteTest(pytest.Item):
 def _serve(pipe, device_name, root, folder):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.environ.pop("PYTEST_ADDOPTS", None)
+    torch.set_num_threads(1)  # the tensors are tiny
     device.install(device_name)
     options = [str(folder), f"--rootdir={root}", "-p", "no:cacheprovider"]
     pytest.main(options, plugins=[Server(pipe)])
