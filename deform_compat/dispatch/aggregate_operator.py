@@ -6,7 +6,6 @@ is traced here reads a setting, and a change to a schema, a shape or the backwar
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,13 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.calls import AggregateCall, Tensors
-from deform_compat.core.torch_state import hidden_from_dynamo, is_plain_eager, tracing_suspended
+from deform_compat.core.torch_state import (
+    hidden_from_dynamo,
+    is_compiling,
+    is_exporting,
+    is_plain_eager,
+    tracing_suspended,
+)
 from deform_compat.core.validation import aggregate_call, make_window
 from deform_compat.dispatch.execute import decomposed, execute, execute_backward, needs_grad
 
@@ -30,21 +35,9 @@ FORWARD = _TORCH.ops.deform_compat.aggregate.default
 _BACKWARD = _TORCH.ops.deform_compat.aggregate_backward.default
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc]
-def is_compiling_for_this_process() -> bool:
-    """Whether ``torch.compile`` is tracing. Any other graph may be saved and loaded without us.
-
-    ``torch.compiler.is_exporting`` cannot tell: older versions lack it, or always say yes here.
-    """
-    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
-    translator = getattr(getattr(dynamo, "tls", None), "current_tx", None)
-    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    return translator is not None and not (translator.export or exporting)
-
-
 def captured(call: AggregateCall) -> Tensor:
     """The operator for ``torch.compile``, and plain ATen for whatever else is recording."""
-    function = FORWARD if is_compiling_for_this_process() else decomposition
+    function = FORWARD if is_compiling() and not is_exporting() else decomposition
     options = (*call.window, call.groups, call.offset_scale, call.remove_center)
     output: Tensor = function(call.input, call.offset, call.mask, *options)
     return output

@@ -113,3 +113,28 @@ class Aggregating(nn.Module):
             offset_scale=1.5,
             remove_center=True,
         )
+
+
+class Supplied(nn.Module):
+    """The supplied DCNv2, DCNv3 and DCNv4 in a row. It needs ``patch(extensions=True)``."""
+
+    channels = 8
+
+    def __init__(self):
+        import dcn_v2
+        import DCNv3
+        import DCNv4
+
+        super().__init__()
+        self.v2 = dcn_v2.DCN(8, 8, 3, 1, 1, deformable_groups=2)
+        self.v3, self.v3_offset_mask = DCNv3.dcnv3_forward, nn.Linear(8, 54)
+        self.v4 = DCNv4.DCNv4(8, group=2, offset_scale=2.0)
+        for layer in (self.v2.conv_offset_mask, self.v4.offset_mask):
+            layer.reset_parameters()
+
+    def forward(self, x):
+        x = self.v2(x).permute(0, 2, 3, 1)
+        predicted = self.v3_offset_mask(x)
+        geometry = (3, 3, 1, 1, 1, 1, 1, 1, 2, 4, 1.0)
+        x = self.v3(x, predicted[..., :36], predicted[..., 36:], *geometry, 256)
+        return self.v4(x.flatten(1, 2), (x.shape[1], x.shape[2]))
