@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from deform_compat.core.backend import Backend
-from deform_compat.core.calls import Call, CallT, dtype_name
+from deform_compat.core.calls import Call, CallT
 from deform_compat.core.probe import probe
 from deform_compat.core.torch_state import allows_reduced_matmul
 from deform_compat.cuda.launch import PIXEL_LIMIT, output_pixels
 from deform_compat.cuda.requirements import unmet_requirements
 from deform_compat.cuda.tiling import Layer, layer_of
+
+
+class _Variant(NamedTuple):
+    """All that selects the compiled kernels."""
+
+    device: torch.device
+    layer: Layer
+    dtypes: tuple[torch.dtype | None, ...]
+    zero_edge: bool
+
+    def __str__(self) -> str:
+        layer, dtype = self.layer, str(self.dtypes[0]).removeprefix("torch.")
+        return (
+            f"{layer.kernel[0]}x{layer.kernel[1]} kernels in {dtype} with {layer.channels} to "
+            f"{layer.outputs} channels (groups {layer.groups}, offset groups {layer.offset_groups})"
+        )
 
 
 class TritonBackend(Backend[CallT]):
@@ -44,13 +60,9 @@ class TritonBackend(Backend[CallT]):
         """Runs the very kernels that the call will run, so it costs no extra compilation."""
         if 0 in call.output_shape:
             return []  # no kernel will run
-        layer, device = self.layer(call), call.input.device
         dtypes = tuple([None if tensor is None else tensor.dtype for tensor in call.tensors])
-        subject = (
-            f"{call.operator} with {layer.channels} channels in {dtype_name(call.input.dtype)}"
-        )
-        key = (device, layer, dtypes, call.zero_edge)
-        return probe(self, key, subject, lambda: [self._probe_call(call)], call.training)
+        variant = _Variant(call.input.device, self.layer(call), dtypes, call.zero_edge)
+        return probe(self, variant, variant, lambda: [self._probe_call(call)], call.training)
 
     def _probe_call(self, call: CallT) -> CallT:
         height, width = call.window.kernel

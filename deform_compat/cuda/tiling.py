@@ -37,6 +37,7 @@ class Limits(NamedTuple):
 
     pixels: int
     channels: int
+    run_channels: int
     outputs: int
     warps: int
 
@@ -44,23 +45,24 @@ class Limits(NamedTuple):
 # Chosen so that nothing spills and shared memory stays within 48 KiB: see docs/cuda.md.
 _LIMITS = {
     "conv_forward": {
-        "half": Limits(64, 64, 256, 8),
-        "tf32": Limits(64, 32, 256, 8),
-        "ieee": Limits(64, 16, 128, 8),
+        "half": Limits(64, 64, 64, 256, 8),
+        "tf32": Limits(64, 32, 32, 128, 8),
+        "ieee": Limits(64, 16, 16, 128, 8),
     },
+    # Two runs to a block: with one, Triton changes the tile's layout twice as often.
     "conv_backward": {
-        "half": Limits(64, 64, 64, 8),
-        "tf32": Limits(64, 32, 32, 8),
-        "ieee": Limits(64, 32, 16, 8),
+        "half": Limits(64, 32, 16, 64, 8),
+        "tf32": Limits(64, 32, 16, 32, 8),
+        "ieee": Limits(64, 32, 16, 16, 8),
     },
     "conv_weight_gradient": {
-        "half": Limits(64, 64, 128, 8),
-        "tf32": Limits(32, 64, 128, 8),
-        "ieee": Limits(16, 64, 128, 8),
+        "half": Limits(64, 64, 64, 128, 8),
+        "tf32": Limits(32, 64, 64, 128, 8),
+        "ieee": Limits(16, 64, 64, 128, 8),
     },
 }
-_AGGREGATE_CHANNELS, _AGGREGATE_WARPS = 128, 4
-_AGGREGATE_TILE = {"half": 2048, "tf32": 1024, "ieee": 1024}  # two vector loads for each thread
+_AGGREGATE_LIMITS = Limits(1, 128, 128, 1, 4)
+_AGGREGATE_TILE = 1024  # values, so eight for each thread
 
 
 class Tiling(NamedTuple):
@@ -86,6 +88,8 @@ class Tiling(NamedTuple):
     tile_outputs: int
     output_tiles: int  # in a bundle
     run_is_offset_group: bool  # then one program has an offset's whole gradient
+    channels_fit: bool  # no lane of any block is padding, so the compiler drops those tests
+    outputs_fit: bool
     tf32: bool
     warps: int
 
@@ -124,10 +128,10 @@ def conv_tiling(kernel: str, layer: Layer) -> Tiling:
 
 @functools.cache
 def aggregate_tiling(layer: Layer) -> Tiling:
-    tiling = _cut(layer, 1, Limits(1, _AGGREGATE_CHANNELS, 1, _AGGREGATE_WARPS), 1)
+    tiling = _cut(layer, 1, _AGGREGATE_LIMITS, 1)
     # Short runs mean many positions for each value, and positions take registers too.
     cost = tiling.block_runs * max(tiling.run_channels, 8)
-    return tiling._replace(tile_pixels=max(_AGGREGATE_TILE[layer.arithmetic] // cost, 1))
+    return tiling._replace(tile_pixels=max(_AGGREGATE_TILE // cost, 1))
 
 
 def _cut(layer: Layer, bundle_groups: int, limits: Limits, shortest: int) -> Tiling:
@@ -135,11 +139,13 @@ def _cut(layer: Layer, bundle_groups: int, limits: Limits, shortest: int) -> Til
     bundle_channels, bundle_outputs = bundle_groups * group_channels, bundle_groups * group_outputs
     depth = layer.channels // layer.offset_groups
     segment = bundle_channels if layer.offset_groups == 1 else math.gcd(bundle_channels, depth)
-    run = _power_of_two(segment, 1, limits.channels)
+    run = _power_of_two(segment, 1, limits.run_channels)
     segment_runs = ceil_div(segment, run)
     bundle_runs = bundle_channels // segment * segment_runs
     block_runs = _power_of_two(bundle_runs, ceil_div(shortest, run), min(limits.channels // run, 8))
     tile_outputs = _power_of_two(bundle_outputs, shortest, limits.outputs)
+    bundles, blocks = ceil_div(layer.groups, bundle_groups), ceil_div(bundle_runs, block_runs)
+    output_tiles = ceil_div(bundle_outputs, tile_outputs)
     return Tiling(
         channels=layer.channels,
         outputs=layer.outputs,
@@ -149,18 +155,20 @@ def _cut(layer: Layer, bundle_groups: int, limits: Limits, shortest: int) -> Til
         offset_groups=layer.offset_groups,
         group_channels=group_channels,
         group_outputs=group_outputs,
-        bundles=ceil_div(layer.groups, bundle_groups),
+        bundles=bundles,
         bundle_channels=bundle_channels,
         bundle_outputs=bundle_outputs,
         segment_channels=segment,
         segment_runs=segment_runs,
         run_channels=run,
         block_runs=block_runs,
-        blocks=ceil_div(bundle_runs, block_runs),
+        blocks=blocks,
         tile_pixels=limits.pixels,
         tile_outputs=tile_outputs,
-        output_tiles=ceil_div(bundle_outputs, tile_outputs),
+        output_tiles=output_tiles,
         run_is_offset_group=segment == depth and segment_runs == 1,
+        channels_fit=bundles * blocks * block_runs * run == layer.channels,
+        outputs_fit=bundles * output_tiles * tile_outputs == layer.outputs,
         tf32=layer.arithmetic == "tf32",
         warps=limits.warps,
     )

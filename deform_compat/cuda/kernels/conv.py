@@ -69,9 +69,11 @@ def _samples(
 @triton.jit
 def _tile_outputs(bundle: tl.tensor, output_tile: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
     """Output channels, and which of them exist."""
-    in_bundle = output_tile * tiling.tile_outputs + tl.arange(0, tiling.tile_outputs)
+    in_tile = tl.arange(0, tiling.tile_outputs).to(tl.int64)
+    in_bundle = output_tile * tiling.tile_outputs + in_tile
     outputs = bundle * tiling.bundle_outputs + in_bundle
-    return outputs, (in_bundle < tiling.bundle_outputs) & (outputs < tiling.outputs)
+    exists = (in_bundle < tiling.bundle_outputs) & (outputs < tiling.outputs)
+    return outputs, exists | tiling.outputs_fit
 
 
 @triton.jit
@@ -94,7 +96,7 @@ def _weight_tile(
         in_group = channel % tiling.group_channels
     else:
         in_group = channel - bundle * tiling.group_channels
-    first = (outputs.to(tl.int64) * tiling.taps + number) * tiling.group_channels
+    first = (outputs * tiling.taps + number) * tiling.group_channels
     return first[:, None] + in_group[None, :], linked
 
 
@@ -171,7 +173,7 @@ def conv_forward(
     first = (pixel // area).to(tl.int64) * tiling.outputs * area + pixel % area
     # Transposed, so that neighbouring threads write neighbouring pixels.
     tl.store(
-        output + outputs.to(tl.int64)[:, None] * area + first[None, :],
+        output + outputs[:, None] * area + first[None, :],
         tl.trans(total.to(output.dtype.element_ty)),
         output_exists[:, None] & (pixel < sizes.pixels)[None, :],
     )

@@ -77,7 +77,7 @@ def run_channels(
     in_bundle = run // tiling.segment_runs * tiling.segment_channels + in_segment
     channel = bundle * tiling.bundle_channels + in_bundle
     present = (in_segment < tiling.segment_channels) & (in_bundle < tiling.bundle_channels)
-    return channel, present & (channel < tiling.channels)
+    return channel, (present & (channel < tiling.channels)) | tiling.channels_fit
 
 
 @triton.jit

@@ -1,0 +1,46 @@
+"""Makes Triton's interpreter check every address that it touches, and run faster."""
+
+import numpy as np
+import torch
+
+
+def install(monkeypatch):
+    """Returns a list, which gets the name of each kernel launched."""
+    from triton.runtime import interpreter
+
+    launched, extents, prepared_modules = [], [], set()
+    launch, prepare = interpreter.GridExecutor.__call__, interpreter._patch_lang
+
+    def recording_launch(self, *arguments, **options):
+        tensors = [tensor for tensor in arguments if isinstance(tensor, torch.Tensor)]
+        assert all(tensor.is_contiguous() for tensor in tensors)
+        extents[:] = [(t.data_ptr(), t.data_ptr() + t.numel() * t.element_size()) for t in tensors]
+        launched.append(self.fn.__name__)
+        prepared_modules.clear()
+        with np.errstate(all="ignore"):
+            return launch(self, *arguments, **options)
+
+    def prepare_once(function):
+        """The interpreter repeats this at every call of a helper, which takes most of its time."""
+        if function.__module__ not in prepared_modules:
+            prepared_modules.add(function.__module__)
+            return prepare(function)
+
+    def check_addresses(method_name, pointers_at, mask_at):
+        method = getattr(interpreter.InterpreterBuilder, method_name)
+
+        def checked(self, *arguments, **options):
+            used = arguments[pointers_at].data[arguments[mask_at].data.astype(bool)]
+            if used.size:
+                low, high = int(used.min()), int(used.max())
+                assert any(start <= low and high < end for start, end in extents), "out of range"
+            return method(self, *arguments, **options)
+
+        monkeypatch.setattr(interpreter.InterpreterBuilder, method_name, checked)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", recording_launch)
+    monkeypatch.setattr(interpreter, "_patch_lang", prepare_once)
+    check_addresses("create_masked_load", 0, 1)
+    check_addresses("create_masked_store", 0, 2)
+    check_addresses("create_atomic_rmw", 1, 3)
+    return launched

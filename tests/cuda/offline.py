@@ -1,0 +1,133 @@
+"""Compiles the kernels for a GPU that is not there. Run it to print their resources.
+
+The back ends make their real launches, on CPU tensors, against a stand-in for Triton's driver.
+So Triton specialises and compiles just as it would on the GPU, and only skips the start.
+"""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from deform_compat.core.calls import ConvCall
+from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.cuda.aggregate import TritonAggregate
+from deform_compat.cuda.conv import TritonConv
+
+LAYERS = {
+    "256": {"in_channels": 256, "out_channels": 256},
+    "64": {"in_channels": 64, "out_channels": 64},
+    "thin-offset-groups": {"in_channels": 128, "out_channels": 128, "offset_groups": 16},
+    "depthwise": {"in_channels": 128, "out_channels": 128, "groups": 128},
+    "odd": {"in_channels": 51, "out_channels": 19, "offset_groups": 3, "mask": False},
+    "aggregate": {"channels": 128, "groups": 4},
+}
+ARITHMETICS = ("float16", "bfloat16", "float32", "tf32")
+
+
+class StandInDriver:
+    """Answers the three questions that Triton asks before it compiles."""
+
+    def __init__(self, gpu):
+        if gpu.startswith("gfx"):
+            self.target = GPUTarget("hip", gpu, 64 if gpu.startswith("gfx9") else 32)
+        else:
+            self.target = GPUTarget("cuda", int(gpu.removeprefix("sm_")), 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.target  # Triton keeps a cache for each device
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextmanager
+def compiling_for(gpu):
+    """Yields a list, which gets the compiled kernel of each launch."""
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        compiled.append(run(kernel, *arguments, **{**options, "warmup": True}))
+
+    with mock.patch.object(triton.runtime.driver, "_active", StandInDriver(gpu)):
+        with mock.patch.object(triton.JITFunction, "run", compile_only):
+            yield compiled
+
+
+def layer_call(layer, arithmetic, **options):
+    dtype = getattr(torch, "float32" if arithmetic == "tf32" else arithmetic)
+    random_call = random_aggregate if "channels" in LAYERS[layer] else random_conv
+    return random_call(**LAYERS[layer], dtype=dtype, **options)
+
+
+def launch_all(call, tf32=False, wanted=None):
+    backend = TritonConv() if isinstance(call, ConvCall) else TritonAggregate()
+    with mock.patch.object(TritonConv, "reduced_precision", return_value=tf32):
+        backend.backward(call, backend.forward(call), wanted or [True] * len(call.tensors))
+
+
+def compile_layer(gpu, layer, arithmetic):
+    with compiling_for(gpu) as compiled:
+        launch_all(layer_call(layer, arithmetic), tf32=arithmetic == "tf32")
+    return compiled
+
+
+class Resources(NamedTuple):
+    warps: int
+    registers: int  # for each thread
+    spilled_bytes: int
+    shared_bytes: int
+    matrix_instruction: str
+
+
+def resources(kernel):
+    """For NVIDIA targets. Registers that do not fit go to the stack."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    matrix = re.search(r"\b(wgmma|mma|tcgen05)\.(mma_async|sync|mma)\b", kernel.asm["ptx"])
+    return Resources(
+        kernel.metadata.num_warps,
+        int(registers),
+        int(stack),
+        kernel.metadata.shared,
+        matrix[1] if matrix else "none",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", nargs="+", default=["sm_80", "sm_90"])
+    parser.add_argument("--layers", nargs="+", default=list(LAYERS), choices=LAYERS)
+    parser.add_argument("--dtypes", nargs="+", default=ARITHMETICS, choices=ARITHMETICS)
+    options = parser.parse_args()
+    print(f"Triton {triton.__version__}: registers / spilled bytes / shared KiB\n")
+    print("| Layer | dtype | Kernel | Warps |", " | ".join(options.gpus), "|")
+    print("|---" * (4 + len(options.gpus)) + "|")
+    for layer in options.layers:
+        for arithmetic in options.dtypes:
+            for kernels in zip(*[compile_layer(gpu, layer, arithmetic) for gpu in options.gpus]):
+                used = [resources(kernel) for kernel in kernels]
+                cells = [layer, arithmetic, kernels[0].name, str(used[0].warps)]
+                cells += [
+                    f"{one.registers} / {one.spilled_bytes} / {one.shared_bytes / 1024:.0f}"
+                    for one in used
+                ]
+                print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

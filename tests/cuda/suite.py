@@ -1,0 +1,113 @@
+"""The parity suite, and cases aimed at the tiling. They run on the interpreter and on a GPU."""
+
+import math
+
+import pytest
+import torch
+
+from deform_compat.core import reference
+from deform_compat.core.comparison import relative_error, tolerance
+from deform_compat.core.samples import random_grad
+from deform_compat.cuda import conv
+from tests.parity.suite import AggregateParity, ConvParity
+from tests.support.calls import ran_on, run_with_gradients
+
+_SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
+
+
+class _TritonCases:
+    backend = "triton"
+
+    def test_a_nan_offset_reaches_the_same_gradients_as_in_the_reference(self):
+        call = self.make(**_SMALL)
+        self.check(call._replace(offset=self.changed(call.offset, (0, 1, 2, 1), math.nan)))
+
+    def test_a_misaligned_input(self):
+        call = self.make(**_SMALL)
+        order = (0, 2, 3, 1) if self.channel_axis == 1 else (0, 1, 2, 3)
+        image = call.input.permute(order)
+        shifted = image.new_empty(image.numel() + 1)[1:].view(image.shape).copy_(image)
+        self.check(call._replace(input=shifted.movedim(3, self.channel_axis)))
+
+    def test_elements_beyond_32_bits(self):
+        """A vast image, of which two pixels are set and read. Its other memory is never touched."""
+        small = self.make(
+            batch=1, size=(2, 1), kernel=1, padding=0, spread=0.0, dtype=torch.float16
+        )
+        small = small._replace(offset=small.offset + 0.25)
+        side = math.isqrt(2**31 // 8) + 8
+        try:
+            vast = small.input.new_empty(1, side, side, 8)
+        except RuntimeError:
+            pytest.skip("cannot reserve 4 GiB")
+        vast[:, -2:, -1:] = small.input.movedim(self.channel_axis, 3)
+        # Both outputs sample the far corner, by way of float32 offsets.
+        far = small.offset.float().movedim(self.channel_axis, 3).unflatten(3, (-1, 2)).clone()
+        y, x = (0, 1) if self.channel_axis == 1 else (1, 0)
+        far[:, 0, ..., y] += side - 2
+        far[..., x] += side - 1
+        large = small._replace(
+            input=vast.movedim(3, self.channel_axis),
+            offset=far.flatten(3).movedim(3, self.channel_axis),
+            window=small.window._replace(stride=(side - 1, side)),
+        )
+        wanted = [False] + [True] * (len(small.tensors) - 1)
+        with ran_on("triton"):
+            output, gradients = run_with_gradients(large, wanted=wanted)
+        expected, expected_gradients = reference.output_and_gradients(small, random_grad(small))
+        for ours, theirs in zip((output, *gradients[1:]), (expected, *expected_gradients[1:])):
+            assert relative_error(ours, theirs) <= tolerance(small)
+
+
+class TritonConvParity(_TritonCases, ConvParity):
+    channel_axis = 1
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+    @pytest.mark.parametrize(
+        ("channels", "outputs", "groups", "offset_groups"),
+        [
+            pytest.param(128, 264, 1, 1, id="several-output-tiles"),
+            pytest.param(128, 64, 2, 16, id="no-padding"),
+            pytest.param(140, 6, 2, 2, id="padded-runs"),
+            pytest.param(37, 37, 37, 1, id="short-last-bundle"),
+            pytest.param(40, 20, 10, 8, id="bundles-across-offset-groups"),
+            pytest.param(3, 210, 3, 3, id="too-many-outputs-to-bundle"),
+            pytest.param(1, 1, 1, 1, id="one-channel"),
+        ],
+    )
+    def test_tilings(self, dtype, channels, outputs, groups, offset_groups):
+        layer = {"in_channels": channels, "out_channels": outputs, "offset_groups": offset_groups}
+        self.check(self.make(dtype=dtype, groups=groups, **layer, **_SMALL))
+
+    @pytest.mark.parametrize("value", [math.nan, math.inf])
+    def test_a_bad_value_stays_within_its_group_of_a_bundle(self, value):
+        call = self.make(groups=4, **_SMALL)
+        call = call._replace(input=self.changed(call.input, (0, 2), value))
+        grad = self.changed(random_grad(call), (0, 2), value)
+        with ran_on("triton"):
+            output, gradients = run_with_gradients(call, grad=grad)
+        expected, expected_gradients = reference.output_and_gradients(call, grad)
+        assert relative_error(output, expected) <= tolerance(call)
+        assert relative_error(gradients[0], expected_gradients[0]) <= tolerance(call)
+        others = [0, 1, 4, 5, 6, 7]
+        assert relative_error(gradients[2][others], expected_gradients[2][others]) <= tolerance(
+            call
+        )
+
+    def test_a_backward_in_slices_of_the_batch(self, monkeypatch):
+        call = self.make(**{**_SMALL, "batch": 3}, in_channels=48, offset_groups=2)
+        monkeypatch.setattr(conv, "_SCRATCH_BYTES", 20_000)
+        assert len(list(conv._batch_slices(call))) == 2
+        self.check(call)
+
+    def test_a_weight_gradient_program_with_several_tiles_of_pixels(self, monkeypatch):
+        monkeypatch.setattr(conv, "_WEIGHT_GRADIENT_PROGRAMS", 2)
+        self.check(self.make(kernel=1, padding=0, size=(5, 7)))
+
+
+class TritonAggregateParity(_TritonCases, AggregateParity):
+    channel_axis = 3
+
+    @pytest.mark.parametrize(("groups", "depth"), [(1, 200), (2, 136), (5, 24), (11, 1)])
+    def test_tilings(self, groups, depth):
+        self.check(self.make(channels=groups * depth, groups=groups, **_SMALL))

@@ -1,0 +1,121 @@
+"""The kernels, compiled ahead of time for GPUs that need not be present."""
+
+import re
+
+import pytest
+import torch
+
+from deform_compat.core.samples import random_conv
+from deform_compat.cuda import conv, requirements
+
+if problem := requirements.triton_problem():
+    pytest.skip(problem, allow_module_level=True)
+if requirements.is_interpreted():
+    pytest.skip("TRITON_INTERPRET is set, so nothing compiles", allow_module_level=True)
+
+import triton
+
+from tests.cuda import offline
+
+CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
+AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
+SHARED_MEMORY = 48 * 1024  # what every NVIDIA GPU gives a block
+each_gpu = pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
+
+
+def assert_fits(kernel):
+    used = offline.resources(kernel)
+    assert used.shared_bytes <= SHARED_MEMORY, kernel.name
+    assert used.spilled_bytes <= 64, kernel.name  # a few words come and go with ptxas's version
+
+
+def gathers_in_vectors(kernel):
+    return len(re.findall(r"ld\.global\.v4\.b32", kernel.asm["ptx"])) >= 4
+
+
+@each_gpu
+@pytest.mark.parametrize("arithmetic", offline.ARITHMETICS)
+def test_the_convolution(gpu, arithmetic):
+    kernels = offline.compile_layer(gpu, "256", arithmetic)
+    assert [kernel.name for kernel in kernels] == CONV_KERNELS
+    operand = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}.get(arithmetic)
+    for kernel in kernels:
+        assert_fits(kernel)
+        assert gathers_in_vectors(kernel)
+        matrix_types = re.findall(r"mma\.\S*\.f32\.(\w+)\.", kernel.asm["ptx"])
+        assert set(matrix_types) == ({operand} if operand else set())
+
+
+@each_gpu
+@pytest.mark.parametrize("arithmetic", ["float16", "bfloat16", "float32"])
+def test_the_aggregation(gpu, arithmetic):
+    kernels = offline.compile_layer(gpu, "aggregate", arithmetic)
+    assert [kernel.name for kernel in kernels] == AGGREGATE_KERNELS
+    for kernel in kernels:
+        assert_fits(kernel)
+        assert gathers_in_vectors(kernel)
+
+
+@pytest.mark.parametrize("layer", ["thin-offset-groups", "depthwise", "odd"])
+def test_awkward_layers(layer):
+    kernels = offline.compile_layer("sm_90", layer, "float16")
+    assert [kernel.name for kernel in kernels] == CONV_KERNELS
+    for kernel in kernels:
+        assert_fits(kernel)
+        assert gathers_in_vectors(kernel) == (layer != "odd")
+
+
+def test_rocm():
+    (forward, *_) = offline.compile_layer("gfx942", "64", "float16")
+    assert "v_mfma" in forward.asm["amdgcn"]
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    """Each kernel and specialisation key that Triton goes to compile. It then compiles none."""
+    found = set()
+
+    def record(*, fn, key, **_):
+        found.add((fn.name, key))
+        return True
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", record)
+    with offline.compiling_for("sm_89"):
+        yield found
+
+
+def shifted(tensor, elements):
+    """Like a slice of a larger tensor, whose alignment depends on the image's size."""
+    return tensor.new_zeros(tensor.numel() + elements)[elements:].view(tensor.shape)
+
+
+@pytest.mark.parametrize("layer", ["64", "thin-offset-groups", "aggregate"])
+def test_only_a_new_layer_compiles_anew(keys, monkeypatch, layer):
+    monkeypatch.setattr(conv, "_SCRATCH_BYTES", 1)
+    for number, options in enumerate(
+        [
+            {"batch": 1, "size": 1},
+            {"batch": 2, "size": 16},
+            {"batch": 3, "size": (7, 1)},
+            {"batch": 16, "size": (3, 5), "padding": 0},
+            {"batch": 1, "size": (33, 48), "stride": (16, 2), "padding": 16, "dilation": (1, 16)},
+        ]
+    ):
+        call = offline.layer_call(layer, "float16", **options)
+        call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
+        offline.launch_all(call)
+        offline.launch_all(call, wanted=[index == number % 3 for index in range(len(call.tensors))])
+    expected = AGGREGATE_KERNELS if layer == "aggregate" else CONV_KERNELS
+    assert sorted(name for name, _ in keys) == sorted(expected)
+    offline.launch_all(offline.layer_call(layer, "float16", kernel=5))
+    assert len(keys) == 2 * len(expected)
+
+
+@pytest.mark.parametrize("zero_edge", [False, True])
+def test_the_probe_runs_the_same_kernels_as_the_call(keys, zero_edge):
+    call = random_conv(
+        size=40, groups=2, bias=False, dtype=torch.bfloat16, offset_dtype=torch.float32
+    )._replace(zero_edge=zero_edge)
+    offline.launch_all(call)
+    offline.launch_all(conv.TritonConv()._probe_call(call))
+    assert len(keys) == len(CONV_KERNELS)

@@ -1,0 +1,180 @@
+"""The real kernels under Triton's interpreter. conftest.py gives this file its own process."""
+
+import os
+
+import pytest
+import torch
+import torchvision
+
+import deform_compat
+from deform_compat.core.probe import forget_probes
+from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.cuda import backend, conv
+from deform_compat.dispatch import routing, table
+from deform_compat.native import stock
+from tests.cuda import checked_interpreter
+from tests.cuda.suite import TritonAggregateParity, TritonConvParity
+from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
+from tests.support.calls import (
+    as_leaves,
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
+from tests.support.processes import run_code
+
+pytestmark = needs_triton
+TINY = {"batch": 1, "size": 3, "kernel": 1, "padding": 0}
+each_operator = pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch):
+    forget_probes()
+    yield checked_interpreter.install(monkeypatch) if os.getenv("TRITON_INTERPRET") else None
+    forget_probes()
+
+
+@pytest.fixture
+def _no_probe(monkeypatch):
+    """It would double the time of a test that makes the same comparison itself."""
+    monkeypatch.setattr(backend, "probe", lambda *_: [])
+
+
+class _Interpreted:
+    dtypes = (torch.float32, torch.float16)
+
+    @pytest.fixture(autouse=True)
+    def _quick(self, _no_probe):
+        with fewer_examples(6):
+            yield
+
+
+class TestConv(_Interpreted, TritonConvParity):
+    pass
+
+
+class TestAggregate(_Interpreted, TritonAggregateParity):
+    pass
+
+
+def test_a_users_script_needs_only_the_variable():
+    run_code(
+        """
+        import torch, torchvision, deform_compat
+
+        layer = torchvision.ops.DeformConv2d(2, 3, 1)
+        image, offset = torch.randn(1, 2, 4, 4), torch.randn(1, 2, 4, 4)
+        expected = layer(image, offset)
+        deform_compat.patch(backend="triton")
+        with torch.no_grad():
+            torch.testing.assert_close(layer(image, offset), expected)
+        assert deform_compat.stats()["triton"] == 1
+        """
+    )
+
+
+@each_operator
+def test_bfloat16_is_declined_even_if_the_variable_is_gone(random_call, monkeypatch):
+    deform_compat.patch(backend="triton")
+    call = random_call(dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match="interpreter computes bfloat16 wrongly"):
+        run(call)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert routing.reasons("triton", call)
+
+
+@pytest.mark.usefixtures("_no_probe")
+@pytest.mark.parametrize(
+    ("only", "kernels"),
+    [(0, ["conv_backward"]), (2, ["conv_weight_gradient"]), (3, []), (4, ["conv_backward"])],
+)
+def test_unwanted_gradients_launch_nothing(launched, only, kernels):
+    deform_compat.patch(backend="triton")
+    run_with_gradients(random_conv(**TINY), wanted=[index == only for index in range(5)])
+    assert launched == ["conv_forward", *kernels]
+
+
+@pytest.mark.usefixtures("_no_probe")
+def test_an_access_out_of_range_would_be_noticed(monkeypatch):
+    call = random_conv(**TINY)
+    claimed = conv.packed_sizes(random_conv(**{**TINY, "size": 9}))
+    monkeypatch.setattr(conv, "packed_sizes", lambda _: claimed)
+    deform_compat.patch(backend="triton")
+    with pytest.raises(Exception, match="out of range"):
+        run(call)
+
+
+@each_operator
+def test_an_empty_batch_launches_nothing(launched, random_call):
+    deform_compat.patch(backend="triton")
+    with ran_on("triton"):
+        output, _ = run_with_gradients(random_call(batch=0))
+    assert (len(output), launched) == (0, [])
+
+
+@each_operator
+def test_a_layer_is_probed_once_for_all_sizes(launched, random_call):
+    assert routing.reasons("triton", random_call(**TINY)) == []
+    assert len(launched) == 1
+    assert routing.reasons("triton", random_call(batch=3, size=40, kernel=1, stride=2)) == []
+    assert len(launched) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_probe_passes_the_smallest_layer(dtype):
+    call = random_conv(in_channels=1, out_channels=1, dtype=dtype, mask=False, **TINY)
+    assert routing.reasons("triton", call._replace(training=True)) == []
+
+
+class TestInCudasOrder:
+    """CPU tensors stand in for CUDA ones: the same list, and a torchvision with no kernel."""
+
+    @pytest.fixture(autouse=True)
+    def _stand_in_for_cuda(self, monkeypatch):
+        monkeypatch.setitem(table.ORDER, "cpu", table.ORDER["cuda"])
+        monkeypatch.setitem(
+            table.FAST_ORDER, "cpu", table.FAST_ORDER.get("cuda", table.ORDER["cuda"])
+        )
+        monkeypatch.setattr(stock, "has_kernel", lambda *_: False)
+        routing.candidates.cache_clear()
+        deform_compat.patch()
+        yield
+        routing.candidates.cache_clear()
+
+    @each_operator
+    def test_triton_takes_the_call(self, random_call):
+        assert_matches_reference(random_call(**TINY), "triton")
+
+    def test_portable_takes_over_from_a_kernel_that_is_wrong(self, monkeypatch):
+        forward = conv.TritonConv.forward
+        monkeypatch.setattr(conv.TritonConv, "forward", lambda *given: forward(*given) * 1.01)
+        with pytest.warns(RuntimeWarning, match="triton back end failed its probe.*output is off"):
+            assert_matches_reference(random_conv(**TINY), "portable")
+
+    def test_deterministic_mode_switched_on_before_the_backward(self, launched):
+        call = as_leaves(random_conv(**TINY))
+        with ran_on("triton"):
+            output = run(call)
+        launched.clear()
+        with deterministic_mode():
+            output.sum().backward()
+        with deform_compat.patched(backend="portable"):
+            _, expected = run_with_gradients(call, grad=torch.ones_like(output))
+        assert launched == []
+        assert_same_bits(tuple(tensor.grad for tensor in call.tensors), expected)
+
+    @pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 autocast on a CPU")
+    @pytest.mark.parametrize(("fast", "dtype"), [(False, torch.float32), (True, torch.float16)])
+    def test_autocast(self, fast, dtype):
+        call = random_conv(**TINY)
+        call = call._replace(input=call.input.half(), offset=call.offset.half())
+        deform_compat.patch(fast=fast)
+        with ran_on("triton"), torch.autocast("cpu", torch.float16):
+            output = run(call, torchvision.ops.deform_conv2d)
+        cast = {
+            name: getattr(call, name).to(dtype) for name in ("input", "offset", "weight", "bias")
+        }
+        assert_same_bits(output, run(call._replace(**cast)).half())

@@ -1,0 +1,231 @@
+"""Routes for fake CUDA tensors, with stand-ins for the GPU, for Triton and for the probe."""
+
+import functools
+import sys
+import types
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import deform_compat
+from deform_compat.core import probe
+from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.cuda import backend, conv, requirements
+from deform_compat.dispatch import routing
+from deform_compat.native import stock
+from tests.cuda.support import deterministic_mode, needs_triton
+from tests.support.calls import run
+from tests.support.processes import run_code
+
+_real_triton_problem = requirements.triton_problem.__wrapped__
+_real_probe = backend.probe
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    """A stand-in for a machine with a good GPU, Triton and torchvision. Tests take things away."""
+    machine = types.SimpleNamespace(capability=(9, 0), stock_has_cuda=True, probed=[])
+    has_kernel = stock.has_kernel
+
+    def stand_in_has_kernel(operator, key):
+        return machine.stock_has_cuda if key.endswith("CUDA") else has_kernel(operator, key)
+
+    def stand_in_probe(_backend, key, *_):
+        machine.probed.append(key)
+        return []
+
+    cuda = types.SimpleNamespace(
+        is_available=lambda: True, get_device_capability=lambda _: machine.capability
+    )
+    stand_in_torch = types.SimpleNamespace(
+        cuda=cuda, version=torch.version, float64=torch.float64, bfloat16=torch.bfloat16
+    )
+    monkeypatch.setattr(requirements, "torch", stand_in_torch)
+    monkeypatch.setattr(requirements, "triton_problem", lambda: None)
+    monkeypatch.setattr(requirements, "is_interpreted", lambda: False)
+    monkeypatch.setattr(requirements, "_gpu_problems", requirements._gpu_problems.__wrapped__)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(stock, "has_kernel", stand_in_has_kernel)
+    monkeypatch.setattr(backend, "probe", stand_in_probe)
+    probe.forget_probes()
+    yield machine
+    probe.forget_probes()
+
+
+def fake(random_call=random_conv, **options):
+    call = random_call(**options)
+    with FakeTensorMode():
+        tensors = [torch.empty(t.shape, dtype=t.dtype, device="cuda") for t in call.tensors]
+    return call.with_tensors(tensors)
+
+
+def route(call):
+    return routing.choose(call, forced=None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fast", "expected"),
+    [
+        (torch.float32, False, "native"),
+        (torch.float32, True, "native"),
+        (torch.float64, True, "native"),
+        (torch.float16, False, "native"),
+        (torch.float16, True, "triton"),
+        (torch.bfloat16, False, "triton"),
+    ],
+)
+def test_beside_a_torchvision_with_cuda(dtype, fast, expected):
+    deform_compat.patch(fast=fast)
+    assert run(fake(dtype=dtype), deform_compat.explain).backend == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_a_torchvision_with_no_cuda_kernel(machine, dtype):
+    machine.stock_has_cuda = False
+    found = run(fake(dtype=dtype), deform_compat.explain)
+    assert found.backend == ("portable" if dtype == torch.float64 else "triton")
+    assert found.declined["native"] == ["this torchvision has no kernel for cuda"]
+
+
+@pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        (None, "Triton is not installed"),
+        (types.SimpleNamespace(__version__="2.1.0"), "or later, found 2.1.0"),
+        (types.SimpleNamespace(), "Triton does not load (AttributeError"),
+    ],
+    ids=["absent", "old", "broken"],
+)
+def test_without_a_usable_triton(machine, monkeypatch, random_call, module, reason):
+    machine.stock_has_cuda = False
+    call = fake(random_call)
+    assert route(call).backend == "triton"
+    monkeypatch.setattr(requirements, "triton_problem", _real_triton_problem)
+    monkeypatch.setitem(sys.modules, "triton", module)
+    assert route(call).backend == "portable"
+    assert reason in route(call).declined["triton"][0]
+
+
+def test_triton_loads_only_for_a_call_that_could_use_it():
+    run_code(
+        """
+        import sys
+        from deform_compat.core.samples import random_aggregate, random_conv
+        from deform_compat.dispatch.routing import load_backend
+
+        for call in (random_conv(), random_aggregate()):
+            assert "needs CUDA tensors" in load_backend(call.operator, "triton").reasons(call)[0]
+        assert "triton" not in sys.modules
+        """,
+        env={"TRITON_INTERPRET": ""},
+    )
+
+
+def test_cpu_tensors_when_the_variable_came_too_late(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "before Triton is imported" in routing.reasons("triton", random_conv())[0]
+
+
+@pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
+@pytest.mark.parametrize("warn_only", [False, True])
+def test_deterministic_mode_moves_only_training_to_portable(random_call, warn_only):
+    call = fake(random_call, dtype=torch.bfloat16)
+    with deterministic_mode(warn_only):
+        assert route(call).backend == "triton"
+        training = route(call._replace(training=True))
+    assert training.backend == "portable"
+    assert "not deterministic" in training.declined["triton"][0]
+
+
+@contextmanager
+def cuda_autocast():
+    """``torch.autocast`` switches itself off where there is no GPU."""
+    enable = torch.set_autocast_enabled
+    enable = functools.partial(enable, "cuda") if torch.__version__ >= "2.4" else enable
+    enable(True)
+    try:
+        yield
+    finally:
+        enable(False)
+
+
+@pytest.mark.parametrize(
+    ("fast", "stock_has_cuda", "expected", "dtype"),
+    [
+        (False, True, "native", None),
+        (False, False, "triton", torch.float32),
+        (True, True, "triton", torch.float16),
+    ],
+)
+def test_autocast(machine, fast, stock_has_cuda, expected, dtype):
+    machine.stock_has_cuda = stock_has_cuda
+    deform_compat.patch(fast=fast)
+    call = fake(dtype=torch.float16)
+    call = call._replace(weight=call.weight.float(), bias=call.bias.float())
+    with cuda_autocast():
+        assert run(call, deform_compat.explain).backend == expected
+    assert [set(key.dtypes) for key in machine.probed] == ([{dtype}] if dtype else [])
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [
+        ((6, 1), torch.float32, "portable"),
+        ((7, 5), torch.float16, "triton"),
+        ((7, 5), torch.bfloat16, "portable"),
+    ],
+)
+def test_old_gpus(machine, capability, dtype, expected):
+    machine.capability = capability
+    assert route(fake(random_aggregate, dtype=dtype)).backend == expected
+
+
+def test_tf32_follows_torchs_setting_except_on_rocm(monkeypatch):
+    call, implementation = fake(), conv.TritonConv()
+    assert implementation.layer(call).arithmetic == "ieee"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert implementation.layer(call).arithmetic == "tf32"
+        monkeypatch.setattr(torch.version, "hip", "6.4")
+        assert implementation.layer(call).arithmetic == "ieee"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_too_many_pixels():
+    call = fake(random_aggregate, batch=1)
+    vast = call._replace(input=call.input.expand(2**25, -1, -1, -1))
+    assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
+
+
+@pytest.fixture
+def real_probe_on_cpu(monkeypatch):
+    monkeypatch.setattr(backend, "probe", _real_probe)
+    monkeypatch.setattr(backend, "unmet_requirements", lambda *_: [])
+
+
+@needs_triton
+@pytest.mark.usefixtures("real_probe_on_cpu")
+def test_a_failure_to_compile_is_a_reason_and_one_warning(monkeypatch):
+    def stand_in_launch(*_, **__):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(conv, "launch", stand_in_launch)
+    with pytest.warns(RuntimeWarning, match="C compiler") as warned:
+        found = [routing.reasons("triton", random_conv(in_channels=n)) for n in (8, 8, 4)]
+    assert len(warned) == 1
+    assert all("Failed to find C compiler" in reasons[0] for reasons in found)
+
+
+@pytest.mark.usefixtures("real_probe_on_cpu")
+def test_a_first_call_during_graph_capture_is_declined_for_now(monkeypatch):
+    monkeypatch.setattr(backend.TritonBackend, "_probe_call", lambda *_: pytest.fail("it probed"))
+    with monkeypatch.context() as capturing:
+        capturing.setattr(torch.cuda, "is_initialized", lambda: True)
+        capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        assert "during graph capture" in routing.reasons("triton", random_conv())[0]
+    with pytest.raises(pytest.fail.Exception, match="it probed"):
+        routing.reasons("triton", random_conv())
