@@ -78,7 +78,8 @@ def finish_output(output: Tensor, sent: ConvCall, dtype: torch.dtype) -> Tensor:
         runs = math.lcm(sent.groups, sent.offset_groups)
         poison = poison.expand(-1, -1, runs // sent.offset_groups, -1, -1).flatten(1, 2)
         poison = poison.unflatten(1, (sent.groups, -1)).sum(dim=2, keepdim=True)
-    return (output.unflatten(1, (sent.groups, -1)) + poison).flatten(1, 2).to(dtype)
+    grouped: Tensor = output.unflatten(1, (sent.groups, -1)) + poison
+    return grouped.flatten(1, 2).to(dtype)
 
 
 def finish_gradients(gradients: Tensors, call: ConvCall) -> Tensors:

@@ -100,6 +100,8 @@ def test_captured_graphs(chip, capture):
     def layer(input, offset, weight, bias, mask):
         return torchvision.ops.deform_conv2d(input, offset, weight, bias, padding=(1, 1), mask=mask)
 
+    if capture != "compile" and not hasattr(torch.jit, capture):
+        pytest.skip(f"this torch has no torch.jit.{capture}")
     deform_compat.patch()
     call = random_conv(device="npu")
     if capture == "compile":

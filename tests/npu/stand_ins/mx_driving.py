@@ -32,7 +32,7 @@ def pretend_imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "mx_driving", module)
     is_npu = property(lambda tensor: tensor.device.type == "npu")
     monkeypatch.setattr(torch.Tensor, "is_cuda", is_npu, raising=False)
-    monkeypatch.setattr(torch.jit, "script", lambda function, *_, **__: function)
+    monkeypatch.setattr(torch.jit, "script", lambda function, *_, **__: function, raising=False)
     return module
 
 
