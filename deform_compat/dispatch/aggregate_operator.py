@@ -7,6 +7,7 @@ is traced here reads a setting, and a change to a schema, a shape or the backwar
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from deform_compat.core.torch_state import (
     is_compiling,
     is_exporting,
     is_plain_eager,
+    is_tracing,
     tracing_suspended,
 )
 from deform_compat.core.validation import aggregate_call, make_window
@@ -34,10 +36,18 @@ _library.define(f"aggregate_backward(Tensor grad, bool[] wanted, {_ARGUMENTS}) -
 FORWARD = _TORCH.ops.deform_compat.aggregate.default
 _BACKWARD = _TORCH.ops.deform_compat.aggregate_backward.default
 
+# Whether the legacy ONNX exporter has been taught the operator. It is then given that, because
+# its optimiser crashes on the decomposition inside an autograd function such as InternImage's.
+known_to_legacy_onnx = False
+
 
 def captured(call: AggregateCall) -> Tensor:
-    """The operator for ``torch.compile``, and plain ATen for whatever else is recording."""
-    function = FORWARD if is_compiling() and not is_exporting() else decomposition
+    """The operator where it cannot end up in a saved file, and plain ATen elsewhere."""
+    if is_tracing():
+        stays_here = known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
+    else:
+        stays_here = is_compiling() and not is_exporting()
+    function = FORWARD if stays_here else decomposition
     options = (*call.window, call.groups, call.offset_scale, call.remove_center)
     output: Tensor = function(call.input, call.offset, call.mask, *options)
     return output
@@ -46,7 +56,7 @@ def captured(call: AggregateCall) -> Tensor:
 # Old versions of Dynamo cannot trace it. A strict export's later passes do.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
 def decomposition(*arguments: Any) -> Tensor:
-    with tracing_suspended():
+    with tracing_suspended() if is_tracing() else nullcontext():
         call = _call_from(arguments, sizes=False)
     return decomposed(call)
 

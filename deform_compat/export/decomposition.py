@@ -15,8 +15,6 @@ from deform_compat.dispatch import aggregate_operator
 from deform_compat.dispatch.conv_request import conv_request
 from deform_compat.dispatch.execute import decomposed
 
-CONV_OPERATOR = "torchvision::deform_conv2d"
-
 
 def conv_overload() -> Any:
     import torchvision  # noqa: F401 - it defines the operator

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import ConvCall
-from deform_compat.core.samples import random_conv
+from deform_compat.core.calls import Call, ConvCall
+from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.dispatch import aggregate_operator
 from deform_compat.dispatch.execute import decomposed
-from deform_compat.export.decomposition import CONV_OPERATOR
 from deform_compat.export.onnx_choice import wants_decomposition
 
 _TORCH: Any = torch
@@ -30,25 +30,25 @@ def attach(registration: Any, undo: ExitStack) -> None:
     registry = registration.registry
     groups = registry._registry
 
-    def detach() -> None:
-        registry.unregister(CONV_OPERATOR, _VERSION)
-        if not groups[CONV_OPERATOR]._functions:  # an empty group garbles the exporter's error
-            del groups[CONV_OPERATOR]
+    def detach(name: str) -> None:
+        registry.unregister(name, _VERSION)
+        if not groups[name]._functions:  # an empty group garbles the exporter's error
+            del groups[name]
 
-    registry.register(CONV_OPERATOR, _VERSION, _symbolic, custom=True)
-    undo.callback(detach)
+    symbolics = {"torchvision::deform_conv2d": _conv, "deform_compat::aggregate": _aggregate}
+    for name, symbolic in symbolics.items():
+        registry.register(name, _VERSION, symbolic, custom=True)
+        undo.callback(detach, name)
+    aggregate_operator.known_to_legacy_onnx = True
+    undo.callback(setattr, aggregate_operator, "known_to_legacy_onnx", False)
 
 
-def _symbolic(g: Any, *arguments: Any) -> Any:
+def _conv(g: Any, *arguments: Any) -> Any:
     input, weight, offset, mask, bias = arguments[:5]
-    call = _example_call(g, arguments)
+    call = _example_conv(g, arguments)
     masks = [] if call.mask is None else [mask]
     if wants_decomposition(g.opset):
-        if g.opset < _OLDEST_OPSET:
-            raise RuntimeError(
-                f"deform_conv2d needs ONNX opset {_OLDEST_OPSET} or later, got {g.opset}"
-            )
-        return _convert(g, _trace(call), [input, offset, weight, bias, *masks])
+        return _decompose(g, call, [input, offset, weight, bias, *masks])
     return g.op(
         "DeformConv",
         *(input, weight, offset, bias, *masks),
@@ -61,7 +61,35 @@ def _symbolic(g: Any, *arguments: Any) -> Any:
     )
 
 
-def _example_call(g: Any, arguments: Sequence[Any]) -> ConvCall:
+def _aggregate(g: Any, input: Any, offset: Any, mask: Any, *options: Any) -> Any:
+    kernel, stride, padding, dilation, groups, scale, remove_center = (
+        _constant("window", option) for option in options
+    )
+    call = random_aggregate(
+        **_small_image(kernel, stride, padding, dilation),
+        channels=_size("input", 3, input, next(g.original_node.inputs())),
+        groups=groups,
+        offset_scale=scale,
+        remove_center=bool(remove_center),
+        dtype=input.type().dtype(),
+        offset_dtype=offset.type().dtype(),
+    )
+    return _decompose(g, call, [input, offset, mask])
+
+
+def _small_image(kernel: Any, stride: Any, padding: Any, dilation: Any) -> dict[str, Any]:
+    """The window, and an image size that gives it at least two places along each axis."""
+    size = [d * k + s for k, s, d in zip(kernel, stride, dilation)]
+    return {
+        "size": size,
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+
+
+def _example_conv(g: Any, arguments: Sequence[Any]) -> ConvCall:
     """A small call with the node's window, channels and dtypes."""
     input, weight, offset = arguments[:3]
     # The exporter's own shape inference, or else what the tracer saw.
@@ -73,13 +101,9 @@ def _example_call(g: Any, arguments: Sequence[Any]) -> ConvCall:
     )
     channels = _size("input", 1, input, seen[0])
     return random_conv(
+        **_small_image((kh, kw), stride, padding, dilation),
         in_channels=channels,
         out_channels=outputs,
-        size=(dilation[0] * kh + stride[0], dilation[1] * kw + stride[1]),
-        kernel=(kh, kw),
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
         groups=channels // per_group,
         offset_groups=_size("offset", 1, offset, seen[2]) // (2 * kh * kw),
         mask=bool(_constant("use_mask", arguments[13])),
@@ -94,25 +118,28 @@ def _size(name: str, axis: int, *values: Any) -> int:
         if sizes and sizes[axis] is not None:
             return int(sizes[axis])
     raise RuntimeError(
-        f"ONNX export of deform_conv2d needs {name}.shape[{axis}], which the exporter could not "
-        f"infer. Export the module without scripting it, and keep channels out of dynamic_axes."
+        f"ONNX export of a deformable layer needs {name}.shape[{axis}], which it cannot infer. "
+        f"Export the module without scripting it, and keep channels out of dynamic_axes."
     )
 
 
-def _constant(name: str, value: Any) -> int:
+def _constant(name: str, value: Any) -> Any:
+    if value.node().kind() == "prim::ListConstruct":
+        return [_constant(name, item) for item in value.node().inputs()]
     if value.node().kind() != "onnx::Constant":
         raise RuntimeError(
-            f"ONNX export of deform_conv2d needs a constant {name}, but the model computes it. "
-            f"Convert it with int()."
+            f"ONNX export of a deformable layer needs a constant {name}, but the model computes "
+            f"it. Convert it with int()."
         )
-    return int(value.node().t("value"))
+    return value.node().t("value").tolist()
 
 
-def _trace(call: ConvCall) -> Any:
+def _trace(call: Call) -> Any:
     """The decomposition as a TorchScript graph that remembers no size of the example."""
 
     def function(*tensors: Tensor) -> Tensor:
-        return decomposed(call._replace(zero_edge=True).with_tensors([*tensors, None][:5]))
+        padded = [*tensors, None][: len(call.tensors)]  # a convolution may have no mask
+        return decomposed(call._replace(zero_edge=True).with_tensors(padded))
 
     tensors = tuple(tensor for tensor in call.tensors if tensor is not None)
     with warnings.catch_warnings():
@@ -129,8 +156,13 @@ def _trace(call: ConvCall) -> Any:
     return graph
 
 
-def _convert(g: Any, graph: Any, values: Sequence[Any]) -> Any:
-    """Converts the graph in the node's place, as the exporter does with a constant ``if``."""
+def _decompose(g: Any, call: Call, values: Sequence[Any]) -> Any:
+    """Converts a trace in the node's place, as the exporter does with a constant ``if``."""
+    if g.opset < _OLDEST_OPSET:
+        raise RuntimeError(
+            f"{call.operator} needs ONNX opset {_OLDEST_OPSET} or later, got {g.opset}"
+        )
+    graph = _trace(call)
     env = dict(zip(graph.inputs(), values))
     known = [set(values)] if hasattr(g, "values_in_env") else []
     onnx = _TORCH.onnx.OperatorExportTypes.ONNX

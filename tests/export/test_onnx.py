@@ -46,14 +46,23 @@ def test_other_ways_to_call_it(opset, kind):
 
 @pytest.mark.parametrize("opset", [11, 19])
 def test_the_aggregation_is_decomposed_without_tracer_warnings(opset):
+    if opset == 19:
+        deform_compat.unpatch()  # it needs no hook
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
         assert_exports(legacy, opset, models.Aggregating, nodes=0)
 
 
-@pytest.mark.parametrize(("exporter", "opset"), [(default, 20), (legacy, 11), (legacy, 19)])
-def test_the_supplied_modules(exporter, opset):
-    assert_exports(exporter, opset, models.Supplied, nodes=opset >= 19)
+@pytest.mark.parametrize("opset", [11, 19])
+def test_the_supplied_modules_in_the_legacy_exporter(opset):
+    assert_exports(legacy, opset, models.Supplied, nodes=opset >= 19)
+
+
+def test_the_supplied_modules_in_the_default_exporter():
+    model = build(models.Supplied)
+    file = default(model, 20, dynamic=False)
+    assert count(file, "DeformConv") == 1
+    assert_same_function(runner(file), model, [models.TRACED])
 
 
 class Stacked(nn.Module):

@@ -61,3 +61,14 @@ def test_a_compiled_extension_keeps_its_symbolic(monkeypatch):
     monkeypatch.setattr(sys.modules["DCNv3"], "__file__", "/site-packages/DCNv3.so")
     with force_decomposition():
         assert count(legacy(build(Block), 17), "TRTDCNv3") == 1
+
+
+@pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack"])
+def test_mmcvs_own_layers(name):
+    layer = getattr(pytest.importorskip("mmcv.ops", reason="mmcv-lite is not installed"), name)
+    model = build(layer, 4, 6, 3, padding=1, deform_groups=2)
+    model.conv_offset.reset_parameters()
+    model.channels = 4
+    assert_same_function(runner(default(model, 20, dynamic=False)), model, [models.TRACED])
+    with force_decomposition():
+        assert_same_function(runner(legacy(model, 17)), model)
