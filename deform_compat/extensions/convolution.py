@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors, dtype_mismatch
 from deform_compat.core.calls import ConvCall, Tensors
 from deform_compat.core.validation import kernel_of

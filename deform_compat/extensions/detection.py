@@ -50,6 +50,7 @@ def roi_align_forward(
 
     size = (aligned_height, aligned_width)
     _check_roi_align(("input", "rois", "output"), input, rois, output, size, pool_mode)
+    _check_rois(rois, input.shape[0], aligned)
     tensors = _for_torchvision("roi_align", input, rois)
     output.copy_(torchvision.ops.roi_align(*tensors, size, spatial_scale, sampling_ratio, aligned))
 
@@ -71,6 +72,7 @@ def roi_align_backward(
     size = (aligned_height, aligned_width)
     names = ("grad_input", "rois", "grad_output")
     _check_roi_align(names, grad_input, rois, grad_output, size, pool_mode)
+    _check_rois(rois, grad_input.shape[0], aligned)
     tensors = _for_torchvision("_roi_align_backward", grad_output, rois)
     found = torch.ops.torchvision._roi_align_backward(
         *tensors, spatial_scale, *size, *grad_input.shape, sampling_ratio, aligned
@@ -95,13 +97,20 @@ def _check_roi_align(
             raise RuntimeError(f"rois must have shape [count, 5], got {tuple(rois.shape)}")
         shape = (rois.shape[0], maps.shape[1], *as_pair("the output size", size, 1))
     check_like(names[2], pooled, maps, shape)
-    if is_plain_eager((rois,)):  # torchvision would read and write outside the maps
-        valid = rois.isfinite().all(dim=1) & (rois[:, 0] >= 0) & (rois[:, 0] < maps.shape[0])
-        if not valid.all():
-            raise RuntimeError(
-                f"rois has the row {rois[~valid][0].tolist()}, expected an image index below "
-                f"{maps.shape[0]} and four finite coordinates"
-            )
+
+
+def _check_rois(rois: Tensor, images: int, aligned: bool) -> None:
+    """With a wrong index or a NaN, torchvision would read and write outside the maps."""
+    if not is_plain_eager((rois,)):
+        return
+    valid = rois.isfinite().all(dim=1) & (rois[:, 0] >= 0) & (rois[:, 0] < images)
+    if aligned and rois.device.type == "cpu":  # the only case in which mmcv refuses a reversed box
+        valid &= (rois[:, 3:] >= rois[:, 1:3]).all(dim=1)
+    if not valid.all():
+        raise RuntimeError(
+            f"rois has the row {rois[~valid][0].tolist()}, expected an image index below {images} "
+            f"and four finite coordinates: left, top, right, bottom"
+        )
 
 
 def _for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

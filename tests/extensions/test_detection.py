@@ -64,8 +64,10 @@ def test_max_pooling_is_refused_by_name(ops):
         ops.RoIAlign(2, pool_mode="max")(torch.rand(2, 3, 8, 8), ROIS)
 
 
-@pytest.mark.parametrize(("column", "value"), [(0, 2), (0, -1), (2, torch.nan), (3, torch.inf)])
-def test_rois_that_would_leave_the_maps_are_refused(ops, column, value):
+@pytest.mark.parametrize(
+    ("column", "value"), [(0, 2), (0, -1), (2, torch.nan), (3, torch.inf), (3, 0)]
+)
+def test_bad_rois_are_refused(ops, column, value):
     rois = ROIS.clone()
     rois[1, column] = value
     with pytest.raises(RuntimeError, match="image index below 2 and four finite"):

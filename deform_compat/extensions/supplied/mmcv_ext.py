@@ -10,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import as_pair, check_rank, check_tensors
 from deform_compat.core.calls import Tensors
+from deform_compat.core.torch_state import is_compiling, is_tracing
 from deform_compat.core.validation import make_window
 from deform_compat.dispatch.conv import convolve
 from deform_compat.extensions.checks import check_like, refusing, untraced
@@ -180,7 +182,13 @@ def _v2_options(
 def _forward_into(output: Tensor, tensors: Tensors, options: ConvOptions) -> None:
     request = forward_request(tensors, options)
     check_like("output", output, request.call.input, request.call.output_shape)
-    output.copy_(convolve(request))
+    result = convolve(request)
+    with untraced():
+        output.copy_(result)
+    if not is_compiling() and is_tracing():
+        # ONNX cannot express the copy, and the buffer's shape is a constant in the trace.
+        tracer: Any = torch._C
+        tracer._set_value_trace(output, tracer._get_value_trace(result))
 
 
 def _read_flat(

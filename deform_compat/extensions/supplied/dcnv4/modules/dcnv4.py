@@ -112,7 +112,7 @@ def _as_maps(input: Tensor, shape: Sequence[int] | None) -> Tensor:
             )
         length = input.shape[1]
         if shape is None:
-            shape = (math.isqrt(length),) * 2
+            shape = (math.floor(length**0.5),) * 2  # not isqrt, which Dynamo cannot trace
         height, width = shape[0], shape[1]
         if not isinstance(input, Proxy) and height * width != length:
             raise RuntimeError(
