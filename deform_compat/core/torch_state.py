@@ -33,7 +33,15 @@ def lost_features() -> list[str]:
     return ["torch.compile breaks its graph at deform_conv2d, as it does without the patch"]
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc]
+def constant_under_dynamo(function: _Function) -> _Function:
+    """``torch.compile`` calls it while tracing, and keeps the result."""
+    # Old versions store that result in a global of this name, which must not be the function's.
+    function.__name__ = f"_deform_compat_result_of_{function.__name__}"
+    marked: _Function = _TORCH.compiler.assume_constant_result(function)
+    return marked
+
+
+@constant_under_dynamo
 def is_exporting() -> bool:
     """Whether the graph being captured is one to be saved and run without this package.
 

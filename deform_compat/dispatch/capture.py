@@ -16,6 +16,7 @@ from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
 from deform_compat.core.nonfinite import SAFE_OFFSET, bounded_offset_and_mask
 from deform_compat.core.positions import on_lower_edge
 from deform_compat.core.torch_state import (
+    constant_under_dynamo,
     dispatch_key,
     is_autocast_enabled,
     is_exporting,
@@ -43,7 +44,7 @@ def as_operator(call: ConvCall) -> Tensor:
     return output if output.dtype == dtype else output.to(dtype)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc]
+@constant_under_dynamo
 def _stock_serves(device_type: str, exporting: bool) -> bool:
     """Loads torchvision. An exported graph may be run on another device, so any kernel will do."""
     if stock.import_error():

@@ -14,7 +14,7 @@ from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
 from deform_compat.core.nonfinite import SAFE_OFFSET, reach, with_bounded_offsets
 from deform_compat.core.positions import on_lower_edge
 from deform_compat.core.samples import random_conv
-from deform_compat.core.torch_state import device_type, dispatch_key
+from deform_compat.core.torch_state import autocast_off, device_type, dispatch_key
 from deform_compat.native import stock
 
 _IMAGES_AT_ONCE = 32  # torchvision takes the batch's largest divisor up to this
@@ -72,7 +72,18 @@ def _dtype_reasons(call: ConvCall) -> list[str]:
         return ["torchvision has no bfloat16 kernel"]
     if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
         return ["torchvision needs offset and mask in the input's dtype"]
+    if call.input.is_cpu and not cpu_multiplies_float16():
+        return ["this torch has no float16 matrix product on a CPU"]
     return ["torchvision's float16 coordinates are inaccurate"] if call.fast else []
+
+
+@functools.cache
+def cpu_multiplies_float16() -> bool:
+    one = torch.ones(1, 1, dtype=torch.float16, device="cpu")
+    with suppress(RuntimeError), autocast_off():
+        one.addmm(one, one)
+        return True
+    return False
 
 
 def _has_kernel(operator: str, device_type: str) -> bool:
@@ -112,7 +123,8 @@ def _overflows_32_bits(call: ConvCall) -> bool:
 def _made_safe(call: ConvCall) -> ConvCall:
     """torchvision turns a NaN offset into an address. Only on a CPU is it free to look first."""
     if call.offset.is_cpu:
-        low, high = torch.aminmax(call.offset)
+        half = call.offset.dtype == torch.float16  # for which old versions have no aminmax
+        low, high = torch.aminmax(call.offset.float() if half else call.offset)
         if low.item() >= -SAFE_OFFSET and high.item() <= SAFE_OFFSET:
             return call
     return with_bounded_offsets(call, reach(call))

@@ -1,0 +1,17 @@
+"""Makes a back end wrong on purpose."""
+
+from deform_compat.dispatch.routing import load_backend
+
+
+def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 1.05):
+    """``result`` is "output", or the index of a gradient."""
+    target = load_backend(operator, backend)
+    forward, backward = target.forward, target.backward
+
+    def wrong_backward(*arguments):
+        return [spoil(g) if i == result else g for i, g in enumerate(backward(*arguments))]
+
+    if result == "output":
+        monkeypatch.setattr(target, "forward", lambda call: spoil(forward(call)))
+    else:
+        monkeypatch.setattr(target, "backward", wrong_backward)

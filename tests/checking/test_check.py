@@ -1,0 +1,107 @@
+"""``deform-compat check``."""
+
+import json
+
+import pytest
+import torch
+
+from deform_compat.cli import check_cases, check_rows
+from deform_compat.cli.main import main
+from deform_compat.dispatch.routing import load_backend
+from tests.checking.faults import plant
+from tests.semantics.ways import needs_stock_float16
+from tests.startup.broken_torchvision import without_library
+from tests.support.processes import run_python
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """Runs it on few cases, and gives the exit status, the document and the progress."""
+    monkeypatch.setattr(check_rows, "FLOAT_DTYPES", (torch.float32,))
+    monkeypatch.setattr(check_cases, "_WINDOWS", {"wide image": {"kernel": 1, "size": (1, 250)}})
+    monkeypatch.setattr(check_cases, "_LAYERS", {name: {} for name in check_cases._LAYERS})
+
+    def run(device="cpu"):
+        status = main(["check", "--json", "--device", device])
+        out, err = capsys.readouterr()
+        return status, json.loads(out), err
+
+    return run
+
+
+def rows(report, status):
+    return [(r["operator"], r["backend"]) for r in report["rows"] if r["status"] == status]
+
+
+def test_it_passes_with_one_document_and_progress_apart(check):
+    status, report, progress = check()
+    assert (status, report["ok"]) == (0, True)
+    assert {("deform_conv2d", "native"), ("deform_aggregate", "portable")} <= set(
+        rows(report, "ok")
+    )
+    assert len(report["rows"][0]["errors"]["wide image"]) == 6
+    assert "PASSED" in progress
+
+
+@pytest.mark.parametrize("operator", ["deform_conv2d", "deform_aggregate"])
+@pytest.mark.parametrize("result", ["output", 1])
+def test_it_fails_on_a_wrong_back_end(check, monkeypatch, operator, result):
+    plant(monkeypatch, operator, "portable", result)
+    status, report, progress = check()
+    assert (status, rows(report, "failed")) == (1, [(operator, "portable")])
+    assert f"{'output' if result == 'output' else 'grad_offset'} is off by 0.05" in progress
+
+
+def test_a_kernel_that_raises_fails_its_row_only(check, monkeypatch):
+    plant(monkeypatch, "deform_conv2d", "native", "output", lambda output: 1 / 0)
+    status, report, progress = check()
+    assert (status, rows(report, "failed")) == (1, [("deform_conv2d", "native")])
+    assert "ZeroDivisionError" in progress
+
+
+def test_a_failed_probe_is_a_failure_and_the_back_end_still_runs(check, monkeypatch):
+    backend = load_backend("deform_conv2d", "portable")
+    monkeypatch.setattr(backend, "reasons", lambda call: ["failed its probe for everything"])
+    status, report, _ = check()
+    (row,) = (row for row in report["rows"] if row["status"] == "failed")
+    assert (status, row["backend"]) == (1, "portable")
+    assert row["errors"]
+
+
+def test_a_back_end_without_a_backward_has_its_outputs_checked(check, monkeypatch):
+    backend = load_backend("deform_conv2d", "native")
+    monkeypatch.setattr(backend, "reasons", lambda call: ["no backward"] * call.training)
+    status, report, progress = check()
+    assert (status, list(report["rows"][0]["errors"]["wide image"])) == (0, ["output"])
+    assert "outputs only: no backward" in progress
+
+
+@needs_stock_float16
+def test_native_float16_is_held_to_stock_and_its_inaccuracy_shown(check, monkeypatch):
+    monkeypatch.setattr(check_rows, "FLOAT_DTYPES", (torch.float16,))
+    status, _, progress = check()
+    assert status == 0
+    assert "fast=True" in progress
+    assert "off from the reference by" in progress
+    plant(monkeypatch, "deform_conv2d", "native", "output")
+    assert rows(check()[1], "failed") == [("deform_conv2d", "native")]
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "toaster"])
+def test_an_absent_device_fails(check, device):
+    status, report, _ = check(device)
+    assert (status, report["rows"]) == (1, [])
+    assert f"device {device!r} is absent" in report["errors"][0]
+
+
+def test_every_case_passes_with_a_broken_torchvision(tmp_path):
+    without_library(tmp_path)
+    code = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
+        "from deform_compat.cli import check_rows, main\n"
+        "check_rows.FLOAT_DTYPES = check_rows.FLOAT_DTYPES[:1]\n"
+        "sys.exit(main.main(['check', '--device', 'cpu']))"
+    )
+    lines = [" ".join(line.split()) for line in run_python("-c", code).stdout.splitlines()]
+    assert any(line.startswith("deform_conv2d native float32 declined") for line in lines)
+    assert any(line.startswith("deform_conv2d portable float32 ok 18 cases") for line in lines)

@@ -1,0 +1,188 @@
+"""``verify=True``."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import deform_compat
+from deform_compat.core import reference
+from deform_compat.core.calls import FLOAT_DTYPES, dtype_name, tensor_names
+from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.dispatch import excerpts, verify
+from tests.checking.faults import plant
+from tests.parity.strategies import aggregations, convolutions
+from tests.semantics.ways import each_way, needs_stock_float16
+from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
+
+CONV = "deform_conv2d"
+each_operator = pytest.mark.parametrize("make", [random_conv, random_aggregate])
+
+
+@pytest.fixture(autouse=True)
+def _verifying(_unpatched):
+    deform_compat.patch(backend="portable", verify=True)
+
+
+@pytest.fixture(params=["whole", "in excerpts"])
+def _either_way(request, monkeypatch):
+    if request.param == "in excerpts":
+        monkeypatch.setattr(excerpts, "_WHOLE_CALL_BUDGET", 0)
+
+
+@pytest.fixture
+def references(monkeypatch):
+    """The calls that the reference computed."""
+    calls, output = [], reference.output
+    monkeypatch.setattr(reference, "output", lambda call: calls.append(call) or output(call))
+    return calls
+
+
+@each_way
+def test_a_wrong_output_raises_every_time_with_the_back_end_shapes_and_error(way, monkeypatch):
+    plant(monkeypatch, CONV, "portable", "output")
+    for mode in (torch.enable_grad, torch.inference_mode):
+        message = r"(?s)portable back end.*input 2x8x7x9.*output is off by 0\.05"
+        with pytest.raises(AssertionError, match=message), mode():
+            run(random_conv(), way)
+
+
+@each_operator
+@pytest.mark.usefixtures("_either_way")
+def test_each_wrong_result_is_named(make, monkeypatch):
+    call = as_leaves(make())
+    for result, name in [("output", "  output"), *enumerate(tensor_names(call))]:
+        with monkeypatch.context() as context:
+            plant(context, call.operator, "portable", result)
+            with pytest.raises(AssertionError, match=f"{name} is off"):
+                run(call)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"), [(random_conv, convolutions), (random_aggregate, aggregations)]
+)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=dtype_name)
+def test_right_results_pass_in_excerpts(make, options, dtype, monkeypatch, references):
+    monkeypatch.setattr(excerpts, "_WHOLE_CALL_BUDGET", 0)
+
+    @settings(max_examples=5)
+    @given(options())
+    def passes(options):
+        with ran_on("portable"):
+            run(as_leaves(make(dtype=dtype, **options)))
+
+    passes()
+    assert references
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_sums_that_cancel_or_overflow_raise_no_false_alarm(references):
+    call = random_conv(padding=0, mask=False, bias=False, spread=0.3)
+    weight = call.weight - call.weight.mean(dim=(1, 2, 3), keepdim=True)
+    inside = call.offset.clone()
+    inside[:, :, :2], inside[..., :2], inside[:, :, -2:], inside[..., -2:] = 0, 0, 0, 0
+    half = random_conv(dtype=torch.float16)
+    with ran_on("portable", 2):
+        run(as_leaves(call._replace(input=call.input * 0 + 0.7, offset=inside, weight=weight)))
+        assert run(as_leaves(half._replace(input=half.input * 6e4))).isinf().any()
+    assert references
+
+
+def test_a_large_layer_costs_the_reference_little_and_its_last_pixel_counts(
+    references, monkeypatch
+):
+    call = as_leaves(random_conv(size=(90, 100), batch=3))
+    run(call)
+    assert [part.output_shape for part in references] == [(1, 8, 8, 8)] * 3
+    assert max(part.input.numel() for part in references) <= 8 * 18 * 18
+
+    def spoil(output):
+        output[-1, -1, -1, -1] += 0.1
+        return output
+
+    plant(monkeypatch, CONV, "portable", "output", spoil)
+    with pytest.raises(AssertionError, match="output is off"), torch.no_grad():
+        run(call)
+
+
+def test_only_the_first_call_of_a_shape_is_compared_until_the_next_patch(references):
+    for size in (5, 5, 6, 5):
+        run(random_conv(size=size))
+    assert len(references) == 2
+    deform_compat.patch(verify=True)
+    run(random_conv(size=5))
+    assert len(references) == 3
+
+
+def test_a_call_that_cannot_be_checked_leaves_its_shape_to_the_next(monkeypatch):
+    plant(monkeypatch, CONV, "portable", "output")
+    call = random_conv()
+    run(call._replace(offset=call.offset * math.nan))
+    with monkeypatch.context() as context:
+        context.setattr(verify, "is_capturing_stream", lambda: True)
+        run(call)
+    with pytest.raises(AssertionError):
+        run(call)
+
+
+@each_operator
+@pytest.mark.parametrize("result", ["output", 1])
+def test_compiled_graphs(make, result, monkeypatch):
+    call = make()
+    plant(monkeypatch, call.operator, "portable", result)
+    torch._dynamo.reset()
+    options = (
+        {"padding": 1} if make is random_conv else {"padding": 1, "kernel_size": 3, "groups": 2}
+    )
+    function = torch.compile(getattr(deform_compat, call.operator), backend="aot_eager")
+    with pytest.raises(AssertionError, match="is off by"):
+        function(*as_leaves(call).tensors[:3], **options).sum().backward()
+
+
+def test_torch_func(references, monkeypatch):
+    call = random_conv()
+
+    def per_sample_gradients():
+        gradient = torch.func.grad(lambda input: run(call._replace(input=input)).sum())
+        return torch.vmap(gradient, in_dims=1)(torch.stack([call.input, -call.input], dim=1))
+
+    per_sample_gradients()
+    assert len(references) == 1
+    deform_compat.patch(verify=True)
+    monkeypatch.setattr(
+        "deform_compat.dispatch.execute.differentiable_form", lambda call: call.input
+    )
+    with pytest.raises(AssertionError, match="output is off"):
+        per_sample_gradients()
+
+
+@each_way
+def test_it_disturbs_no_results_hooks_counts_or_random_numbers(way, references):
+    def observed():
+        saved, call = [], as_leaves(random_conv())
+        call.weight.register_hook(lambda grad: saved.append("hook"))
+        state = torch.get_rng_state()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(0) or t, lambda t: t):
+            with torch.autocast("cpu"), torch.device("meta"), ran_on("portable"):
+                output = run(call, way)
+        output.sum().backward()
+        assert torch.equal(state, torch.get_rng_state())
+        return output, [tensor.grad for tensor in call.tensors], len(saved)
+
+    verified = observed()
+    assert references
+    deform_compat.patch(backend="portable")
+    assert_same_bits(verified, observed())
+
+
+@needs_stock_float16
+def test_native_float16_is_held_to_stock_with_one_warning(monkeypatch, references):
+    deform_compat.patch(verify=True)
+    with pytest.warns(RuntimeWarning, match="fast=True") as caught, ran_on("native", 2):
+        [run_with_gradients(random_conv(dtype=torch.float16, size=(1, w))) for w in (300, 301)]
+    assert len(caught) == 1
+    assert not references
+    plant(monkeypatch, CONV, "native", "output")
+    with pytest.raises(AssertionError, match="native back end"):
+        run(random_conv(dtype=torch.float16))

@@ -1,0 +1,129 @@
+"""``patch``, ``unpatch``, ``patched`` and ``is_patched``."""
+
+import gc
+import inspect
+
+import pytest
+import torch
+import torchvision
+from torch._subclasses import FakeTensorMode
+
+import deform_compat
+from deform_compat.core.samples import random_conv
+from deform_compat.native import stock
+from deform_compat.patching import operator_kernels
+from tests.semantics.ways import each_way, early_name, own_backend
+from tests.support.calls import ran_on, run
+
+
+def torch_state():
+    names = [f"torchvision::{operator}" for operator in (stock.FORWARD, stock.BACKWARD)]
+    return (
+        [torch._C._dispatch_dump(name) + torch._C._dispatch_dump_table(name) for name in names],
+        {slot for slot in torch.library._impls if slot.startswith("torchvision/")},
+        dict(vars(torchvision.ops)),
+        dict(vars(torchvision.ops.deform_conv)),
+    )
+
+
+def test_patch_swaps_both_names():
+    assert not deform_compat.is_patched()
+    deform_compat.patch()
+    assert deform_compat.is_patched()
+    assert torchvision.ops.deform_conv2d is deform_compat.deform_conv2d
+    assert torchvision.ops.deform_conv.deform_conv2d is deform_compat.deform_conv2d
+
+
+@pytest.mark.parametrize("function", [deform_compat.deform_conv2d, deform_compat.explain])
+def test_the_signature_is_torchvisions(function):
+    def parameters(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    assert parameters(function) == parameters(early_name)
+
+
+@pytest.mark.filterwarnings("error")
+def test_unpatch_leaves_no_trace_however_often_either_is_called():
+    before = torch_state()
+    for _ in range(2):
+        deform_compat.patch()
+        once = torch_state()
+        deform_compat.patch(fast=True)
+        gc.collect()
+        assert torch_state() == once != before
+        deform_compat.unpatch()
+        deform_compat.unpatch()
+        assert not deform_compat.is_patched()
+        assert torch_state() == before
+
+
+@each_way
+def test_after_unpatch_stock_is_back_with_its_errors(way):
+    deform_compat.patch()
+    deform_compat.unpatch()
+    run(random_conv(), way)
+    with pytest.raises(RuntimeError, match="BFloat16"):
+        run(random_conv(dtype=torch.bfloat16), way)
+    assert deform_compat.stats() == {}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs fake CUDA tensors under autocast")
+def test_no_kernel_of_ours_lingers_under_a_dispatch_mode(monkeypatch):
+    """There, torch looks Python kernels up in a table from which it never removes any."""
+
+    def under_cuda_autocast():
+        with FakeTensorMode():
+            input = torch.empty(1, 1, 2, 2, device="cuda", dtype=torch.float16)
+            offset, weight = (torch.empty(s, device="cuda") for s in [(1, 2, 2, 2), (1, 1, 1, 1)])
+            torch.set_autocast_enabled("cuda", True)
+            try:
+                return early_name(input, offset, weight).dtype
+            finally:
+                torch.set_autocast_enabled("cuda", False)
+
+    with deform_compat.patched():
+        assert under_cuda_autocast() == torch.float16
+    monkeypatch.delattr(operator_kernels, "_user_tensors")  # each of our kernels would now fail
+    assert under_cuda_autocast() == torch.float16
+
+
+def test_a_later_patch_replaces_the_settings():
+    deform_compat.patch(backend="portable")
+    deform_compat.patch()
+    with ran_on("native"):
+        run(random_conv(), early_name)
+
+
+def test_patched_nests_and_restores_after_an_error():
+    def route():
+        return run(random_conv(), deform_compat.explain).backend
+
+    with deform_compat.patched(fast=True):
+        with pytest.raises(KeyError, match="native"), deform_compat.patched(backend="native"):
+            raise KeyError(route())
+        assert deform_compat.is_patched()
+        assert route() == own_backend()
+    assert not deform_compat.is_patched()
+    assert route() == "native"
+
+
+def test_an_unknown_back_end_changes_nothing():
+    with pytest.raises(ValueError, match=r"backend must be one of native.*'gpu'"):
+        deform_compat.patch(backend="gpu")
+    assert not deform_compat.is_patched()
+
+
+def test_patch_takes_the_place_back_and_unpatch_returns_it(monkeypatch):
+    monkeypatch.setattr(torchvision.ops, "deform_conv2d", print)
+    with deform_compat.patched():
+        assert torchvision.ops.deform_conv2d is deform_compat.deform_conv2d
+    assert torchvision.ops.deform_conv2d is print
+
+
+def test_unpatch_spares_a_later_patch_by_someone_else(monkeypatch):
+    monkeypatch.setattr(torchvision.ops, "deform_conv2d", early_name)
+    with deform_compat.patched():
+        torchvision.ops.deform_conv2d = print
+    assert torchvision.ops.deform_conv2d is print
