@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if folder := os.environ.get("KERNEL_UNDER_TEST"):  # set by tests/cpu/sanitize.py
+    from deform_compat.cpu import library
+
+    library._FOLDER = Path(folder)
 
 
 @pytest.fixture(autouse=True)

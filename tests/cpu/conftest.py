@@ -12,7 +12,7 @@ def use_build(monkeypatch):
         builds = library.usable_builds()
         assert builds, "The CPU kernel is not built. `python dev.py test` builds it."
         if name not in builds:
-            pytest.skip(f"this processor cannot run the {name} build")
+            pytest.skip(f"there is no {name} build that this processor can run")
         loaded = library.Library(builds[name])
         monkeypatch.setattr(library, "_load", lambda: loaded)
 

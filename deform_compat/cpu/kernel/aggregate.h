@@ -70,7 +70,8 @@ class Aggregate {
     prefetch<T>(job_.offset, ahead * 2 * job_.taps, 2 * job_.taps);
     prefetch<T>(job_.mask, ahead * job_.taps, job_.taps);
     prefetch<T>(Backward ? job_.grad : job_.output, ahead * depth_, depth_);
-    if (pixels == job_.height * job_.width) prefetch<T>(job_.input, (slot(pixel) + 1) * depth_, depth_);
+    if (pixels == job_.height * job_.width)
+      prefetch<T>(job_.input, (slot(pixel) + 1) * depth_, depth_);
   }
 
   i64 center_y() const { return job_.dilation_y * (job_.kernel_height - 1) / 2; }
@@ -81,7 +82,8 @@ class Aggregate {
     T* tap = taps_;
     for (i64 i = 0; i < job_.kernel_width; ++i) {
       for (i64 j = 0; j < job_.kernel_height; ++j) {
-        if (job_.remove_center && i == job_.kernel_width / 2 && j == job_.kernel_height / 2) continue;
+        if (job_.remove_center && i == job_.kernel_width / 2 && j == job_.kernel_height / 2)
+          continue;
         *tap++ = i * job_.dilation_x - center_x();
         *tap++ = j * job_.dilation_y - center_y();
       }
@@ -122,7 +124,8 @@ class Aggregate {
       } else {
         for (i64 i = 0; i < 2 * taps; ++i) to[i] = center[i % 2] + scale * (taps_[i] + offset[i]);
       }
-      copy(masks_ + p * taps, static_cast<const T*>(job_.mask) + slot(pixels.begin + p) * taps, taps);
+      copy(masks_ + p * taps, static_cast<const T*>(job_.mask) + slot(pixels.begin + p) * taps,
+           taps);
       if (++x == job_.out_width) x = 0, ++y;
     }
     const Locator<T, Backward> locator(job_, samples_);
@@ -153,14 +156,14 @@ class Aggregate {
     T* output = static_cast<T*>(job_.output) + slot(pixels.begin) * depth_ + first_channel;
     for (i64 at = 0, pixel = pixels.begin; pixel < pixels.end; ++pixel, output += job_.channels) {
       if (first_channel == 0) prefetch_after(pixel);
-      Block<T> sums[Blocks] = {};
+      Block<T> upper[Blocks] = {}, lower[Blocks] = {};
       for (const i64 end = at + taps; at < end; ++at) {
         const Blend<T> blend(samples, at);
         const T* cell = table + samples.cell[at] * steps.right;
-        UNROLL for (int b = 0; b < Blocks; ++b) sums[b] += blend.of(cell + b * n, steps);
+        UNROLL for (int b = 0; b < Blocks; ++b) blend.add(cell + b * n, steps, upper[b], lower[b]);
       }
       T* to = count == Blocks * n ? output : pixel_;
-      UNROLL for (int b = 0; b < Blocks; ++b) store(to + b * n, sums[b]);
+      UNROLL for (int b = 0; b < Blocks; ++b) store(to + b * n, upper[b] + lower[b]);
       if (to != output) copy(output, to, count);
     }
     return Blocks * n;

@@ -53,7 +53,8 @@ class ConvBackward {
     const i64 group = layout_.first_group(chunk), packed = chunk * outputs * width;
     if (chunk == chunks_.begin || group != layout_.first_group(chunk - 1)) {
       for (i64 o = 0; o < outputs; ++o) {
-        tile_.read(job_.grad, job_.outputs, group * layout_.group_outputs + o, grad_ + o * grad_step_);
+        tile_.read(job_.grad, job_.outputs, group * layout_.group_outputs + o,
+                   grad_ + o * grad_step_);
       }
     }
     if (job_.packed_weight) {
@@ -74,14 +75,16 @@ class ConvBackward {
   void run_span(i64 chunk, i64 span) {
     const i64 first_channel = chunk * job_.chunk + span * layout_.span;
     const i64 group = first_channel / layout_.offset_channels;
-    const i64 start = (chunk * layout_.chunk_spans + span) * layout_.span_blocks * layout_.steps.block;
+    const i64 start =
+        (chunk * layout_.chunk_spans + span) * layout_.span_blocks * layout_.steps.block;
     T* columns = columns_ + span * layout_.span_blocks * job_.taps * kBlock<T>;
     const bool dots = job_.grad_offset || job_.grad_mask;
     tile_.locate(group);
     if (job_.grad_table) {
       dots ? visit_samples<true, true>(start, columns) : visit_samples<true, false>(start, columns);
     } else {
-      dots ? visit_samples<false, true>(start, columns) : visit_samples<false, false>(start, columns);
+      dots ? visit_samples<false, true>(start, columns)
+           : visit_samples<false, false>(start, columns);
     }
     const bool last = (first_channel + layout_.span) % layout_.offset_channels == 0;
     if (dots && (last || (layout_.chunk_spans == 1 && chunk + 1 == chunks_.end))) {
@@ -131,7 +134,8 @@ class ConvBackward {
         tile_.write(y, static_cast<T*>(job_.grad_offset) + 2 * copy, 2 * channels, 2 * channel);
         tile_.write(x, static_cast<T*>(job_.grad_offset) + 2 * copy, 2 * channels, 2 * channel + 1);
       }
-      if (job_.grad_mask) tile_.write(mask, static_cast<T*>(job_.grad_mask) + copy, channels, channel);
+      if (job_.grad_mask)
+        tile_.write(mask, static_cast<T*>(job_.grad_mask) + copy, channels, channel);
     }
     memset(dots_, 0, 4 * job_.taps * job_.tile * sizeof(T));
   }

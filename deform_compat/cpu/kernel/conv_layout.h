@@ -46,7 +46,9 @@ template <class T>
 class TableWorker {
  public:
   TableWorker(const ConvJob& job, Scratch&) : job_(job), layout_(job) {}
-  static i64 items(const ConvJob& job) { return ConvLayout<T>(job).blocks * job.images * bands(job); }
+  static i64 items(const ConvJob& job) {
+    return ConvLayout<T>(job).blocks * job.images * bands(job);
+  }
 
  protected:
   static i64 bands(const ConvJob& job) { return 1 + job.height * job.width / 8192; }
@@ -124,7 +126,8 @@ struct UnpackTable : TableWorker<T> {
     const ConvJob& job = this->job_;
     const auto band = this->band(item);
     const i64 count = band.channels.size(), plane = job.height * job.width;
-    const i64 copies = job.pixel_parts, copy_step = this->layout_.blocks * this->layout_.steps.block;
+    const i64 copies = job.pixel_parts,
+              copy_step = this->layout_.blocks * this->layout_.steps.block;
     for (i64 y = band.rows.begin; y < band.rows.end; ++y) {
       const T* from = static_cast<const T*>(job.grad_table) + band.start + cell_of(job, y, 0) * n;
       T* to = static_cast<T*>(job.grad_input) +

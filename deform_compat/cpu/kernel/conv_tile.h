@@ -21,7 +21,8 @@ class ConvTile {
   void for_each_in(i64 part, Body body) {
     constexpr i64 panel = kPanelVectors * kWide<T>;
     const i64 total = job_.images * plane_;
-    const i64 unit = job_.tile % panel == 0 && total >= 8 * panel * job_.pixel_parts ? panel : kWide<T>;
+    const i64 unit =
+        job_.tile % panel == 0 && total >= 8 * panel * job_.pixel_parts ? panel : kWide<T>;
     const Range mine = part_of(divide_up(total, unit), part, job_.pixel_parts);
     const i64 tiles = divide_up(mine.size() * unit, job_.tile);
     for (i64 t = 0; t < tiles; ++t) {
@@ -65,13 +66,15 @@ class ConvTile {
       const i64 channel = group * job_.taps + tap, at = tap * job_.tile;
       const T* y = row(job_.offset, 2 * channels, 2 * channel, gathered_);
       const T* x = row(job_.offset, 2 * channels, 2 * channel + 1, gathered_ + job_.tile);
-      const T* mask = job_.mask ? row(job_.mask, channels, channel, gathered_ + 2 * job_.tile) : nullptr;
+      const T* mask =
+          job_.mask ? row(job_.mask, channels, channel, gathered_ + 2 * job_.tile) : nullptr;
       const T tap_y = tap / job_.kernel_width * job_.dilation_y;
       const T tap_x = tap % job_.kernel_width * job_.dilation_x;
       for (i64 p = 0; p < end; p += kBlock<T>) {
         locator.locate(at + p, load_block(window_y + p) + tap_y + load_block(y + p),
                        load_block(window_x + p) + tap_x + load_block(x + p),
-                       mask ? load_block(mask + p) : Block<T>{} + 1, load<kBlock<T>>(first_cell + p));
+                       mask ? load_block(mask + p) : Block<T>{} + 1,
+                       load<kBlock<T>>(first_cell + p));
       }
     }
   }
@@ -101,9 +104,10 @@ class ConvTile {
       for (i64 p = pixels; p < padded; ++p) spare[p] = 0;
       return spare;
     }
-    const T* start = static_cast<const T*>(tensor) + (image_ * channels + channel) * plane_ + pixel_;
+    const T* start =
+        static_cast<const T*>(tensor) + (image_ * channels + channel) * plane_ + pixel_;
     // There are too many channels for the hardware to foresee the next tile's.
-    for (i64 p = 0; p < padded; p += 64 / sizeof(T)) __builtin_prefetch(start + padded + p, 0, 2);
+    prefetch<T>(start, padded, padded);
     return start;
   }
 

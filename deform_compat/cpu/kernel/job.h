@@ -9,7 +9,7 @@ struct Job {
   i64 images, channels, height, width, out_height, out_width, offset_groups;
   i64 kernel_height, kernel_width, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x;
   i64 taps, zero_edge;
-  i64 pixel_parts;  // work items along the output pixels
+  i64 pixel_parts;                           // work items along the output pixels
   const void *input, *offset, *mask, *grad;  // contiguous, but see ConvJob's input steps
   void *output, *grad_input, *grad_offset, *grad_mask;
 };

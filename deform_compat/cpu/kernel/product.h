@@ -6,7 +6,7 @@
 #if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 vector registers
 constexpr int kPanelRows = 8, kPanelVectors = 3;
 #else
-constexpr int kPanelRows = 6, kPanelVectors = 2;
+constexpr int kPanelRows = 4, kPanelVectors = 3;
 #endif
 constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320;
 
@@ -35,7 +35,8 @@ __attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 
     UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Wide<T>{};
     __builtin_prefetch(result + r * result_step, 1);
   }
-  _Pragma("GCC unroll 2") for (i64 d = p.depth; d > 0; --d, left += depth_step, right += right_step) {
+#pragma GCC unroll 2
+  for (i64 d = p.depth; d > 0; --d, left += depth_step, right += right_step) {
     Wide<T> values[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) values[v] = load<kWide<T>>(right + v * kWide<T>);
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -65,22 +66,27 @@ INLINE void multiply_sized(const Product<T>& p, i64 row, i64 column, i64 rows, i
   multiply_panel<T, Rows, Vectors>(p, row, column);
 }
 
+// The last two panels share what is left, since a thin one would wait on its own sums.
+INLINE i64 next_panel(i64 left, i64 most) {
+  return left <= most ? left : smaller(most, (left + 1) / 2);
+}
+
 // `columns` is a multiple of the widest vector.
 template <class T>
 void multiply(Product<T> p, i64 rows, i64 columns) {
   const i64 vectors = columns / kWide<T>;
-  const i64 depth = p.depth, slice = depth <= kDepthAtOnce ? depth : divide_up(depth, divide_up(depth, kDepthAtOnce));
+  const i64 depth = p.depth, slice = depth <= kDepthAtOnce
+                                         ? depth
+                                         : divide_up(depth, divide_up(depth, kDepthAtOnce));
   for (i64 done = 0; done < depth; done += slice) {
     p.depth = smaller(slice, depth - done);
     for (i64 first = 0; first < rows; first += kRowsAtOnce) {
       const i64 end = smaller(first + kRowsAtOnce, rows);
-      for (i64 v = 0; v < vectors; v += kPanelVectors) {
-        for (i64 row = first; row < end;) {
-          // The last two panels share their rows: a thin one would wait on its own sums.
-          const i64 left = end - row;
-          const i64 count = left <= kPanelRows ? left : smaller(kPanelRows, (left + 1) / 2);
-          multiply_sized(p, row, v * kWide<T>, count, vectors - v);
-          row += count;
+      for (i64 v = 0, width; v < vectors; v += width) {
+        width = next_panel(vectors - v, kPanelVectors);
+        for (i64 row = first, height; row < end; row += height) {
+          height = next_panel(end - row, kPanelRows);
+          multiply_sized(p, row, v * kWide<T>, height, width);
         }
       }
     }

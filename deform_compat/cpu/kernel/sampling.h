@@ -93,11 +93,18 @@ struct Blend {
     UNROLL for (int corner = 0; corner < 4; ++corner) weight[corner] = samples.weight[corner][at];
   }
 
+  // Two short chains of sums, since a long one would leave the processor waiting.
+  INLINE void add(const T* cell, const Steps& steps, Block<T>& upper, Block<T>& lower) const {
+    upper += weight[0] * load_block(cell);
+    lower += weight[2] * load_block(cell + steps.down);
+    upper += weight[1] * load_block(cell + steps.right);
+    lower += weight[3] * load_block(cell + steps.down + steps.right);
+  }
+
   INLINE Block<T> of(const T* cell, const Steps& steps) const {
-    // Starting from zero leaves the compiler one way to fuse, so every pixel is rounded alike.
-    return Block<T>{} + weight[0] * load_block(cell) + weight[1] * load_block(cell + steps.right) +
-           weight[2] * load_block(cell + steps.down) +
-           weight[3] * load_block(cell + steps.down + steps.right);
+    Block<T> upper{}, lower{};
+    add(cell, steps, upper, lower);
+    return upper + lower;
   }
 
   INLINE void scatter(Block<T> grad, T* cell, const Steps& steps) const {

@@ -64,7 +64,8 @@ inline void run_on_new_threads(void* (*body)(void*), void* argument, i64 threads
 
 // Each thread makes a Worker(job, scratch) and calls its run(item). False if memory ran out.
 template <class Worker, class Job>
-bool run_items(const Job& job, i64 items) {
+bool run_items(const Job& job) {
+  const i64 items = Worker::items(job);
   struct Shared {
     const Job& job;
     i64 items, next, failures;

@@ -1,0 +1,47 @@
+"""Runs the kernel's tests under AddressSanitizer and UBSan: python -m tests.cpu.sanitize.
+
+Each vector width is built, in instructions that this processor has. So the 64-byte code is
+checked on a machine without AVX-512 too. Needs Linux and GCC.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FLAGS = "-std=gnu++17 -O1 -g -shared -fPIC -Wno-psabi -fno-sanitize-recover=all"
+CHECKS = "-fsanitize=address,undefined,float-cast-overflow"
+TESTS = ["tests/cpu/test_parity.py", "tests/cpu/test_work_splitting.py", "tests/semantics"]
+
+
+def runtime(name):
+    return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+
+for width in (16, 32, 64):
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"Vectors of {width} bytes", flush=True)
+        source, target = (
+            ROOT / "deform_compat/cpu/kernel/kernel.cpp",
+            f"{folder}/_kernel_baseline.so",
+        )
+        build = ["g++", *FLAGS.split(), CHECKS, f"-DVECTOR_BYTES={width}", source, "-o", target]
+        subprocess.run(build, check=True)
+        environment = {
+            **os.environ,
+            "KERNEL_UNDER_TEST": folder,
+            "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
+            "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leave much behind on purpose
+        }
+        tests = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-rf",
+            "--capture=sys",
+            *(sys.argv[1:] or TESTS),
+        ]
+        subprocess.run(tests, cwd=ROOT, env=environment, check=True)
