@@ -42,7 +42,7 @@ class Limits(NamedTuple):
     warps: int
 
 
-# Chosen so that nothing spills and shared memory stays within 48 KiB: see docs/cuda.md.
+# Chosen from the compiler's spills and shared memory, which docs/cuda.md lists.
 _LIMITS = {
     "conv_forward": {
         "half": Limits(64, 64, 64, 256, 8),
@@ -117,6 +117,11 @@ def ceil_div(total: int, part: int) -> int:
 @functools.cache
 def conv_tiling(kernel: str, layer: Layer) -> Tiling:
     limits = _LIMITS[kernel][layer.arithmetic]
+    if layer.channels // layer.offset_groups % 4 or layer.channels // layer.groups % 4:
+        # With no vector loads, each value needs an address of its own.
+        limits = limits._replace(
+            channels=min(limits.channels, 32), run_channels=min(limits.run_channels, 32)
+        )
     fit = min(
         _BUNDLE_CHANNELS // (layer.channels // layer.groups),
         _BUNDLE_OUTPUTS // (layer.outputs // layer.groups),

@@ -1,5 +1,7 @@
 """Makes Triton's interpreter check every address that it touches, and run faster."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -10,6 +12,7 @@ def install(monkeypatch):
 
     launched, extents, prepared_modules = [], [], set()
     launch, prepare = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    dtypes, find_dtype = {}, interpreter._get_np_dtype
 
     def recording_launch(self, *arguments, **options):
         tensors = [tensor for tensor in arguments if isinstance(tensor, torch.Tensor)]
@@ -26,6 +29,11 @@ def install(monkeypatch):
             prepared_modules.add(function.__module__)
             return prepare(function)
 
+    def numpy_dtype(dtype):
+        """The interpreter builds its whole table of dtypes for each look-up."""
+        name = dtype.scalar.name
+        return dtypes[name] if name in dtypes else dtypes.setdefault(name, find_dtype(dtype))
+
     def check_addresses(method_name, pointers_at, mask_at):
         method = getattr(interpreter.InterpreterBuilder, method_name)
 
@@ -40,6 +48,10 @@ def install(monkeypatch):
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", recording_launch)
     monkeypatch.setattr(interpreter, "_patch_lang", prepare_once)
+    # The interpreter computes an overflow test for each integer operation, and then ignores it.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_dtype)
     check_addresses("create_masked_load", 0, 1)
     check_addresses("create_masked_store", 0, 2)
     check_addresses("create_atomic_rmw", 1, 3)

@@ -22,6 +22,9 @@ class _TritonCases:
         call = self.make(**_SMALL)
         self.check(call._replace(offset=self.changed(call.offset, (0, 1, 2, 1), math.nan)))
 
+    def test_tiles_of_pixels_that_span_images(self):
+        self.check(self.make(**{**_SMALL, "batch": 3, "size": (5, 6)}))
+
     def test_a_misaligned_input(self):
         call = self.make(**_SMALL)
         order = (0, 2, 3, 1) if self.channel_axis == 1 else (0, 1, 2, 3)

@@ -9,7 +9,7 @@ import torchvision
 import deform_compat
 from deform_compat.core.probe import forget_probes
 from deform_compat.core.samples import random_aggregate, random_conv
-from deform_compat.cuda import backend, conv
+from deform_compat.cuda import aggregate, backend, conv
 from deform_compat.dispatch import routing, table
 from deform_compat.native import stock
 from tests.cuda import checked_interpreter
@@ -43,12 +43,29 @@ def _no_probe(monkeypatch):
     monkeypatch.setattr(backend, "probe", lambda *_: [])
 
 
+def with_long_tiles(tiling_of):
+    return lambda *arguments: tiling_of(*arguments)._replace(tile_pixels=512)
+
+
 class _Interpreted:
     dtypes = (torch.float32, torch.float16)
 
+    def make(self, **options):
+        """The time goes by taps too, so a test that names no kernel gets four, not nine."""
+        return super().make(**{"kernel": 2, **options})
+
     @pytest.fixture(autouse=True)
-    def _quick(self, _no_probe):
-        with fewer_examples(6):
+    def _quick(self, _no_probe, monkeypatch, request):
+        """The time goes by tiles, so the shared suite gets longer ones than a GPU would.
+
+        The cases of tests/cuda/suite.py keep the GPU's own.
+        """
+        if request.function.__module__ == "tests.parity.suite":
+            monkeypatch.setattr(conv, "conv_tiling", with_long_tiles(conv.conv_tiling))
+            monkeypatch.setattr(
+                aggregate, "aggregate_tiling", with_long_tiles(aggregate.aggregate_tiling)
+            )
+        with fewer_examples(4):
             yield
 
 

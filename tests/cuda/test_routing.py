@@ -112,13 +112,15 @@ def test_without_a_usable_triton(machine, monkeypatch, random_call, module, reas
 def test_triton_loads_only_for_a_call_that_could_use_it():
     run_code(
         """
-        import sys
+        import sys, torch
+        loaded_by_torch = "triton" in sys.modules
         from deform_compat.core.samples import random_aggregate, random_conv
         from deform_compat.dispatch.routing import load_backend
 
         for call in (random_conv(), random_aggregate()):
             assert "needs CUDA tensors" in load_backend(call.operator, "triton").reasons(call)[0]
-        assert "triton" not in sys.modules
+        assert ("triton" in sys.modules) == loaded_by_torch
+        assert "deform_compat.cuda.kernels" not in sys.modules
         """,
         env={"TRITON_INTERPRET": ""},
     )

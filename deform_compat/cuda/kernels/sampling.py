@@ -53,14 +53,14 @@ class Tap(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """The four pixels around a position."""
+    """The four pixels around a position. Corners count along the top and then along the bottom."""
 
     near: tl.tensor  # whether any of them counts
-    top: tl.tensor
-    left: tl.tensor
-    down: tl.tensor  # the position's fraction
-    across: tl.tensor
     index: tl.tensor  # of the top left pixel's channels, [rows, run_channels]
+    steps: tl.tuple  # from there to each corner
+    inside: tl.tuple  # whether each corner is in the image, [rows, run_channels]
+    weights_y: tl.tuple  # of the top and the bottom
+    weights_x: tl.tuple
 
 
 @triton.jit
@@ -120,25 +120,22 @@ def _cell(
     x = tl.where(near, tap.x, 0.0)
     top = tl.floor(y).to(tl.int32)
     left = tl.floor(x).to(tl.int32)
+    down = y - tl.floor(y)
+    across = x - tl.floor(x)
     pixel = (rows.batch_index * sizes.height + top) * sizes.width + left
-    index = pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel
-    return Cell(near, top, left, y - tl.floor(y), x - tl.floor(x), index)
-
-
-@triton.jit
-def _corner(
-    rows: Rows, cell: Cell, corner: tl.constexpr, sizes: Sizes, tiling: tl.constexpr
-) -> tl.tuple:
-    """Its distance from the cell's index, where it is in the image, and its two weights."""
-    below: tl.constexpr = corner // 2
-    right: tl.constexpr = corner % 2
-    y = cell.top + below
-    x = cell.left + right
-    inside = cell.near & (y >= 0) & (y < sizes.height) & (x >= 0) & (x < sizes.width)
-    step = (below * sizes.width + right).to(tl.int64) * tiling.channels
-    weight_y = cell.down if below else 1 - cell.down
-    weight_x = cell.across if right else 1 - cell.across
-    return step, inside[:, None] & rows.present, weight_y, weight_x
+    line = sizes.width.to(tl.int64) * tiling.channels
+    has_top = (near & (top >= 0))[:, None] & rows.present
+    has_bottom = (near & (top + 1 < sizes.height))[:, None] & rows.present
+    has_left = (left >= 0)[:, None]
+    has_right = (left + 1 < sizes.width)[:, None]
+    return Cell(
+        near,
+        pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel,
+        (0, tiling.channels, line, line + tiling.channels),
+        (has_top & has_left, has_top & has_right, has_bottom & has_left, has_bottom & has_right),
+        (1 - down, down),
+        (1 - across, across),
+    )
 
 
 @triton.jit
@@ -153,10 +150,10 @@ def add_samples(
     """Adds the tap's samples, times their mask, to a float32 tile."""
     cell = _cell(rows, tap, sizes, False, tiling)
     mask = _nan_if_undefined(tap.mask, tap)
+    top_left = image + cell.index
     for corner in tl.static_range(4):
-        step, readable, weight_y, weight_x = _corner(rows, cell, corner, sizes, tiling)
-        values = tl.load(image + cell.index + step, readable, other=0.0).to(tl.float32)
-        total += values * (weight_y * mask * weight_x)[:, None]
+        weight = cell.weights_y[corner // 2] * mask * cell.weights_x[corner % 2]
+        total += load_float(top_left + cell.steps[corner], cell.inside[corner]) * weight[:, None]
     return total
 
 
@@ -166,10 +163,11 @@ def spread_to_image(
 ) -> None:
     """Adds the samples' gradient to the pixels that they came from."""
     cell = _cell(rows, tap, sizes, False, tiling)
+    top_left = grad_image + cell.index
     for corner in tl.static_range(4):
-        step, writable, weight_y, weight_x = _corner(rows, cell, corner, sizes, tiling)
-        share = grad * (weight_y * tap.mask * weight_x)[:, None]
-        tl.atomic_add(grad_image + cell.index + step, share, writable, sem="relaxed")
+        weight = cell.weights_y[corner // 2] * tap.mask * cell.weights_x[corner % 2]
+        share = grad * weight[:, None]
+        tl.atomic_add(top_left + cell.steps[corner], share, cell.inside[corner], sem="relaxed")
 
 
 @triton.jit
@@ -188,22 +186,22 @@ def write_tap_gradients(
 ) -> None:
     """From the samples' gradient, those of offset and mask. ``wanted`` is (image, offset, mask)."""
     cell = _cell(rows, tap, sizes, not zero_edge, tiling)
-    value = tl.full(tap.y.shape, 0, tl.float32)
-    slope_y = value
-    slope_x = value
-    for corner in tl.static_range(4):
-        step, readable, weight_y, weight_x = _corner(rows, cell, corner, sizes, tiling)
-        values = tl.load(image + cell.index + step, readable, other=0.0).to(tl.float32)
-        overlap = tl.sum(values * grad, axis=1)
-        value += overlap * weight_y * weight_x
-        slope_y += overlap * weight_x * (corner // 2 * 2 - 1)
-        slope_x += overlap * weight_y * (corner % 2 * 2 - 1)
+    pointers = image + cell.index
+    top_left = tl.sum(grad * load_float(pointers, cell.inside[0]), axis=1)
+    top_right = tl.sum(grad * load_float(pointers + cell.steps[1], cell.inside[1]), axis=1)
+    bottom_left = tl.sum(grad * load_float(pointers + cell.steps[2], cell.inside[2]), axis=1)
+    bottom_right = tl.sum(grad * load_float(pointers + cell.steps[3], cell.inside[3]), axis=1)
+    top = top_left * cell.weights_x[0] + top_right * cell.weights_x[1]
+    bottom = bottom_left * cell.weights_x[0] + bottom_right * cell.weights_x[1]
     if wanted[1]:
-        slope_y = tl.where(cell.near, slope_y * tap.mask * offset_scale, 0.0)
+        slope_x = (top_right - top_left) * cell.weights_y[0]
+        slope_x += (bottom_right - bottom_left) * cell.weights_y[1]
+        slope_y = tl.where(cell.near, (bottom - top) * tap.mask * offset_scale, 0.0)
         slope_x = tl.where(cell.near, slope_x * tap.mask * offset_scale, 0.0)
         _write_share(grad_offset + tap.y_index, slope_y, rows.active, tiling)
         _write_share(grad_offset + tap.x_index, slope_x, rows.active, tiling)
     if wanted[2]:
+        value = top * cell.weights_y[0] + bottom * cell.weights_y[1]
         value = _nan_if_undefined(tl.where((tap.y == -1) | (tap.x == -1), 0.0, value), tap)
         _write_share(grad_mask + tap.mask_index, value, rows.active, tiling)
 
