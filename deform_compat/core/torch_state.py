@@ -36,7 +36,7 @@ def lost_features() -> list[str]:
 def constant_under_dynamo(function: _Function) -> _Function:
     """``torch.compile`` calls it while tracing, and keeps the result."""
     # Old versions store that result in a global of this name, which must not be the function's.
-    function.__name__ = f"_deform_compat_result_of_{function.__name__}"
+    function.__code__ = function.__code__.replace(co_name=f"_deform_compat_{function.__name__}")
     marked: _Function = _TORCH.compiler.assume_constant_result(function)
     return marked
 
@@ -179,7 +179,10 @@ def autocast_off() -> AbstractContextManager[Any]:
 
 
 def allows_reduced_matmul(device_type: str) -> bool:
-    """Whether torch may compute a float32 matrix product in TF32 or bfloat16."""
+    """Whether torch may compute a float32 matrix product in TF32, HF32 or bfloat16."""
+    if device_type == "npu":
+        matmul = getattr(getattr(torch, "npu", None), "matmul", None)
+        return bool(getattr(matmul, "allow_hf32", False))
     library: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
     try:
         return library.matmul.fp32_precision not in ("none", "ieee")
