@@ -81,7 +81,8 @@ def _rescue_if_needed() -> None:
     from deform_compat.native import stock
     from deform_compat.patching import diagnosis, rescued_operator
 
-    if f"torchvision.{_REGISTRATIONS[0]}" in sys.modules:  # old releases begin with it
+    # Old releases are inside the real one by now, too late for an empty one to take its place.
+    if hasattr(sys.modules.get("torchvision._meta_registrations"), "__file__"):
         rescued_operator.define_nms()
     for name in _REGISTRATIONS:
         empty = type(sys)(f"torchvision.{name}")
