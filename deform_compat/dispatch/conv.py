@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Union
 
+import torch  # noqa: F401 - torch 2.1 looks up the scriptable twin's names in this module
 from torch import Tensor
 
 from deform_compat.core import settings
