@@ -69,7 +69,7 @@ def _by_name(target: Any, positional: Sequence[Any], keywords: Any) -> Arguments
     return bound.arguments
 
 
-def _decomposed(target: Any, named: Arguments) -> Tensor:
+def _decomposed(target: Any, named: Arguments) -> Any:
     if target is deform_aggregate:
         return deform_aggregate(**named)  # it decomposes itself when it is traced
     if _is_conv_operator(target):
@@ -87,7 +87,7 @@ def _trace(target: Any, values: Arguments, names: Sequence[str]) -> fx.Graph:
         {name: values[name] for name in names}, target is deform_aggregate
     )
 
-    def traced(*tensors: Tensor) -> Tensor:
+    def traced(*tensors: Tensor) -> Any:
         for tensor, free in zip(tensors, free_axes):
             for axis in set(range(tensor.dim())) - set(free):
                 int(tensor.shape[axis])  # asking for a size makes it a constant

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._dynamo.backends.registry import lookup_backend
 
 import deform_compat
 from deform_compat.core.samples import random_aggregate, random_grad
@@ -49,17 +50,16 @@ def assert_same_as_eager(compiled, call, wanted=None):
         torch.testing.assert_close(leaf.grad, gradient)
 
 
-@pytest.mark.parametrize("backend", [None, "portable"])
-def test_one_dynamic_graph_serves_every_size_on_the_routed_back_end(backend):
-    deform_compat.patch(backend=backend)
+def test_one_dynamic_graph_serves_every_size_and_follows_the_settings():
     graphs = []
 
     def counting(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lookup_backend("aot_eager")(graph, inputs)
 
     compiled = torch.compile(aggregate, fullgraph=True, dynamic=True, backend=counting)
-    for batch, size in ((2, (9, 13)), (3, (14, 7)), (5, (6, 11))):
+    for batch, size, backend in ((2, (9, 13), None), (3, (14, 7), "portable"), (5, (6, 11), None)):
+        deform_compat.patch(backend=backend)
         assert_same_as_eager(compiled, random_aggregate(batch=batch, size=size, **OPTIONS))
     assert len(graphs) == 1
     assert aggregate_operator.FORWARD in [node.target for node in graphs[0].graph.nodes]

@@ -37,10 +37,11 @@ def lost_for_tensorrt():
 
 def test_neither_patch_nor_info_imports_an_exporter():
     code = """
-        import sys, deform_compat
+        import sys, torchvision, deform_compat
+        before = set(sys.modules)  # old versions of torchvision import onnx themselves
         deform_compat.patch()
         deform_compat.export.hooks.lost_features()
-        print({"onnx", "onnxscript", "tensorrt", "torch_tensorrt"} & set(sys.modules))
+        print({"onnx", "onnxscript", "tensorrt", "torch_tensorrt"} & set(sys.modules) - before)
     """
     assert run_code(code).stdout.strip() == "set()"
 
