@@ -1,5 +1,6 @@
 """Calls the extensions as their own Python does, and compares the results with the reference."""
 
+import pytest
 import torch
 from torch.autograd.function import once_differentiable
 
@@ -7,6 +8,8 @@ from deform_compat.core.comparison import compare
 from deform_compat.core.samples import random_grad
 from deform_compat.dispatch.routing import choose
 from tests.support.calls import as_leaves, ran_on
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="TorchScript was removed")
 
 UNEQUAL = {
     "size": (9, 12),

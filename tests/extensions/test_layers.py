@@ -9,7 +9,7 @@ import torch
 
 import deform_compat
 from deform_compat.core.samples import random_aggregate
-from tests.extensions.helpers import geometry, randomised
+from tests.extensions.helpers import geometry, needs_jit, randomised
 from tests.support.calls import assert_same_bits
 
 WHOLE_GRAPHS = bool(torch.__version__ >= "2.7")  # older Dynamo breaks at a named tuple's property
@@ -48,6 +48,7 @@ def test_autocast(layer_and_input):
     assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in layer.parameters())
 
 
+@needs_jit
 def test_jit_trace_saves(layer_and_input):
     layer, input = layer_and_input
     file = io.BytesIO()

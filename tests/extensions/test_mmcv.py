@@ -12,6 +12,7 @@ from tests.extensions.helpers import (
     assert_agrees,
     assert_close_to_reference,
     fast_backend,
+    needs_jit,
     randomised,
     window_scalars,
 )
@@ -99,6 +100,7 @@ def test_registry_names_build_and_train(ops, supplied, name, autocast):
     assert layer.conv_offset.weight.any()
 
 
+@needs_jit
 @pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack"])
 def test_traced_layers_keep_their_values(ops, name, recwarn):
     layer, input = randomised(getattr(ops, name)(4, 4, 3, padding=1)), torch.randn(2, 4, 6, 7)
