@@ -50,7 +50,7 @@ class Row:
             declined = f" ({len(self.declined)} declined)" if self.declined else ""
             summary = f"{len(self.errors)} cases{declined}, largest error {worst:.1e}"
         else:
-            summary = "; ".join(min(self.declined.values(), key=len, default=[]))
+            summary = "; ".join(next(iter(self.declined.values()), []))
         status = "FAILED" if self.failures else self.status
         line = f"  {self.operator:<17}{self.backend:<11}{self.dtype:<9}{status:<9}{summary}"
         return "\n      ".join([line.rstrip(), *self.failures, *self.notes])

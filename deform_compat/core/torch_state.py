@@ -228,6 +228,8 @@ def has_registered_kernel(operator: str, key: str) -> bool:
 
 
 def call_kernel(overload: Any, key: str, arguments: tuple[Any, ...]) -> Any:
+    if not _C._has_torch_function(arguments):
+        return overload._op_dk(_parse_key(key), *arguments)
     # A function mode, such as `with torch.device(...)`, would dispatch the call from the top.
     with _C.DisableTorchFunction():
         return overload._op_dk(_parse_key(key), *arguments)

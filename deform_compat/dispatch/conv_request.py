@@ -84,7 +84,9 @@ def conv_request(
 def _signature(tensors: tuple[Any, ...], arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """All that validation looks at. As text, a stride of 1.0 differs from one of 1."""
     return repr(arguments), *[
-        None if t is None else (type(t), t.shape, t.dtype, t.device, t.layout, t.is_neg())
+        None
+        if t is None
+        else (type(t), t.shape, t.dtype, t.is_cpu or t.device, t.layout, t.is_neg())
         for t in tensors
     ]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deform_compat.core.backend import Backend
 from deform_compat.core.calls import Call, ConvCall, Tensors
-from deform_compat.core.torch_state import autocast_off, materialised
+from deform_compat.core.torch_state import autocast_off, is_autocast_enabled, materialised
 
 
 def is_empty(call: Call) -> bool:
@@ -21,6 +21,8 @@ def is_empty(call: Call) -> bool:
 def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
     if is_empty(call):
         return call.input.new_empty(call.output_shape), None
+    if call.input.is_cpu and not keep and not is_autocast_enabled("cpu"):
+        return _fresh(backend.forward(call)), None  # the guard below is felt in a tiny call
     with autocast_off():
         output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
     return _fresh(output), kept

@@ -31,11 +31,11 @@ def reset() -> None:
 
 
 def record(call: Call, route: Route) -> None:
-    device, dtype = call.input.device, call.input.dtype
-    key = (call.operator, device, dtype, route.backend, *route.declined)
+    input = call.input
+    key = (call.operator, input.is_cpu or input.device, input.dtype, route.backend, *route.declined)
     with _lock:
         _counts[route.backend] = _counts.get(route.backend, 0) + 1
         if key in _logged:
             return
         _logged.add(key)
-    _logger.info("%s on %s, %s, %s", call.operator, device, dtype, route)
+    _logger.info("%s on %s, %s, %s", call.operator, input.device, input.dtype, route)

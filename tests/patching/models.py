@@ -17,8 +17,8 @@ class Net(nn.Module):
             self.layer = torchvision.ops.DeformConv2d(4, 6, 3, padding=1)
 
     def forward(self, input):
-        predicted = self.predictor(input)
-        return self.convolve(input, predicted[:, :18], predicted[:, 18:])
+        offset, mask = self.predictor(input).split([18, 9], dim=1)
+        return self.convolve(input, offset, mask)
 
     def convolve(self, input, offset, mask):
         return self.layer(input, offset, mask)
