@@ -54,10 +54,6 @@ def conv_call(
     """The bias is only counted here. Any shape or dtype is legal, as in torchvision."""
     check_rank("input", input, "[batch, channels, height, width]")
     check_rank("offset", offset, "[batch, 2 * offset_groups * taps, height, width]")
-    if not sizes or input.shape[0]:  # torchvision takes an empty batch of any dtype
-        check_dtypes(input, offset, mask)
-        if weight.dtype != input.dtype:
-            raise dtype_mismatch("weight", weight, input, float32_too=False)
     taps = window.kernel[0] * window.kernel[1]
     groups = _weight_groups(input.shape[1], weight)
     offset_groups = _offset_groups(input.shape[1], offset.shape[1], taps)
@@ -79,6 +75,11 @@ def conv_call(
             if tensor is not None:
                 images, _, rows, columns = tensor.shape
                 check_grid(name, (images, rows, columns), batch, (height, width), window)
+    # After the shapes, in torchvision's order.
+    if not sizes or input.shape[0]:  # torchvision takes an empty batch of any dtype
+        check_dtypes(input, offset, mask)
+        if weight.dtype != input.dtype:
+            raise dtype_mismatch("weight", weight, input, float32_too=False)
     return ConvCall(input, offset, weight, bias, mask, window, groups, offset_groups)
 
 

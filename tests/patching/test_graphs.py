@@ -34,6 +34,7 @@ def assert_same_as_eager(model, captured, backend, input):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @each_net
 @each_route
 def test_traced(make, backend):
@@ -148,7 +149,7 @@ def test_saved_and_cached_graphs_run_in_a_process_without_the_package(tmp_path):
         torch.manual_seed(0)
         layer = DeformConv2d(2, 3, 3, padding=1)
         arguments = torch.rand(2, 2, 4, 5), torch.rand(2, 18, 4, 5)
-        exports = torch.__version__ >= "2.2"
+        exports, scripts = torch.__version__ >= "2.2", hasattr(torch.jit, "trace")
         def step(function, parameters=layer):
             output = function(*arguments)
             return output, torch.autograd.grad(output, list(parameters.parameters()), output)
@@ -166,11 +167,14 @@ def test_saved_and_cached_graphs_run_in_a_process_without_the_package(tmp_path):
         + """
         import deform_compat
         deform_compat.patch(backend="portable")
-        scripted = torch.jit.script(layer)
-        check(scripted, torch.compile(layer), torch.compile(by_early_name))
-        assert deform_compat.stats() == {"portable": 3}, deform_compat.stats()
-        scripted.save("scripted.pt")
-        torch.jit.trace(layer, arguments).save("traced.pt")
+        check(torch.compile(layer), torch.compile(by_early_name))
+        if scripts:
+            scripted = torch.jit.script(layer)
+            check(scripted)
+            scripted.save("scripted.pt")
+        assert deform_compat.stats() == {"portable": 2 + scripts}, deform_compat.stats()
+        if scripts:
+            torch.jit.trace(layer, arguments).save("traced.pt")
         torch.save(layer, "layer.pt")
         if exports:
             torch.export.save(torch.export.export(layer, arguments), "exported.pt2")
@@ -182,7 +186,8 @@ def test_saved_and_cached_graphs_run_in_a_process_without_the_package(tmp_path):
         + """
         sys.modules["deform_compat"] = None
         check(torch.compile(layer), torch.compile(by_early_name))
-        check(torch.jit.load("scripted.pt"), torch.jit.load("traced.pt"))
+        if scripts:
+            check(torch.jit.load("scripted.pt"), torch.jit.load("traced.pt"))
         check(torch.load("layer.pt", weights_only=False))
         if exports:
             check(torch.export.load("exported.pt2").module())
@@ -191,7 +196,10 @@ def test_saved_and_cached_graphs_run_in_a_process_without_the_package(tmp_path):
         del sys.modules["deform_compat"]
         import deform_compat
         deform_compat.patch(backend="portable")
-        check(torch.jit.load("scripted.pt"))
+        if scripts:
+            check(torch.jit.load("scripted.pt"))
+        else:
+            check(torch.export.load("exported.pt2").module())
         assert deform_compat.stats() == {"portable": 1}, deform_compat.stats()
         """,
         **options,

@@ -39,6 +39,7 @@ BAD = {
     "weight groups": ({"weight": WEIGHT[:3, :4], "bias": None}, "3 output channels.*2 groups"),
     "offset groups": ({"offset": OFFSET.repeat(1, 3, 1, 1)}, "3 offset groups.*8 channels"),
     "few offset channels": ({"offset": OFFSET[:, :5]}, "the shape of the offset"),
+    "shape before dtype": ({"offset": OFFSET[:, :5].double()}, "the shape of the offset"),
     "mask joined on": ({"offset": torch.cat([OFFSET, MASK], 1)}, "multiple of 18.*got 27"),
     "mask channels": ({"mask": MASK[:, :8]}, "mask.shape\\[1\\] is not valid: got 8, expected 9"),
     "bias length": ({"bias": BIAS[:3]}, "bias has shape \\(3,\\).*8 output channels"),
