@@ -6,7 +6,6 @@ imported before the patch are served too.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -142,9 +141,7 @@ def _trace(call: Call) -> Any:
         return decomposed(call._replace(zero_edge=True).with_tensors(padded))
 
     tensors = tuple(tensor for tensor in call.tensors if tensor is not None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*torch.jit.trace.* is deprecated")
-        graph = _TORCH.jit.trace(function, tensors, check_trace=False).graph.copy()
+    graph, _ = _TORCH.jit._get_trace_graph(function, tensors)  # it outlives torch.jit.trace
     _TORCH._C._jit_pass_onnx_preprocess(graph)
     _TORCH._C._jit_pass_prepare_division_for_onnx(graph)
     _TORCH._C._jit_pass_erase_number_types(graph)

@@ -1,5 +1,6 @@
 """Small deformable models. Their offset layers are random, so that swapped axes would show."""
 
+import pytest
 import torch
 import torchvision
 from torch import nn
@@ -9,6 +10,9 @@ import deform_compat
 # Exports are traced at one shape and run at the others: square, turned, and a batch of one.
 TRACED, OTHER_SHAPES = (2, 9, 12), [(3, 14, 7), (1, 8, 8)]
 STOCK_FUNCTION = torchvision.ops.deform_conv2d  # a name imported before any patch
+needs_jit = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"
+)
 
 
 def image(model, shape=TRACED):

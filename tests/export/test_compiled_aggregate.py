@@ -112,6 +112,7 @@ def test_the_operator_is_registered_properly():
     assert set(torch.library.opcheck(aggregate_operator.FORWARD, arguments).values()) == {"SUCCESS"}
 
 
+@models.needs_jit
 def test_a_jit_trace_holds_plain_operators_and_takes_other_sizes():
     model = models.build(models.Aggregating)
     traced = torch.jit.trace(model, models.image(model))

@@ -79,7 +79,10 @@ class Stacked(nn.Module):
 
 
 @pytest.mark.parametrize("opset", [11, 19])
-@pytest.mark.parametrize("capture", ["none", "script", "trace"])
+@pytest.mark.parametrize(
+    "capture",
+    ["none", *[pytest.param(name, marks=models.needs_jit) for name in ("script", "trace")]],
+)
 def test_stacked_layers_in_scripted_and_traced_modules(capture, opset):
     model = captured = build(Stacked)
     if capture != "none":
