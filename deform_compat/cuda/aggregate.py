@@ -13,6 +13,7 @@ from deform_compat.cuda.backend import TritonBackend
 from deform_compat.cuda.launch import (
     gradient_buffer,
     launch,
+    packed_flags,
     packed_sizes,
     pixel_tiles,
     vector_loadable,
@@ -64,7 +65,7 @@ class TritonAggregate(TritonBackend[AggregateCall]):
             vector_loadable(grad),
             *_sampled(call),
             *buffers,
-            tuple(map(bool, wanted)),
+            packed_flags(wanted),
             call.offset_scale,
             packed_sizes(call),
             zero_edge=call.zero_edge,

@@ -15,6 +15,7 @@ from deform_compat.cuda.launch import (
     channels_last,
     gradient_buffer,
     launch,
+    packed_flags,
     packed_sizes,
     pixel_tiles,
 )
@@ -108,7 +109,7 @@ class _SamplingGradients:
             grad_image,
             self._offset[images] if want_offset else self._offset,
             self._mask[images] if want_mask else self._mask,
-            self.wanted,
+            packed_flags(self.wanted),
             packed_sizes(part),
             zero_edge=part.zero_edge,
         )

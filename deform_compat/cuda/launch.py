@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -43,6 +44,11 @@ def packed_sizes(call: Call) -> tuple[int, ...]:
     _, stride, padding, dilation = call.window
     sizes = (output_pixels(call), *call.image_size, *call.output_size, *stride, *padding, *dilation)
     return tuple([2 * size + 3 for size in sizes])
+
+
+def packed_flags(flags: Sequence[bool]) -> tuple[float, ...]:
+    """Triton compiles anew for an integer 1, and its interpreter takes no bool in version 3.6."""
+    return tuple(map(float, flags))
 
 
 def vector_loadable(tensor: Tensor) -> Tensor:

@@ -102,9 +102,9 @@ def aggregate_backward(
     grad = load_float(grad_output + index, exists)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
-        if wanted[0]:
+        if wanted[0] > 0:
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
-        if wanted[1] | wanted[2]:
+        if wanted[1] + wanted[2] > 0:
             write_tap_gradients(
                 grad, image, grad_offset, grad_mask, wanted, offset_scale,
                 rows, tap, sizes, zero_edge, tiling,

@@ -212,9 +212,9 @@ def conv_backward(
             grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
             total = _add_weighted(total, grads, weights, linked, tiling)
         grad = tl.reshape(total, rows.channel.shape)
-        if wanted[0]:
+        if wanted[0] > 0:
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
-        if wanted[1] | wanted[2]:
+        if wanted[1] + wanted[2] > 0:
             write_tap_gradients(
                 grad, image, grad_offset, grad_mask, wanted, 1.0,
                 rows, tap, sizes, zero_edge, tiling,
