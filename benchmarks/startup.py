@@ -2,6 +2,7 @@
 
 Each sample is a new process that times ``site.addsitedir`` on a folder with the package and its
 .pth file. The same folder with no .pth file is the baseline. Needs neither torch nor an install.
+The figure is CPU time, which other work on the machine disturbs less.
 """
 
 from __future__ import annotations
@@ -29,9 +30,9 @@ CASES = {  # name: (the variable, the marker)
 # In a virtual environment Python reads each .pth file twice, so this does too.
 SAMPLE = """
 import site, sys, time
-start = time.perf_counter()
+start = time.process_time()
 site.addsitedir(sys.argv[1]); site.addsitedir(sys.argv[1])
-elapsed = time.perf_counter() - start
+elapsed = time.process_time() - start
 settings = sys.modules.get("deform_compat.core.settings")
 print(elapsed, bool(settings and settings.current is not settings.DEFAULTS), "torch" in sys.modules)
 """

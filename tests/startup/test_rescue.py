@@ -61,7 +61,8 @@ def test_auto_patch_rescues_a_missing_library(run_broken, tmp_path):
             results(early_alias)
         deform_compat.patch()
         assert_right(early_alias)
-        assert_right(torch.jit.script(torchvision.ops.deform_conv2d))
+        if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+            assert_right(torch.jit.script(torchvision.ops.deform_conv2d))
         deform_compat.patch()
         assert_right(torch.compile(torchvision.ops.deform_conv2d, backend="aot_eager"))
     """
