@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import deform_compat
 from deform_compat.core import probe
@@ -56,9 +56,8 @@ def machine(monkeypatch):
 
 def fake(random_call=random_conv, **options):
     call = random_call(**options)
-    with FakeTensorMode():
-        tensors = [torch.empty(t.shape, dtype=t.dtype, device="cuda") for t in call.tensors]
-    return call.with_tensors(tensors)
+    mode, device = FakeTensorMode(), torch.device("cuda", 0)
+    return call.with_tensors([FakeTensor(mode, t.to("meta"), device) for t in call.tensors])
 
 
 def route(call):
@@ -112,11 +111,11 @@ def test_without_a_usable_triton(machine, monkeypatch, random_call, module, reas
 def test_triton_loads_only_for_a_call_that_could_use_it():
     run_code(
         """
-        import sys, torch
-        loaded_by_torch = "triton" in sys.modules
+        import sys
         from deform_compat.core.samples import random_aggregate, random_conv
         from deform_compat.dispatch.routing import load_backend
 
+        loaded_by_torch = "triton" in sys.modules  # torch's compiler imports it
         for call in (random_conv(), random_aggregate()):
             assert "needs CUDA tensors" in load_backend(call.operator, "triton").reasons(call)[0]
         assert ("triton" in sys.modules) == loaded_by_torch
@@ -162,6 +161,7 @@ def cuda_autocast():
         (True, True, "triton", torch.float16),
     ],
 )
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="casting a fake tensor starts CUDA")
 def test_autocast(machine, fast, stock_has_cuda, expected, dtype):
     machine.stock_has_cuda = stock_has_cuda
     deform_compat.patch(fast=fast)
