@@ -21,9 +21,13 @@ def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **consta
     """On the device of the first argument, and on that device's current stream."""
     device = arguments[0].device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        # More stages would send the gathers around the L1 cache, which neighbouring taps share.
         kernel[(programs,)](
-            *arguments, tiling=tiling, **constants, num_warps=tiling.warps, num_stages=1
+            *arguments,
+            tiling=tiling,
+            **constants,
+            num_warps=tiling.warps,
+            num_stages=1,  # more would send the gathers around the L1 cache, which taps share
+            enable_fp_fusion=True,  # Triton 3.9 warns if this is left to its default
         )
 
 
