@@ -25,6 +25,7 @@ CASES = {  # name: (the variable, the marker)
     "DEFORM_COMPAT=0": ("0", None),
     "DEFORM_COMPAT=1": ("1", None),
     "DEFORM_COMPAT=fast,verify,extensions": ("fast,verify,extensions", None),
+    "DEFORM_COMPAT=backend=portable": ("backend=portable", None),
     "enable": ("", MARKER),
 }
 # In a virtual environment Python reads each .pth file twice, so this does too.
@@ -33,8 +34,8 @@ import site, sys, time
 start = time.process_time()
 site.addsitedir(sys.argv[1]); site.addsitedir(sys.argv[1])
 elapsed = time.process_time() - start
-settings = sys.modules.get("deform_compat.core.settings")
-print(elapsed, bool(settings and settings.current is not settings.DEFAULTS), "torch" in sys.modules)
+import deform_compat
+print(elapsed, deform_compat.is_patched(), "torch" in sys.modules)
 """
 
 

@@ -3,6 +3,6 @@
 It imports no torch, so it suits a ``sitecustomize.py``. ``DEFORM_COMPAT`` gives the settings.
 """
 
-from deform_compat.patching import startup as _startup
+from deform_compat import dormant as _dormant
 
-_startup.start(on_by_default=True)
+_dormant.start(on_by_default=True)

@@ -186,7 +186,7 @@ def allows_reduced_matmul(device_type: str) -> bool:
     library: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
     try:
         return library.matmul.fp32_precision not in ("none", "ieee")
-    except AttributeError:  # before torch 2.9
+    except (AttributeError, AssertionError):  # before torch 2.9
         return torch.get_float32_matmul_precision() != "highest"
 
 

@@ -1,17 +1,19 @@
-"""Decides at interpreter start-up whether to patch. Nothing here may import torch, or typing."""
+"""Decides whether to auto-patch. It runs before torch is imported, and must not import it."""
 
 import os
 
 from deform_compat.core.import_hook import warn
+from deform_compat.dormant import VARIABLE as VARIABLE
 from deform_compat.patching.words import Words
 
-VARIABLE = "DEFORM_COMPAT"
 complaints: "list[str]" = []  # each is given once, though a venv runs every .pth file twice
 
 
-def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
-    """Called by ``deform_compat.pth`` and ``deform_compat.auto``."""
-    words = asked_for(marker_path)
+def start(
+    marker_path: "str | None" = None, on_by_default: bool = False, variable: "str | None" = None
+) -> None:
+    """``variable`` is the variable's text at start-up, which the program may have changed since."""
+    words = asked_for(marker_path, variable)
     if words is None and on_by_default:
         words = Words("1")
     if words is not None and words.settings is not None:
@@ -20,13 +22,13 @@ def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None
         pending.arm(words.settings)
 
 
-def asked_for(marker_path: "str | None") -> "Words | None":
+def asked_for(marker_path: "str | None", variable: "str | None" = None) -> "Words | None":
     """What the variable says, or else the marker. None if neither says on or off."""
-    return from_variable() or from_marker(marker_path)
+    return from_variable(variable) or from_marker(marker_path)
 
 
-def from_variable() -> "Words | None":
-    return _understood(os.environ.get(VARIABLE, ""), VARIABLE)
+def from_variable(text: "str | None" = None) -> "Words | None":
+    return _understood(os.environ.get(VARIABLE, "") if text is None else text, VARIABLE)
 
 
 def from_marker(path: "str | None") -> "Words | None":

@@ -1,10 +1,8 @@
 """Settings as text, such as ``fast,verify``: in the variable, the marker and the commands."""
 
 from deform_compat.core.settings import Settings
-
-_ON = ("1", "true", "yes", "on")
-_OFF = ("0", "false", "no", "off")
-_FLAGS = ("fast", "verify", "extensions")
+from deform_compat.dispatch.table import BACKEND_NAMES
+from deform_compat.dormant import FLAGS, OFF, ON
 
 
 class Words:
@@ -13,7 +11,7 @@ class Words:
     def __init__(self, text: str) -> None:
         words = _split(text)
         backends = [word for word in words if "=" in word and word in _backend_words()]
-        unknown = [word for word in words if word not in (*_ON, *_OFF, *_FLAGS, *backends)]
+        unknown = [word for word in words if word not in (*ON, *OFF, *FLAGS, *backends)]
         faults = [f"unknown word {word!r}" for word in unknown]
         if len(backends) > 1:
             faults.append(f"more than one back end ({', '.join(backends)})")
@@ -22,28 +20,26 @@ class Words:
         self.complaint = f"{', '.join(faults)}. {valid_words()}" if faults else None
         self.is_silent = len(words) == len(unknown)  # it says neither on nor off
         self.settings: Settings | None = None
-        if not self.is_silent and not any(word in _OFF for word in words):
+        if not self.is_silent and not any(word in OFF for word in words):
             backend = backends[0].partition("=")[2] if backends else None
-            self.settings = Settings(backend=backend, **{flag: flag in words for flag in _FLAGS})
+            self.settings = Settings(backend=backend, **{flag: flag in words for flag in FLAGS})
 
 
 def spelled(settings: "Settings | None") -> str:
     """The shortest text that gives these settings."""
     if settings is None:
         return "0"
-    words = [flag for flag in _FLAGS if getattr(settings, flag)]
+    words = [flag for flag in FLAGS if getattr(settings, flag)]
     if settings.backend:
         words.append(f"backend={settings.backend}")
     return ",".join(words) or "1"
 
 
 def valid_words() -> str:
-    return f"Valid words: {', '.join((*_ON, *_OFF, *_FLAGS, *_backend_words()))}"
+    return f"Valid words: {', '.join((*ON, *OFF, *FLAGS, *_backend_words()))}"
 
 
 def _backend_words() -> "list[str]":
-    from deform_compat.dispatch.table import BACKEND_NAMES  # each module slows the start-up
-
     return [f"backend={name}" for name in BACKEND_NAMES]
 
 

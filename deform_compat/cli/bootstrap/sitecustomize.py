@@ -10,10 +10,10 @@ def _start() -> None:
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
     sys.path.insert(0, package_parent)
     try:
-        from deform_compat.patching import startup
+        from deform_compat import dormant
     finally:
         sys.path.remove(package_parent)
-    startup.start()
+    dormant.start()
 
 
 def _hand_over() -> None:

@@ -1,0 +1,67 @@
+"""Puts off the auto-patch until a program imports something that it concerns.
+
+Every Python process in the environment pays for what runs at start-up, and each module costs a
+third of a millisecond. So this one stands alone, and ``patching/startup.py`` does the real work.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+VARIABLE = "DEFORM_COMPAT"
+ON = ("1", "true", "yes", "on")
+OFF = ("0", "false", "no", "off")
+FLAGS = ("fast", "verify", "extensions")
+WAKERS = frozenset(
+    (
+        *("torch", "torchvision"),
+        *("mmcv", "dcn_v2", "_ext", "DCNv3", "DCNv4"),
+        *("pkg_resources", "importlib.metadata", "importlib_metadata"),  # for DCNv3's version
+    )
+)
+# A back end that is missing here works all the same, with a slower start.
+_USUAL_BACKENDS = ("native", "cpu", "triton", "mx_driving", "npu", "portable")
+_USUAL_WORDS = {*ON, *OFF, *FLAGS, *[f"backend={name}" for name in _USUAL_BACKENDS]}
+_waiting: "list[tuple[str | None, bool, str]]" = []
+
+
+def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
+    """Called by ``deform_compat.pth``, ``deform_compat.auto`` and ``deform-compat run``."""
+    variable = os.environ.get(VARIABLE, "")
+    _waiting.append((marker_path, on_by_default, variable))
+    # Anything but the usual spelling is read at once, so that a mistake gets its warning.
+    words = variable.lower().replace(",", " ").split()
+    in_use = "deform_compat.core.settings" in sys.modules or not WAKERS.isdisjoint(sys.modules)
+    if in_use or variable.count("=") > 1 or not _USUAL_WORDS.issuperset(words):
+        wake()
+    elif _Alarm not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.insert(0, _Alarm)
+
+
+def wake() -> None:
+    requests = _waiting.copy()
+    _waiting.clear()
+    for request in requests:
+        from deform_compat.patching import startup
+
+        startup.start(*request)
+
+
+class _Alarm:
+    """An import finder that finds nothing itself."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if not _waiting or name not in WAKERS:
+            return None
+        earlier = list(sys.meta_path)
+        wake()
+        # This import has already passed the places that the new finders took.
+        for finder in [finder for finder in sys.meta_path if finder not in earlier]:
+            if spec := finder.find_spec(name, path, target):
+                return spec
+        return None
