@@ -11,8 +11,9 @@ import torch
 
 Task = Callable[[], object]
 
-_ROUNDS = 3
-_SECONDS_PER_TURN = 0.15
+_ROUNDS = 5
+_SECONDS_PER_TURN = 0.1
+_SECONDS_IN_ALL = 1.5  # a slow contender sits out the later rounds
 _PAUSE = 0.03  # lets the last contender's threads stop spinning
 
 
@@ -26,9 +27,15 @@ def time_tasks(tasks: Mapping[str, Task], device: torch.device) -> dict[str, Tim
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
     for round in range(_ROUNDS):
         for name, task in tasks.items():
+            if len(seconds[name]) >= 2 and sum(seconds[name]) > _SECONDS_IN_ALL:
+                continue
             time.sleep(_PAUSE)
-            if round == 0 or seconds[name][-1] < _SECONDS_PER_TURN:
-                _time_once(task, device)  # warms up
+            first = _time_once(task, device)
+            # A first call only warms up, unless it is long and has nothing to compile.
+            is_slow_on_cpu = device.type == "cpu" and first > _SECONDS_IN_ALL
+            if first > _SECONDS_PER_TURN and (round > 0 or is_slow_on_cpu):
+                seconds[name].append(first)
+                continue
             end = time.perf_counter() + _SECONDS_PER_TURN
             while True:
                 seconds[name].append(_time_once(task, device))

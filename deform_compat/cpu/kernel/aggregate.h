@@ -77,6 +77,10 @@ class Aggregate {
   i64 center_y() const { return job_.dilation_y * (job_.kernel_height - 1) / 2; }
   i64 center_x() const { return job_.dilation_x * (job_.kernel_width - 1) / 2; }
 
+  static Block<T> pairs(i64 x, i64 y) {
+    return shuffle<Zip<2, 0>>(Block<T>{} + T(x), Block<T>{} + T(y));
+  }
+
   // Each tap's (x, y) from the window's centre.
   void list_taps() {
     T* tap = taps_;
@@ -107,26 +111,31 @@ class Aggregate {
 
   void locate(Range pixels) {
     constexpr int n = kBlock<T>;
-    const i64 taps = job_.taps;
-    const T scale = job_.offset_scale;
-    i64 y = pixels.begin / job_.out_width, x = pixels.begin % job_.out_width;
-    for (i64 p = 0; p < pixels.size(); ++p) {
-      const T center[2] = {T(x * job_.stride_x - job_.pad_x + center_x()),
-                           T(y * job_.stride_y - job_.pad_y + center_y())};
-      const Block<T> centers = shuffle<Zip<2, 0>>(Block<T>{} + center[0], Block<T>{} + center[1]);
-      const T* offset = static_cast<const T*>(job_.offset) + slot(pixels.begin + p) * 2 * taps;
-      T* to = positions_ + p * 2 * taps;
-      if (2 * taps >= n) {
-        for (i64 next = 0; next < 2 * taps; next += n) {
-          const i64 i = smaller(next, 2 * taps - n);
-          store(to + i, centers + scale * (load_block(taps_ + i) + load_block(offset + i)));
+    const i64 taps = job_.taps, pitch = job_.offset_groups * taps;
+    const T scale = job_.offset_scale, *tap = taps_;
+    const T* offset = static_cast<const T*>(job_.offset) + slot(pixels.begin) * 2 * taps;
+    const T* mask = static_cast<const T*>(job_.mask) + slot(pixels.begin) * taps;
+    T *positions = positions_, *masks = masks_;
+    const Block<T> stride = pairs(job_.stride_x, 0);
+    for (i64 pixel = pixels.begin; pixel < pixels.end;) {
+      const i64 y = pixel / job_.out_width, x = pixel % job_.out_width;
+      Block<T> center = pairs(x * job_.stride_x - job_.pad_x + center_x(),
+                              y * job_.stride_y - job_.pad_y + center_y());
+      for (const i64 end = smaller(pixel - x + job_.out_width, pixels.end); pixel < end; ++pixel) {
+        const auto place = [&](i64 i) {
+          store(positions + i, center + scale * (load_block(tap + i) + load_block(offset + i)));
+        };
+        if (2 * taps >= n) {
+          for (i64 i = 0; i < 2 * taps - n; i += n) place(i);
+          place(2 * taps - n);
+        } else {
+          const T first[2] = {center[0], center[1]};
+          for (i64 i = 0; i < 2 * taps; ++i)
+            positions[i] = first[i % 2] + scale * (tap[i] + offset[i]);
         }
-      } else {
-        for (i64 i = 0; i < 2 * taps; ++i) to[i] = center[i % 2] + scale * (taps_[i] + offset[i]);
+        copy(masks, mask, taps);
+        center += stride, offset += 2 * pitch, mask += pitch, positions += 2 * taps, masks += taps;
       }
-      copy(masks_ + p * taps, static_cast<const T*>(job_.mask) + slot(pixels.begin + p) * taps,
-           taps);
-      if (++x == job_.out_width) x = 0, ++y;
     }
     const Locator<T, Backward> locator(job_, samples_);
     for (i64 at = 0; at < pixels.size() * taps; at += n) {
@@ -160,7 +169,7 @@ class Aggregate {
       for (const i64 end = at + taps; at < end; ++at) {
         const Blend<T> blend(samples, at);
         const T* cell = table + samples.cell[at] * steps.right;
-        UNROLL for (int b = 0; b < Blocks; ++b) blend.add(cell + b * n, steps, upper[b], lower[b]);
+        blend.template add<Blocks>(cell, steps, upper, lower);
       }
       T* to = count == Blocks * n ? output : pixel_;
       UNROLL for (int b = 0; b < Blocks; ++b) store(to + b * n, upper[b] + lower[b]);

@@ -94,16 +94,21 @@ struct Blend {
   }
 
   // Two short chains of sums, since a long one would leave the processor waiting.
-  INLINE void add(const T* cell, const Steps& steps, Block<T>& upper, Block<T>& lower) const {
-    upper += weight[0] * load_block(cell);
-    lower += weight[2] * load_block(cell + steps.down);
-    upper += weight[1] * load_block(cell + steps.right);
-    lower += weight[3] * load_block(cell + steps.down + steps.right);
+  template <int Blocks>
+  INLINE void add(const T* cell, const Steps& steps, Block<T>* upper, Block<T>* lower) const {
+    UNROLL for (int corner = 0; corner < 4; ++corner) {
+      const T* from = cell + corner / 2 * steps.down + corner % 2 * steps.right;
+      if (Blocks > 1) asm("" : "+r"(from));  // one register a corner, in place of one a load
+      Block<T>* sums = corner < 2 ? upper : lower;
+      UNROLL for (int b = 0; b < Blocks; ++b) {
+        sums[b] += weight[corner] * load_block(from + b * kBlock<T>);
+      }
+    }
   }
 
   INLINE Block<T> of(const T* cell, const Steps& steps) const {
     Block<T> upper{}, lower{};
-    add(cell, steps, upper, lower);
+    add<1>(cell, steps, &upper, &lower);
     return upper + lower;
   }
 
