@@ -52,6 +52,8 @@ class Environment:
         stamp.write_text(digest)
 
     def pytest(self, arguments: list[str]) -> None:
+        # Two workers share the cores, so neither's idle threads should spin.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         self.python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments)
 
 

@@ -1,4 +1,4 @@
-"""Runs a function once a module has loaded. Used at start-up, so it imports only sys."""
+"""Runs a function once a module has loaded. The auto-patch uses it, so it imports only sys."""
 
 import sys
 

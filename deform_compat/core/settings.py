@@ -1,4 +1,4 @@
-"""The settings in force. Loaded at interpreter start-up, so it imports nothing."""
+"""The settings in force. The auto-patch loads this before torch, so it imports nothing."""
 
 
 class Settings:

@@ -1,4 +1,4 @@
-"""The routing table. Read at interpreter start-up too, so it imports nothing."""
+"""The routing table. The auto-patch reads it before torch is loaded, so it imports nothing."""
 
 # For each operator, where its back ends live. They load on first use.
 BACKENDS = {

@@ -1,6 +1,6 @@
 """Supplies a compiled extension's module when the real one is absent or fails to load.
 
-It is armed at interpreter start-up, so it imports next to nothing until a name matches.
+The auto-patch arms it before torch is imported, so it imports next to nothing until a name matches.
 """
 
 import os

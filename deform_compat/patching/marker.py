@@ -1,6 +1,6 @@
 """The file that ``deform-compat enable`` leaves beside ``deform_compat.pth``.
 
-Its format is in docs/switching-on.md. It is read at interpreter start-up, and people edit it.
+Its format is in docs/switching-on.md. People may edit it.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""An auto-patch that waits for ``import torchvision``. Loaded at interpreter start-up."""
+"""An auto-patch that waits for ``import torchvision``. It imports no torch."""
 
 from deform_compat.core import settings
 from deform_compat.core.import_hook import when_imported
@@ -43,7 +43,7 @@ def put_in_force(wanted: Settings) -> None:
 
 
 def _prepare_rescue() -> None:
-    """torchvision imports torch first, so this is early enough, and spares the start-up."""
+    """torchvision imports torch first, so this is early enough."""
     from deform_compat.patching import rescue
 
     _cancels.append(rescue.watch())

@@ -27,8 +27,8 @@ pytestmark = [
 
 STATE = """
 import sys
+armed = "deform_compat" in sys.modules and sys.modules["deform_compat"].is_patched()
 settings = sys.modules.get("deform_compat.core.settings")
-armed = settings and settings.current is not settings.DEFAULTS
 print(("fast" if settings.current.fast else "on") if armed else "off", "torch" in sys.modules)
 """
 REPORT_ROUTES = """
