@@ -119,7 +119,7 @@ def _job(call: ConvCall, layer: Layer, plan: Plan) -> ConvJob:
     job.threads, job.outputs, job.groups = layer.threads, layer.outputs, layer.groups
     job.chunk, job.tile, job.cuts = plan.chunk, plan.tile, plan.cuts
     job.pixel_parts, job.output_parts = plan.pixel_parts, plan.output_parts
-    job.group_parts = plan.group_parts
+    job.group_parts, job.tail = plan.group_parts, plan.tail
     table = _buffer(plan.images * plan.table_size, working_dtype(call.input.dtype))
     job.point_at(weight=readable(call.weight), bias=readable(call.bias), table=table)
     return job

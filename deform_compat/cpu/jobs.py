@@ -50,7 +50,7 @@ class ConvJob(Job):
         *_fields(
             ctypes.c_int64,
             "outputs groups image_step channel_step row_step column_step "
-            "chunk tile output_parts group_parts cuts",
+            "chunk tile output_parts tail group_parts cuts",
         ),
         *_fields(
             ctypes.c_void_p,

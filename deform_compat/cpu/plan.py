@@ -11,6 +11,7 @@ _CHUNK_VALUES = 288  # channels times taps
 _TILE_BYTES = 384  # one row of a tile's columns
 _RUN_BYTES = 4 << 20  # the tables of the images that are taken together
 _SMALL_MAPS_TOGETHER = 32
+_TINY_CALL = 128  # output pixels
 _PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
 
 
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     packed_size: int
     pixel_parts: int
     output_parts: int = 1
+    tail: int = 0
     group_parts: int = 1
     cuts: int = 1
 
@@ -98,6 +100,10 @@ def _sized(layer: Layer, chunk: int) -> Plan:
 def forward_plan(layer: Layer) -> Plan:
     plan = _sized(layer, _best_chunk(layer, backward=False, mix_groups=True))
     tiles, threads = _divide_up(plan.images * layer.pixels, plan.tile), layer.threads
+    # In a tiny call, such as on a 7x7 map, a nearly empty last vector is much of the work.
+    pixels, wide = layer.batch * layer.pixels, layer.vector_bytes // layer.item_bytes
+    if pixels <= _TINY_CALL and plan.images == layer.batch and pixels % wide <= wide // 4:
+        plan = plan._replace(tail=pixels % wide)
     if tiles >= threads:
         rounds = max(min(tiles // (4 * threads), _PARTS_PER_THREAD), 1)
         return plan._replace(pixel_parts=threads * rounds)

@@ -25,6 +25,8 @@ LAYERS = {
     "two-offset-groups": {"in_channels": 192, "offset_groups": 2, "size": 9},
     "thin-offset-groups": {"in_channels": 40, "offset_groups": 5, "size": (12, 13)},
     "one-tile": {"batch": 1, "in_channels": 48, "out_channels": 72, "groups": 3, "size": 5},
+    "one-pixel-over": {"batch": 1, "in_channels": 70, "out_channels": 23, "size": 7},
+    "two-pixels-over": {"in_channels": 64, "out_channels": 18, "groups": 2, "size": 7},
     "one-pixel-images": {"batch": 37, "size": 1},
     "deep": {"batch": 1, "in_channels": 67, "out_channels": 330, "size": 4},
     "tall-1x1": {"batch": 1, "size": (130, 70), "kernel": 1, "padding": 0},
@@ -81,7 +83,7 @@ def test_results_repeat_bit_for_bit(use_threads, monkeypatch, pool):
 
 
 def test_the_output_does_not_depend_on_threads_or_batch(use_threads):
-    call = random_conv(batch=5, in_channels=64, out_channels=20)
+    call = random_conv(batch=5, in_channels=64, out_channels=20, size=(11, 13))
     alone = call._replace(input=call.input[3:4], offset=call.offset[3:4], mask=call.mask[3:4])
     with ran_on("cpu", 2):
         use_threads(1)

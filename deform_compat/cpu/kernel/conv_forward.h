@@ -14,7 +14,8 @@ class ConvForward {
         tile_(job, scratch),
         step_(job.tile),
         columns_(scratch.take<T>(job.chunk * job.taps * step_)),
-        sums_(scratch.take<T>(layout_.group_outputs * step_)) {}
+        sums_(scratch.take<T>(layout_.group_outputs * step_)),
+        spare_(scratch.take<T>(job.chunk * job.taps)) {}
   static i64 items(const ConvJob& job) { return job.pixel_parts * job.output_parts; }
 
   void run(i64 item) {
@@ -77,9 +78,13 @@ class ConvForward {
                        smaller(start + layout_.group_outputs, outputs.end)};
       if (rows.size() <= 0) continue;
       const T* weight = static_cast<const T*>(job_.weight) + rows.begin * row_length + done;
-      multiply<T>({weight, row_length, 1, columns_ + g * depth * step_, step_, sums_, step_, depth,
-                   done > 0},
-                  rows.size(), tile_.padded);
+      const T* columns = columns_ + g * depth * step_;
+      const Product<T> product{weight, row_length, 1,     columns, step_,
+                               sums_,  step_,      depth, done > 0};
+      const i64 whole =
+          job_.tail && tile_.pixels < tile_.padded ? tile_.pixels - job_.tail : tile_.padded;
+      multiply(product, rows.size(), whole);
+      for (i64 p = whole; p < tile_.pixels; ++p) multiply_column(product, rows.size(), p, spare_);
       if (done + depth == row_length) write_output(rows);
     }
   }
@@ -101,5 +106,5 @@ class ConvForward {
   const ConvLayout<T> layout_;
   ConvTile<T, false> tile_;
   const i64 step_;  // between rows of columns_ and of sums_
-  T *const columns_, *const sums_;
+  T *const columns_, *const sums_, *const spare_;
 };

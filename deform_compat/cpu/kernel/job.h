@@ -22,6 +22,7 @@ struct ConvJob : Job {
   i64 chunk;
   i64 tile;          // the most pixels sampled at a time; a multiple of the widest vector
   i64 output_parts;  // forward: work items along the output channels
+  i64 tail;          // forward: so many pixels past the last whole vector get dot products
   // Backward: work items along the channels are `group_parts` runs of whole offset groups, each
   // cut into `cuts`. Each cut has its own copy of grad_offset and grad_mask, and each pixel part
   // its own grad_table and packed_grad_weight.

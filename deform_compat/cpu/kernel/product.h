@@ -95,3 +95,31 @@ void multiply(Product<T> p, i64 rows, i64 columns) {
     p.add = true;
   }
 }
+
+// One column, by dot products along rows of left. `spare` has room for the column.
+template <class T>
+void multiply_column(const Product<T>& p, i64 rows, i64 column, T* spare) {
+  constexpr int n = kBlock<T>;
+  const i64 depth = p.depth;
+  for (i64 d = 0; d < depth; ++d) spare[d] = p.right[d * p.right_step + column];
+  for (i64 first = 0; first < rows; first += 4) {
+    const T* left[4];
+    UNROLL for (int r = 0; r < 4; ++r) left[r] =
+        p.left + smaller(first + r, rows - 1) * p.left_row_step;
+    Block<T> partial[4] = {};
+    T sums[4] = {};
+    i64 d = 0;
+    for (; d + n <= depth; d += n) {
+      UNROLL for (int r = 0; r < 4; ++r) partial[r] +=
+          load_block(left[r] + d) * load_block(spare + d);
+    }
+    for (; d < depth; ++d) {
+      UNROLL for (int r = 0; r < 4; ++r) sums[r] += left[r][d] * spare[d];
+    }
+    add_lane_sums<T>(partial, sums);
+    for (i64 r = 0; r < smaller(4, rows - first); ++r) {
+      T& result = p.result[(first + r) * p.result_step + column];
+      result = p.add ? result + sums[r] : sums[r];
+    }
+  }
+}
