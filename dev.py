@@ -131,8 +131,8 @@ def pins_of(pair: str) -> list[str]:
         return []
     torch, torchvision = pair.split("/")
     pins = [f"torch=={torch}", f"torchvision=={torchvision}"]
-    if torch.startswith(("2.1.", "2.2.")):  # built against NumPy 1, but they do not say so
-        pins.append("numpy<2")
+    if torch.startswith(("2.1.", "2.2.")):  # they need NumPy 1 and pkg_resources, but do not say so
+        pins += ["numpy<2", "setuptools<81"]
     return pins
 
 

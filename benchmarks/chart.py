@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 from matplotlib.figure import Figure
 
 SERIES = {
@@ -28,7 +27,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.axhline(len(layers) - 0.5, color="black", linewidth=0.4)
     axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20, 40], ["1", "2", "5", "10", "20", "40"])
+    ticks = [1, 2, 5, 10, 20, 50, 100, 200]
+    axes.set_xticks(ticks, [str(tick) for tick in ticks])
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
     setting = report["environment"]
@@ -37,5 +37,4 @@ def draw(report: dict[str, Any], path: Path) -> None:
         f"{setting['hardware']}, {setting['threads']} threads, {setting['dtype']}"
     )
     figure.legend(loc="outside upper center", ncols=len(SERIES), frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    figure.savefig(path, dpi=110)

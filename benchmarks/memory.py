@@ -1,9 +1,10 @@
-"""Peak memory of one forward on a large layer, each in a fresh process. Linux only."""
+"""Peak memory of one forward on a large layer, and how its time grows with the batch. Linux."""
 
 import multiprocessing
 import re
-import time
+from collections.abc import Callable
 from pathlib import Path
+from timeit import timeit
 
 import torch
 import torchvision
@@ -19,38 +20,43 @@ def resident(field: str) -> float:
     return int(found[1]) / 1024
 
 
-def measure(backend: str, batch: int) -> tuple[float, float, float]:
-    """The rise in peak memory and the output's size, in MiB, and the best time in seconds."""
+def forward_of(batch: int, size: int = 256) -> Callable[[], torch.Tensor]:
+    input, offset, mask = (torch.randn(batch, channels, size, size) for channels in (64, 98, 49))
+    weight = torch.randn(256, 64, 7, 7)
+    return lambda: torchvision.ops.deform_conv2d(input, offset, weight, padding=3, mask=mask)
+
+
+def measure_memory(backend: str, batch: int) -> tuple[float, float]:
+    """The rise in peak memory and the output's size, in MiB. For a fresh process."""
     if backend != "stock":
         deform_compat.patch(backend=backend)
-    weight = torch.randn(256, 64, 7, 7)
-
-    def prepare(images: int, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        return tuple(torch.randn(images, channels, size, size) for channels in (64, 98, 49))
-
-    def forward(input: torch.Tensor, offset: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return torchvision.ops.deform_conv2d(input, offset, weight, padding=3, mask=mask)
-
-    forward(*prepare(1, 8))  # loads the code
-    tensors = prepare(batch, 256)
+    forward_of(1, size=8)()  # loads the code
+    forward = forward_of(batch)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
-    output_size = forward(*tensors).nbytes / MIB
-    rise = resident("VmHWM") - before
-    seconds = []
+    output_size = forward().nbytes / MIB
+    return resident("VmHWM") - before, output_size
+
+
+def measure_growth() -> list[float]:
+    """Ten single images are timed around each batch of ten, as the machine's speed may drift."""
+    deform_compat.patch(backend="cpu")
+    one, ten = forward_of(1), forward_of(10)
+    one()
+    ratios = []
     for _ in range(3):
-        start = time.perf_counter()
-        forward(*tensors)
-        seconds.append(time.perf_counter() - start)
-    return rise, output_size, min(seconds)
+        before, batch, after = timeit(one, number=5), timeit(ten, number=1), timeit(one, number=5)
+        ratios.append(batch / (before + after) * 10)
+    return sorted(ratios)
 
 
 if __name__ == "__main__":
     print("Nx64x256x256 to 256 channels, 7x7, float32")
     for backend, batch in [("stock", 1), ("portable", 1), ("cpu", 1), ("cpu", 10)]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            rise, output, seconds = pool.apply(measure, (backend, batch))
+            rise, output = pool.apply(measure_memory, (backend, batch))
         print(
-            f"{backend:9} batch {batch:2}: peak rises {rise:5.0f} MiB, of which scratch "
-            f"{rise - output:4.0f} MiB; {seconds:.2f} s"
+            f"{backend:9} batch {batch:2}: peak rises {rise:.0f} MiB, scratch {rise - output:.0f}"
         )
+    low, median, high = measure_growth()
+    print(f"cpu at ten times the batch: {median:.1f} times the time ({low:.1f} to {high:.1f})")

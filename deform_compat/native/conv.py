@@ -72,9 +72,10 @@ def _dtype_reasons(call: ConvCall) -> list[str]:
         return ["torchvision has no bfloat16 kernel"]
     if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
         return ["torchvision needs offset and mask in the input's dtype"]
+    reasons = ["torchvision's float16 coordinates are inaccurate"] if call.fast else []
     if call.input.is_cpu and not cpu_multiplies_float16():
-        return ["this torch has no float16 matrix product on a CPU"]
-    return ["torchvision's float16 coordinates are inaccurate"] if call.fast else []
+        reasons.append("this torch has no float16 matrix product on a CPU")
+    return reasons
 
 
 @functools.cache

@@ -10,6 +10,9 @@ from deform_compat.export import decomposition, force_decomposition, hooks
 from tests.support.processes import run_code
 
 LOWERING = "torch_tensorrt.dynamo.lowering"
+needs_todays_exporter = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="this torch has an earlier dynamo exporter for ONNX"
+)
 
 
 @pytest.fixture
@@ -46,6 +49,7 @@ def test_neither_patch_nor_info_imports_an_exporter():
     assert run_code(code).stdout.strip() == "set()"
 
 
+@needs_todays_exporter
 def test_nothing_is_lost_on_this_torch():
     assert hooks.lost_features() == []
 
@@ -101,6 +105,7 @@ def test_patch_survives_a_moved_onnx_seam(monkeypatch):
     assert [line for line in hooks.lost_features() if "dynamo=True" in line]
 
 
+@needs_todays_exporter
 def test_unpatch_unwraps_the_default_exporter():
     pytest.importorskip("onnxscript", reason="onnxscript is not installed")
     passes = importlib.import_module("torch.onnx._internal.exporter._fx_passes")
