@@ -12,6 +12,11 @@ from deform_compat.core.calls import CallT, Tensors
 from deform_compat.core.torch_state import allows_reduced_matmul
 
 
+def new_like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
+    """A contiguous buffer for a tensor's gradient, if that is wanted."""
+    return tensor.new_empty(tensor.shape) if wanted and tensor is not None else None
+
+
 class Backend(ABC, Generic[CallT]):
     """One implementation of one operator.
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
+from deform_compat.core.backend import Backend, new_like
 from deform_compat.core.calls import HALF_DTYPES, AggregateCall, Tensors, working_dtype
-from deform_compat.cpu.buffers import Results, image_runs, new_like, readable
+from deform_compat.cpu.buffers import Results, image_runs, readable
 from deform_compat.cpu.jobs import AggregateJob
 from deform_compat.cpu.library import library, reasons
 from deform_compat.cpu.threads import thread_count

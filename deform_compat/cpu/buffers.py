@@ -21,10 +21,6 @@ def readable(tensor: Tensor | None, images: slice | None = None) -> Tensor | Non
     return part.to(working_dtype(tensor.dtype)).contiguous()
 
 
-def new_like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
-    return tensor.new_empty(tensor.shape) if wanted and tensor is not None else None
-
-
 class Results:
     """Where the kernel writes one run of images. Threads that share values get a copy each."""
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
+from deform_compat.core.backend import Backend, new_like
 from deform_compat.core.calls import ConvCall, Tensors, working_dtype
-from deform_compat.cpu.buffers import Results, image_runs, new_like, readable
+from deform_compat.cpu.buffers import Results, image_runs, readable
 from deform_compat.cpu.jobs import ConvJob
 from deform_compat.cpu.library import cells_per_image, library, reasons
 from deform_compat.cpu.plan import Layer, Plan, backward_plan, forward_plan

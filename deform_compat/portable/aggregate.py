@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
+from deform_compat.core.backend import Backend, new_like
 from deform_compat.core.calls import AggregateCall, Tensors
 from deform_compat.portable import layout
 from deform_compat.portable.sampler import Sampler
@@ -38,10 +38,7 @@ class PortableAggregate(Backend[AggregateCall]):
         self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
     ) -> Tensors:
         tiling = _tiling(call)
-        grad_input, grad_offset, grad_mask = (
-            tensor.new_empty(tensor.shape) if want else None
-            for tensor, want in zip((call.input, call.offset, call.mask), wanted)
-        )
+        grad_input, grad_offset, grad_mask = map(new_like, call.tensors, wanted)
         for images in tiling.image_runs():
             image = layout.aggregate_image(call.input[images], call.groups)
             table = make_table(image)

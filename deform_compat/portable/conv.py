@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
+from deform_compat.core.backend import Backend, new_like
 from deform_compat.core.calls import ConvCall, Tensors, working_dtype
 from deform_compat.portable import layout
 from deform_compat.portable.sampler import Sampler
@@ -50,9 +50,8 @@ class _Backward:
         self.call, self.grad, self.wanted = call, grad, wanted
         self.dtype = working_dtype(call.input.dtype)
         self.weight = layout.weight_matrices(call, self.dtype)
-        self.grad_input, self.grad_offset, _, _, self.grad_mask = (
-            tensor.new_empty(tensor.shape) if want and tensor is not None else None
-            for tensor, want in zip(call.tensors, wanted)
+        self.grad_input, self.grad_offset, _, _, self.grad_mask = map(
+            new_like, call.tensors, wanted
         )
         self.grad_weight = self.weight.new_zeros(self.weight.shape) if wanted[2] else None
 
