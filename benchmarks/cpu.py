@@ -11,8 +11,9 @@ import chart
 import peers
 import torch
 
-from deform_compat.benchmarking.layers import MODEL_LAYERS, OTHER_LAYERS
-from deform_compat.benchmarking.report import FORWARD, TRAINING, run_benchmark
+from deform_compat.cli.benchmarking.report import FORWARD, TRAINING, run_benchmark
+from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.samples import MODEL_LAYERS, OTHER_LAYERS
 
 
 def summarise(report: dict[str, Any]) -> None:
@@ -44,7 +45,7 @@ def main() -> None:
     reports = {}
     for name, layers in (("models", MODEL_LAYERS), ("other", OTHER_LAYERS)):
         reports[name] = run_benchmark(
-            "conv", layers, torch.device("cpu"), torch.float32, passes, sys.stdout, peers.peer_tasks
+            CONV, layers, torch.device("cpu"), torch.float32, passes, sys.stdout, peers.peer_tasks
         )
         summarise(reports[name])
     if options.json:

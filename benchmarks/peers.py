@@ -6,9 +6,10 @@ import onnx
 import onnxruntime
 import torch
 
-from deform_compat.benchmarking.timing import Task
-from deform_compat.core.calls import Call, ConvCall
-from deform_compat.core.comparison import relative_error
+from deform_compat.checking.comparison import relative_error
+from deform_compat.cli.benchmarking.timing import Task
+from deform_compat.operators.base import Call
+from deform_compat.operators.conv.call import ConvCall
 from deform_compat.portable.conv import PortableConv
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report the import

@@ -5,8 +5,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from deform_compat import export as export
     from deform_compat import testing as testing
-    from deform_compat.dispatch.aggregate import deform_aggregate
-    from deform_compat.dispatch.conv import deform_conv2d, explain
+    from deform_compat.dispatch.functions import deform_aggregate, deform_conv2d, explain
     from deform_compat.dispatch.record import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
@@ -23,9 +22,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "deform_aggregate": "dispatch.aggregate",
-    "deform_conv2d": "dispatch.conv",
-    "explain": "dispatch.conv",
+    "deform_aggregate": "dispatch.functions",
+    "deform_conv2d": "dispatch.functions",
+    "explain": "dispatch.functions",
     "is_patched": "patching.switch",
     "patch": "patching.switch",
     "patched": "patching.switch",

@@ -1,7 +1,7 @@
 """Puts off the auto-patch until a program imports something that it concerns.
 
 Every Python process in the environment pays for what runs at start-up, and each module costs a
-third of a millisecond. So this one stands alone, and ``patching/startup.py`` does the real work.
+third of a millisecond. So this one stands alone, and installed ``.pth`` files import it by name.
 """
 
 import os
@@ -12,10 +12,6 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-VARIABLE = "DEFORM_COMPAT"
-ON = ("1", "true", "yes", "on")
-OFF = ("0", "false", "no", "off")
-FLAGS = ("fast", "verify", "extensions")
 WAKERS = frozenset(
     (
         *("torch", "torchvision"),
@@ -23,20 +19,22 @@ WAKERS = frozenset(
         *("pkg_resources", "importlib.metadata", "importlib_metadata"),  # for DCNv3's version
     )
 )
-# A back end that is missing here works all the same, with a slower start.
-_USUAL_BACKENDS = ("native", "cpu", "triton", "mx_driving", "npu", "portable")
-_USUAL_WORDS = {*ON, *OFF, *FLAGS, *[f"backend={name}" for name in _USUAL_BACKENDS]}
+# A word that is missing here works all the same, with a slower start.
+USUAL_WORDS = {
+    *("1", "true", "yes", "on", "0", "false", "no", "off", "fast", "verify", "extensions"),
+    *[f"backend={name}" for name in ("native", "cpu", "triton", "mx_driving", "npu", "portable")],
+}
 _waiting: "list[tuple[str | None, bool, str]]" = []
 
 
 def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
     """Called by ``deform_compat.pth``, ``deform_compat.auto`` and ``deform-compat run``."""
-    variable = os.environ.get(VARIABLE, "")
+    variable = os.environ.get("DEFORM_COMPAT", "")
     _waiting.append((marker_path, on_by_default, variable))
     # Anything but the usual spelling is read at once, so that a mistake gets its warning.
     words = variable.lower().replace(",", " ").split()
-    in_use = "deform_compat.core.settings" in sys.modules or not WAKERS.isdisjoint(sys.modules)
-    if in_use or variable.count("=") > 1 or not _USUAL_WORDS.issuperset(words):
+    in_use = "deform_compat.startup.state" in sys.modules or not WAKERS.isdisjoint(sys.modules)
+    if in_use or variable.count("=") > 1 or not USUAL_WORDS.issuperset(words):
         wake()
     elif _Alarm not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, _Alarm)
@@ -45,10 +43,15 @@ def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None
 def wake() -> None:
     requests = _waiting.copy()
     _waiting.clear()
-    for request in requests:
-        from deform_compat.patching import startup
+    for marker_path, on_by_default, variable in requests:
+        from deform_compat.startup import environment, state
 
-        startup.start(*request)
+        words = environment.asked_for(marker_path, variable)
+        settings = words.settings if words else state.Settings() if on_by_default else None
+        if settings is not None:
+            from deform_compat.patching import switch
+
+            switch.patch_on_import(settings)
 
 
 class _Alarm:

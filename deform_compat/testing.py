@@ -9,18 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core import reference, settings
-from deform_compat.core.arguments import as_pair, check_tensors
-from deform_compat.core.calls import AggregateCall, ConvCall, tensor_names
+from deform_compat.checking.comparison import compare, excerpt_grad, mismatch
 from deform_compat.core.torch_state import autocast_off
-from deform_compat.core.validation import aggregate_call, make_window
-from deform_compat.dispatch.aggregate import deform_aggregate
-from deform_compat.dispatch.conv import IntOrPair, deform_conv2d
-from deform_compat.dispatch.conv_request import conv_request
-from deform_compat.dispatch.excerpts import compare_excerpts, excerpt_grad, whole
+from deform_compat.dispatch.functions import FUNCTIONS, IntOrPair
+from deform_compat.dispatch.request import Request, new_request
 from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.dispatch.verify import mismatch
-from deform_compat.native.float16 import FLOAT16_ADVICE, is_stock_float16
+from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.base import Operator, Role, whole
+from deform_compat.operators.conv import CONV
+from deform_compat.startup import state
 
 __all__ = ["assert_matches_reference", "reference_aggregate", "reference_conv2d"]
 
@@ -36,10 +33,7 @@ def reference_conv2d(
     mask: Tensor | None = None,
 ) -> Tensor:
     """``deform_conv2d`` in float64 on the CPU, from tensors of any device. Differentiable."""
-    tensors = _in_float64(input, offset, weight, bias, mask)
-    with autocast_off():
-        request = conv_request(tensors, stride, padding, dilation, fast=False)
-        return request.finish(reference.output(request.call))
+    return _reference(CONV, locals())
 
 
 def reference_aggregate(
@@ -56,8 +50,18 @@ def reference_aggregate(
     remove_center: bool = False,
 ) -> Tensor:
     """``deform_aggregate`` in float64 on the CPU, from tensors of any device. Differentiable."""
-    options = (kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
-    return reference.output(_aggregate_call(*_in_float64(input, offset, mask), *options))
+    return _reference(AGGREGATE, locals())
+
+
+def _reference(operator: Operator[Any], named: dict[str, Any]) -> Tensor:
+    tensors, options = operator.read(named)
+    tensors = tuple(
+        (t.cpu() if role is Role.INDEX else t.cpu().double()) if isinstance(t, Tensor) else t
+        for t, role in zip(tensors, operator.roles.values())
+    )
+    with autocast_off():
+        request = new_request(operator, tensors, options)
+        return request.finish(operator.reference(request.call))
 
 
 def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> None:
@@ -66,70 +70,61 @@ def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **k
     The gradient of each argument that requires one is compared too; no ``.grad`` changes.
 
     Args:
-        function: takes the arguments of ``deform_conv2d``, or, if ``kernel_size`` is among the
-            keywords, those of ``deform_aggregate``.
+        function: takes the arguments of one of the operators' functions.
     """
     __tracebackhide__ = True  # for pytest
-    is_conv = "kernel_size" not in kwargs
     # Partial derivatives need their own graph nodes: the offset is often made from the input.
     args = tuple(_alias(value) for value in args)
     kwargs = {name: _alias(value) for name, value in kwargs.items()}
-    bound = inspect.signature(deform_conv2d if is_conv else deform_aggregate).bind(*args, **kwargs)
-    bound.apply_defaults()
-    call = _conv_call(**bound.arguments) if is_conv else _aggregate_call(*bound.arguments.values())
-    given = [bound.arguments[name] for name in tensor_names(call)]
+    request, given = _read(function, args, kwargs)
     if not all(t is None or t.detach().cpu().isfinite().all() for t in given):
         raise ValueError("assert_matches_reference needs finite tensors, but got NaN or infinity")
     output = function(*args, **kwargs)
-    shape = call.output_shape[-given[0].dim() :]
+    shape = tuple(request.finish(given[0].new_empty(request.call.output_shape)).shape)
     if output.shape != shape:
         raise AssertionError(f"the output has shape {tuple(output.shape)}, expected {shape}")
     name = getattr(function, "__name__", "the function")
-    if output.numel() and (problem := _compare(name, call, given, output)):
+    if output.numel() and (problem := _compare(name, request.call, given, output)):
         raise AssertionError(problem)
 
 
-def _compare(name: str, call: Any, given: list[Any], output: Tensor) -> str | None:
+def _read(function: Any, args: Any, kwargs: Any) -> tuple[Request, tuple[Any, ...]]:
+    """As a call of the first operator that takes these arguments, with the tensors as given."""
+    errors: list[Exception] = []
+    for public in [function] if function in list(FUNCTIONS) else FUNCTIONS:
+        try:
+            bound = inspect.signature(public).bind(*args, **kwargs)
+            bound.apply_defaults()
+            tensors, options = FUNCTIONS[public].read(bound.arguments)
+            return new_request(FUNCTIONS[public], tensors, options), tensors
+        except (TypeError, RuntimeError) as error:
+            errors.append(error)
+    raise max(errors, key=lambda error: isinstance(error, RuntimeError))
+
+
+def _compare(name: str, call: Any, given: tuple[Any, ...], output: Tensor) -> str | None:
+    operator = call.operator
     wanted = [t for t in given if t is not None and t.requires_grad and torch.is_grad_enabled()]
-    route = choose(call._replace(training=bool(wanted)), settings.current.backend)
-    backend = load_backend(call.operator, route.backend)
-    advice = f"\n{FLOAT16_ADVICE}" if is_stock_float16(backend, call) else ""
-    call = call.with_tensors(_batched(given))._replace(zero_edge=backend.zero_edge(call))
-    if output.dtype not in [t.dtype for t in (call.input, *call.tensors[3:4]) if t is not None]:
-        return f"the output is {output.dtype}, expected the input's {call.input.dtype}"
-    output, excerpts = output.reshape(call.output_shape), whole(call)
-    grad = excerpt_grad(call, excerpts).to(output.dtype) if wanted else None
+    route = choose(call._replace(training=bool(wanted)), state.settings.backend)
+    backend = load_backend(operator, route.backend)
+    advice = f"\n{caveat}" if (caveat := backend.caveat(call)) else ""
+    tensors = operator.in_call_ranks([None if t is None else t.detach() for t in given])
+    call = backend.declared(call).with_tensors(tensors)
+    data = [t for t, role in zip(given, operator.roles.values()) if role is Role.DATA]
+    if output.dtype not in [t.dtype for t in data if t is not None]:
+        return f"the output is {output.dtype}, expected the input's {given[0].dtype}"
+    output = output.reshape(call.output_shape)
+    grad = excerpt_grad(call, whole(call)).to(output.dtype) if wanted else None
     found = dict(zip(map(id, wanted), torch.autograd.grad(output, wanted, grad) if wanted else ()))
-    results = (output.detach(), *_batched([found.get(id(tensor)) for tensor in given]))
-    with autocast_off():
-        reduced = backend.reduced_precision(call)
-        problem = mismatch(name, call, compare_excerpts(call, excerpts, results, grad, reduced))
-    return problem and problem + advice
-
-
-def _batched(tensors: list[Any]) -> list[Any]:
-    """In the ranks of a validated call, whose fourth tensor, if any, is a flat bias."""
-    return [
-        None if t is None else t.detach().reshape(-1 if i == 3 else (1, *t.shape)[-4:])
-        for i, t in enumerate(tensors)
+    gradients = [
+        found[id(t)].reshape(like.shape) if id(t) in found else None
+        for t, like in zip(given, tensors)
     ]
+    with autocast_off():
+        differences = compare(call, (output, *gradients), grad, backend.reduced_precision(call))
+    problem = mismatch(name, call, differences)
+    return problem and problem + advice
 
 
 def _alias(value: Any) -> Any:
     return value.view_as(value) if isinstance(value, Tensor) else value
-
-
-def _in_float64(*values: Any) -> tuple[Any, ...]:
-    return tuple(v.cpu().double() if isinstance(v, Tensor) else v for v in values)
-
-
-def _conv_call(stride: Any, padding: Any, dilation: Any, **tensors: Any) -> ConvCall:
-    fast = settings.current.fast
-    return conv_request(tuple(tensors.values()), stride, padding, dilation, fast).call
-
-
-def _aggregate_call(*arguments: Any) -> AggregateCall:
-    input, offset, mask, kernel_size, stride, padding, dilation, groups, scale, center = arguments
-    check_tensors(("input", "offset", "mask"), (input, offset, mask))
-    window = make_window(as_pair("kernel_size", kernel_size, 1), stride, padding, dilation)
-    return aggregate_call(input, offset, mask, window, groups, scale, center)

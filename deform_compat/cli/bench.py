@@ -5,18 +5,17 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from typing import Any
 
-from deform_compat.benchmarking.layers import AGGREGATE_LAYERS, MODEL_LAYERS, OTHER_LAYERS, Layer
-
-_LAYER_SETS = {"models": MODEL_LAYERS, "other": OTHER_LAYERS, "all": MODEL_LAYERS + OTHER_LAYERS}
+from deform_compat.startup.names import OPERATORS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--operator", choices=("conv", "aggregate"), default="conv")
+    add("--operator", choices=OPERATORS, default="conv")
     add("--device", help="default: the accelerator if there is one, else cpu")
     add("--dtype", choices=("float32", "float64", "float16", "bfloat16"), default="float32")
-    add("--layers", choices=tuple(_LAYER_SETS), default="models", help="a set of convolutions")
+    add("--layers", choices=("models", "other", "all"), default="models", help="a set of layers")
     add("--batch", type=_positive, help="replaces each layer's batch size")
     add("--forward-only", action="store_true", help="skip forward plus backward")
     add("--json", action="store_true", help="one document on stdout; rows go to stderr")
@@ -42,10 +41,15 @@ def _shape(text: str) -> list[int]:
     return [_positive(size) for size in sizes]
 
 
-def _layers(arguments: argparse.Namespace) -> list[Layer]:
+def _layers(operator: Any, arguments: argparse.Namespace) -> list[Any]:
+    from deform_compat.operators.window import Layer
+
     names = ("out_channels", "kernel", "stride", "groups", "offset_groups")
     given = {name: value for name in names if (value := getattr(arguments, name))}
+    sets = operator.benchmarks
     if arguments.shape:
+        if not isinstance(sets["models"][0], Layer):
+            raise ValueError(f"--shape does not describe a layer of {operator.name}")
         batch, channels, height, width = arguments.shape
         name = "x".join(map(str, arguments.shape))
         layer = Layer(name, batch, channels, channels, height, width)._replace(**given)
@@ -58,20 +62,21 @@ def _layers(arguments: argparse.Namespace) -> list[Layer]:
     elif given:
         raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --shape")
     else:
-        is_conv = arguments.operator == "conv"
-        layers = list(_LAYER_SETS[arguments.layers] if is_conv else AGGREGATE_LAYERS)
+        layers = list(sets.get(arguments.layers) or [one for some in sets.values() for one in some])
     return [layer._replace(batch=arguments.batch or layer.batch) for layer in layers]
 
 
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from deform_compat.benchmarking.report import FORWARD, TRAINING, run_benchmark
+    from deform_compat.cli.benchmarking.report import FORWARD, TRAINING, run_benchmark
     from deform_compat.cli.devices import present_devices
+    from deform_compat.dispatch.functions import FUNCTIONS
 
+    operator = next(one for one in FUNCTIONS.values() if one.short_name == arguments.operator)
     dtype = getattr(torch, arguments.dtype)
     try:
-        layers = _layers(arguments)
+        layers = _layers(operator, arguments)
     except ValueError as error:
         print(f"deform-compat bench: {error}", file=sys.stderr)
         return 2
@@ -85,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     passes = [FORWARD] if arguments.forward_only else [FORWARD, TRAINING]
     progress = sys.stderr if arguments.json else sys.stdout
-    report = run_benchmark(arguments.operator, layers, device, dtype, passes, progress)
+    report = run_benchmark(operator, layers, device, dtype, passes, progress)
     if arguments.json:
         print(json.dumps(report, indent=1))
     return 0

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from deform_compat.cli.check_cases import HUGE_OFFSETS, NAN_OFFSETS, cases
+from deform_compat.checking.cases import HUGE_OFFSETS, NAN_OFFSETS, cases
+from deform_compat.checking.comparison import compare, measure
+from deform_compat.checking.probe import FailedProbe, one_line
 from deform_compat.cli.devices import load_torch_npu, present_devices
-from deform_compat.core.backend import Backend
-from deform_compat.core.calls import FLOAT_DTYPES, dtype_name
-from deform_compat.core.comparison import Difference, measure
-from deform_compat.core.samples import random_grad
-from deform_compat.dispatch import table
+from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
-from deform_compat.native.float16 import INACCURACY, compare_with_stock, is_stock_float16
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Operator
 
 
 @dataclass
@@ -77,7 +77,7 @@ def check_device(device: str) -> Iterator[Row]:
     kind = torch.device(device).type
     pairs = {
         (operator, name): None
-        for operator in table.BACKENDS
+        for operator in FUNCTIONS.values()
         for fast in (False, True)
         for name in candidates(operator, kind, fast)
     }
@@ -85,24 +85,24 @@ def check_device(device: str) -> Iterator[Row]:
     for operator, name in sorted(pairs, key=lambda pair: pair[1] == "mx_driving"):
         absent = _import_error(name) if name == "mx_driving" else None
         for dtype in FLOAT_DTYPES:
-            row = Row(device, operator, name, dtype_name(dtype))
+            row = Row(device, operator.name, name, dtype_name(dtype))
             if reason := absent or _cannot_hold(dtype, device):
                 row.declined["all"] = [reason]
             else:
-                _fill(row, dtype)
+                _fill(row, operator, dtype)
             yield row
 
 
-def _fill(row: Row, dtype: torch.dtype) -> None:
+def _fill(row: Row, operator: Operator[Any], dtype: torch.dtype) -> None:
     try:
-        backend = load_backend(row.operator, row.backend)
-        for case, call in cases(row.operator, dtype, row.device):
+        backend = load_backend(operator, row.backend)
+        for case, call in cases(operator, dtype, row.device):
             try:
                 _check_case(row, backend, case, call)
             except Exception as error:
-                row.failures.append(f"{case}: {_one_line(error)}")
+                row.failures.append(f"{case}: {one_line(error)}")
     except Exception as error:  # a crashed kernel can leave the device unable to make tensors
-        row.failures.append(_one_line(error))
+        row.failures.append(one_line(error))
 
 
 def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
@@ -110,7 +110,7 @@ def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
     for backward in (False,) if case == NAN_OFFSETS else (True, False):
         call = call._replace(training=backward)
         reasons = backend.reasons(call)
-        probes = [reason for reason in reasons if "failed its probe" in reason]
+        probes = [reason for reason in reasons if isinstance(reason, FailedProbe)]
         if reasons == probes:  # a failed probe is what this command is for, so it runs anyway
             break
         if backward and not backend.reasons(call._replace(training=False)):
@@ -119,25 +119,20 @@ def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
         row.declined[case] = reasons
         return
     row.failures += [f"{case}: {reason}" for reason in probes]
-    if not is_stock_float16(backend, call):
-        differences = measure(backend, call, backward)
-    elif case in (HUGE_OFFSETS, NAN_OFFSETS):
-        return  # stock has no answer to compare with
-    else:
-        differences = _against_stock(row, backend, case, call)
+    if caveat := backend.caveat(call):
+        if case in (HUGE_OFFSETS, NAN_OFFSETS):
+            return  # stock has no answer to compare with
+        _note(row, caveat)
+        if case == "wide image":
+            error, width = (
+                compare(call, (backend.forward(call),), None)[0].error,
+                call.image_size[1],
+            )
+            _note(row, f"At width {width} it is off from the reference by {error:.1%}.")
+    differences = measure(backend, call, backward)
     row.errors[case] = {difference.name: difference.error for difference in differences}
     if wrong := [str(difference) for difference in differences if not difference.ok]:
         row.failures.append(f"{case}: {', '.join(wrong)}")
-
-
-def _against_stock(row: Row, backend: Backend[Any], case: str, call: Any) -> list[Difference]:
-    _note(row, INACCURACY)
-    if case == "wide image":
-        error = measure(backend, call, backward=False)[0].error
-        _note(row, f"At width {call.image_size[1]} it is off from the reference by {error:.1%}.")
-    grad = random_grad(call) if call.training else None
-    gradients = () if grad is None else backend.backward(call, grad, [True] * len(call.tensors))
-    return compare_with_stock(call, backend.forward(call), grad, gradients)
 
 
 def _note(row: Row, note: str) -> None:
@@ -150,7 +145,7 @@ def _cannot_hold(dtype: torch.dtype, device: str) -> str | None:
         held = torch.zeros(1, dtype=dtype).to(device)
         held.cpu()
     except Exception as error:
-        return _one_line(error)
+        return one_line(error)
     return None if held.dtype == dtype else f"the device has no {dtype_name(dtype)}"
 
 
@@ -158,10 +153,5 @@ def _import_error(module: str) -> str | None:
     try:
         importlib.import_module(module)
     except Exception as error:
-        return _one_line(error)
+        return one_line(error)
     return None
-
-
-def _one_line(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from deform_compat.core.torch_dispatcher import private_device_type
+
 
 def load_torch_npu() -> str | None:
     """Before torch 2.5 the device exists only after this import. Says why if it fails."""
@@ -26,7 +28,7 @@ def present_devices() -> dict[str, str]:
     devices = {"cpu": ""}
     if torch.backends.mps.is_available():
         devices["mps"] = ""
-    for kind in dict.fromkeys(("cuda", "xpu", "npu", torch._C._get_privateuse1_backend_name())):
+    for kind in dict.fromkeys(("cuda", "xpu", "npu", private_device_type())):
         module: Any = getattr(torch, kind, None)
         if getattr(module, "is_available", bool)():
             name_of = getattr(module, "get_device_name", lambda _: "")

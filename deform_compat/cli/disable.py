@@ -6,8 +6,8 @@ import argparse
 import os
 import sys
 
-from deform_compat.patching import marker, startup
-from deform_compat.patching.words import spelled
+from deform_compat.startup import environment, marker
+from deform_compat.startup.words import spelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def mention_override(stored: str) -> None:
-    words = startup.from_variable()
+    words = environment.from_variable()
     if words is not None and spelled(words.settings) != stored:
         print(f"But DEFORM_COMPAT={spelled(words.settings)} is set here, and overrides that.")

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from deform_compat.cli import disable, settings_argument
-from deform_compat.patching import marker
+from deform_compat.startup import marker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

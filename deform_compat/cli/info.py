@@ -12,8 +12,9 @@ from importlib import metadata
 from pathlib import Path
 
 import deform_compat
-from deform_compat.patching import marker, rescue, startup
-from deform_compat.patching.words import spelled
+from deform_compat.patching import rescue
+from deform_compat.startup import environment, marker
+from deform_compat.startup.words import spelled
 
 # Only their versions are read, since importing them is slow or changes the routes.
 _COMPANIONS = (
@@ -85,15 +86,15 @@ def _installed_version(name: str) -> str | None:
 
 def _auto_patch() -> Iterator[str]:
     path = marker.find()
-    variable, stored = startup.from_variable(), startup.from_marker(path)
+    variable, stored = environment.from_variable(), environment.from_marker(path)
     words = variable or stored
     if path is None:
         yield "off: no deform_compat.pth is installed here, so only `run` and `auto` switch it on"
     else:
         yield "on" if words and words.settings else "off"
-    yield f"{startup.VARIABLE}: {spelled(variable.settings) if variable else 'not set'}"
+    yield f"{environment.VARIABLE}: {spelled(variable.settings) if variable else 'not set'}"
     yield f"enable: {spelled(stored.settings)}, in {path}" if stored else "enable: not set"
-    yield from startup.complaints
+    yield from environment.complaints
 
 
 def _extensions() -> Iterator[str]:
@@ -123,7 +124,7 @@ def _routes() -> Iterator[str]:
     from deform_compat.cli.devices import present_devices
     from deform_compat.cli.routes import describe_routes
 
-    words = startup.asked_for(marker.find())
+    words = environment.asked_for(marker.find())
     forced = words.settings.backend if words and words.settings else None
     first_of_kind: dict[tuple[str, str], str] = {}
     for device, hardware in present_devices().items():

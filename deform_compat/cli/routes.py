@@ -2,52 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from deform_compat.core.calls import FLOAT_DTYPES, Call, dtype_name
-from deform_compat.core.samples import random_aggregate, random_conv
-from deform_compat.dispatch.routing import choose
-
-_CHANNELS = 64  # Ascend's kernels decline some smaller layers
+from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.dispatch.routing import choose, serves
+from deform_compat.operators.base import Operator
 
 
 def describe_routes(device: str, forced: str | None) -> Iterator[str]:
-    def conv(dtype: torch.dtype) -> Call:
-        return random_conv(
-            in_channels=_CHANNELS, out_channels=_CHANNELS, dtype=dtype, device=device
-        )
-
-    def aggregate(dtype: torch.dtype) -> Call:
-        return random_aggregate(channels=_CHANNELS, dtype=dtype, device=device)
-
-    for title, make, fast, backend in (
-        ("deform_conv2d", conv, False, None),
-        ("deform_conv2d, fast", conv, True, None),
-        *([(f"deform_conv2d, backend={forced}", conv, False, forced)] if forced else []),
-        ("deform_aggregate", aggregate, True, None),
-    ):
-        yield f"{device}, {title}"
-        for dtype in FLOAT_DTYPES:
-            inference, training = (
-                _route(make, dtype, fast, training, backend) for training in (False, True)
-            )
-            if inference == training:
-                yield f"  {dtype_name(dtype)}: {inference}"
-            else:
-                yield f"  {dtype_name(dtype)}, inference: {inference}"
-                yield f"  {dtype_name(dtype)}, training: {training}"
+    for operator in FUNCTIONS.values():
+        modes: list[tuple[str, bool, str | None]] = [("", operator.sample().fast, None)]
+        if not modes[0][1]:
+            modes.append((", fast", True, None))
+        if forced and serves(operator, forced):
+            modes.append((f", backend={forced}", modes[0][1], forced))
+        for title, fast, backend in modes:
+            yield f"{device}, {operator.name}{title}"
+            for dtype in FLOAT_DTYPES:
+                inference, training = (
+                    _route(operator, device, dtype, backend, fast=fast, training=training)
+                    for training in (False, True)
+                )
+                if inference == training:
+                    yield f"  {dtype_name(dtype)}: {inference}"
+                else:
+                    yield f"  {dtype_name(dtype)}, inference: {inference}"
+                    yield f"  {dtype_name(dtype)}, training: {training}"
 
 
 def _route(
-    make: Callable[[torch.dtype], Call],
-    dtype: torch.dtype,
-    fast: bool,
-    training: bool,
-    forced: str | None,
+    operator: Operator[Any], device: str, dtype: torch.dtype, forced: str | None, **mode: bool
 ) -> str:
     try:
-        return str(choose(make(dtype)._replace(fast=fast, training=training), forced))
+        call = operator.sample(**operator.typical, dtype=dtype, device=device)
+        return str(choose(call._replace(**mode), forced))
     except Exception as error:  # the device may lack the dtype, or every back end decline
         return f"unavailable: {error}"

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from deform_compat.cli import settings_argument
-from deform_compat.patching import marker, startup
-from deform_compat.patching.words import spelled
+from deform_compat.startup import environment, marker
+from deform_compat.startup.words import spelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,19 +36,19 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.python:
         arguments.refuse("name a script, or a module after -m")
     marker_path = marker.find()
-    environment = {**os.environ, startup.VARIABLE: arguments.settings or _inherited(marker_path)}
+    variables = {**os.environ, environment.VARIABLE: arguments.settings or _inherited(marker_path)}
     if marker_path is None:
         folders = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     command = [sys.executable, *arguments.python]
     if os.name == "posix":
-        os.execve(sys.executable, command, environment)
+        os.execve(sys.executable, command, variables)
     # Windows cannot replace a process. Its console sends Ctrl-C to both, and the script decides.
     signal.signal(signal.SIGINT, lambda *_: None)
-    return subprocess.call(command, env=environment)
+    return subprocess.call(command, env=variables)
 
 
 def _inherited(marker_path: str | None) -> str:
     """The environment's settings if they are on. Being asked to run the patch outranks an off."""
-    words = startup.asked_for(marker_path)
+    words = environment.asked_for(marker_path)
     return spelled(words.settings) if words and words.settings else "1"

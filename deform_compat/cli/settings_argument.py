@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from deform_compat.patching.words import Words, spelled, valid_words
+from deform_compat.startup.words import Words, spelled, valid_words
 
 HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
 

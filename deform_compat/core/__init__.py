@@ -1,1 +1,1 @@
-"""The validated call, the back-end protocol and what all back ends share."""
+"""Checks on arguments, and the only private calls into torch outside ``export/``."""

@@ -1,32 +1,37 @@
-"""Checks on single arguments, shared by both operators."""
+"""Checks on single arguments, shared by the operators and the extensions."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import FLOAT_DTYPES, HALF_DTYPES, Pair, Window, dtype_name
-from deform_compat.core.torch_state import is_compiling
+from deform_compat.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, dtype_name
+from deform_compat.core.torch_state import is_compiling, missing_bytes, untraced
 
-_INT_LIMIT = 2**31 - 1
+Pair = tuple[int, int]
+
+# Far above any real layer. Past them, float32 cannot tell pixels apart, or planning takes minutes.
+MOST_STEP = 2**16  # a kernel's side, its taps, and stride, padding and dilation
+MOST_SIDE = 2**22  # an image's height or width
+MOST_CHANNELS = 2**20
 
 
 class ArgumentTypeError(RuntimeError, TypeError, ValueError, AttributeError):
     """An argument of the wrong type or length. torchvision raises each of these for some."""
 
 
-def as_int(name: str, value: Any, minimum: int) -> int:
+def as_int(name: str, value: Any, minimum: int, maximum: int = MOST_CHANNELS) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
         try:
             value = int(operator.index(value))
         except TypeError:
             raise ArgumentTypeError(f"{name} must hold integers, got {value!r}") from None
-    if not minimum <= value <= _INT_LIMIT:
-        raise RuntimeError(f"{name} must be at least {minimum} and below 2**31, got {value}")
+    if not minimum <= value <= maximum:
+        raise RuntimeError(f"{name} must be at least {minimum} and at most {maximum}, got {value}")
     return value  # type: ignore[no-any-return]
 
 
@@ -39,13 +44,13 @@ def as_pair(name: str, value: Any, minimum: int) -> Pair:
         items = (value,)
     if len(items) not in (1, 2):
         raise ArgumentTypeError(f"{name} must be an integer or (height, width), got {value!r}")
-    return as_int(name, items[0], minimum), as_int(name, items[-1], minimum)
+    return as_int(name, items[0], minimum, MOST_STEP), as_int(name, items[-1], minimum, MOST_STEP)
 
 
 def check_tensors(
-    names: Sequence[str], tensors: Sequence[Any], optional: Sequence[str] = ()
+    names: Sequence[str], tensors: Sequence[Any], optional: Collection[str] = ()
 ) -> None:
-    """Each is a dense tensor on the device of the first."""
+    """Each is a dense tensor with its memory, on the device of the first."""
     for name, tensor in zip(names, tensors):
         if tensor is None and name in optional:
             continue
@@ -63,26 +68,42 @@ def check_tensors(
                 f"Expected all tensors to be on the same device, but {name} is on {tensor.device} "
                 f"and {names[0]} is on {tensors[0].device}. Was the model moved or loaded in part?"
             )
+    if not is_compiling():
+        check_memory(names, tensors)
+
+
+def check_memory(names: Sequence[str], tensors: Sequence[Tensor | None]) -> None:
+    with untraced():
+        for name, tensor in zip(names, tensors):
+            if tensor is not None and (missing := missing_bytes(tensor)):
+                raise RuntimeError(
+                    f"{name} has shape {tuple(tensor.shape)}, but its storage is {missing} bytes "
+                    f"short of that. Has sharding or offloading freed it?"
+                )
 
 
 def check_rank(name: str, tensor: Tensor, layout: str) -> None:
-    if tensor.dim() != 4:
+    """``layout`` names the axes, such as "[batch, channels]"."""
+    rank = len(layout.split(","))
+    if tensor.dim() != rank:
         raise RuntimeError(
-            f"{name} must have 4 dimensions {layout}, got shape {tuple(tensor.shape)}"
+            f"{name} must have {rank} dimensions {layout}, got shape {tuple(tensor.shape)}"
         )
 
 
-def check_dtypes(input: Tensor, offset: Tensor, mask: Tensor | None) -> None:
-    if input.dtype not in FLOAT_DTYPES:
+def check_dtypes(names: Sequence[str], tensors: Sequence[Any]) -> None:
+    """The first holds the data. The others are coordinates, which may be float32 beside a half."""
+    data = tensors[0]
+    if data.dtype not in FLOAT_DTYPES:
         raise RuntimeError(
-            f"input must be float32, float64, float16 or bfloat16, got {dtype_name(input.dtype)}. "
-            f"Convert it with .float()."
+            f"{names[0]} must be float32, float64, float16 or bfloat16, got "
+            f"{dtype_name(data.dtype)}. Convert it with .float()."
         )
-    for name, tensor in (("offset", offset), ("mask", mask)):
-        if tensor is None or tensor.dtype == input.dtype:
+    for name, tensor in zip(names, tensors):
+        if tensor is None or tensor.dtype == data.dtype:
             continue
-        if input.dtype not in HALF_DTYPES or tensor.dtype != torch.float32:
-            raise dtype_mismatch(name, tensor, input, input.dtype in HALF_DTYPES)
+        if data.dtype not in HALF_DTYPES or tensor.dtype != torch.float32:
+            raise dtype_mismatch(name, tensor, data, data.dtype in HALF_DTYPES)
 
 
 def dtype_mismatch(name: str, tensor: Tensor, input: Tensor, float32_too: bool) -> RuntimeError:
@@ -92,18 +113,12 @@ def dtype_mismatch(name: str, tensor: Tensor, input: Tensor, float32_too: bool) 
     )
 
 
-def check_grid(name: str, found: tuple[int, ...], batch: int, image: Pair, window: Window) -> None:
-    """``found`` is the (batch, height, width) of a tensor with one entry per output pixel."""
-    size = window.output_size(*image)
-    if min(size) <= 0:
-        raise RuntimeError(
-            f"Calculated output size too small: {size} from input size {image} and {window}. "
-            f"The padded input is smaller than the dilated kernel."
-        )
-    if found[0] != batch:
-        raise RuntimeError(f"invalid batch size of {name}: got {found[0]}, the input has {batch}")
-    if found[1:] != size:
-        raise RuntimeError(
-            f"{name} has height and width {found[1:]}, expected the output's {size}, from input "
-            f"size {image} and {window}. The layer that predicts {name} needs the same window."
-        )
+def check_like(name: str, tensor: Any, like: Tensor, shape: Sequence[int] | None = None) -> None:
+    """A buffer or gradient has the device and dtype of ``like``, and by default its shape."""
+    check_tensors(("input", name), (like, tensor))
+    if tensor.dtype != like.dtype:
+        raise dtype_mismatch(name, tensor, like, float32_too=False)
+    with untraced():
+        expected = tuple(like.shape if shape is None else shape)
+        if tuple(tensor.shape) != expected:
+            raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, expected {expected}")

@@ -1,11 +1,10 @@
-"""Questions about torch's state. Most need private interfaces, so they are all asked here."""
+"""Questions about torch's state and tensors, most of which need its private interfaces."""
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,14 +15,18 @@ _TORCH: Any = torch
 _C = _TORCH._C
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DIFFERENTIATING = (_C._functorch.TransformType.Grad, _C._functorch.TransformType.Jvp)
+_CAPTURING_MODES = {"ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode"}
+_LAZY_DEVICES = ("xla", "lazy", "hpu")  # their tensors stand for computations still to come
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
 _DYNAMO_SEES_TRANSFORMS = bool(_TORCH.__version__ >= "2.6")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-_is_dynamo_compiling = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+is_dynamo_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 is_tracing = _TORCH.jit.is_tracing
+is_profiling = _TORCH.autograd._profiler_enabled
+_is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 
 
 def lost_features() -> list[str]:
@@ -52,7 +55,32 @@ def is_exporting() -> bool:
     if is_tracing() or getattr(translator, "export", False):
         return True
     # Before that flag, only an export set the one behind is_compiling().
-    return bool(getattr(torch.compiler, "_is_exporting_flag", not translator and is_compiling()))
+    if getattr(torch.compiler, "_is_exporting_flag", not translator and is_compiling()):
+        return True
+    return not (translator or is_compiling()) and "ProxyTorchDispatchMode" in _modes()  # make_fx
+
+
+def _modes() -> set[str]:
+    if _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        return _CAPTURING_MODES
+    depth = _C._len_torch_dispatch_stack()
+    return {type(_C._get_dispatch_stack_at(level)).__name__ for level in range(depth)}
+
+
+def is_capturing() -> bool:
+    """Whether calls go into a graph. A mode that only watches them does not count."""
+    return is_recording() and bool(is_compiling() or is_tracing() or _modes() & _CAPTURING_MODES)
+
+
+def example_sizes(sizes: Iterable[Any]) -> list[Any] | None:
+    """Symbolic sizes as they are in the example at hand, which pins none. None if that is unknown.
+
+    Dynamo cannot tell, and gets the symbols. Comparing those adds guards.
+    """
+    if is_dynamo_tracing():
+        return list(sizes)
+    known = [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+    return None if None in known else known
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
@@ -78,7 +106,35 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN_TYPES and not (tensor.is_meta or tensor.is_neg())
+    """The dispatcher must deal with the others before a kernel can read them."""
+    return type(tensor) in _PLAIN_TYPES and not (
+        tensor.is_meta
+        or tensor.is_neg()
+        or tensor._is_zerotensor()
+        or (_is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES)
+    )
+
+
+def missing_bytes(tensor: Tensor) -> int:
+    """How far a tensor reaches past its storage, as it does once FSDP or an offloader frees it."""
+    if not tensor.is_cpu and tensor.device.type in ("meta", *_LAZY_DEVICES):
+        return 0
+    while _is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    if type(tensor) not in _PLAIN_TYPES and _C._dispatch_keys(tensor).has(_C.DispatchKey.Python):
+        return 0  # a wrapper, whose contents are checked when they come to the operator
+    if tensor.is_contiguous():
+        length = tensor.numel()
+    else:
+        reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+        length = tensor.numel() and reach + 1
+    if not length or tensor._is_zerotensor():
+        return 0
+    needed = (int(tensor.storage_offset()) + length) * tensor.element_size()
+    try:
+        return max(needed - tensor.untyped_storage().nbytes(), 0)
+    except NotImplementedError:  # batched, or on a device that hides its memory
+        return 0
 
 
 def device_type(tensor: Tensor) -> str:
@@ -98,20 +154,20 @@ def is_capturing_stream() -> bool:
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether it is a gradient under ``vmap`` or ``is_grads_batched``."""
-    legacy = _C._dispatch_keys(tensor).has(_parse_key("Batched"))
-    return bool(legacy or _C._functorch.is_functorch_wrapped_tensor(tensor))
+    legacy = _C._dispatch_keys(tensor).has(_C._dispatch_key_parse("Batched"))
+    return bool(legacy or (_is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES))
 
 
-def materialised(grad: Tensor) -> Tensor:
-    """Autograd may hand over lazily negated or storage-free zero gradients."""
-    if grad._is_zerotensor():
-        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-    return grad.resolve_neg()
+def materialised(tensor: Tensor) -> Tensor:
+    """Below the dispatcher: without its subclass, or the laziness that a kernel cannot read."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return (tensor if type(tensor) in _PLAIN_TYPES else tensor.as_subclass(Tensor)).resolve_neg()
 
 
-def needs_differentiable_form(tensors: Iterable[Tensor | None]) -> bool:
+def needs_plain_form(tensors: Iterable[Tensor | None]) -> bool:
     """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
-    if _is_dynamo_compiling():
+    if is_dynamo_tracing():
         transforms = _DYNAMO_SEES_TRANSFORMS and _C._are_functorch_transforms_active()
         return bool(transforms or forward_ad._current_level >= 0)
     if _C._are_functorch_transforms_active() and _is_differentiating():
@@ -152,7 +208,7 @@ def transforms_suspended() -> Iterator[None]:
 
 def untransformed(tensor: Tensor) -> Tensor:
     """The values inside ``torch.func``'s wrappers: under ``vmap``, those of the first entry."""
-    if not _C._functorch.is_functorch_wrapped_tensor(tensor):
+    if not _is_wrapped(tensor):
         return tensor.detach()
     inner = untransformed(_C._functorch.get_unwrapped(tensor))
     axis = _C._functorch.maybe_get_bdim(tensor)
@@ -178,6 +234,27 @@ def autocast_off() -> AbstractContextManager[Any]:
     return guard
 
 
+def traceable_autocast_off(device_type: str) -> AbstractContextManager[Any]:
+    if is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS, the CPU's allocator and older torch_npu raise a bare RuntimeError."""
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether checkpointing or offloading will take over what autograd saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 def allows_reduced_matmul(device_type: str) -> bool:
     """Whether torch may compute a float32 matrix product in TF32, HF32 or bfloat16."""
     if device_type == "npu":
@@ -190,9 +267,19 @@ def allows_reduced_matmul(device_type: str) -> bool:
         return torch.get_float32_matmul_precision() != "highest"
 
 
-@contextmanager
-def tracing_suspended() -> Iterator[None]:
+def untraced() -> AbstractContextManager[None]:
     """Under ``torch.jit.trace`` sizes are tensors, and every comparison of them warns."""
+    return _tracing_suspended() if not is_compiling() and is_tracing() else nullcontext()
+
+
+def trace_as(tensor: Tensor, source: Tensor) -> None:
+    """From here on, ``torch.jit.trace`` takes ``tensor`` for ``source``."""
+    if not is_compiling() and is_tracing():
+        _C._set_value_trace(tensor, _C._get_value_trace(source))
+
+
+@contextmanager
+def _tracing_suspended() -> Iterator[None]:
     state = _C._get_tracing_state()
     _C._set_tracing_state(None)
     try:
@@ -207,34 +294,3 @@ def private_autograd() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), autocast_off():
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             yield
-
-
-def dispatch_key(device_type: str) -> str:
-    if device_type == "cpu":
-        return "CPU"
-    if hasattr(_C, "_dispatch_key_for_device"):
-        return str(_C._dispatch_key_for_device(device_type))
-    if device_type == _C._get_privateuse1_backend_name():
-        return "PrivateUse1"
-    return device_type.title() if device_type in ("lazy", "meta") else device_type.upper()
-
-
-def has_registered_kernel(operator: str, key: str) -> bool:
-    """Fallbacks do not count."""
-    try:
-        return bool(_C._dispatch_has_kernel_for_dispatch_key(operator, key))
-    except RuntimeError:  # the operator is not defined, or this torch lacks the key
-        return False
-
-
-def call_kernel(overload: Any, key: str, arguments: tuple[Any, ...]) -> Any:
-    if not _C._has_torch_function(arguments):
-        return overload._op_dk(_parse_key(key), *arguments)
-    # A function mode, such as `with torch.device(...)`, would dispatch the call from the top.
-    with _C.DisableTorchFunction():
-        return overload._op_dk(_parse_key(key), *arguments)
-
-
-@functools.cache
-def _parse_key(key: str) -> Any:
-    return _C._dispatch_key_parse(key)

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from deform_compat.core.backend import Backend, new_like
-from deform_compat.core.calls import HALF_DTYPES, AggregateCall, Tensors, working_dtype
+from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
 from deform_compat.cpu.buffers import Results, image_runs, readable
 from deform_compat.cpu.jobs import AggregateJob
 from deform_compat.cpu.library import library, reasons
 from deform_compat.cpu.threads import thread_count
+from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.base import Tensors
 
 _COPIED_VALUES = 1 << 21  # in one run of images, where the tensors must be converted
 
@@ -71,3 +73,6 @@ def _jobs(call: AggregateCall) -> Iterator[tuple[AggregateJob, slice]]:
             mask=readable(call.mask, images),
         )
         yield job, images
+
+
+BACKEND = CpuAggregate()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import working_dtype
+from deform_compat.core.dtypes import working_dtype
 
 
 def image_runs(batch: int, step: int) -> Iterator[slice]:

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend, new_like
-from deform_compat.core.calls import ConvCall, Tensors, working_dtype
+from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu.buffers import Results, image_runs, readable
 from deform_compat.cpu.jobs import ConvJob
 from deform_compat.cpu.library import cells_per_image, library, reasons
 from deform_compat.cpu.plan import Layer, Plan, backward_plan, forward_plan
 from deform_compat.cpu.threads import thread_count
+from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv.call import ConvCall
 
 
 class CpuConv(Backend[ConvCall]):
@@ -133,3 +135,6 @@ def _load_images(job: ConvJob, call: ConvCall, images: slice) -> None:
         input=input, offset=readable(call.offset, images), mask=readable(call.mask, images)
     )
     library().run("pack_table", job, input.dtype)
+
+
+BACKEND = CpuConv()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core.calls import Call
+from deform_compat.operators.window import WindowCall
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -26,7 +26,7 @@ class Job(ctypes.Structure):
         *_fields(ctypes.c_void_p, "input offset mask grad output grad_input grad_offset grad_mask"),
     )
 
-    def __init__(self, call: Call, channels: int, offset_groups: int) -> None:
+    def __init__(self, call: WindowCall, channels: int, offset_groups: int) -> None:
         super().__init__()
         self.channels, self.offset_groups = channels, offset_groups
         self.height, self.width = call.image_size

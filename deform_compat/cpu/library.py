@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from deform_compat.core.calls import Call, dtype_name
+from deform_compat.core.dtypes import dtype_name
 from deform_compat.cpu.jobs import AggregateJob, ConvJob, Job
 from deform_compat.cpu.threads import pool_entry
+from deform_compat.operators.window import WindowCall
 
 _FOLDER = Path(__file__).parent
 # For each of torch's CPU capabilities, the builds that can run, best first.
@@ -55,12 +56,12 @@ def library() -> Library:
     return loaded
 
 
-def cells_per_image(call: Call) -> int:
+def cells_per_image(call: WindowCall) -> int:
     """The image within the border of zeros that kernel/sampling.h describes."""
     return (call.image_size[0] + 3) * (call.image_size[1] + 2)
 
 
-def reasons(call: Call) -> list[str]:
+def reasons(call: WindowCall) -> list[str]:
     if call.input.device.type != "cpu":
         return [f"it needs CPU tensors, got {call.input.device.type}"]
     loaded = _load()

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from deform_compat.core.torch_dispatcher import LIBRARY_FILE
+
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
 _WORK_PER_THREAD = 1 << 17  # multiplications; less is done before a thread has woken
 
@@ -32,7 +34,7 @@ def _pool_entry_in(process: int) -> int | None:
         if process != _FIRST_PROCESS or flags & _FORKED_WITHOUT_EXEC:
             return None
         # A lookup in torch's library searches its dependencies, and so finds the runtime it uses.
-        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        entry = ctypes.CDLL(LIBRARY_FILE).GOMP_parallel
     except (OSError, AttributeError, ValueError, IndexError):
         return None
     return ctypes.cast(entry, ctypes.c_void_p).value

@@ -7,8 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core.calls import AggregateCall, Tensors
-from deform_compat.core.samples import random_aggregate
 from deform_compat.cuda.backend import TritonBackend
 from deform_compat.cuda.launch import (
     gradient_buffer,
@@ -18,12 +16,19 @@ from deform_compat.cuda.launch import (
     pixel_tiles,
     vector_loadable,
 )
-from deform_compat.cuda.tiling import aggregate_tiling
+from deform_compat.cuda.tiling import Layer, aggregate_tiling
+from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.base import Tensors
 
 
 class TritonAggregate(TritonBackend[AggregateCall]):
     def reduced_precision(self, call: AggregateCall) -> bool:
         return False  # it has no matrix product
+
+    def layer(self, call: AggregateCall) -> Layer:
+        channels, kernel = call.input.shape[3], call.window.kernel
+        return Layer(channels, channels, kernel, call.taps, 1, call.groups, self.arithmetic(call))
 
     def tiny_call(self, call: AggregateCall, **options: Any) -> AggregateCall:
         return random_aggregate(
@@ -82,3 +87,6 @@ def _present(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
 
 def _sampled(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
     return vector_loadable(call.input), call.offset.contiguous(), call.mask.contiguous()
+
+
+BACKEND = TritonAggregate()

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from deform_compat.core.backend import Backend
-from deform_compat.core.calls import Call, CallT
-from deform_compat.core.probe import probe
+from deform_compat.checking.probe import probe
+from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import allows_reduced_matmul
 from deform_compat.cuda.launch import PIXEL_LIMIT, output_pixels
 from deform_compat.cuda.requirements import unmet_requirements
-from deform_compat.cuda.tiling import Layer, layer_of
+from deform_compat.cuda.tiling import Layer
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.window import WindowCall
+
+CallT = TypeVar("CallT", bound=WindowCall)
 
 
 class _Variant(NamedTuple):
@@ -45,8 +48,13 @@ class TritonBackend(Backend[CallT]):
             reasons or unmet_requirements(call.input.device, call.input.dtype) or self._probe(call)
         )
 
-    def layer(self, call: CallT) -> Layer:
-        return layer_of(call, self.reduced_precision(call))
+    @abstractmethod
+    def layer(self, call: CallT) -> Layer: ...
+
+    def arithmetic(self, call: CallT) -> str:
+        if call.input.dtype in HALF_DTYPES:
+            return "half"
+        return "tf32" if self.reduced_precision(call) else "ieee"
 
     def reduced_precision(self, call: CallT) -> bool:
         # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.
@@ -64,9 +72,9 @@ class TritonBackend(Backend[CallT]):
         variant = _Variant(call.input.device, self.layer(call), dtypes, call.zero_edge)
         return probe(self, variant, variant, lambda: [self._probe_call(call)], call.training)
 
-    def _probe_call(self, call: CallT) -> CallT:
+    def _probe_call(self, call: CallT) -> Any:
         height, width = call.window.kernel
-        tiny = self.tiny_call(
+        tiny: Any = self.tiny_call(
             call,
             kernel=(height, width),
             size=(height + 3, width + 7),  # 6x6 outputs in two images: a tile and a part of one
@@ -81,7 +89,7 @@ class TritonBackend(Backend[CallT]):
         return tiny.with_tensors(tensors)._replace(zero_edge=call.zero_edge)
 
 
-def _too_many_pixels(call: Call) -> bool:
+def _too_many_pixels(call: WindowCall) -> bool:
     (height, width), (kernel, stride, padding, dilation) = call.image_size, call.window
     reach = max(height, width) + 2 * max(padding) + max(stride) + max(kernel) * max(dilation)
     return max(call.input.shape[0] * height * width, output_pixels(call), reach) > PIXEL_LIMIT

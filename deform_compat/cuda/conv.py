@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import ConvCall, Tensors
-from deform_compat.core.samples import random_conv
 from deform_compat.cuda.backend import TritonBackend
 from deform_compat.cuda.launch import (
     channels_last,
@@ -20,6 +18,9 @@ from deform_compat.cuda.launch import (
     pixel_tiles,
 )
 from deform_compat.cuda.tiling import Layer, Tiling, ceil_div, conv_tiling
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.samples import random_conv
 
 # The backward takes as many images at once as fit this, which is about a large GPU's L2 cache.
 _SCRATCH_BYTES = 32 * 2**20
@@ -28,6 +29,13 @@ _WEIGHT_GRADIENT_PROGRAMS = 1024
 
 
 class TritonConv(TritonBackend[ConvCall]):
+    def layer(self, call: ConvCall) -> Layer:
+        channels, groups = (
+            (call.input.shape[1], call.weight.shape[0]),
+            (call.groups, call.offset_groups),
+        )
+        return Layer(*channels, call.window.kernel, call.taps, *groups, self.arithmetic(call))
+
     def tiny_call(self, call: ConvCall, **options: Any) -> ConvCall:
         return random_conv(
             in_channels=call.input.shape[1],
@@ -155,3 +163,6 @@ def _batch_slices(call: ConvCall) -> Iterator[slice]:
 def _images_of(call: ConvCall, images: slice) -> ConvCall:
     mask = None if call.mask is None else call.mask[images]
     return call._replace(input=call.input[images], offset=call.offset[images], mask=mask)
+
+
+BACKEND = TritonConv()

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import Call
 from deform_compat.cuda.tiling import Tiling, ceil_div
+from deform_compat.operators.window import WindowCall
 
 # Pixels are counted in 32 bits, less the one that packing takes. Elements are counted in 64.
 PIXEL_LIMIT = 2**30 - 2
@@ -31,15 +31,15 @@ def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **consta
         )
 
 
-def output_pixels(call: Call) -> int:
+def output_pixels(call: WindowCall) -> int:
     return call.input.shape[0] * call.output_size[0] * call.output_size[1]
 
 
-def pixel_tiles(call: Call, tiling: Tiling) -> int:
+def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
     return ceil_div(output_pixels(call), tiling.tile_pixels)
 
 
-def packed_sizes(call: Call) -> tuple[int, ...]:
+def packed_sizes(call: WindowCall) -> tuple[int, ...]:
     """The fields of the kernels' ``Sizes``, each as 2n + 3.
 
     Triton compiles anew when an integer becomes 1 or a multiple of 16, and ``do_not_specialize``

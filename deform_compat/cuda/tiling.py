@@ -14,7 +14,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from deform_compat.core.calls import HALF_DTYPES, AggregateCall, Call, Pair
+from deform_compat.core.arguments import Pair
 
 _SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side
 _BUNDLE_CHANNELS, _BUNDLE_OUTPUTS = 32, 64
@@ -92,22 +92,6 @@ class Tiling(NamedTuple):
     outputs_fit: bool
     tf32: bool
     warps: int
-
-
-def layer_of(call: Call, allow_tf32: bool) -> Layer:
-    arithmetic = "half" if call.input.dtype in HALF_DTYPES else "ieee"
-    if isinstance(call, AggregateCall):
-        channels = call.input.shape[3]
-        return Layer(channels, channels, call.window.kernel, call.taps, 1, call.groups, arithmetic)
-    return Layer(
-        call.input.shape[1],
-        call.weight.shape[0],
-        call.window.kernel,
-        call.taps,
-        call.groups,
-        call.offset_groups,
-        "tf32" if allow_tf32 and arithmetic == "ieee" else arithmetic,
-    )
 
 
 def ceil_div(total: int, part: int) -> int:

@@ -1,1 +1,1 @@
-"""From a user's call to a back end: routing, autograd, autocast and graph capture."""
+"""The one path from a call to a kernel: validate, route, count, differentiate, verify."""

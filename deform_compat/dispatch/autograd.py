@@ -1,98 +1,118 @@
-"""Autograd over any back end. First-order gradients are its own; higher orders are portable's."""
+"""Autograd over any back end. First-order gradients are its own, higher ones the plain form's."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
-from deform_compat.core.calls import Call, ConvCall, Tensors
-from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo, is_batched, is_plain
-from deform_compat.dispatch.kernels import is_empty, run_backward, run_forward
+from deform_compat.core import torch_state
+from deform_compat.core.torch_dispatcher import below_autograd
+from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo
 from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.native.conv import NativeConv
-from deform_compat.portable.differentiable import differentiable_form
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Call, Tensors
+from deform_compat.operators.kernels import is_empty, run_backward, run_forward
 
 
-class _Plan(NamedTuple):
-    """All that the backward needs, since it may run on another thread or after ``unpatch()``."""
+class _Recorder(Backend[Any]):
+    """Stands for the back end while a subclass, a mode or a compiler must see the call.
 
-    backend: Backend[Any]
-    forced: str | None
-    empty_call: Call  # tensors go through save_for_backward, so that hooks and checks see them
+    It calls the dispatcher operator, whose kernel then routes it.
+    """
+
+    def forward(self, call: Call) -> Tensor:
+        with below_autograd():
+            return call.operator.recorded(call)
+
+    def backward(
+        self, call: Call, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    ) -> Tensors:
+        with below_autograd():
+            return call.operator.recorded_backward(call, grad, wanted)
 
 
-def forward_with_autograd(backend: Backend[Any], call: Call, forced: str | None) -> Tensor:
-    plan = _Plan(backend, forced, call.with_tensors([None] * len(call.tensors)))
-    output: Tensor = _Forward.apply(plan, *call.tensors)
-    return output
+RECORDER = _Recorder()
 
 
-class _Forward(torch.autograd.Function):
+class Deformable(torch.autograd.Function):
+    """Keeps all that the backward needs, since it may run on another thread or after unpatch()."""
+
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *tensors: Tensor | None) -> Tensor:
-        output, kept = run_forward(plan.backend, plan.empty_call.with_tensors(tensors), keep=True)
-        ctx.plan = plan
-        ctx.save_for_backward(kept, *tensors)
+    def forward(
+        ctx: Any, backend: Backend[Any], forced: str | None, call: Call, *tensors: Any
+    ) -> Tensor:
+        output, kept = run_forward(backend, call, keep=True)
+        if kept is not None and torch_state.has_saved_tensor_hooks():
+            kept = None  # a checkpoint may be recomputed on a path that does not have it
+        ctx.backend, ctx.forced = backend, forced
+        # Tensors go through save_for_backward, so that hooks and checks see them.
+        ctx.outline = call.with_tensors([None if tensor is None else True for tensor in tensors])
+        ctx.save_for_backward(kept, *call.operator.to_saved(call))
         return output
 
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor) -> Tensors:  # type: ignore[override]
-        plan, wanted = ctx.plan, ctx.needs_input_grad[1:]
-        kept, *tensors = ctx.saved_tensors
-        call = plan.empty_call.with_tensors(tensors)
-        if is_batched(grad) or not is_plain(grad.resolve_neg()):
-            return (None, *_wrapped_gradients(plan, call, grad, wanted))
-        if plan.backend.reasons(call):  # deterministic mode was switched on since the forward
-            backend = load_backend(call.operator, choose(call, plan.forced).backend)
-            plan, kept = plan._replace(backend=backend), None
+        backend, outline, wanted = ctx.backend, ctx.outline, ctx.needs_input_grad[3:]
+        kept, *saved = ctx.saved_tensors
+        tensors = [there and t for there, t in zip(outline, outline.operator.from_saved(saved))]
+        call = outline.with_tensors(tensors)
+        if torch_state.is_batched(grad):
+            return (None, None, None, *wrapped_gradients(backend, call, grad, wanted))
+        if not torch_state.is_plain_eager((grad, *tensors)):
+            backend, kept = RECORDER, None
+        elif backend.reasons(call):  # deterministic mode was switched on since the forward
+            backend, kept = load_backend(call.operator, choose(call, ctx.forced).backend), None
         if torch.is_grad_enabled():
-            return (None, *_Backward.apply(plan, wanted, kept, grad, *tensors))
-        return (None, *run_backward(plan.backend, call, grad, wanted, kept))
+            found = _Gradients.apply(backend, outline, wanted, kept, grad, *tensors)
+        else:
+            found = run_backward(backend, call, grad, wanted, kept)
+        return (None, None, None, *found)
 
 
-class _Backward(torch.autograd.Function):
+class _Gradients(torch.autograd.Function):
     """Under ``create_graph=True``: the back end's own gradients, made differentiable."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        plan: _Plan,
+        backend: Backend[Any],
+        outline: Call,
         wanted: Sequence[bool],
         kept: Tensor | None,
         grad: Tensor,
         *tensors: Tensor | None,
     ) -> Tensors:
-        ctx.plan = plan
+        ctx.backend, ctx.outline = backend, outline
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(grad, *tensors)
-        return run_backward(plan.backend, plan.empty_call.with_tensors(tensors), grad, wanted, kept)
+        return run_backward(backend, outline.with_tensors(tensors), grad, wanted, kept)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:
         keep_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             grad, *tensors = sources = _aliases(ctx.saved_tensors)
-            call = ctx.plan.empty_call.with_tensors(tensors)
+            call = ctx.backend.declared(ctx.outline.with_tensors(tensors))
             used = [cotangent is not None for cotangent in cotangents]
-            first_order = _traced_gradients(ctx.plan, call, grad, used, keep_graph=True)
-        wanted = ctx.needs_input_grad[3:]
-        return (None, None, None, *_pull_back(first_order, cotangents, sources, wanted, keep_graph))
+            first_order = _traced_gradients(call, grad, used, keep_graph=True)
+        wanted = ctx.needs_input_grad[4:]
+        return (*[None] * 4, *_pull_back(first_order, cotangents, sources, wanted, keep_graph))
 
 
-def _wrapped_gradients(plan: _Plan, call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-    """For a batched or subclassed gradient, which no back end's kernel can read."""
-    keep_graph, backend = torch.is_grad_enabled(), plan.backend
-    as_stock = not (keep_graph or call.zero_edge or is_empty(call))
-    if as_stock and isinstance(backend, NativeConv) and isinstance(call, ConvCall):
-        with autocast_off():
-            found = backend.batched_backward(call, grad)
-        return tuple(gradient if want else None for gradient, want in zip(found, wanted))
-    return _traced_gradients(plan, call, grad, wanted, keep_graph)
+def wrapped_gradients(
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Sequence[bool]
+) -> Tensors:
+    """For a batched gradient, which no kernel can read."""
+    keep_graph = torch.is_grad_enabled()
+    with autocast_off():
+        found = None if keep_graph or is_empty(call) else backend.batched_backward(call, grad)
+    if found is None:
+        return _traced_gradients(backend.declared(call), grad, wanted, keep_graph)
+    return tuple(gradient if want else None for gradient, want in zip(found, wanted))
 
 
 def _aliases(tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -101,12 +121,14 @@ def _aliases(tensors: Sequence[Tensor | None]) -> list[Any]:
 
 
 def _traced_gradients(
-    plan: _Plan, call: Call, grad: Tensor, wanted: Sequence[bool], keep_graph: bool
+    call: Call, grad: Tensor, wanted: Sequence[bool], keep_graph: bool
 ) -> Tensors:
     with torch.enable_grad(), autocast_off():
-        sources = _aliases(call.tensors)
-        call = call._replace(zero_edge=plan.backend.zero_edge(call))
-        output = differentiable_form(call.with_tensors(sources))
+        sources = [
+            t.detach().requires_grad_() if want and not t.requires_grad else t
+            for t, want in zip(_aliases(call.tensors), wanted)
+        ]
+        output = call.operator.plain_form(call.with_tensors(sources))
     return _pull_back([output], [grad], sources, wanted, keep_graph)
 
 

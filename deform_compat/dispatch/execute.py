@@ -1,69 +1,63 @@
-"""Runs a validated call: route it, count it, compute it."""
+"""Runs a validated call: route it, count it, compute it, verify it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core import settings
-from deform_compat.core.calls import Call, Tensors
-from deform_compat.core.torch_state import hidden_from_dynamo, is_autocast_enabled, is_compiling
-from deform_compat.dispatch.autograd import forward_with_autograd
-from deform_compat.dispatch.kernels import run_backward, run_forward
+from deform_compat.checking.verify import verify
+from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling, traceable_autocast_off
+from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.record import record
-from deform_compat.dispatch.routing import choose, choose_differentiable, load_backend
-from deform_compat.dispatch.verify import verify
-from deform_compat.portable.differentiable import differentiable_form
+from deform_compat.dispatch.routing import choose, choose_plain_form, load_backend
+from deform_compat.operators.base import Call, Operator, Tensors
+from deform_compat.operators.kernels import run_backward, run_forward
+from deform_compat.startup import state
 
 
-def needs_grad(tensors: Tensors) -> bool:
+def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
 @hidden_from_dynamo
-def execute(call: Call) -> Tensor:
-    """For plain tensors. The result joins the autograd graph if ``call.training``."""
-    active = settings.current
-    route = choose(call, active.backend)
+def execute(call: Call, training: bool = False) -> Tensor:
+    """For plain tensors. In ``training`` the result joins the autograd graph."""
+    settings = state.settings
+    if training:
+        call = call._replace(training=True)
+    route = choose(call, settings.backend)
     backend = load_backend(call.operator, route.backend)
     record(call, route)
-    if call.training:
-        output = forward_with_autograd(backend, call, active.backend)
+    if training:
+        output: Tensor = Deformable.apply(backend, settings.backend, call, *call.tensors)
     else:
         output = run_forward(backend, call, keep=False)[0]
-    if active.verify:
-        wanted = [call.training and t is not None and t.requires_grad for t in call.tensors]
+    if settings.verify:
+        wanted = [training and t is not None and t.requires_grad for t in call.tensors]
         verify(backend, call, output, wanted)
     return output
 
 
 @hidden_from_dynamo
 def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-    """For callers with their own autograd: compiled graphs and the extensions' functions."""
-    call = call._replace(training=True)
-    backend = load_backend(call.operator, choose(call, settings.current.backend).backend)
-    if settings.current.verify:
+    """For a backward that comes without its forward's back end."""
+    call, settings = call._replace(training=True), state.settings
+    backend = load_backend(call.operator, choose(call, settings.backend).backend)
+    if settings.verify:
         verify(backend, call, None, wanted)
     with torch.no_grad():
         return run_backward(backend, call, grad, wanted, kept=None)
 
 
-def execute_differentiable(call: Call) -> Tensor:
+def execute_plain_form(operator: Operator[Any], call: Call) -> Tensor:
     """For ``torch.func`` and forward-mode autograd."""
-    if is_compiling():
-        return decomposed(call)
-    record(call, choose_differentiable(call, settings.current.backend))
-    output = decomposed(call)
-    if settings.current.verify:
-        verify(load_backend(call.operator, "portable"), call, output)
+    if not is_compiling():
+        record(call, choose_plain_form(call, state.settings.backend))
+    with traceable_autocast_off(call[0].device.type):
+        output = operator.plain_form(call)
+    if not is_compiling() and state.settings.verify:
+        verify(load_backend(operator, "portable"), call, output)
     return output
-
-
-def decomposed(call: Call) -> Tensor:
-    """The call as plain operators, in a way that graph capture can record."""
-    device = call.input.device.type
-    with torch.autocast(device, enabled=False) if is_autocast_enabled(device) else nullcontext():
-        return differentiable_form(call)

@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import logging
-import threading
 from typing import TYPE_CHECKING
 
+from deform_compat.startup import state
+
 if TYPE_CHECKING:
-    from deform_compat.core.calls import Call
     from deform_compat.dispatch.routing import Route
+    from deform_compat.operators.base import Call
 
 _logger = logging.getLogger("deform_compat")
-_counts: dict[str, int] = {}
-_logged: set[tuple[object, ...]] = set()
-verified: set[str] = set()  # what verify=True has dealt with
-_lock = threading.Lock()
 
 
 def stats() -> dict[str, int]:
-    """Forward calls per back end since the last ``patch()``."""
-    with _lock:
-        return dict(_counts)
-
-
-def reset() -> None:
-    with _lock:
-        _counts.clear()
-        _logged.clear()
-        verified.clear()
+    """Forward calls per back end since the last ``patch()``, or since this ``patched()`` began."""
+    with state.counting:
+        before = state.scopes[-1].counted_before
+        counts = {name: count - before.get(name, 0) for name, count in state.counts.items()}
+    return {name: count for name, count in counts.items() if count}
 
 
 def record(call: Call, route: Route) -> None:
-    input = call.input
-    key = (call.operator, input.is_cpu or input.device, input.dtype, route.backend, *route.declined)
-    with _lock:
-        _counts[route.backend] = _counts.get(route.backend, 0) + 1
-        if key in _logged:
+    data = call[0]
+    key = (type(call), data.is_cpu or data.device, data.dtype, route.backend, *route.declined)
+    with state.counting:
+        state.counts[route.backend] = state.counts.get(route.backend, 0) + 1
+        if key in state.dealt_with:
             return
-        _logged.add(key)
-    _logger.info("%s on %s, %s, %s", call.operator, input.device, input.dtype, route)
+        state.dealt_with.add(key)
+    _logger.info("%s on %s, %s, %s", call.operator.name, data.device, data.dtype, route)

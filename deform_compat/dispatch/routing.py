@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from deform_compat.core.backend import Backend
-from deform_compat.core.calls import Call, describe
 from deform_compat.core.torch_state import device_type
-from deform_compat.dispatch import table
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Call, Operator, describe
+from deform_compat.startup import names
 
 
 @dataclass
@@ -29,28 +29,37 @@ def _list_reasons(declined: dict[str, list[str]]) -> str:
 
 
 @functools.cache
-def load_backend(operator: str, name: str) -> Backend[Any]:
-    module, _, attribute = table.BACKENDS[operator][name].partition(":")
-    backend: Backend[Any] = getattr(importlib.import_module(f"deform_compat.{module}"), attribute)()
-    return backend
+def serves(operator: Operator[Any], name: str) -> bool:
+    return importlib.util.find_spec(_module(operator, name)) is not None
 
 
 @functools.cache
-def candidates(operator: str, device_type: str, fast: bool) -> tuple[str, ...]:
-    order = table.ORDER.get(device_type, table.OTHER_DEVICES)
+def load_backend(operator: Operator[Any], name: str) -> Backend[Any]:
+    backend: Backend[Any] = importlib.import_module(_module(operator, name)).BACKEND
+    return backend
+
+
+def _module(operator: Operator[Any], name: str) -> str:
+    return f"deform_compat.{names.BACKENDS[name]}.{operator.short_name}"
+
+
+@functools.cache
+def candidates(operator: Operator[Any], device_type: str, fast: bool) -> tuple[str, ...]:
+    order = names.ORDER.get(device_type, names.OTHER_DEVICES)
     if fast:
-        order = table.FAST_ORDER.get(device_type, order)
-    return tuple(name for name in order if name in table.BACKENDS[operator])
+        order = names.FAST_ORDER.get(device_type, order)
+    return tuple(name for name in order if serves(operator, name))
 
 
 def reasons(name: str, call: Call) -> list[str]:
-    if name not in table.BACKENDS[call.operator]:
-        return [f"it has no {call.operator}"]
-    return load_backend(call.operator, name).reasons(call)
+    operator = call.operator
+    if not serves(operator, name):
+        return [f"it has no {operator.name}"]
+    return load_backend(operator, name).reasons(call)
 
 
 def _names(call: Call, forced: str | None) -> tuple[str, ...]:
-    return (forced,) if forced else candidates(call.operator, device_type(call.input), call.fast)
+    return (forced,) if forced else candidates(call.operator, device_type(call[0]), call.fast)
 
 
 def choose(call: Call, forced: str | None) -> Route:
@@ -63,12 +72,12 @@ def choose(call: Call, forced: str | None) -> Route:
     raise refusal(call, declined, forced)
 
 
-def choose_differentiable(call: Call, forced: str | None) -> Route:
+def choose_plain_form(call: Call, forced: str | None) -> Route:
     """Only portable has a form that ``torch.func`` and forward-mode autograd can see through."""
-    names = _names(call, forced)
+    asked = _names(call, forced)
     why = "it cannot run under torch.func or forward-mode autograd"
-    declined = {name: [why] for name in names if name != "portable"}
-    if "portable" not in names:
+    declined = {name: [why] for name in asked if name != "portable"}
+    if "portable" not in asked:
         raise refusal(call, declined, forced)
     return Route("portable", declined)
 

@@ -5,41 +5,61 @@ It never goes into torch's global table, which would take the operators from ``t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from deform_compat.dispatch import aggregate_operator
-from deform_compat.dispatch.conv_request import conv_request
-from deform_compat.dispatch.execute import decomposed
+from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.dispatch.path import decomposed
+from deform_compat.operators.base import Operator
+from deform_compat.operators.conv import CONV, stock
+
+Parts = tuple[Operator[Any], Sequence[Any], Sequence[Any]]  # with its tensors and its options
 
 
-def conv_overload() -> Any:
+def readers() -> dict[Any, Callable[..., Parts]]:
+    """For each dispatcher operator that a graph may hold, what its arguments mean."""
+
+    def own(operator: Operator[Any], *arguments: Any) -> Parts:
+        return operator, arguments[: len(operator.names)], arguments[len(operator.names) :]
+
+    def torchvisions(*arguments: Any) -> Parts:
+        given = stock.Arguments(*arguments)
+        return CONV, given.tensors, (*given.window, False, False)
+
     import torchvision  # noqa: F401 - it defines the operator
 
-    return torch.ops.torchvision.deform_conv2d.default
+    found = {op.overloads[0]: functools.partial(own, op) for op in FUNCTIONS.values()}
+    return {stock.overload(stock.FORWARD): torchvisions, **found}
 
 
 def table() -> dict[Any, Callable[..., Tensor]]:
-    return {
-        conv_overload(): conv_operator,
-        aggregate_operator.FORWARD: aggregate_operator.decomposition,
-    }
+    def decomposition(read: Callable[..., Parts]) -> Callable[..., Tensor]:
+        return lambda *arguments: decomposed(*read(*arguments))
+
+    return {overload: decomposition(read) for overload, read in readers().items()}
 
 
-def conv(tensors: Sequence[Any], stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """``tensors`` are input, offset, weight, bias and mask."""
-    # The edge rule changes no output, and this one needs no second copy of the image.
-    request = conv_request(tuple(tensors), stride, padding, dilation, fast=False, zero_edge=True)
-    return request.finish(decomposed(request.call))
+def stand_ins(
+    operator: Operator[Any], shapes: Mapping[str, Sequence[Any]]
+) -> dict[str, list[tuple[Any, bool]]]:
+    """Each axis's size for a trace that serves any batch and image size, and whether it is free.
 
-
-def conv_operator(*arguments: Any) -> Tensor:
-    input, weight, offset, mask, bias = arguments[:5]
-    tensors = (input, offset, weight, bias, mask if arguments[13] else None)
-    return conv(tensors, arguments[5:7], arguments[7:9], arguments[9:11])
+    A tracer takes a size of 1 for a constant, and two equal sizes for one.
+    """
+    taken = {size for shape in shapes.values() for size in shape}
+    unused = (size for size in itertools.count(2) if size not in taken)
+    chosen: dict[str, int] = collections.defaultdict(lambda: next(unused))
+    found = {}
+    for name, shape in shapes.items():
+        rank, axes = len(shape), operator.free_axes.get(name, {})
+        free = {axis % rank: label for axis, label in axes.items() if axis >= -rank}
+        found[name] = [(chosen[free[i]] if i in free else shape[i], i in free) for i in range(rank)]
+    return found
 
 
 def decompose_program(program: Any, decompositions: dict[Any, Callable[..., Tensor]]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import PathFinder
@@ -11,8 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deform_compat.core.import_hook import when_imported
 from deform_compat.export import onnx_choice, onnx_default, onnx_foreign, onnx_legacy, tensorrt
+from deform_compat.startup.import_hook import when_imported
+from deform_compat.startup.locks import Lock
 
 
 class _Seam(NamedTuple):
@@ -50,7 +50,7 @@ _SEAMS = (
     ),
 )
 
-_lock = threading.RLock()
+_lock = Lock()
 _attached = ExitStack()
 _users = 0  # the patch, and each force_decomposition() block
 _failures: dict[str, str] = {}
@@ -96,7 +96,8 @@ def force_decomposition() -> Iterator[None]:
     """
     with ExitStack() as undo:
         install(undo)
-        onnx_foreign.hide_symbolics(undo)
+        with _lock:
+            onnx_foreign.hide_symbolics(_attached)
         undo.callback(onnx_choice.forced.reset, onnx_choice.forced.set(True))
         yield
 

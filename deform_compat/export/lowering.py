@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from deform_compat.dispatch.conv import deform_conv2d
+from deform_compat.dispatch.functions import deform_conv2d
 from deform_compat.export import decomposition
 from deform_compat.export.expansion import expand, is_deformable
 

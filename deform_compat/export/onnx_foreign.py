@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from deform_compat.export.onnx_choice import forced
 
 # Each function's name, and the extension that it calls.
 _EXTENSIONS = {
@@ -18,16 +21,33 @@ _EXTENSIONS = {
 _PACKAGE = Path(__file__).parents[1]
 
 
+class _HiddenWhenForced:
+    """An attribute that is missing inside ``force_decomposition()``, in that thread alone."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if forced.get():
+            raise AttributeError("symbolic")
+        return self._real.__get__(instance, owner)
+
+
 def hide_symbolics(undo: ExitStack) -> None:
     """Without its ``symbolic``, a function is exported as the operators that it ran.
 
     A compiled extension runs none that the tracer sees, so only those that we supply qualify.
     """
     for function in torch.autograd.Function.__subclasses__():
-        extension = _EXTENSIONS.get(function.__name__)
-        if extension and "symbolic" in vars(function) and _is_supplied(extension):
-            undo.callback(setattr, function, "symbolic", vars(function)["symbolic"])
-            delattr(function, "symbolic")
+        extension, real = _EXTENSIONS.get(function.__name__), vars(function).get("symbolic")
+        if (
+            extension
+            and real
+            and not isinstance(real, _HiddenWhenForced)
+            and _is_supplied(extension)
+        ):
+            undo.callback(setattr, function, "symbolic", real)
+            function.symbolic = _HiddenWhenForced(real)  # type: ignore[attr-defined]
 
 
 def _is_supplied(extension: str) -> bool:

@@ -6,18 +6,18 @@ imported before the patch are served too.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import Call, ConvCall
-from deform_compat.core.samples import random_aggregate, random_conv
-from deform_compat.dispatch import aggregate_operator
-from deform_compat.dispatch.execute import decomposed
+from deform_compat.dispatch import path
+from deform_compat.export import decomposition
 from deform_compat.export.onnx_choice import wants_decomposition
+from deform_compat.operators.base import OPERATORS, Operator
 
 _TORCH: Any = torch
 # The exporter takes the highest version that fits, so any symbolic of the user's wins over ours.
@@ -34,23 +34,18 @@ def attach(registration: Any, undo: ExitStack) -> None:
         if not groups[name]._functions:  # an empty group garbles the exporter's error
             del groups[name]
 
-    symbolics = {"torchvision::deform_conv2d": _conv, "deform_compat::aggregate": _aggregate}
-    for name, symbolic in symbolics.items():
-        registry.register(name, _VERSION, symbolic, custom=True)
-        undo.callback(detach, name)
-    aggregate_operator.known_to_legacy_onnx = True
-    undo.callback(setattr, aggregate_operator, "known_to_legacy_onnx", False)
+    for overload, read in decomposition.readers().items():
+        symbolic = functools.partial(_symbolic, overload, read)
+        registry.register(overload.name(), _VERSION, symbolic, custom=True)
+        undo.callback(detach, overload.name())
+    path.known_to_legacy_onnx.update(OPERATORS.keys() - _NODES.keys())
+    undo.callback(path.known_to_legacy_onnx.clear)
 
 
-def _conv(g: Any, *arguments: Any) -> Any:
-    input, weight, offset, mask, bias = arguments[:5]
-    call = _example_conv(g, arguments)
-    masks = [] if call.mask is None else [mask]
-    if wants_decomposition(g.opset):
-        return _decompose(g, call, [input, offset, weight, bias, *masks])
+def _deform_conv_node(g: Any, call: Any, values: dict[str, Any]) -> Any:
     return g.op(
         "DeformConv",
-        *(input, weight, offset, bias, *masks),
+        *[values[k] for k in ("input", "weight", "offset", "bias", "mask") if k in values],
         strides_i=call.window.stride,
         pads_i=call.window.padding * 2,
         dilations_i=call.window.dilation,
@@ -60,87 +55,81 @@ def _conv(g: Any, *arguments: Any) -> Any:
     )
 
 
-def _aggregate(g: Any, input: Any, offset: Any, mask: Any, *options: Any) -> Any:
-    kernel, stride, padding, dilation, groups, scale, remove_center = (
-        _constant("window", option) for option in options
-    )
-    call = random_aggregate(
-        **_small_image(kernel, stride, padding, dilation),
-        channels=_size("input", 3, input, next(g.original_node.inputs())),
-        groups=groups,
-        offset_scale=scale,
-        remove_center=bool(remove_center),
-        dtype=input.type().dtype(),
-        offset_dtype=offset.type().dtype(),
-    )
-    return _decompose(g, call, [input, offset, mask])
+_NODES = {"deform_conv2d": _deform_conv_node}  # the operators that ONNX has
 
 
-def _small_image(kernel: Any, stride: Any, padding: Any, dilation: Any) -> dict[str, Any]:
-    """The window, and an image size that gives it at least two places along each axis."""
-    size = [d * k + s for k, s, d in zip(kernel, stride, dilation)]
-    return {
-        "size": size,
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
+def _symbolic(overload: Any, read: Callable[..., decomposition.Parts], g: Any, *values: Any) -> Any:
+    # A tensor comes with what the tracer saw, in case the exporter's shape inference knows less.
+    arguments = [
+        (value, seen) if "Tensor" in str(argument.type) else _constant(value)
+        for argument, value, seen in zip(
+            overload._schema.arguments, values, g.original_node.inputs()
+        )
+    ]
+    operator, pairs, options = read(*arguments)
+    for name, option in zip(operator.options, options):
+        if ... in (option if isinstance(option, (tuple, list)) else [option]):
+            raise RuntimeError(
+                f"ONNX export of a deformable layer needs a constant {name}, but the model "
+                f"computes it. Convert it with int()."
+            )
+    given = {name: pair for name, pair in zip(operator.names, pairs) if pair is not None}
+    examples, inputs = _examples(operator, given), {name: pair[0] for name, pair in given.items()}
+    if operator.name in _NODES and not wants_decomposition(g.opset):
+        call = operator.validate([examples.get(k) for k in operator.names], options, sizes=False)
+        return _NODES[operator.name](g, call, inputs)
+    if g.opset < _OLDEST_OPSET:
+        raise RuntimeError(
+            f"{operator.name} needs ONNX opset {_OLDEST_OPSET} or later, got {g.opset}"
+        )
+    return _convert(g, _trace(operator, examples, options), list(inputs.values()))
+
+
+def _examples(operator: Operator[Any], given: dict[str, tuple[Any, Any]]) -> dict[str, Tensor]:
+    """Small tensors with the node's channels and dtypes."""
+    shapes = {name: _shape(name, *pair) for name, pair in given.items()}
+    dtypes = {
+        name: value.type().dtype() or seen.type().dtype() for name, (value, seen) in given.items()
     }
+    known = next(filter(None, dtypes.values()))
+    examples = {}
+    for name, axes in decomposition.stand_ins(operator, shapes).items():
+        sizes = [size for size, _ in axes]
+        if None in sizes:
+            raise _not_inferred(f"{name}.shape[{sizes.index(None)}]")
+        examples[name] = torch.zeros(sizes, dtype=dtypes[name] or known, device="cpu")
+    return examples
 
 
-def _example_conv(g: Any, arguments: Sequence[Any]) -> ConvCall:
-    """A small call with the node's window, channels and dtypes."""
-    input, weight, offset = arguments[:3]
-    # The exporter's own shape inference, or else what the tracer saw.
-    seen = list(g.original_node.inputs())
-    outputs, per_group, kh, kw = (_size("weight", axis, weight, seen[1]) for axis in range(4))
-    stride, padding, dilation = (
-        [_constant(name, value) for value in arguments[first : first + 2]]
-        for name, first in (("stride", 5), ("padding", 7), ("dilation", 9))
-    )
-    channels = _size("input", 1, input, seen[0])
-    return random_conv(
-        **_small_image((kh, kw), stride, padding, dilation),
-        in_channels=channels,
-        out_channels=outputs,
-        groups=channels // per_group,
-        offset_groups=_size("offset", 1, offset, seen[2]) // (2 * kh * kw),
-        mask=bool(_constant("use_mask", arguments[13])),
-        dtype=input.type().dtype() or weight.type().dtype(),
-        offset_dtype=offset.type().dtype(),
-    )
+def _shape(name: str, *values: Any) -> list[int | None]:
+    found = [sizes for value in values if (sizes := value.type().varyingSizes()) is not None]
+    if not found:
+        raise _not_inferred(f"{name}.shape")
+    return [next((size for size in sizes if size is not None), None) for sizes in zip(*found)]
 
 
-def _size(name: str, axis: int, *values: Any) -> int:
-    for value in values:
-        sizes = value.type().varyingSizes()
-        if sizes and sizes[axis] is not None:
-            return int(sizes[axis])
-    raise RuntimeError(
-        f"ONNX export of a deformable layer needs {name}.shape[{axis}], which it cannot infer. "
+def _not_inferred(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"ONNX export of a deformable layer needs {what}, which it cannot infer. "
         f"Export the module without scripting it, and keep channels out of dynamic_axes."
     )
 
 
-def _constant(name: str, value: Any) -> Any:
+def _constant(value: Any) -> Any:
+    """Ellipsis if the model computes it."""
     if value.node().kind() == "prim::ListConstruct":
-        return [_constant(name, item) for item in value.node().inputs()]
-    if value.node().kind() != "onnx::Constant":
-        raise RuntimeError(
-            f"ONNX export of a deformable layer needs a constant {name}, but the model computes "
-            f"it. Convert it with int()."
-        )
-    return value.node().t("value").tolist()
+        return [_constant(item) for item in value.node().inputs()]
+    return value.node().t("value").tolist() if value.node().kind() == "onnx::Constant" else ...
 
 
-def _trace(call: Call) -> Any:
-    """The decomposition as a TorchScript graph that remembers no size of the example."""
+def _trace(operator: Operator[Any], examples: dict[str, Tensor], options: Sequence[Any]) -> Any:
+    """The decomposition as a TorchScript graph that remembers no size of the examples."""
 
     def function(*tensors: Tensor) -> Tensor:
-        padded = [*tensors, None][: len(call.tensors)]  # a convolution may have no mask
-        return decomposed(call._replace(zero_edge=True).with_tensors(padded))
+        named = dict(zip(examples, tensors))
+        return path.decomposed(operator, [named.get(k) for k in operator.names], options, False)
 
-    tensors = tuple(tensor for tensor in call.tensors if tensor is not None)
+    tensors = tuple(examples.values())
     graph, _ = _TORCH.jit._get_trace_graph(function, tensors)  # it outlives torch.jit.trace
     _TORCH._C._jit_pass_onnx_preprocess(graph)
     _TORCH._C._jit_pass_prepare_division_for_onnx(graph)
@@ -153,13 +142,8 @@ def _trace(call: Call) -> Any:
     return graph
 
 
-def _decompose(g: Any, call: Call, values: Sequence[Any]) -> Any:
+def _convert(g: Any, graph: Any, values: Sequence[Any]) -> Any:
     """Converts a trace in the node's place, as the exporter does with a constant ``if``."""
-    if g.opset < _OLDEST_OPSET:
-        raise RuntimeError(
-            f"{call.operator} needs ONNX opset {_OLDEST_OPSET} or later, got {g.opset}"
-        )
-    graph = _trace(call)
     env = dict(zip(graph.inputs(), values))
     known = [set(values)] if hasattr(g, "values_in_env") else []
     onnx = _TORCH.onnx.OperatorExportTypes.ONNX

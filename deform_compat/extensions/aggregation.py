@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors
-from deform_compat.core.validation import aggregate_call, make_window
-from deform_compat.dispatch.aggregate import deform_aggregate
-from deform_compat.dispatch.autocast import cast_coordinates
-from deform_compat.extensions.checks import untraced
-from deform_compat.extensions.gradients import gradients_of
+from deform_compat.core.torch_state import untraced
+from deform_compat.dispatch.autocast import cast
+from deform_compat.dispatch.functions import deform_aggregate
+from deform_compat.dispatch.path import gradients
+from deform_compat.dispatch.request import make_request
+from deform_compat.operators.aggregate import AGGREGATE
 
 
 class Geometry(NamedTuple):
@@ -71,10 +72,9 @@ def aggregate_gradients(
     check_tensors(list(tensors), list(tensors.values()))
     _check_channels(input, geometry)
     kh, kw, sh, sw, ph, pw, dh, dw, groups, _, offset_scale = geometry
-    window = make_window(as_pair("kernel", (kh, kw), 1), (sh, sw), (ph, pw), (dh, dw))
-    cast: Any = (input, cast_coordinates(offset, input), cast_coordinates(mask, input))
-    call = aggregate_call(cast[0], cast[1], cast[2], window, groups, offset_scale, remove_center)
-    found = gradients_of(call, grad, tensors)
+    options = ((kh, kw), (sh, sw), (ph, pw), (dh, dw), groups, offset_scale, remove_center)
+    request = make_request(AGGREGATE, cast(AGGREGATE, (input, offset, mask), fast=True), options)
+    found = gradients(request, grad, tensors)
     return [found[name].to(tensor.dtype) for name, tensor in tensors.items()]
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors, dtype_mismatch
-from deform_compat.core.calls import ConvCall, Tensors
-from deform_compat.core.validation import kernel_of
-from deform_compat.dispatch.autocast import cast_for_conv
-from deform_compat.dispatch.conv_request import ConvRequest, conv_request
-from deform_compat.extensions.checks import untraced
-from deform_compat.native import stock
+from deform_compat.core.torch_state import untraced
+from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
+from deform_compat.dispatch.autocast import cast
+from deform_compat.dispatch.request import Request, make_request
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv import CONV, stock
+from deform_compat.operators.conv.call import ConvCall, kernel_of
 
 # A patch that is waiting for torchvision takes effect now, and not in the middle of a capture.
 stock.import_error()
@@ -30,29 +31,29 @@ class ConvOptions(NamedTuple):
     offset_groups: Any
 
 
-def forward_request(tensors: tuple[Any, ...], options: ConvOptions) -> ConvRequest:
+def forward_request(tensors: tuple[Any, ...], options: ConvOptions) -> Request:
     """``tensors`` are input, offset, weight, bias and mask."""
     _check_tensors(tensors)
     with untraced():
         _check_kernel(options.kernel, tensors[2])
-    request = conv_request(
-        tensors, options.stride, options.padding, options.dilation, fast=True, zero_edge=True
-    )
-    if request.late_bias is not None:
-        raise dtype_mismatch("bias", request.late_bias, request.call.input, float32_too=False)
+    zero_edge = fast = True
+    window = (options.stride, options.padding, options.dilation)
+    request = make_request(CONV, tensors, (*window, zero_edge, fast))
+    if request.leftover is not None:
+        raise dtype_mismatch("bias", tensors[3], request.call.input, float32_too=False)
     with untraced():
         _check_groups(request.call, options)
     return request
 
 
-def backward_call(tensors: Tensors, options: ConvOptions) -> ConvCall:
+def backward_request(tensors: Tensors, options: ConvOptions) -> Request:
     """It always casts as autocast does, since that may have been on in the forward alone."""
     _check_tensors(tensors)
-    return forward_request(cast_for_conv(tensors, fast=True), options).call
+    return forward_request(cast(CONV, tensors, fast=True), options)
 
 
 def _check_tensors(tensors: Sequence[Any]) -> None:
-    check_tensors(ConvCall._fields[:5], tensors, optional=("bias", "mask"))
+    check_tensors(CONV.names, tensors, CONV.optional)
     check_rank("input", tensors[0], "[batch, channels, height, width]")
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import as_pair, check_rank, check_tensors
-from deform_compat.core.calls import working_dtype
-from deform_compat.core.torch_state import dispatch_key, is_compiling, is_plain_eager
-from deform_compat.extensions.checks import check_like, unsupported, untraced
-from deform_compat.native import stock
+from deform_compat.core.arguments import as_pair, check_like, check_rank, check_tensors
+from deform_compat.core.dtypes import working_dtype
+from deform_compat.core.torch_dispatcher import dispatch_key
+from deform_compat.core.torch_state import is_compiling, is_plain_eager, untraced
+from deform_compat.extensions.refusal import unsupported
+from deform_compat.operators.conv import stock
 
 _AVERAGE = 1  # mmcv's pool_mode
 

@@ -5,16 +5,15 @@ The auto-patch arms it before torch is imported, so it imports next to nothing u
 
 import os
 import sys
-from _thread import get_ident
 
-from deform_compat.core.import_hook import when_imported
+from deform_compat.startup import state
+from deform_compat.startup.import_hook import find_elsewhere, supply, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from importlib.metadata import Distribution, DistributionFinder
-    from types import ModuleType
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "supplied")
 _FILES = {
@@ -25,28 +24,21 @@ _FILES = {
     "DCNv4": ("dcnv4", "__init__.py"),
     "DCNv4.ext": ("dcnv4", "ext.py"),
 }
-_searching: "set[tuple[int, str]]" = set()  # other finders may ask all of sys.meta_path in turn
-_cancel_watch: "Callable[[], None] | None" = None
 
 
-def arm() -> None:
-    global _cancel_watch
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
-        _cancel_watch = when_imported("pkg_resources", _announce_dcnv3)
+def arm() -> "Callable[[], None]":
+    """Returns the undo. Modules that were supplied stay, as the models built on them need them."""
+    cancels = supply(_Supplier()), when_imported("pkg_resources", _announce_dcnv3)
 
+    def disarm() -> None:
+        for cancel in cancels:
+            cancel()
+        if "pkg_resources" in sys.modules and "DCNv3" not in sys.modules:
+            from deform_compat.extensions import version
 
-def disarm() -> None:
-    """Modules that were supplied stay imported, as the models built from them need them."""
-    if _FINDER not in sys.meta_path:
-        return
-    sys.meta_path.remove(_FINDER)
-    if _cancel_watch is not None:
-        _cancel_watch()
-    if "pkg_resources" in sys.modules and "DCNv3" not in sys.modules:
-        from deform_compat.extensions import version
+            version.withdraw()
 
-        version.withdraw()
+    return disarm
 
 
 def status() -> "dict[str, str]":
@@ -54,11 +46,9 @@ def status() -> "dict[str, str]":
     return {name: _status(name) for name in _FILES if name != "DCNv4.ext"}
 
 
-class _Finder:
-    def find_spec(
-        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        if name not in _FILES or (get_ident(), name) in _searching:
+class _Supplier:
+    def find_spec(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
+        if name not in _FILES:
             return None
         real = _find_real(name, path)
         if _is_unrelated(real):
@@ -89,9 +79,6 @@ class _Finder:
         return version.distributions(context)
 
 
-_FINDER = _Finder()
-
-
 def _supplies_dcnv3() -> bool:
     spec = getattr(sys.modules.get("DCNv3"), "__spec__", None) or _find_real("DCNv3", None)
     return spec is None or spec.origin is None or _is_supplied(spec)
@@ -109,15 +96,8 @@ def _is_supplied(spec: "ModuleSpec") -> bool:
 
 
 def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
-    _searching.add((get_ident(), name))
-    try:
-        for finder in list(sys.meta_path):
-            spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(name, path)
-            if spec is not None:
-                return None if _is_supplied(spec) else spec
-    finally:
-        _searching.discard((get_ident(), name))
-    return None
+    spec = find_elsewhere(name, path)
+    return None if spec is None or _is_supplied(spec) else spec
 
 
 def _is_unrelated(spec: "ModuleSpec | None") -> bool:
@@ -146,7 +126,7 @@ def _status(name: str) -> str:
     real = loaded or _find_real(name, path)
     if real is not None and _is_unrelated(real):
         return f"not supplied, since another module has this name ({real.origin or 'a folder'})"
-    supplied = "supplied" if _FINDER in sys.meta_path else "supplied with extensions on"
+    supplied = "supplied" if state.settings.extensions else "supplied with extensions on"
     if real is None or real.origin is None:
         return supplied
     return f"installed at {real.origin}" + ("" if loaded else f"; {supplied} if that fails to load")

@@ -9,15 +9,19 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
-from deform_compat.core.calls import HALF_DTYPES, ConvCall, Tensors
-from deform_compat.core.nonfinite import SAFE_OFFSET, reach, with_bounded_offsets
-from deform_compat.core.positions import on_lower_edge
-from deform_compat.core.samples import random_conv
-from deform_compat.core.torch_state import autocast_off, device_type, dispatch_key
-from deform_compat.native import stock
+from deform_compat.core.dtypes import HALF_DTYPES
+from deform_compat.core.torch_dispatcher import dispatch_key
+from deform_compat.core.torch_state import autocast_off, device_type
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv import stock
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.nonfinite import SAFE_OFFSET, reach, with_bounded_offsets
+from deform_compat.operators.conv.plain import on_lower_edge
+from deform_compat.operators.conv.samples import random_conv
 
 _IMAGES_AT_ONCE = 32  # torchvision takes the batch's largest divisor up to this
+_ATOMIC_ROUNDING = 3e-2  # off a CPU, stock adds float16 gradients in no fixed order
 
 
 class NativeConv(Backend[ConvCall]):
@@ -42,26 +46,53 @@ class NativeConv(Backend[ConvCall]):
         return reasons
 
     def forward(self, call: ConvCall) -> Tensor:
-        arguments = stock.operator_arguments(_made_safe(call))
-        output: Tensor = stock.run(stock.FORWARD, dispatch_key(device_type(call.input)), *arguments)
-        return output
+        return _forward(_made_safe(call))
 
     def backward(
         self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
     ) -> Tensors:
-        arguments = stock.operator_arguments(_made_safe(call))
-        input, weight, offset, mask, bias = stock.run(
-            stock.BACKWARD, dispatch_key(device_type(call.input)), grad, *arguments
-        )
-        if call.zero_edge:
-            offset = offset.masked_fill(on_lower_edge(call), 0)
-        return input, offset, weight, bias, mask
+        return _backward(_made_safe(call), grad)
 
-    def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors:
-        """For a gradient under ``vmap``. torch loops over the operator, as it does for stock."""
-        arguments = stock.operator_arguments(_made_safe(call))
-        input, weight, offset, mask, bias = stock.overload(stock.BACKWARD)(grad, *arguments)
-        return input, offset, weight, bias, mask
+    def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors | None:
+        """torch loops over the operator, as it does for stock."""
+        if call.zero_edge:
+            return None
+        arguments = stock.arguments_of(_made_safe(call))
+        return stock.in_call_order(stock.overload(stock.BACKWARD)(grad, *arguments))
+
+    def caveat(self, call: ConvCall) -> str | None:
+        if call.input.dtype != torch.float16:
+            return None
+        return (
+            "native float16 is compared with stock only. torchvision's float16 loses accuracy as "
+            "images grow. Use fast=True to avoid it."
+        )
+
+    def owed(self, call: ConvCall, grad: Tensor | None) -> list[tuple[Tensor | None, float]]:
+        """The offsets must be finite: torchvision's kernels get them as they are."""
+        gradients = () if grad is None else _backward(call, grad)
+        allowed = 0.0 if call.input.is_cpu else _ATOMIC_ROUNDING
+        present = [None if t is None else g for g, t in zip(gradients, call.tensors)]
+        return [(_forward(call), 0.0), *((gradient, allowed) for gradient in present)]
+
+
+BACKEND = NativeConv()
+
+
+def _forward(call: ConvCall) -> Tensor:
+    key = dispatch_key(device_type(call.input))
+    output: Tensor = stock.run(stock.FORWARD, key, *stock.arguments_of(call))
+    return output
+
+
+def _backward(call: ConvCall, grad: Tensor) -> Tensors:
+    key = dispatch_key(device_type(call.input))
+    input, weight, offset, mask, bias = stock.run(
+        stock.BACKWARD, key, grad, *stock.arguments_of(call)
+    )
+    if call.zero_edge:
+        offset = offset.masked_fill(on_lower_edge(call), 0)
+    return input, offset, weight, bias, mask
 
 
 def _dtype_reasons(call: ConvCall) -> list[str]:
@@ -98,7 +129,7 @@ def _wake_xpu_kernels() -> None:
     """torch's XPU build registers its kernels for these operators on their first call."""
     with suppress(RuntimeError), torch.no_grad():
         call = random_conv(batch=1, device="xpu")
-        arguments = stock.operator_arguments(call)
+        arguments = stock.arguments_of(call)
         stock.run(stock.BACKWARD, "XPU", stock.run(stock.FORWARD, "XPU", *arguments), *arguments)
 
 

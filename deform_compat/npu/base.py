@@ -8,11 +8,12 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend
-from deform_compat.core.calls import ConvCall, Tensors
-from deform_compat.core.nonfinite import reach, with_bounded_offsets
-from deform_compat.core.probe import probe
+from deform_compat.checking.probe import probe
 from deform_compat.npu.miniature import Miniature
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Tensors, converted
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.nonfinite import reach, with_bounded_offsets
 
 
 class AscendConv(Backend[ConvCall]):
@@ -34,8 +35,8 @@ class AscendConv(Backend[ConvCall]):
         key = (device, layer, self.reduced_precision(call))
         return probe(self, key, layer, lambda: [layer.call(device)], backward=call.training)
 
-    def zero_edge(self, call: ConvCall) -> bool:
-        return True
+    def declared(self, call: ConvCall) -> ConvCall:
+        return call._replace(zero_edge=True)
 
     def reduced_precision(self, call: ConvCall) -> bool:
         convolutions = getattr(getattr(torch, "npu", None), "conv", None)
@@ -62,7 +63,7 @@ def for_kernel(call: ConvCall) -> ConvCall:
     Older chips compute in float32 whatever they get. Ascend 950 wants one dtype for all tensors,
     and a half type there would round the offsets.
     """
-    call = call.with_tensors([None if t is None else t.float() for t in call.tensors])
+    call = converted(call, Tensor.float)
     return with_bounded_offsets(call, reach(call))
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core.calls import ConvCall, Tensors
 from deform_compat.npu.base import AscendConv, finish_gradients, finish_output, for_kernel
 from deform_compat.npu.miniature import Miniature, shrink
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv.call import ConvCall
 
 _OPERATORS = ("npu_deformable_conv2d", "npu_deformable_conv2dbk")
 _MOST_TAPS, _MOST_WEIGHTS_PER_OUTPUT = 2048, 65535
@@ -94,3 +95,6 @@ def _attributes(call: ConvCall) -> tuple[Any, ...]:
     window = (list(kernel), [1, 1, *stride], [rows, rows, columns, columns], [1, 1, *dilation])
     modulated = True  # the kernel has no other mode
     return (*window, call.groups, call.offset_groups, modulated)
+
+
+BACKEND = NpuConv()

@@ -10,8 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from deform_compat.core.calls import ConvCall, Pair, Window
-from deform_compat.core.samples import random_conv
+from deform_compat.core.arguments import Pair
+from deform_compat.operators.base import converted
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.window import Window
 
 _LONGEST_KERNEL, _LONGEST_STEP = 7, 3
 
@@ -45,7 +48,7 @@ class Miniature(NamedTuple):
             **self.window._asdict(),
         )
         call.offset[1].round_()
-        return call.with_tensors([None if t is None else t.to(device) for t in call.tensors])
+        return converted(call, lambda tensor: tensor.to(device))
 
     def __str__(self) -> str:
         pairs = ", ".join(f"{name} {h}x{w}" for name, (h, w) in self.window._asdict().items())

@@ -2,111 +2,127 @@
 
 They serve what the function swap cannot reach: names imported before the patch, direct
 ``torch.ops`` calls, and scripted, compiled and exported graphs.
+
+The forward and backward go under ``BackendSelect``, which every call passes just before its
+device's kernel. So one registration serves all devices, and torchvision's kernels stay in their
+slots, where the native back end calls them and where a device may still add its own later.
+
+Removing a kernel crashes any thread that is inside it. So they stay for the life of the process,
+and pass each call on to torchvision while the patch is off.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core import settings
-from deform_compat.core.arguments import check_tensors, dtype_mismatch
-from deform_compat.core.torch_state import autocast_off, is_plain_eager, needs_differentiable_form
-from deform_compat.dispatch.autocast import cast_for_conv, casts
-from deform_compat.dispatch.conv import convolve
-from deform_compat.dispatch.conv_request import ConvRequest, conv_request
+from deform_compat.core import torch_dispatcher
+from deform_compat.core.arguments import check_like, check_tensors
+from deform_compat.core.torch_state import (
+    autocast_off,
+    is_capturing,
+    materialised,
+    needs_plain_form,
+)
+from deform_compat.dispatch import autocast, path
 from deform_compat.dispatch.execute import execute, execute_backward
-from deform_compat.native import stock
+from deform_compat.dispatch.request import Request, make_request
+from deform_compat.operators.conv import CONV, stock
+from deform_compat.operators.conv.stock import BACKWARD, FORWARD, Arguments
+from deform_compat.startup import state
 
-_NAMES = ("input", "weight", "offset", "mask", "bias")
-
-
-def _user_tensors(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """From the operator's order to the function's. Without ``use_mask`` the mask is a dummy."""
-    input, weight, offset, mask, bias = arguments[:5]
-    return input, offset, weight, bias, mask if arguments[13] else None
+_DEVICE_KEYS = ("CPU", "CUDA", "PrivateUse1", "MPS", "XPU", "XLA", "HPU", "MTIA", "Lazy")
 
 
-def _request(arguments: tuple[Any, ...], in_kernel: bool) -> ConvRequest:
-    stride, padding, dilation = arguments[5:7], arguments[7:9], arguments[9:11]
-    fast = settings.current.fast
-    request = conv_request(
-        _user_tensors(arguments), stride, padding, dilation, fast, in_kernel=in_kernel
-    )
-    if request.unbatched:
+@functools.cache  # torch drops what a library registered when the library is collected
+def register() -> object:
+    slots = [(FORWARD, "BackendSelect", _forward), (BACKWARD, "BackendSelect", _backward)]
+    for device in _DEVICE_KEYS:
+        slots.append((FORWARD, f"Autocast{device}", _autocast))
+        if not stock.has_kernel(FORWARD, f"Autograd{device}"):  # we could not pass calls to it
+            slots.append((FORWARD, f"Autograd{device}", _autograd))
+    library = torch.library.Library("torchvision", "IMPL")
+    for operator, key, kernel in slots:
+        was_empty = not stock.has_kernel(operator, key)
+        if torch_dispatcher.stand_in(library, stock.overload(operator), key, kernel) and was_empty:
+            stock.filled_by_patch.add((operator, key))
+    return library
+
+
+def _request(given: Arguments, in_kernel: bool) -> Request:
+    if given.input.dim() == 3:
         raise RuntimeError(
-            f"input must have 4 dimensions, got shape {tuple(arguments[0].shape)}. Only "
+            f"input must have 4 dimensions, got shape {tuple(given.input.shape)}. Only "
             f"deform_compat.deform_conv2d takes unbatched tensors, not torchvision's operator."
         )
+    options = (*given.window, False, state.settings.fast)
+    request = make_request(CONV, given.tensors, options, in_kernel)
     implied = (request.call.groups, request.call.offset_groups)
-    if arguments[11:13] != implied:
+    if (given.groups, given.offset_groups) != implied:
         raise RuntimeError(
-            f"groups and offset_groups are {arguments[11:13]}, but the shapes of input, weight "
-            f"and offset imply {implied}"
+            f"groups and offset_groups are {given.groups, given.offset_groups}, but the shapes "
+            f"of input, weight and offset imply {implied}"
         )
     return request
 
 
-def _is_shape_only(tensors: tuple[Any, ...]) -> bool:
+def _is_shape_only(given: Arguments) -> bool:
     """Meta and fake tensors. One among real ones is an error, not uninitialised memory."""
-    check_tensors(_NAMES, tensors)
-    return bool(tensors[0].is_meta)
+    if given.input.is_meta:
+        check_tensors(Arguments._fields, given[:5])
+    return bool(given.input.is_meta)
 
 
-def forward(*arguments: Any) -> Any:
-    if _is_shape_only(arguments[:5]):
-        input, weight, offset = arguments[:3]
-        return input.new_empty((input.shape[0], weight.shape[0], *offset.shape[2:]))
-    request = _request(arguments, in_kernel=True)
+def _forward(*arguments: Any) -> Any:
+    given = Arguments(*arguments)
+    if _is_shape_only(given):
+        return stock.output_like(*arguments)
+    if not state.installed:
+        return torch_dispatcher.call_device_kernel(stock.overload(FORWARD), arguments)
+    request = _request(given, in_kernel=True)
     with torch.no_grad():
         return request.finish(execute(request.call))
 
 
-def backward(grad: Tensor, *arguments: Any) -> tuple[Any, ...]:
-    if _is_shape_only(arguments[:5]):
-        return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[:5])
-    request = _request(arguments, in_kernel=True)
-    call, (mask, bias) = request.call, arguments[3:5]
-    check_tensors(("input", "grad"), (call.input, grad))
-    if grad.shape != call.output_shape:
-        raise RuntimeError(
-            f"grad has shape {tuple(grad.shape)}, expected the output's {call.output_shape}"
-        )
-    if request.late_bias is None and grad.dtype != call.input.dtype:
-        raise dtype_mismatch("grad", grad, call.input, float32_too=False)
+def _backward(grad: Tensor, *arguments: Any) -> Any:
+    given = Arguments(*arguments)
+    if _is_shape_only(given):
+        return stock.gradients_like(grad, *arguments)
+    if not state.installed:
+        return torch_dispatcher.call_device_kernel(stock.overload(BACKWARD), (grad, *arguments))
+    call = _request(given, in_kernel=True).call
+    # A bias of another dtype is added outside the call, and promotes the output.
+    part = grad if call.bias is not None else grad.to(call.input.dtype)
+    check_like("grad", part, call.input, call.output_shape)
     wanted = [tensor is not None for tensor in call.tensors]
-    gradients = execute_backward(call, grad.to(call.input.dtype), wanted)
-    grad_input, grad_offset, grad_weight, grad_bias, grad_mask = gradients
-    if grad_bias is None:
-        grad_bias = grad.sum(dim=(0, 2, 3)).to(bias.dtype)
-    if grad_mask is None:
-        grad_mask = torch.zeros_like(mask)
-    return grad_input, grad_weight, grad_offset, grad_mask, grad_bias.reshape(bias.shape)
-
-
-def autograd(*arguments: Any) -> Any:
-    """Acts only where no graph is captured: Inductor's disk cache outlives the patch."""
-    tensors = arguments[:5]
-    if is_plain_eager(tensors) or needs_differentiable_form(tensors):
-        return convolve(_request(arguments, in_kernel=False))
-    return stock.run(stock.FORWARD, "Autograd", *arguments)
-
-
-def autocast(*arguments: Any) -> Any:
-    """Captured graphs get the default rule even under fast=True, for the same reason."""
-    tensors = _user_tensors(arguments)
-    fast = settings.current.fast and is_plain_eager(tensors)
-    if not casts(tensors, fast):
-        with autocast_off():
-            return torch.ops.torchvision.deform_conv2d(*arguments)
-    input, offset, weight, bias, mask = cast_for_conv(tensors, fast)
-    assert input is not None
+    input, offset, weight, bias, mask = execute_backward(call, materialised(part), wanted)
+    if bias is None:
+        bias = grad.sum(dim=(0, 2, 3)).to(given.bias.dtype)
     if mask is None:
-        mask = arguments[3].to(input.dtype)
+        mask = torch.zeros_like(given.mask)
+    return input, weight, offset, mask, bias.reshape(given.bias.shape)
+
+
+def _autograd(*arguments: Any) -> Any:
+    """Leaves captured graphs to torchvision's formula: Inductor's disk cache outlives the patch."""
+    if not state.installed or (is_capturing() and not needs_plain_form(arguments[:5])):
+        return stock.run(FORWARD, "Autograd", *arguments)
+    return path.from_autograd_key(_request(Arguments(*arguments), in_kernel=False))
+
+
+def _autocast(*arguments: Any) -> Any:
+    """Captured graphs get the default rule even under fast=True, for the same reason."""
+    given = Arguments(*arguments)
+    fast = state.settings.fast and not is_capturing()
+    if state.installed:
+        casts = autocast.applies(CONV, given.tensors, fast)
+    else:
+        casts = stock.casts_under_autocast(given.input.device.type)
+    if casts:
+        given = given.with_tensors(autocast.cast(CONV, given.tensors, fast))
     with autocast_off():
-        output = torch.ops.torchvision.deform_conv2d(
-            input, weight, offset, mask, bias, *arguments[5:]
-        )
-    return output.to(tensors[0].dtype)
+        output = stock.overload(FORWARD)(*given)
+    return output.to(arguments[0].dtype) if casts else output

@@ -6,7 +6,7 @@ Nothing is changed in a torchvision whose library loads.
 
 import sys
 
-from deform_compat.core.import_hook import warn, when_imported
+from deform_compat.startup.import_hook import warn, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _rescue_if_needed() -> None:
     global cause
     if not _lacks_library():
         return
-    from deform_compat.native import stock
+    from deform_compat.operators.conv import stock
     from deform_compat.patching import diagnosis, rescued_operator
 
     # Old releases are inside the real one by now, too late for an empty one to take its place.

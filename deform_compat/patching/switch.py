@@ -1,19 +1,23 @@
-"""``patch``, ``unpatch``, ``patched`` and ``is_patched``."""
+"""``patch``, ``unpatch``, ``patched`` and ``is_patched``, and the auto-patch. It imports no torch.
+
+Each sets a scope's settings, and ``_reconcile`` then makes the process agree with the last scope.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from deform_compat.core import settings
-from deform_compat.core.settings import Settings
-from deform_compat.dispatch import record
-from deform_compat.dispatch.table import BACKEND_NAMES
-from deform_compat.patching import pending, rescue
+from deform_compat.extensions import finder
+from deform_compat.patching import rescue
+from deform_compat.startup import state
+from deform_compat.startup.import_hook import when_imported
+from deform_compat.startup.locks import Lock
+from deform_compat.startup.names import BACKENDS
+from deform_compat.startup.state import Scope, Settings
 
-_lock = threading.RLock()
-_undo: ExitStack | None = None
+_lock = Lock()
+_undo: dict[object, Callable[[], object]] = {}  # for each part that is on
 
 
 def patch(
@@ -26,31 +30,26 @@ def patch(
     """Routes torchvision's deformable convolution by device. A later call replaces the settings.
 
     Args:
-        fast: take the fastest back end. Without it, what torchvision computes keeps its bits.
+        fast: take the fastest back end. Without it, torchvision's results stay bit for bit.
         backend: force one back end. A call that it declines raises, with the reasons.
         verify: compare the first call of each shape with the float64 reference.
         extensions: supply ``mmcv._ext``, DCNv2, DCNv3 and DCNv4 where they are missing.
     """
-    if backend is not None and backend not in BACKEND_NAMES:
-        raise ValueError(f"backend must be one of {', '.join(BACKEND_NAMES)}; got {backend!r}")
-    _apply(Settings(bool(fast), backend, bool(verify), bool(extensions)))
-    record.reset()
+    wanted = _prepared(fast, backend, verify, extensions)
+    with _lock:
+        _start(state.scopes[-1], wanted)
 
 
 def unpatch() -> None:
     """Restores torchvision, or calls off an auto-patch that is still waiting for it."""
-    global _undo
     with _lock:
-        undo, _undo = _undo, None
-        pending.disarm()
-        pending.put_in_force(settings.DEFAULTS)
-        if undo is not None:
-            undo.close()
+        state.scopes[-1].settings = None
+        _reconcile()
 
 
 def is_patched() -> bool:
     """True too while an auto-patch waits for torchvision to be imported."""
-    return _undo is not None or pending.is_armed
+    return state.scopes[-1].settings is not None
 
 
 @contextmanager
@@ -61,46 +60,104 @@ def patched(
     verify: bool = False,
     extensions: bool = False,
 ) -> Iterator[None]:
-    """``patch()`` for the length of a block, in all threads. The earlier state is then restored."""
-    earlier = settings.current if is_patched() else None
-    patch(fast=fast, backend=backend, verify=verify, extensions=extensions)
+    """``patch()`` for the length of a block, in all threads.
+
+    Blocks may nest or overlap. The one that began last is in force, until none is left.
+    """
+    wanted, scope = _prepared(fast, backend, verify, extensions), Scope()
     try:
+        with _lock:
+            if not is_patched():
+                _restart_counts(state.scopes[-1])
+            state.scopes.append(scope)
+            _start(scope, wanted)
         yield
     finally:
-        if earlier is None:
-            unpatch()
-        else:
-            _apply(earlier)
+        with _lock:
+            state.scopes[:] = [other for other in state.scopes if other is not scope]
+            _reconcile()
 
 
-def complete_auto_patch() -> None:
-    """Calls made while it waited stay counted."""
+def patch_on_import(wanted: Settings) -> None:
+    """The auto-patch. It leaves alone a patch that is in place or already waiting.
+
+    The settings take effect at once, and the rest when the program imports torchvision.
+    """
     with _lock:
-        if pending.is_armed:
-            _install(settings.current)
+        if not is_patched():
+            state.scopes[-1].settings = wanted
+            _reconcile(wait=True)
 
 
-def _apply(wanted: Settings) -> None:
+def _prepared(fast: bool, backend: str | None, verify: bool, extensions: bool) -> Settings:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
     # Outside the lock: another thread may be in the same import, on its way to the auto-patch.
     rescue.import_torchvision()
-    with _lock:
-        _install(wanted)
+    return Settings(bool(fast), backend, bool(verify), bool(extensions))
 
 
-def _install(wanted: Settings) -> None:
-    global _undo
+def _start(scope: Scope, wanted: Settings) -> None:
+    scope.settings = wanted
+    _restart_counts(scope)
+    state.dealt_with.clear()
+    _reconcile()
+
+
+def _restart_counts(scope: Scope) -> None:
+    with state.counting:
+        scope.counted_before = dict(state.counts)
+
+
+def _reconcile(wait: bool = False) -> None:
+    wanted = state.scopes[-1].settings
+    state.settings = wanted or state.DEFAULTS
+    try:
+        _turn(finder.arm, on=state.settings.extensions)
+        _turn(_wait_for_torchvision, on=wait)
+        if not wait:
+            _turn(_install, on=wanted is not None)
+        if state.installed:
+            from deform_compat.patching.function_swap import take_place
+
+            take_place()
+    except BaseException:
+        if wanted is not None and not state.installed:  # is_patched() must not say otherwise
+            unpatch()
+        raise
+
+
+def _turn(part: Callable[[], Callable[[], object]], on: bool) -> None:
+    """``part`` switches itself on, and returns its undo."""
+    if on and part not in _undo:
+        _undo[part] = part()
+    elif not on and part in _undo:
+        _undo.pop(part)()
+
+
+def _wait_for_torchvision() -> Callable[[], object]:
+    def complete() -> None:
+        with _lock:
+            _reconcile()
+
+    cancels = ExitStack()
+    # torchvision imports torch first, so this is early enough for the rescue.
+    cancels.callback(when_imported("torch", lambda: cancels.callback(rescue.watch())))
+    cancels.callback(when_imported("torchvision", complete))
+    return cancels.close
+
+
+def _install() -> Callable[[], object]:
+    from deform_compat.dispatch import flops
     from deform_compat.export import hooks
-    from deform_compat.patching.function_swap import swap_function
-    from deform_compat.patching.registration import register_kernels
+    from deform_compat.patching import function_swap, operator_kernels
 
-    if _undo is None:
-        with ExitStack() as undo:  # a failure half way leaves nothing behind
-            swap_function(undo)
-            register_kernels(undo)
-            rescue.let_deform_conv_through(undo)
-            hooks.install(undo)
-            _undo = undo.pop_all()
-    else:
-        swap_function(_undo)
-    pending.disarm()
-    pending.put_in_force(wanted)
+    with ExitStack() as undo:  # a failure half way leaves nothing behind
+        operator_kernels.register()
+        undo.callback(function_swap.give_back)
+        rescue.let_deform_conv_through(undo)
+        flops.count_torchvisions(undo)
+        hooks.install(undo)
+        state.installed = True
+        undo.callback(setattr, state, "installed", False)
+        return undo.pop_all().close

@@ -7,19 +7,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend, new_like
-from deform_compat.core.calls import AggregateCall, Tensors
-from deform_compat.portable import layout
+from deform_compat.operators.aggregate import plain
+from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.table import crop_table, make_table
 from deform_compat.portable.sampler import Sampler
-from deform_compat.portable.table import crop_table, make_table
 from deform_compat.portable.tiles import Tile, Tiling
 
 
 class PortableAggregate(Backend[AggregateCall]):
     name = "portable"
-
-    def reasons(self, call: AggregateCall) -> list[str]:
-        return []
 
     def reduced_precision(self, call: AggregateCall) -> bool:
         return False
@@ -28,7 +26,7 @@ class PortableAggregate(Backend[AggregateCall]):
         tiling = _tiling(call)
         output = call.input.new_empty(call.output_shape)
         for images in tiling.image_runs():
-            table = make_table(layout.aggregate_image(call.input[images], call.groups))
+            table = make_table(plain.image_of(call.input[images], call.groups))
             for tile in tiling.tiles():
                 values = _sampler(call, table, images, tile, tiling).values(summed=call.taps)
                 _store(values, _cut(output, images, tile))
@@ -40,7 +38,7 @@ class PortableAggregate(Backend[AggregateCall]):
         tiling = _tiling(call)
         grad_input, grad_offset, grad_mask = map(new_like, call.tensors, wanted)
         for images in tiling.image_runs():
-            image = layout.aggregate_image(call.input[images], call.groups)
+            image = plain.image_of(call.input[images], call.groups)
             table = make_table(image)
             grad_table = None if grad_input is None else torch.zeros_like(table)
             for tile in tiling.tiles():
@@ -56,7 +54,7 @@ class PortableAggregate(Backend[AggregateCall]):
                     dots = sampler.dot(sampler.values(masked=False), part)
                     _store(dots, _cut(grad_mask, images, tile))
             if grad_input is not None and grad_table is not None:
-                target = layout.aggregate_image(grad_input[images], call.groups)
+                target = plain.image_of(grad_input[images], call.groups)
                 target.copy_(crop_table(grad_table, image.shape))
         return grad_input, grad_offset, grad_mask
 
@@ -75,9 +73,12 @@ def _sampler(
     piece = call._replace(
         offset=_cut(call.offset, images, tile), mask=_cut(call.mask, images, tile)
     )
-    samples = layout.aggregate_samples(piece, tile.origin, tiling.index_dtype)
+    samples = plain.samples_of(piece, tile.origin, tiling.index_dtype)
     return Sampler(table, samples, call.image_size)
 
 
 def _store(values: Tensor, target: Tensor) -> None:
     target.copy_(values.reshape(target.shape))
+
+
+BACKEND = PortableAggregate()

@@ -7,30 +7,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deform_compat.core.backend import Backend, new_like
-from deform_compat.core.calls import ConvCall, Tensors, working_dtype
-from deform_compat.portable import layout
+from deform_compat.core.dtypes import working_dtype
+from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv import plain
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.table import Samples, crop_table, make_table
 from deform_compat.portable.sampler import Sampler
-from deform_compat.portable.table import crop_table, make_table
 from deform_compat.portable.tiles import Tile, Tiling
 
 
 class PortableConv(Backend[ConvCall]):
     name = "portable"
 
-    def reasons(self, call: ConvCall) -> list[str]:
-        return []
-
     def forward(self, call: ConvCall) -> Tensor:
         tiling = _tiling(call)
-        weight = layout.weight_matrices(call, working_dtype(call.input.dtype))
+        weight = plain.weight_matrices(call, working_dtype(call.input.dtype))
         output = call.input.new_empty(call.output_shape)
         for images in tiling.image_runs():
-            table = make_table(layout.conv_image(call.input[images], call.offset_groups))
+            table = make_table(plain.image_of(call.input[images], call.offset_groups))
             for tile in tiling.tiles():
                 samples = _samples(call, images, tile, tiling)
                 columns = Sampler(table, samples, call.image_size).values()
-                product = torch.bmm(weight, layout.column_matrices(columns, call).transpose(1, 2))
+                product = torch.bmm(weight, plain.column_matrices(columns, call).transpose(1, 2))
                 product = product.view(-1, *samples.y.shape[:3])
                 if call.bias is not None:
                     product += call.bias.reshape(-1, 1, 1, 1)
@@ -49,7 +48,7 @@ class _Backward:
     def __init__(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> None:
         self.call, self.grad, self.wanted = call, grad, wanted
         self.dtype = working_dtype(call.input.dtype)
-        self.weight = layout.weight_matrices(call, self.dtype)
+        self.weight = plain.weight_matrices(call, self.dtype)
         self.grad_input, self.grad_offset, _, _, self.grad_mask = map(
             new_like, call.tensors, wanted
         )
@@ -69,7 +68,7 @@ class _Backward:
     def _add_all_tiles(self) -> None:
         call, tiling = self.call, _tiling(self.call)
         for images in tiling.image_runs():
-            image = layout.conv_image(call.input[images], call.offset_groups)
+            image = plain.image_of(call.input[images], call.offset_groups)
             table = make_table(image)
             grad_table = None if self.grad_input is None else torch.zeros_like(table)
             for tile in tiling.tiles():
@@ -77,14 +76,14 @@ class _Backward:
                     table, grad_table, _samples(call, images, tile, tiling), images, tile
                 )
             if self.grad_input is not None and grad_table is not None:
-                target = layout.conv_image(self.grad_input[images], call.offset_groups)
+                target = plain.image_of(self.grad_input[images], call.offset_groups)
                 target.copy_(crop_table(grad_table, image.shape))
 
     def _add_tile(
         self,
         table: Tensor,
         grad_table: Tensor | None,
-        samples: layout.Samples,
+        samples: Samples,
         images: slice,
         tile: Tile,
     ) -> None:
@@ -93,7 +92,7 @@ class _Backward:
         grad = _cut(self.grad, images, tile).to(self.dtype).transpose(0, 1)
         grad = grad.reshape(*self.weight.shape[:2], -1).contiguous()
         if self.grad_weight is not None:
-            self.grad_weight.baddbmm_(grad, layout.column_matrices(sampler.values(), call))
+            self.grad_weight.baddbmm_(grad, plain.column_matrices(sampler.values(), call))
         if grad_table is None and self.grad_offset is None and self.grad_mask is None:
             return
         grad_columns = torch.bmm(grad.transpose(1, 2), self.weight).unflatten(2, (call.taps, -1))
@@ -116,11 +115,14 @@ def _cut(tensor: Tensor, images: slice, tile: Tile) -> Tensor:
     return tensor[images, :, tile.rows, tile.columns]
 
 
-def _samples(call: ConvCall, images: slice, tile: Tile, tiling: Tiling) -> layout.Samples:
+def _samples(call: ConvCall, images: slice, tile: Tile, tiling: Tiling) -> Samples:
     mask = None if call.mask is None else _cut(call.mask, images, tile)
     piece = call._replace(offset=_cut(call.offset, images, tile), mask=mask)
-    return layout.conv_samples(piece, tile.origin, tiling.index_dtype)
+    return plain.samples_of(piece, tile.origin, tiling.index_dtype)
 
 
 def _store(per_sample: Tensor, target: Tensor) -> None:
     target.unflatten(1, (per_sample.shape[4], -1)).copy_(per_sample.permute(0, 4, 3, 1, 2))
+
+
+BACKEND = PortableConv()

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deform_compat.core.calls import Pair
-from deform_compat.portable.layout import Samples
-from deform_compat.portable.table import Cells, corner_steps, locate
+from deform_compat.core.arguments import Pair
+from deform_compat.operators.table import BORDER, Cells, Samples, corner_steps
 
 _HAS_EMBEDDING_BAG = ("cpu", "cuda")
 
@@ -69,3 +68,26 @@ class Sampler:
         for part in rest:
             total += part
         return total if summed == 1 else total.unflatten(0, (-1, summed)).sum(dim=1)
+
+
+def locate(y: Tensor, x: Tensor, plane: Tensor, size: Pair, keep_edge: bool = False) -> Cells:
+    """``plane`` is each sample's image * groups + group, in the integer dtype to use for rows.
+
+    A sample at exactly -1 is outside, unless ``keep_edge`` asks for torchvision's slope there.
+    A NaN coordinate gets a row in the border and NaN weights.
+    """
+    top, down = _split(y, size[0], keep_edge, plane.dtype)
+    left, right = _split(x, size[1], keep_edge, plane.dtype)
+    line = size[1] + 2 * BORDER
+    first = (plane * (size[0] + 2 * BORDER) + BORDER) * line + BORDER
+    return Cells(top * line + left + first, down, right)
+
+
+def _split(
+    coordinate: Tensor, length: int, keep_edge: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    if not keep_edge:
+        coordinate = functional.threshold(coordinate, -1.0, -2.0)
+    coordinate = coordinate.clamp(-2, length)
+    whole = coordinate.detach().floor()
+    return whole.nan_to_num(-2.0).to(dtype), coordinate - whole

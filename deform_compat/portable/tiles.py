@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from deform_compat.core.calls import Call, Pair
-from deform_compat.portable.table import BORDER
+from deform_compat.core.arguments import Pair
+from deform_compat.operators.table import BORDER
+from deform_compat.operators.window import WindowCall
 
 # Values per tile. A CPU wants to stay near its cache; an accelerator wants few launches.
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 1 << 22, 1 << 25
@@ -25,7 +26,7 @@ class Tile(NamedTuple):
 
 
 class Tiling:
-    def __init__(self, call: Call, channels: int, groups: int, outputs: int) -> None:
+    def __init__(self, call: WindowCall, channels: int, groups: int, outputs: int) -> None:
         budget = _CPU_BUDGET if call.input.device.type == "cpu" else _ACCELERATOR_BUDGET
         per_pixel = call.taps * (channels + _VALUES_PER_SAMPLE * groups) + outputs
         pixels = max(budget // per_pixel, 1)

@@ -1,11 +1,12 @@
 """Makes a back end wrong on purpose."""
 
 from deform_compat.dispatch.routing import load_backend
+from deform_compat.operators.base import OPERATORS
 
 
 def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 1.05):
     """``result`` is "output", or the index of a gradient."""
-    target = load_backend(operator, backend)
+    target = load_backend(OPERATORS.get(operator, operator), backend)
     forward, backward = target.forward, target.backward
 
     def wrong_backward(*arguments):

@@ -5,9 +5,12 @@ import json
 import pytest
 import torch
 
-from deform_compat.cli import check_cases, check_rows
+from deform_compat.checking.probe import FailedProbe
+from deform_compat.cli import check_rows
 from deform_compat.cli.main import main
+from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import load_backend
+from deform_compat.operators.conv import CONV
 from tests.checking.faults import plant
 from tests.semantics.ways import needs_stock_float16
 from tests.startup.broken_torchvision import without_library
@@ -18,8 +21,8 @@ from tests.support.processes import run_python
 def check(monkeypatch, capsys):
     """Runs it on few cases, and gives the exit status, the document and the progress."""
     monkeypatch.setattr(check_rows, "FLOAT_DTYPES", (torch.float32,))
-    monkeypatch.setattr(check_cases, "_WINDOWS", {"wide image": {"kernel": 1, "size": (1, 250)}})
-    monkeypatch.setattr(check_cases, "_LAYERS", {name: {} for name in check_cases._LAYERS})
+    for operator in FUNCTIONS.values():
+        monkeypatch.setattr(operator, "cases", {"wide image": operator.cases["wide image"]})
 
     def run(device="cpu"):
         status = main(["check", "--json", "--device", device])
@@ -60,8 +63,8 @@ def test_a_kernel_that_raises_fails_its_row_only(check, monkeypatch):
 
 
 def test_a_failed_probe_is_a_failure_and_the_back_end_still_runs(check, monkeypatch):
-    backend = load_backend("deform_conv2d", "portable")
-    monkeypatch.setattr(backend, "reasons", lambda call: ["failed its probe for everything"])
+    backend = load_backend(CONV, "portable")
+    monkeypatch.setattr(backend, "reasons", lambda call: [FailedProbe("all is wrong")])
     status, report, _ = check()
     (row,) = (row for row in report["rows"] if row["status"] == "failed")
     assert (status, row["backend"]) == (1, "portable")
@@ -69,7 +72,7 @@ def test_a_failed_probe_is_a_failure_and_the_back_end_still_runs(check, monkeypa
 
 
 def test_a_back_end_without_a_backward_has_its_outputs_checked(check, monkeypatch):
-    backend = load_backend("deform_conv2d", "native")
+    backend = load_backend(CONV, "native")
     monkeypatch.setattr(backend, "reasons", lambda call: ["no backward"] * call.training)
     status, report, progress = check()
     assert (status, list(report["rows"][0]["errors"]["wide image"])) == (0, ["output"])

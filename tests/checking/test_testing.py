@@ -8,8 +8,9 @@ from torch.nn import functional
 
 import deform_compat
 from deform_compat import deform_aggregate, deform_conv2d
-from deform_compat.core.calls import FLOAT_DTYPES, dtype_name
-from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv.samples import random_conv
 from deform_compat.testing import assert_matches_reference, reference_aggregate, reference_conv2d
 from tests.checking.faults import plant
 from tests.semantics.ways import early_name, needs_stock_float16
@@ -62,7 +63,7 @@ def test_unbatched_same_padding_autocast_and_a_derived_offset(monkeypatch):
     ("spoil", "message"),
     [
         (lambda y: y * 1.001, "output is off by 0.001"),
-        (lambda y: y * math.nan, "output is off by nan"),
+        (lambda y: y * math.nan, "output is off by inf"),
         (lambda y: y[:1], "has shape"),
         (lambda y: y.half(), "is torch.float16"),
         (lambda y: y * 2 - y.detach(), "grad_input is off"),

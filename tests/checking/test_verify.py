@@ -7,16 +7,17 @@ import torch
 from hypothesis import given, settings
 
 import deform_compat
-from deform_compat.core import reference
-from deform_compat.core.calls import FLOAT_DTYPES, dtype_name, tensor_names
-from deform_compat.core.samples import random_aggregate, random_conv
-from deform_compat.dispatch import excerpts, verify
+from deform_compat.checking import reference, verify
+from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.operators import excerpts
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.samples import random_conv
 from tests.checking.faults import plant
 from tests.parity.strategies import aggregations, convolutions
 from tests.semantics.ways import each_way, needs_stock_float16
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
 
-CONV = "deform_conv2d"
 each_operator = pytest.mark.parametrize("make", [random_conv, random_aggregate])
 
 
@@ -28,14 +29,16 @@ def _verifying(_unpatched):
 @pytest.fixture(params=["whole", "in excerpts"])
 def _either_way(request, monkeypatch):
     if request.param == "in excerpts":
-        monkeypatch.setattr(excerpts, "_WHOLE_CALL_BUDGET", 0)
+        monkeypatch.setattr(excerpts, "WHOLE_CALL_BUDGET", 0)
 
 
 @pytest.fixture
 def references(monkeypatch):
     """The calls that the reference computed."""
-    calls, output = [], reference.output
-    monkeypatch.setattr(reference, "output", lambda call: calls.append(call) or output(call))
+    calls, output = [], reference.expected_output
+    monkeypatch.setattr(
+        reference, "expected_output", lambda call: calls.append(call) or output(call)
+    )
     return calls
 
 
@@ -52,7 +55,7 @@ def test_a_wrong_output_raises_every_time_with_the_back_end_shapes_and_error(way
 @pytest.mark.usefixtures("_either_way")
 def test_each_wrong_result_is_named(make, monkeypatch):
     call = as_leaves(make())
-    for result, name in [("output", "  output"), *enumerate(tensor_names(call))]:
+    for result, name in [("output", "  output"), *enumerate(call.operator.names)]:
         with monkeypatch.context() as context:
             plant(context, call.operator, "portable", result)
             with pytest.raises(AssertionError, match=f"{name} is off"):
@@ -64,7 +67,7 @@ def test_each_wrong_result_is_named(make, monkeypatch):
 )
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=dtype_name)
 def test_right_results_pass_in_excerpts(make, options, dtype, monkeypatch, references):
-    monkeypatch.setattr(excerpts, "_WHOLE_CALL_BUDGET", 0)
+    monkeypatch.setattr(excerpts, "WHOLE_CALL_BUDGET", 0)
 
     @settings(max_examples=5)
     @given(options())
@@ -135,7 +138,7 @@ def test_compiled_graphs(make, result, monkeypatch):
     options = (
         {"padding": 1} if make is random_conv else {"padding": 1, "kernel_size": 3, "groups": 2}
     )
-    function = torch.compile(getattr(deform_compat, call.operator), backend="aot_eager")
+    function = torch.compile(getattr(deform_compat, call.operator.name), backend="aot_eager")
     with pytest.raises(AssertionError, match="is off by"):
         function(*as_leaves(call).tensors[:3], **options).sum().backward()
 
@@ -150,9 +153,7 @@ def test_torch_func(references, monkeypatch):
     per_sample_gradients()
     assert len(references) == 1
     deform_compat.patch(verify=True)
-    monkeypatch.setattr(
-        "deform_compat.dispatch.execute.differentiable_form", lambda call: call.input
-    )
+    monkeypatch.setattr(CONV, "plain_form", lambda call: call.input)
     with pytest.raises(AssertionError, match="output is off"):
         per_sample_gradients()
 

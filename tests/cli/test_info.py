@@ -6,9 +6,9 @@ import torchvision
 import deform_compat
 from deform_compat.cli.main import main
 from deform_compat.core import torch_state
-from deform_compat.core.calls import FLOAT_DTYPES, dtype_name
-from deform_compat.core.samples import random_conv
-from deform_compat.patching import startup
+from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.startup import environment
 from tests.startup.broken_torchvision import with_unloadable_library
 from tests.support.processes import ROOT, run_python
 
@@ -38,7 +38,7 @@ def test_versions_and_the_routes_that_calls_take(capsys):
 
 
 def test_the_variable_and_its_faults(capsys, monkeypatch):
-    monkeypatch.setattr(startup, "complaints", [])
+    monkeypatch.setattr(environment, "complaints", [])
     monkeypatch.setenv("DEFORM_COMPAT", "Backend=Native,fats")
     report = info(capsys)
     assert "DEFORM_COMPAT: backend=native" in report

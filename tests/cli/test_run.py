@@ -17,9 +17,9 @@ print(sys.modules["__main__"].__dict__ is globals(), "torch" in sys.modules)
 """
 SETTINGS = """
 import deform_compat
-from deform_compat.core import settings
-from deform_compat.patching.words import spelled
-print(deform_compat.is_patched(), spelled(settings.current))
+from deform_compat.startup import state
+from deform_compat.startup.words import spelled
+print(deform_compat.is_patched(), spelled(state.settings))
 """
 
 

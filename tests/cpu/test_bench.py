@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 
-from deform_compat.benchmarking import timing
-from deform_compat.benchmarking.contenders import contenders, make_call
-from deform_compat.benchmarking.layers import Layer
+from deform_compat.cli.benchmarking import timing
+from deform_compat.cli.benchmarking.contenders import contenders, task_of
 from deform_compat.cli.main import main
+from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.window import Layer
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def test_bad_options_get_a_clear_error(capsys, options, message):
 
 
 def test_the_grid_sample_yardstick_computes_the_same_aggregation():
-    call = make_call("aggregate", Layer("", 2, 8, 8, 5, 6, groups=2), torch.float64, "cpu")
+    call = AGGREGATE.benchmark_call(Layer("", 2, 8, 8, 5, 6, groups=2), torch.float64, "cpu")
     found = contenders(call, backward=False)
-    yardstick = found["grid_sample"].task(False)().reshape(2, 8, 5, 6).permute(0, 2, 3, 1)
-    torch.testing.assert_close(yardstick, found["cpu"].task(False)())
+    yardstick = task_of(found["grid_sample"], False)().reshape(2, 8, 5, 6).permute(0, 2, 3, 1)
+    torch.testing.assert_close(yardstick, task_of(found["cpu"], False)())

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.samples import random_conv
 from deform_compat.cpu import library
+from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import (
     assert_matches_reference,
     assert_same_bits,
@@ -65,7 +65,7 @@ def test_other_python_threads_run_while_the_kernel_does(monkeypatch):
 def test_it_shares_torchs_threads_and_survives_fork():
     run_code("""
         import os, signal, torch, deform_compat
-        from deform_compat.core.samples import random_conv
+        from deform_compat.operators.conv.samples import random_conv
         from tests.support.calls import ran_on, run
 
         def in_child(expected=None):

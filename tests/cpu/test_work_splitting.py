@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deform_compat
-from deform_compat.core.samples import random_aggregate, random_conv, random_grad
 from deform_compat.cpu import aggregate, plan, threads
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import aggregations, convolutions
 from tests.support.calls import (
     assert_matches_reference,

@@ -16,10 +16,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from deform_compat.core.calls import ConvCall
-from deform_compat.core.samples import random_aggregate, random_conv
 from deform_compat.cuda.aggregate import TritonAggregate
 from deform_compat.cuda.conv import TritonConv
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.samples import random_conv
 
 LAYERS = {
     "256": {"in_channels": 256, "out_channels": 256},

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from deform_compat.core.samples import random_conv
 from deform_compat.cuda import conv, requirements
+from deform_compat.operators.conv.samples import random_conv
 
 if problem := requirements.triton_problem():
     pytest.skip(problem, allow_module_level=True)

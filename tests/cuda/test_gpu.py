@@ -4,12 +4,14 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.comparison import compare
-from deform_compat.core.probe import forget_probes
-from deform_compat.core.samples import random_aggregate, random_conv, random_grad
+from deform_compat.checking.probe import forget_probes
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.cuda.suite import TritonAggregateParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
 from tests.support.calls import (
+    assert_close_to,
     assert_matches_reference,
     assert_same_bits,
     ran_on,
@@ -44,7 +46,7 @@ class TestAggregate(_OnGpu, TritonAggregateParity):
 
 
 def assert_right(call, output, grad, gradients):
-    assert not [str(d) for d in compare(call, output, grad, gradients) if not d.ok]
+    assert_close_to(call, output, grad, gradients)
 
 
 def overwrite(call, values):

@@ -7,11 +7,13 @@ import torch
 import torchvision
 
 import deform_compat
-from deform_compat.core.probe import forget_probes
-from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.checking.probe import forget_probes
 from deform_compat.cuda import aggregate, backend, conv
-from deform_compat.dispatch import routing, table
-from deform_compat.native import stock
+from deform_compat.dispatch import routing
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv import stock
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.startup import names
 from tests.cuda import checked_interpreter
 from tests.cuda.suite import TritonAggregateParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
@@ -151,9 +153,9 @@ class TestInCudasOrder:
 
     @pytest.fixture(autouse=True)
     def _stand_in_for_cuda(self, monkeypatch):
-        monkeypatch.setitem(table.ORDER, "cpu", table.ORDER["cuda"])
+        monkeypatch.setitem(names.ORDER, "cpu", names.ORDER["cuda"])
         monkeypatch.setitem(
-            table.FAST_ORDER, "cpu", table.FAST_ORDER.get("cuda", table.ORDER["cuda"])
+            names.FAST_ORDER, "cpu", names.FAST_ORDER.get("cuda", names.ORDER["cuda"])
         )
         monkeypatch.setattr(stock, "has_kernel", lambda *_: False)
         routing.candidates.cache_clear()

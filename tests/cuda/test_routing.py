@@ -10,11 +10,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import deform_compat
-from deform_compat.core import probe
-from deform_compat.core.samples import random_aggregate, random_conv
+from deform_compat.checking.probe import probe
 from deform_compat.cuda import backend, conv, requirements
 from deform_compat.dispatch import routing
-from deform_compat.native import stock
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.conv import stock
+from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.support import deterministic_mode, needs_triton
 from tests.support.calls import run
 from tests.support.processes import run_code
@@ -112,7 +113,8 @@ def test_triton_loads_only_for_a_call_that_could_use_it():
     run_code(
         """
         import sys
-        from deform_compat.core.samples import random_aggregate, random_conv
+        from deform_compat.operators.aggregate.samples import random_aggregate
+        from deform_compat.operators.conv.samples import random_conv
         from deform_compat.dispatch.routing import load_backend
 
         loaded_by_torch = "triton" in sys.modules  # torch's compiler imports it

@@ -3,8 +3,8 @@ import torch
 from torch._dynamo.backends.registry import lookup_backend
 
 import deform_compat
-from deform_compat.core.samples import random_aggregate, random_grad
-from deform_compat.dispatch import aggregate_operator
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.draw import random_grad
 from tests.export import models
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
 from tests.support.processes import run_code
@@ -62,7 +62,9 @@ def test_one_dynamic_graph_serves_every_size_and_follows_the_settings():
         deform_compat.patch(backend=backend)
         assert_same_as_eager(compiled, random_aggregate(batch=batch, size=size, **OPTIONS))
     assert len(graphs) == 1
-    assert aggregate_operator.FORWARD in [node.target for node in graphs[0].graph.nodes]
+    assert torch.ops.deform_compat.aggregate.default in [
+        node.target for node in graphs[0].graph.nodes
+    ]
 
 
 @pytest.mark.parametrize("wanted", [(True, False, False), (False, True, True)])
@@ -109,7 +111,9 @@ def test_wrong_sizes_are_refused_before_a_kernel_runs():
 def test_the_operator_is_registered_properly():
     call = as_leaves(random_aggregate(**OPTIONS))
     arguments = (*call.tensors, *call.window, call.groups, call.offset_scale, call.remove_center)
-    assert set(torch.library.opcheck(aggregate_operator.FORWARD, arguments).values()) == {"SUCCESS"}
+    assert set(
+        torch.library.opcheck(torch.ops.deform_compat.aggregate.default, arguments).values()
+    ) == {"SUCCESS"}
 
 
 @models.needs_jit

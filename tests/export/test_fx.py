@@ -10,9 +10,9 @@ from torch import fx, nn
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import deform_compat
-from deform_compat.core.samples import random_conv
 from deform_compat.export import lower
-from deform_compat.native.stock import operator_arguments
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.conv.stock import arguments_of
 from tests.export import models
 from tests.export.models import assert_close, assert_same_function, build, image
 from tests.support.calls import ran_on
@@ -126,7 +126,7 @@ def test_an_early_name_lowers_once_the_tracer_is_told_of_it():
 
 
 def test_a_direct_call_of_the_operator_lowers():
-    input, weight, offset, *rest = operator_arguments(random_conv(mask=False, stride=(2, 1)))
+    input, weight, offset, *rest = arguments_of(random_conv(mask=False, stride=(2, 1)))
     traced = fx.symbolic_trace(lambda x, w, o: torch.ops.torchvision.deform_conv2d(x, w, o, *rest))
     lowered = lower(traced, (input, weight, offset))
     assert "torchvision" not in lowered.code

@@ -70,10 +70,10 @@ def test_unpatch_cancels_the_wait_for_tensorrt(write_tensorrt):
 def test_a_decomposition_of_tensorrts_own_stays(write_tensorrt):
     write_tensorrt("TORCH_TRT_DECOMPOSITIONS = {}")
     theirs = importlib.import_module(LOWERING).TORCH_TRT_DECOMPOSITIONS
-    theirs[decomposition.conv_overload()] = print
+    theirs[torch.ops.torchvision.deform_conv2d.default] = print
     with deform_compat.patched():
         assert len(theirs) == 2
-    assert theirs == {decomposition.conv_overload(): print}
+    assert theirs == {torch.ops.torchvision.deform_conv2d.default: print}
 
 
 def test_the_hooks_stay_until_both_the_patch_and_the_block_have_ended(write_tensorrt):

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.autograd.function import once_differentiable
 
-from deform_compat.core.comparison import compare
-from deform_compat.core.samples import random_grad
 from deform_compat.dispatch.routing import choose
-from tests.support.calls import as_leaves, ran_on
+from deform_compat.operators.draw import random_grad
+from tests.support.calls import as_leaves, assert_close_to, ran_on
 
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="TorchScript was removed")
 
@@ -39,8 +38,7 @@ def assert_agrees(function, call):
 
 
 def assert_close_to_reference(call, output, grad, gradients):
-    differences = compare(call._replace(zero_edge=True), output, grad, gradients)
-    assert not [str(difference) for difference in differences if not difference.ok]
+    assert_close_to(call._replace(zero_edge=True), output, grad, gradients)
 
 
 def window_scalars(call):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from deform_compat.core import reference
-from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.checking import reference
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import UNEQUAL, assert_agrees, randomised, window_scalars, wrapped
 
 CASES = [{**UNEQUAL, "offset_groups": 2}, {"spread": 0.0}, {"dtype": torch.float16}, {"batch": 0}]
@@ -44,7 +45,7 @@ def test_the_backward_takes_what_autocast_let_into_the_forward(supplied):
         output = through_ext(supplied("_ext"), call._replace(offset=offset))
     output.backward(random_grad(call))
     exact = call._replace(offset=offset.float(), zero_edge=True)
-    expected, gradients = reference.output_and_gradients(exact, random_grad(call))
+    expected, *gradients = reference.expected_results(exact, random_grad(call))
     torch.testing.assert_close(output, expected.float())
     torch.testing.assert_close(offset.grad, gradients[1].bfloat16())
 
@@ -68,7 +69,9 @@ def test_dcn_splits_its_prediction_into_offset_and_mask(supplied):
     call = random_conv(stride=2, offset_groups=2, dtype=torch.float64)
     first, second, third = layer.conv_offset_mask(call.input).chunk(3, dim=1)
     tensors = (call.input, torch.cat([first, second], 1), layer.weight, layer.bias, third.sigmoid())
-    torch.testing.assert_close(layer(call.input), reference.output(call.with_tensors(tensors)))
+    torch.testing.assert_close(
+        layer(call.input), reference.expected_output(call.with_tensors(tensors))
+    )
 
 
 def test_stated_groups_must_agree_with_the_tensors(supplied):

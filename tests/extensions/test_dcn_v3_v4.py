@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from deform_compat.core import reference
-from deform_compat.core.samples import random_aggregate, random_grad
+from deform_compat.checking import reference
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import (
     UNEQUAL,
     assert_agrees,
@@ -100,7 +101,7 @@ def test_the_backward_takes_what_autocast_let_into_the_forward(supplied):
     with torch.autocast("cpu", torch.bfloat16):
         output = through_dcnv3(supplied("DCNv3"), call._replace(mask=mask))
     output.backward(random_grad(call))
-    _, gradients = reference.output_and_gradients(call._replace(mask=mask), random_grad(call))
+    _, *gradients = reference.expected_results(call._replace(mask=mask), random_grad(call))
     torch.testing.assert_close(mask.grad, gradients[2].bfloat16())
 
 
@@ -163,7 +164,9 @@ def test_dcnv4_predicts_from_its_input_and_aggregates_the_projected_value(suppli
     if extras:
         source = layer.offset_mask_dw(source.movedim(3, 1)).movedim(1, 3)
     offset, mask = layer.offset_mask(source)[..., :54].unflatten(3, (2, 27)).split([18, 9], dim=4)
-    expected = reference.output(call.with_tensors((value, offset.flatten(3), mask.flatten(3))))
+    expected = reference.expected_output(
+        call.with_tensors((value, offset.flatten(3), mask.flatten(3)))
+    )
     if extras:
         logits = expected @ layer.center_feature_scale_proj_weight.T
         share = (logits + layer.center_feature_scale_proj_bias).sigmoid()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.samples import random_aggregate
+from deform_compat.operators.aggregate.samples import random_aggregate
 from tests.extensions.helpers import geometry, needs_jit, randomised
 from tests.support.calls import assert_same_bits
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core import reference
-from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.checking import reference
 from deform_compat.dispatch.routing import load_backend
+from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import (
     UNEQUAL,
     assert_agrees,
@@ -62,7 +64,7 @@ def test_512_channels_at_29x50(ops, version, groups):
 def test_the_gradient_at_minus_one_is_not_torchvisions(ops):
     call = as_leaves(random_conv(spread=0.0))
     through_mmcv(ops)(call).backward(random_grad(call))
-    torchvisions = reference.output_and_gradients(call, random_grad(call))[1][1]
+    torchvisions = reference.expected_results(call, random_grad(call))[2]
     assert not call.offset.grad[:, :6, 0].any()
     assert torchvisions[:, :6, 0].any()
 
@@ -195,7 +197,7 @@ def test_v2_buffers(ext):
 
 def test_each_v1_backward_asks_only_for_its_own_gradients(ops, monkeypatch):
     deform_compat.patch(extensions=True, backend="portable")
-    backend, asked = load_backend("deform_conv2d", "portable"), []
+    backend, asked = load_backend(CONV, "portable"), []
     real = backend.backward
     monkeypatch.setattr(backend, "backward", lambda *a: asked.append(list(a[2])) or real(*a))
     through_mmcv(ops)(as_leaves(random_conv(**V1))).sum().backward()

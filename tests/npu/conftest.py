@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from deform_compat.core.probe import forget_probes
+from deform_compat.checking.probe import forget_probes
 from tests.npu.stand_ins import device, mx_driving
 from tests.npu.stand_ins.emulator import Emulator
 from tests.npu.stand_ins.process import DeviceProcess, RemoteTest, Server

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from deform_compat.core.calls import HALF_DTYPES
-from deform_compat.core.samples import random_conv
+from deform_compat.core.dtypes import HALF_DTYPES
+from deform_compat.operators.conv.samples import random_conv
 from tests.parity.suite import ConvParity
 from tests.support.calls import run
 

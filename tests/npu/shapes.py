@@ -2,18 +2,18 @@
 
 import torch
 
-from deform_compat.core.validation import conv_call, make_window
+from deform_compat.operators.conv import CONV
 
 
 def unallocated_call(batch=1, channels=64, size=(5, 5), kernel=3):
     def expanded(*shape):
         return torch.zeros((), device="npu").expand(shape)
 
-    return conv_call(
+    tensors = (
         expanded(batch, channels, *size),
         expanded(batch, 2 * kernel**2, *size),
         expanded(channels, channels, kernel, kernel),
         None,
         None,
-        make_window((kernel, kernel), 1, kernel // 2, 1),
     )
+    return CONV.validate(tensors, (1, kernel // 2, 1, False, False))

@@ -8,7 +8,7 @@ import torch
 import deform_compat
 from deform_compat.cli import check_rows
 from deform_compat.cli.main import main
-from deform_compat.core.samples import random_conv
+from deform_compat.operators.conv.samples import random_conv
 from tests.npu.stand_ins.emulator import BACKWARD, FORWARD
 from tests.support.calls import assert_matches_reference, run_with_gradients
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.comparison import measure
-from deform_compat.core.samples import random_conv
+from deform_compat.checking.comparison import measure
 from deform_compat.npu.conv import NpuConv
+from deform_compat.operators.conv.samples import random_conv
 from tests.npu.stand_ins.emulator import BACKWARD, FORWARD
 from tests.support.calls import assert_matches_reference, ran_on, run
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.samples import random_conv
+from deform_compat.operators.conv.samples import random_conv
 from tests.npu.shapes import unallocated_call
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run
 

@@ -8,9 +8,10 @@ import torch
 from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
-from deform_compat.core.comparison import relative_error
-from deform_compat.core.samples import random_conv, random_grad
-from deform_compat.native.stock import operator_arguments
+from deform_compat.checking.comparison import relative_error
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.conv.stock import arguments_of
+from deform_compat.operators.draw import random_grad
 from tests.npu.shapes import unallocated_call
 from tests.npu.stand_ins import device
 from tests.support.calls import (
@@ -109,7 +110,7 @@ def test_the_backward_operator_even_in_inference_mode(fused):
     deform_compat.patch()
     with torch.inference_mode():
         call = layer()
-        arguments = (random_grad(call), *operator_arguments(call))
+        arguments = (random_grad(call), *arguments_of(call))
         input, weight, offset, mask, bias = torch.ops.torchvision._deform_conv2d_backward(
             *arguments
         )

@@ -5,9 +5,9 @@ import torch
 from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
-from deform_compat.core.comparison import relative_error
-from deform_compat.core.samples import random_conv
-from deform_compat.native import stock
+from deform_compat.checking.comparison import relative_error
+from deform_compat.operators.conv import stock
+from deform_compat.operators.conv.samples import random_conv
 from tests.npu.stand_ins import device
 from tests.parity.suite import AggregateParity, ConvParity
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run

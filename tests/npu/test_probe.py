@@ -5,8 +5,8 @@ import threading
 import pytest
 from torch._subclasses import FakeTensorMode
 
-from deform_compat.core.probe import probe
-from deform_compat.core.samples import random_conv
+from deform_compat.checking.probe import probe
+from deform_compat.operators.conv.samples import random_conv
 from deform_compat.portable.conv import PortableConv
 
 pytestmark = pytest.mark.usefixtures("_fresh_probes")

@@ -10,10 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
-from deform_compat.core import reference
-from deform_compat.core.comparison import relative_error
-from deform_compat.core.samples import random_aggregate, random_conv, random_grad
-from deform_compat.native.stock import operator_arguments
+from deform_compat.checking import reference
+from deform_compat.checking.comparison import relative_error
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.base import in_float64
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.conv.stock import arguments_of
+from deform_compat.operators.draw import random_grad
 from tests.npu import recorded
 from tests.npu.stand_ins import device
 from tests.npu.stand_ins.emulator import BACKWARD, FORWARD, GENERATIONS
@@ -25,7 +28,7 @@ each_mode = pytest.mark.parametrize("fast", [False, True], ids=["default", "fast
 
 def through_torch_ops(input, offset, weight, bias, stride, padding, dilation, mask):
     call = random_conv().with_tensors((input, offset, weight, bias, mask))
-    return torch.ops.torchvision.deform_conv2d(*operator_arguments(call))
+    return torch.ops.torchvision.deform_conv2d(*arguments_of(call))
 
 
 def checkpointed(*arguments):
@@ -208,8 +211,8 @@ def test_double_backward(function, spread):
     call = random_conv(device="npu", spread=spread)
     with ran_on("npu"):
         actual = penalty_gradients(as_leaves(call), lambda call: run(call, function))
-    exact = as_leaves(reference.in_float64(call))._replace(zero_edge=True)
-    for ours, expected in zip(actual, penalty_gradients(exact, reference.output)):
+    exact = as_leaves(in_float64(call))._replace(zero_edge=True)
+    for ours, expected in zip(actual, penalty_gradients(exact, reference.expected_output)):
         assert relative_error(ours, expected) < 2e-5
 
 

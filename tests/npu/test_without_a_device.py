@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.comparison import measure
-from deform_compat.core.samples import random_conv
+from deform_compat.checking.comparison import measure
 from deform_compat.npu.conv import NpuConv
-from deform_compat.npu.mx_driving import MxDrivingConv
+from deform_compat.npu.mx_driving.conv import MxDrivingConv
+from deform_compat.operators.conv.samples import random_conv
 from tests.npu.stand_ins import mx_driving
 from tests.npu.stand_ins.emulator import BACKWARD, FORWARD, GENERATIONS, Emulator
 from tests.support.calls import run

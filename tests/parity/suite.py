@@ -9,11 +9,14 @@ import torchvision
 from hypothesis import given
 
 import deform_compat
-from deform_compat.core import reference
-from deform_compat.core.calls import HALF_DTYPES, dtype_name
-from deform_compat.core.comparison import near_kinks, relative_error, tolerance
-from deform_compat.core.samples import random_aggregate, random_conv, random_grad
+from deform_compat.checking import reference
+from deform_compat.checking.comparison import relative_error
+from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.routing import load_backend
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.base import kink_distance
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import aggregations, convolutions
 from tests.support.calls import (
     assert_matches_reference,
@@ -21,6 +24,7 @@ from tests.support.calls import (
     ran_on,
     run,
     run_with_gradients,
+    tolerance,
 )
 
 ALL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -49,7 +53,7 @@ class _Parity:
         with ran_on(self.backend):
             output = run(call)
         reduced = load_backend(call.operator, self.backend).reduced_precision(call)
-        expected = reference.output(reference.in_float64(call))
+        expected = reference.expected_output(call)
         assert relative_error(output, expected) <= tolerance(call, reduced)
         return output.cpu()
 
@@ -165,8 +169,12 @@ class ConvParity(_Parity):
             assert relative_error(actual[0], expected[0]) <= allowed
             for index, (ours, stock) in enumerate(zip(actual[1], expected[1])):
                 is_offset = index == 1
-                if stock is not None and not (is_offset and backend.zero_edge(call)):
-                    ignore = near_kinks(call) if is_offset else None
+                if stock is not None and not (is_offset and backend.declared(call).zero_edge):
+                    ignore = (
+                        call.operator.kinks(call, kink_distance(call))["offset"]
+                        if is_offset
+                        else None
+                    )
                     assert relative_error(ours, stock, ignore) <= allowed
 
         matches()
@@ -192,8 +200,10 @@ class ConvParity(_Parity):
         grad = random_grad(call)
         with torch.no_grad():
             actual = backend.backward(call, grad, [True] * 5)[1]
-        expected = reference.output_and_gradients(call, grad)[1][1]
-        assert relative_error(actual, expected) <= tolerance(call, backend.reduced_precision(call))
+        expected = reference.expected_results(call, grad)[2]
+        assert relative_error(actual, expected) <= call.operator.tolerance(
+            call, backend.reduced_precision(call)
+        )
         assert (actual.cpu()[:, :2, 0] == 0).all()
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.calls import HALF_DTYPES
-from deform_compat.core.samples import random_conv
+from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.dispatch.routing import reasons
+from deform_compat.operators.conv.samples import random_conv
 from tests.parity.suite import AggregateParity, ConvParity
 from tests.support.calls import as_leaves, assert_matches_reference, run
 

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import deform_compat
-from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.patching.models import each_net, image, step
 from tests.semantics.ways import each_way, own_backend
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients

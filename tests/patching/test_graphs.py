@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.samples import random_conv
+from deform_compat.operators.conv.samples import random_conv
 from tests.patching.models import Net, each_net, image, needs_meta_kernel, step
 from tests.semantics.ways import own_backend
 from tests.support.calls import assert_matches_reference, assert_same_bits, ran_on, run

@@ -7,22 +7,21 @@ import pytest
 import torch
 import torchvision
 from torch._subclasses import FakeTensorMode
+from torch.utils import flop_counter
 
 import deform_compat
-from deform_compat.core.samples import random_conv
-from deform_compat.native import stock
-from deform_compat.patching import operator_kernels
+from deform_compat.operators.conv.samples import random_conv
 from tests.semantics.ways import each_way, early_name, own_backend
 from tests.support.calls import ran_on, run
 
 
 def torch_state():
-    names = [f"torchvision::{operator}" for operator in (stock.FORWARD, stock.BACKWARD)]
     return (
-        [torch._C._dispatch_dump(name) + torch._C._dispatch_dump_table(name) for name in names],
         {slot for slot in torch.library._impls if slot.startswith("torchvision/")},
         dict(vars(torchvision.ops)),
         dict(vars(torchvision.ops.deform_conv)),
+        early_name.__module__,
+        set(flop_counter.FlopCounterMode(display=False).__dict__.get("flop_registry", ())),
     )
 
 
@@ -70,8 +69,8 @@ def test_after_unpatch_stock_is_back_with_its_errors(way):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="needs fake CUDA tensors under autocast")
-def test_no_kernel_of_ours_lingers_under_a_dispatch_mode(monkeypatch):
-    """There, torch looks Python kernels up in a table from which it never removes any."""
+def test_torchvisions_cuda_autocast_rule_holds_under_a_dispatch_mode():
+    """There, torch looks Python kernels up in a table of its own."""
 
     def under_cuda_autocast():
         with FakeTensorMode():
@@ -85,8 +84,15 @@ def test_no_kernel_of_ours_lingers_under_a_dispatch_mode(monkeypatch):
 
     with deform_compat.patched():
         assert under_cuda_autocast() == torch.float16
-    monkeypatch.delattr(operator_kernels, "_user_tensors")  # each of our kernels would now fail
     assert under_cuda_autocast() == torch.float16
+
+
+def test_after_unpatch_torchvision_gets_what_it_refuses_under_autocast():
+    with deform_compat.patched():
+        pass
+    call = random_conv(dtype=torch.float64)
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="expected scalar type"):
+        run(call._replace(offset=call.offset.float()), early_name)
 
 
 def test_a_later_patch_replaces_the_settings():

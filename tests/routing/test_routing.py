@@ -6,32 +6,16 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.samples import random_conv
-from deform_compat.dispatch.routing import candidates, load_backend
+from deform_compat.dispatch.routing import load_backend
 from deform_compat.native import conv as native
-from deform_compat.native import stock
+from deform_compat.operators.conv import CONV, stock
+from deform_compat.operators.conv.samples import random_conv
 from tests.semantics.ways import each_way, own_backend
 from tests.support.calls import as_leaves, ran_on, run, run_with_gradients
 
 
 def explain(call):
     return run(call, deform_compat.explain)
-
-
-@pytest.mark.parametrize(
-    ("device", "fast", "order"),
-    [
-        ("cpu", False, "native cpu portable"),
-        ("cpu", True, "cpu portable"),
-        ("cuda", False, "native triton portable"),
-        ("npu", False, "mx_driving npu portable"),
-        ("npu", True, "mx_driving npu portable"),
-        ("mps", False, "native portable"),
-        ("mps", True, "native portable"),
-    ],
-)
-def test_the_order_of_back_ends(device, fast, order):
-    assert candidates("deform_conv2d", device, fast) == tuple(order.split())
 
 
 def test_explain_gives_reasons_as_data_and_runs_nothing():
@@ -65,7 +49,7 @@ def test_a_kernels_exception_reaches_the_user(monkeypatch):
     def exhausted(call):
         raise MemoryError
 
-    monkeypatch.setattr(load_backend("deform_conv2d", "native"), "forward", exhausted)
+    monkeypatch.setattr(load_backend(CONV, "native"), "forward", exhausted)
     with pytest.raises(MemoryError), ran_on("native"):
         run(random_conv())
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core.samples import random_conv, random_grad
-from deform_compat.native import stock
+from deform_compat.operators.conv import stock
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.semantics.ways import each_swapped_way, each_way, operator
 from tests.support.calls import assert_same_bits, run
 from tests.support.processes import run_code
@@ -20,7 +21,7 @@ BAD = {
     "stride 0": ({"stride": 0}, "stride must be at least 1.*got 0"),
     "negative padding": ({"padding": (1, -1)}, "padding must be at least 0.*got -1"),
     "dilation 0": ({"dilation": 0}, "dilation must be at least 1.*got 0"),
-    "huge stride": ({"stride": 2**32}, "stride .* below 2\\*\\*31"),
+    "huge stride": ({"stride": 2**32}, "stride .* at most 65536"),
     "no input channels": ({"input": INPUT[:, :0]}, "input has 0 channels.*in_channels"),
     "meta weight": ({"weight": WEIGHT.to("meta")}, "weight is on meta and input is on cpu"),
     "meta bias": ({"bias": BIAS.to("meta")}, "bias is on meta"),
@@ -92,7 +93,7 @@ def test_bad_arguments(way, backend, changes, message):
 
 
 def test_the_operator_checks_its_groups_against_the_shapes(backend):
-    arguments = stock.operator_arguments(CALL._replace(groups=2))
+    arguments = stock.arguments_of(CALL._replace(groups=2))
     with pytest.raises(RuntimeError, match=r"are \(2, 1\), but the shapes .* imply \(1, 1\)"):
         torch.ops.torchvision.deform_conv2d(*arguments)
     with pytest.raises(RuntimeError, match="input must have 4 dimensions"):
@@ -105,7 +106,7 @@ def test_the_operator_checks_its_groups_against_the_shapes(backend):
 )
 def test_the_backward_operator_checks_its_gradient(backend, grad, message):
     with pytest.raises(RuntimeError, match=message):
-        torch.ops.torchvision._deform_conv2d_backward(grad, *stock.operator_arguments(CALL))
+        torch.ops.torchvision._deform_conv2d_backward(grad, *stock.arguments_of(CALL))
 
 
 def test_what_kills_stock_leaves_the_patched_process_alive():
@@ -114,7 +115,7 @@ def test_what_kills_stock_leaves_the_patched_process_alive():
         """
         import math, torch, deform_compat
         from torchvision.ops import deform_conv2d
-        from deform_compat.core.samples import random_conv
+        from deform_compat.operators.conv.samples import random_conv
         input, offset, weight = random_conv().tensors[:3]
         deform_compat.patch()
         print(deform_conv2d(input, offset * math.nan, weight, padding=1).isnan().all().item())

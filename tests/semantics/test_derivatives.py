@@ -6,8 +6,9 @@ from torch import func
 from torch.autograd import forward_ad
 
 import deform_compat
-from deform_compat.core import reference
-from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.checking import reference
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.semantics.ways import attribute, each_way, early_name
 from tests.support.calls import as_leaves, ran_on, run
 
@@ -20,7 +21,7 @@ def of_tensors(way):
 
 
 def expected(*tensors):
-    return reference.output(CALL.with_tensors(tensors))
+    return reference.expected_output(CALL.with_tensors(tensors))
 
 
 def loss(function):

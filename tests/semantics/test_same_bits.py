@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 
 import deform_compat
-from deform_compat.core.calls import dtype_name
-from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.core.dtypes import dtype_name
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import convolutions
 from tests.semantics.ways import each_way, needs_stock_float16
 from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients

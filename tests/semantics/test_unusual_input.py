@@ -8,12 +8,13 @@ import torch
 from torch.nn import functional
 
 import deform_compat
-from deform_compat.core import reference
-from deform_compat.core.calls import HALF_DTYPES, dtype_name
-from deform_compat.core.comparison import relative_error, tolerance
-from deform_compat.core.samples import random_conv, random_grad
+from deform_compat.checking import reference
+from deform_compat.checking.comparison import relative_error
+from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.routing import reasons
 from deform_compat.native.conv import cpu_multiplies_float16
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.semantics.ways import attribute, each_swapped_way, each_way, early_name, own_backend
 from tests.support.calls import (
     as_leaves,
@@ -22,13 +23,14 @@ from tests.support.calls import (
     ran_on,
     run,
     run_with_gradients,
+    tolerance,
 )
 
 each_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
 
 
 def error_of(output, call):
-    return relative_error(output, reference.output(reference.in_float64(call)))
+    return relative_error(output, reference.expected_output(call))
 
 
 @each_way

@@ -6,9 +6,9 @@ import torchvision
 from torch.nn.modules.utils import _pair
 from torchvision.ops import deform_conv2d as early_name
 
-from deform_compat.core.samples import random_conv
 from deform_compat.dispatch.routing import reasons
 from deform_compat.native.conv import cpu_multiplies_float16
+from deform_compat.operators.conv.samples import random_conv
 
 assert early_name.__module__.startswith("torchvision"), "imported while patched"
 

@@ -2,6 +2,7 @@ import pytest
 
 from deform_compat import dormant
 from deform_compat.extensions import finder
+from deform_compat.startup.words import valid_words
 from tests.support.processes import run_code
 
 START = """
@@ -12,12 +13,16 @@ for name in dormant.WAKERS:  # another package's .pth file may have loaded one
 os.environ["DEFORM_COMPAT"] = {!r}
 dormant.start()
 def awake():
-    return "deform_compat.patching" in sys.modules
+    return "deform_compat.startup" in sys.modules
 """
 
 
 def test_every_supplied_extension_wakes_it():
     assert {name.partition(".")[0] for name in finder._FILES} <= dormant.WAKERS
+
+
+def test_every_valid_word_lets_it_sleep():
+    assert set(valid_words().removeprefix("Valid words: ").split(", ")) == dormant.USUAL_WORDS
 
 
 @pytest.mark.parametrize("variable", ["1", "0", "Fast, verify,", "backend=portable"])

@@ -1,7 +1,7 @@
 import pytest
 
-from deform_compat.patching import marker, startup
-from deform_compat.patching.words import spelled
+from deform_compat.startup import environment, marker
+from deform_compat.startup.words import spelled
 
 # As the first release wrote it. Every later release must read this.
 VERSION_1 = """\
@@ -13,7 +13,7 @@ settings = fast,backend=portable
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "complaints", [])
+    monkeypatch.setattr(environment, "complaints", [])
     return tmp_path / marker.NAME
 
 
@@ -32,8 +32,8 @@ def path(tmp_path, monkeypatch):
 )
 def test_version_1_opens_however_it_was_saved(path, data):
     path.write_bytes(data)
-    assert spelled(startup.from_marker(str(path)).settings) == "fast,backend=portable"
-    assert startup.complaints == []
+    assert spelled(environment.from_marker(str(path)).settings) == "fast,backend=portable"
+    assert environment.complaints == []
 
 
 def test_what_is_written_is_version_1(path):
@@ -60,7 +60,7 @@ def test_what_is_written_is_version_1(path):
 def test_a_damaged_marker_warns_once_and_switches_nothing_on(path, data, fault):
     path.write_bytes(data)
     with pytest.warns(RuntimeWarning) as caught:
-        assert [startup.from_marker(str(path)) for _ in range(2)] == [None, None]
+        assert [environment.from_marker(str(path)) for _ in range(2)] == [None, None]
     assert len(caught) == 1
     assert fault in str(caught[0].message)
     assert str(path) in str(caught[0].message)
@@ -69,4 +69,4 @@ def test_a_damaged_marker_warns_once_and_switches_nothing_on(path, data, fault):
 def test_an_unreadable_marker_warns(path):
     path.mkdir()
     with pytest.warns(RuntimeWarning, match="cannot be read"):
-        assert startup.from_marker(str(path)) is None
+        assert environment.from_marker(str(path)) is None

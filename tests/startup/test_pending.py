@@ -6,9 +6,10 @@ import pytest
 import torchvision
 
 import deform_compat
-from deform_compat.core import settings
-from deform_compat.core.samples import random_conv
-from deform_compat.patching import registration, startup
+from deform_compat import dormant
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.patching import operator_kernels
+from deform_compat.startup import state
 from tests.support.processes import run_code
 
 
@@ -28,7 +29,7 @@ def import_torchvision(monkeypatch):
 
     monkeypatch.delitem(sys.modules, "torchvision")
     monkeypatch.setenv("DEFORM_COMPAT", "backend=portable")
-    startup.start()
+    dormant.start()
     place = next(n for n, finder in enumerate(sys.meta_path) if "import_hook" in finder.__module__)
     finders = [*sys.meta_path[: place + 1], Returner(), *sys.meta_path[place + 1 :]]
     monkeypatch.setattr(sys, "meta_path", finders)
@@ -54,13 +55,13 @@ def test_unpatch_calls_it_off(import_torchvision):
     import_torchvision()
     assert not deform_compat.is_patched()
     assert not is_swapped()
-    assert settings.current is settings.DEFAULTS
+    assert state.settings is state.DEFAULTS
 
 
 def test_patch_replaces_its_settings(import_torchvision):
     deform_compat.patch(fast=True)
     assert is_swapped()
-    assert (settings.current.fast, settings.current.backend) == (True, None)
+    assert (state.settings.fast, state.settings.backend) == (True, None)
 
 
 def test_a_refused_patch_leaves_it_waiting(import_torchvision):
@@ -72,30 +73,30 @@ def test_a_refused_patch_leaves_it_waiting(import_torchvision):
 
 def test_patched_returns_to_its_settings(import_torchvision):
     with deform_compat.patched(fast=True):
-        assert settings.current.backend is None
+        assert state.settings.backend is None
     assert is_swapped()
-    assert (settings.current.fast, settings.current.backend) == (False, "portable")
+    assert (state.settings.fast, state.settings.backend) == (False, "portable")
 
 
 def test_a_failure_is_one_warning_and_leaves_stock(import_torchvision, monkeypatch):
-    monkeypatch.setattr(registration, "register_kernels", lambda undo: 1 / 0)
+    monkeypatch.setattr(operator_kernels, "register", lambda: 1 / 0)
     with pytest.warns(RuntimeWarning, match="could not patch torchvision") as caught:
         import_torchvision()
     assert len(caught) == 1
     assert not deform_compat.is_patched()
     assert not is_swapped()
-    assert settings.current is settings.DEFAULTS
+    assert state.settings is state.DEFAULTS
 
 
 def test_it_patches_at_once_if_torchvision_is_loaded():
-    startup.start(on_by_default=True)
+    dormant.start(on_by_default=True)
     assert is_swapped()
 
 
 def test_it_leaves_an_explicit_patch_alone():
     deform_compat.patch(fast=True)
-    startup.start(on_by_default=True)
-    assert settings.current.fast
+    dormant.start(on_by_default=True)
+    assert state.settings.fast
 
 
 @pytest.mark.parametrize(("variable", "on"), [("", True), ("fast,extensions", True), ("no", False)])

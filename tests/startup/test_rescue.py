@@ -5,14 +5,14 @@ import torch
 import torchvision
 
 import deform_compat
-from deform_compat.core.samples import random_conv
+from deform_compat.operators.conv.samples import random_conv
 from deform_compat.patching import rescue
 from tests.startup.broken_torchvision import with_unloadable_library, without_library
 from tests.support.processes import run_code
 
 CHECKS = """
 import pytest, torch, torchvision, deform_compat
-from deform_compat.core.samples import random_conv
+from deform_compat.operators.conv.samples import random_conv
 
 tensors = [tensor.requires_grad_() for tensor in random_conv(dtype=torch.float64).tensors]
 
@@ -73,7 +73,7 @@ def test_patch_rescues_after_a_failed_import(run_broken, tmp_path):
     with_unloadable_library(tmp_path)
     before = """
         import deform_compat
-        from deform_compat.core.samples import random_conv
+        from deform_compat.operators.conv.samples import random_conv
 
         # Unpatched, this tries to import torchvision, and goes on without it.
         deform_compat.deform_conv2d(*random_conv().tensors[:4], padding=1)

@@ -1,6 +1,6 @@
 import pytest
 
-from deform_compat.patching.words import Words, spelled
+from deform_compat.startup.words import Words, spelled
 
 
 @pytest.mark.parametrize(

@@ -1,36 +1,42 @@
 """Runs validated calls through the public functions, as a user would."""
 
+import inspect
 from contextlib import contextmanager
 
 import torch
 
 import deform_compat
-from deform_compat.core.calls import ConvCall
-from deform_compat.core.comparison import compare
-from deform_compat.core.samples import random_grad
+from deform_compat.checking.comparison import compare
+from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import load_backend
+from deform_compat.operators.base import differentiable
+from deform_compat.operators.draw import random_grad
+
+
+def tolerance(call, reduced_precision=False):
+    """In literals, so that loosening the product's does not loosen the tests."""
+    dtype = call[0].dtype
+    if dtype == torch.float64:
+        return 1e-10
+    rounding = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]
+    return rounding + 4e-7 * max(call.image_size) + (3e-3 if reduced_precision else 0)
 
 
 def run(call, function=None):
-    """``function`` stands in for ``deform_compat.deform_conv2d``."""
-    kernel, stride, padding, dilation = call.window
-    if isinstance(call, ConvCall):
-        function = function or deform_compat.deform_conv2d
-        return function(*call.tensors[:4], stride, padding, dilation, call.mask)
-    return deform_compat.deform_aggregate(
-        *call.tensors,
-        kernel_size=kernel,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=call.groups,
-        offset_scale=call.offset_scale,
-        remove_center=call.remove_center,
+    """``function`` stands in for the operator's public function."""
+    operator = call.operator
+    public = next(f for f, owner in FUNCTIONS.items() if owner is operator)
+    named = dict(
+        zip((*operator.names, *operator.options), (*call.tensors, *operator.options_of(call)))
     )
+    parameters = inspect.signature(public).parameters.values()
+    positional = [named[p.name] for p in parameters if p.kind != p.KEYWORD_ONLY]
+    keywords = {p.name: named[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY}
+    return (function or public)(*positional, **keywords)
 
 
 def as_leaves(call, wanted=None):
-    wanted = wanted or [True] * len(call.tensors)
+    wanted = wanted or differentiable(call)
     return call.with_tensors(
         [t if t is None else t.detach().requires_grad_(w) for t, w in zip(call.tensors, wanted)]
     )
@@ -57,16 +63,21 @@ def assert_matches_reference(call, backend, function=None, grad=None, wanted=Non
     grad = random_grad(call) if grad is None else grad
     with ran_on(backend):
         output, gradients = run_with_gradients(call, function, grad, wanted)
-    assert (output.dtype, output.device) == (call.input.dtype, call.input.device)
+    assert (output.dtype, output.device) == (call[0].dtype, call[0].device)
     assert output.is_contiguous()
-    for tensor, gradient, want in zip(call.tensors, gradients, wanted or [True] * 5):
+    for tensor, gradient, want in zip(call.tensors, gradients, wanted or differentiable(call)):
         assert (gradient is not None) == (tensor is not None and want)
     implementation = load_backend(call.operator, backend)
-    declared = call._replace(zero_edge=implementation.zero_edge(call))
     reduced = implementation.reduced_precision(call)
-    wrong = [str(d) for d in compare(declared, output, grad, gradients, reduced) if not d.ok]
-    assert not wrong
+    assert_close_to(implementation.declared(call), output, grad, gradients, reduced)
     return output, gradients
+
+
+def assert_close_to(call, output, grad, gradients, reduced_precision=False):
+    """To the reference."""
+    differences = compare(call, (output, *gradients), grad, reduced_precision)
+    assert len(differences) == sum(t is not None and t.numel() > 0 for t in (output, *gradients))
+    assert not [str(d) for d in differences if not d.error <= tolerance(call, reduced_precision)]
 
 
 def assert_same_bits(actual, expected):

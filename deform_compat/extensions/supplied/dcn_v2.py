@@ -10,9 +10,9 @@ import torch.fx
 from torch import Tensor, nn
 
 from deform_compat.core.arguments import as_pair
-from deform_compat.dispatch.conv import convolve
-from deform_compat.extensions.checks import refusing, unsupported
+from deform_compat.dispatch.path import compute
 from deform_compat.extensions.convolution import ConvOptions, forward_request
+from deform_compat.extensions.refusal import refusing, unsupported
 
 dcn_v2_pooling = refusing("dcn_v2_pooling")
 
@@ -30,7 +30,7 @@ def dcn_v2_conv(
     deformable_groups: int,
 ) -> Tensor:
     options = ConvOptions(None, stride, padding, dilation, 1, deformable_groups)
-    return convolve(forward_request((input, offset, weight, bias, mask), options))
+    return compute(forward_request((input, offset, weight, bias, mask), options))
 
 
 class DCNv2(nn.Module):

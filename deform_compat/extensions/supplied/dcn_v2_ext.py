@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from deform_compat.core.arguments import check_tensors
-from deform_compat.dispatch.conv import convolve
-from deform_compat.extensions.checks import refusing
-from deform_compat.extensions.convolution import ConvOptions, backward_call, forward_request
-from deform_compat.extensions.gradients import gradients_of
+from deform_compat.dispatch.path import compute, gradients
+from deform_compat.extensions.convolution import ConvOptions, backward_request, forward_request
+from deform_compat.extensions.refusal import refusing
 
 dcn_v2_psroi_pooling_forward = refusing("DCNv2's dcn_v2_psroi_pooling_forward")
 dcn_v2_psroi_pooling_backward = refusing("DCNv2's dcn_v2_psroi_pooling_backward")
@@ -20,7 +19,7 @@ def dcn_v2_forward(
     input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *scalars: Any
 ) -> Tensor:
     check_tensors(("input", "bias", "mask"), (input, bias, mask))
-    return convolve(forward_request((input, offset, weight, bias, mask), _options(*scalars)))
+    return compute(forward_request((input, offset, weight, bias, mask), _options(*scalars)))
 
 
 def dcn_v2_backward(
@@ -34,9 +33,9 @@ def dcn_v2_backward(
 ) -> list[Tensor]:
     """The gradients of input, offset, mask, weight and bias."""
     check_tensors(("input", "bias", "mask"), (input, bias, mask))
-    call = backward_call((input, offset, weight, bias, mask), _options(*scalars))
+    request = backward_request((input, offset, weight, bias, mask), _options(*scalars))
     tensors = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
-    found = gradients_of(call, grad_output, tensors)
+    found = gradients(request, grad_output, tensors)
     return [found[name].to(tensor.dtype).view(tensor.shape) for name, tensor in tensors.items()]
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core.import_hook import when_imported
 from deform_compat.extensions import version
 from deform_compat.extensions.aggregation import aggregate, aggregate_gradients, read_arguments
+from deform_compat.startup.import_hook import when_imported
 
 if __name__ == "DCNv3":  # the finder could not know beforehand that an installed one would fail
     when_imported("pkg_resources", version.announce)

@@ -10,20 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import as_pair, check_rank, check_tensors
-from deform_compat.core.calls import Tensors
-from deform_compat.core.torch_state import is_compiling, is_tracing
-from deform_compat.core.validation import make_window
-from deform_compat.dispatch.conv import convolve
-from deform_compat.extensions.checks import check_like, refusing, untraced
-from deform_compat.extensions.convolution import ConvOptions, backward_call, forward_request
+from deform_compat.core.arguments import check_like, check_rank, check_tensors
+from deform_compat.core.torch_state import trace_as, untraced
+from deform_compat.dispatch.path import compute, gradients
+from deform_compat.extensions.convolution import ConvOptions, backward_request, forward_request
 from deform_compat.extensions.detection import nms as nms
 from deform_compat.extensions.detection import roi_align_backward as roi_align_backward
 from deform_compat.extensions.detection import roi_align_forward as roi_align_forward
-from deform_compat.extensions.gradients import gradients_of
+from deform_compat.extensions.refusal import refusing
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.window import make_window
 
 
 def deform_conv_forward(
@@ -50,10 +48,10 @@ def deform_conv_backward_input(
     *scalars: Any,
     **named: Any,
 ) -> None:
-    call = backward_call((input, offset, weight, None, None), _v1_options(*scalars, **named))
+    request = backward_request((input, offset, weight, None, None), _v1_options(*scalars, **named))
     check_like("gradInput", gradInput, input)
     check_like("gradOffset", gradOffset, offset)
-    found = gradients_of(call, gradOutput, ("input", "offset"))
+    found = gradients(request, gradOutput, ("input", "offset"))
     gradInput.add_(found["input"])
     gradOffset.copy_(found["offset"])
 
@@ -74,8 +72,10 @@ def deform_conv_backward_parameters(
     else:
         scale = named.pop("scale", 1.0)
     # The weight is not passed, and its gradient depends on its shape alone.
-    call = backward_call((input, offset, gradWeight, None, None), _v1_options(*scalars, **named))
-    gradWeight.add_(gradients_of(call, gradOutput, ("weight",))["weight"], alpha=scale)
+    request = backward_request(
+        (input, offset, gradWeight, None, None), _v1_options(*scalars, **named)
+    )
+    gradWeight.add_(gradients(request, gradOutput, ("weight",))["weight"], alpha=scale)
 
 
 def modulated_deform_conv_forward(
@@ -115,7 +115,7 @@ def modulated_deform_conv_backward(
     options, with_bias = _v2_options(*scalars, **named)
     read_offset, read_mask = _read_flat(input, offset, mask, options)
     tensors = (input, read_offset, weight, bias if with_bias else None, read_mask)
-    call = backward_call(tensors, options)
+    request = backward_request(tensors, options)
     added = {"input": (grad_input, input), "weight": (grad_weight, weight)}
     if with_bias:
         added["bias"] = (grad_bias, bias)
@@ -123,7 +123,7 @@ def modulated_deform_conv_backward(
     buffers = {**added, **overwritten}
     for name, (buffer, tensor) in buffers.items():
         check_like(f"grad_{name}", buffer, tensor)
-    found = gradients_of(call, grad_output, buffers)
+    found = gradients(request, grad_output, buffers)
     for name, (buffer, _) in added.items():
         buffer.add_(found[name].reshape(buffer.shape))
     for name, (buffer, _) in overwritten.items():
@@ -182,13 +182,10 @@ def _v2_options(
 def _forward_into(output: Tensor, tensors: Tensors, options: ConvOptions) -> None:
     request = forward_request(tensors, options)
     check_like("output", output, request.call.input, request.call.output_shape)
-    result = convolve(request)
+    result = compute(request)
     with untraced():
         output.copy_(result)
-    if not is_compiling() and is_tracing():
-        # ONNX cannot express the copy, and the buffer's shape is a constant in the trace.
-        tracer: Any = torch._C
-        tracer._set_value_trace(output, tracer._get_value_trace(result))
+    trace_as(output, result)  # ONNX cannot express the copy, and the buffer's shape is a constant
 
 
 def _read_flat(
@@ -200,8 +197,7 @@ def _read_flat(
     for name, tensor in zip(names, tensors):
         check_rank(name, tensor, "[batch, channels, height, width]")
     with untraced():
-        kernel = as_pair("kernel", options.kernel, 1)
-        window = make_window(kernel, options.stride, options.padding, options.dilation)
+        window = make_window(options.kernel, options.stride, options.padding, options.dilation)
         size = window.output_size(input.shape[2], input.shape[3])
     return _start_of(offset, *size), _start_of(mask, *size)
 

@@ -15,7 +15,7 @@ from deform_compat.extensions.aggregation import (
     read_arguments,
     split_offset_mask,
 )
-from deform_compat.extensions.checks import refusing, unsupported
+from deform_compat.extensions.refusal import refusing, unsupported
 
 flash_deform_attn_forward = refusing("DCNv4's flash_deform_attn_forward")
 flash_deform_attn_backward = refusing("DCNv4's flash_deform_attn_backward")

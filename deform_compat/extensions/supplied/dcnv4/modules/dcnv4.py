@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from deform_compat.extensions.checks import untraced
+from deform_compat.core.torch_state import untraced
 
 from ..functions import DCNv4Function
 

@@ -1,0 +1,89 @@
+"""First-use proof for back ends whose hardware the project's tests cannot count on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from deform_compat.checking.comparison import measure
+from deform_compat.core.torch_state import is_capturing_stream, is_out_of_memory, is_plain_eager
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import CallT
+from deform_compat.startup.locks import Lock
+
+
+class FailedProbe(str):
+    """A reason to decline that is a fault, and not a limit."""
+
+
+_verdicts: dict[Hashable, str | None] = {}
+_warned: set[str] = set()
+_lock = Lock()
+
+
+def probe(
+    backend: Backend[CallT],
+    key: Hashable,
+    subject: object,
+    tiny_calls: Callable[[], Sequence[CallT]],
+    backward: bool = True,
+) -> list[str]:
+    """Reasons to decline: none if the back end gets the tiny calls right. Runs once per key.
+
+    ``subject`` prints as what is being proved, such as "1x1 kernels in float32".
+    """
+    key = (type(backend), key, backward)
+    if key not in _verdicts:
+        if not is_plain_eager(()) or is_capturing_stream():
+            return [f"it has had no probe for {subject}, and none can run during graph capture"]
+        # The backward stays on this thread: autograd's own may be waiting for the lock.
+        with _lock, torch.autograd.set_multithreading_enabled(False):
+            if key not in _verdicts:
+                failure = _first_failure(backend, tiny_calls, backward)
+                _verdicts[key] = failure and FailedProbe(
+                    f"failed its probe for {subject}: {failure}"
+                )
+                if failure:
+                    _warn_once(backend.name, _verdicts[key])
+    verdict = _verdicts[key]
+    return [verdict] if verdict else []
+
+
+def forget_probes() -> None:
+    with _lock:
+        _verdicts.clear()
+        _warned.clear()
+
+
+def _warn_once(name: str, verdict: str | None) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(
+            f"deform_compat: the {name} back end {verdict}. Such calls go to another back end. "
+            f"Please report what `deform-compat check` prints.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _first_failure(
+    backend: Backend[CallT], tiny_calls: Callable[[], Sequence[CallT]], backward: bool
+) -> str | None:
+    try:
+        with torch.inference_mode(False):
+            for call in tiny_calls():
+                for difference in measure(backend, call, backward):
+                    if not difference.ok:
+                        return str(difference)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise  # says nothing about the kernel, so it must not be remembered
+        return one_line(error)
+    return None
+
+
+def one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,71 @@
+"""``verify=True``: compares the first call of each new shape with the float64 reference."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.checking.comparison import Difference, excerpt_grad, judge, mismatch
+from deform_compat.core.torch_state import (
+    autocast_off,
+    is_capturing_stream,
+    is_plain_eager,
+    transforms_suspended,
+    untransformed,
+)
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Call, Tensors, converted
+from deform_compat.operators.kernels import is_empty, run_backward, run_forward
+from deform_compat.startup import state
+
+
+def verify(
+    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Sequence[bool] = ()
+) -> None:
+    """Checks ``output`` if there is one, and the gradients that are ``wanted``.
+
+    A shape stays new until it passes, so a call that cannot be checked leaves it to the next.
+    """
+    outline = converted(call, lambda tensor: (tensor.shape, tensor.dtype))
+    key = str((backend.name, call[0].device, outline, output is None, tuple(wanted)))
+    if key in state.dealt_with or is_empty(call) or is_capturing_stream():
+        return
+    with transforms_suspended(), torch.no_grad(), autocast_off():
+        if not is_plain_eager(()):
+            return
+        call = converted(call, untransformed)
+        if not is_plain_eager(call.tensors):
+            return
+        if not all(tensor is None or _is_finite(tensor) for tensor in call.tensors):
+            return  # back ends may differ in how far a NaN spreads
+        output = None if output is None else untransformed(output)
+        differences = _measure(backend, call, output, wanted)
+    if problem := mismatch(f"the {backend.name} back end", call, differences):
+        raise AssertionError(f"verify=True: {problem}")
+    state.dealt_with.add(key)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return tensor.numel() == 0 or all(math.isfinite(end) for end in (tensor.min(), tensor.max()))
+
+
+def _measure(
+    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Sequence[bool]
+) -> list[Difference]:
+    excerpts = call.operator.excerpts(backend.declared(call))
+    grad = None
+    gradients: Tensors = ()
+    if any(wanted):
+        grad = excerpt_grad(call, excerpts)
+        keeps = output is not None and type(backend).forward_keeping is not Backend.forward_keeping
+        kept = run_forward(backend, call, keep=True)[1] if keeps else None
+        gradients = run_backward(backend, call, grad, wanted, kept)
+    if (caveat := backend.caveat(call)) and caveat not in state.dealt_with:
+        state.dealt_with.add(caveat)
+        warnings.warn(f"deform_compat: {caveat}", RuntimeWarning, stacklevel=2)
+    return judge(backend, call, (output, *gradients), grad, excerpts)

@@ -1,0 +1,54 @@
+"""What is timed for a layer. The first contender is the yardstick."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from deform_compat.cli.benchmarking.timing import Task
+from deform_compat.dispatch.autograd import Deformable
+from deform_compat.dispatch.routing import load_backend, reasons
+from deform_compat.operators.base import Call, Contender
+from deform_compat.operators.kernels import run_forward
+from deform_compat.startup.names import BACKENDS
+
+
+def task_of(contender: Contender, backward: bool) -> Task:
+    function, tensors = contender
+    if not backward:
+        return functools.partial(function, *tensors)
+    leaves = [t if t is None else t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+    wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+    grad = torch.ones_like(function(*tensors))
+
+    def train() -> object:
+        output = function(*leaves)
+        return output, torch.autograd.grad(output, wanted, grad)
+
+    return train
+
+
+def contenders(call: Call, backward: bool) -> dict[str, Contender]:
+    """Those that can run the call. "stock" stands for the native back end, without its checks."""
+    call = call._replace(training=backward)
+    found = call.operator.yardsticks(call)
+    for name in BACKENDS:
+        if not reasons(name, call):
+            function = _stock if name == "native" else functools.partial(_backend, name)
+            found["stock" if name == "native" else name] = Contender(
+                functools.partial(function, call), call.tensors
+            )
+    return found
+
+
+def _stock(call: Call, *tensors: Tensor) -> Tensor:
+    return call.operator.exported(call.with_tensors(tensors))
+
+
+def _backend(name: str, call: Call, *tensors: Tensor) -> Tensor:
+    backend, call = load_backend(call.operator, name), call.with_tensors(tensors)
+    if tensors[0].requires_grad:
+        return Deformable.apply(backend, name, call, *tensors)  # type: ignore[no-any-return]
+    return run_forward(backend, call, keep=False)[0]

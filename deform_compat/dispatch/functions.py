@@ -1,0 +1,132 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, Union
+
+import torch  # noqa: F401 - torch 2.1 looks up the scriptable twin's names in this module
+from torch import Tensor
+
+from deform_compat.core.torch_state import needs_plain_form
+from deform_compat.dispatch.execute import needs_grad
+from deform_compat.dispatch.library import define
+from deform_compat.dispatch.path import fx_leaf, run
+from deform_compat.dispatch.request import make_request
+from deform_compat.dispatch.routing import Route, choose, choose_plain_form
+from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.base import Operator
+from deform_compat.operators.conv import CONV, scriptable, stock
+from deform_compat.startup import state
+
+IntOrPair = Union[int, Sequence[int]]
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+
+FUNCTIONS: dict[Callable[..., Tensor], Operator[Any]] = {}
+
+
+def public(operator: Operator[Any]) -> Callable[[_Function], _Function]:
+    """Marks the operator's function, and defines its dispatcher operators."""
+
+    def register(function: _Function) -> _Function:
+        define(operator)
+        FUNCTIONS[function] = operator
+        return function
+
+    return register
+
+
+@public(CONV)
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntOrPair = (1, 1),
+    padding: IntOrPair | str = (0, 0),
+    dilation: IntOrPair = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """``torchvision.ops.deform_conv2d``, on any device.
+
+    Args:
+        input: ``[N, C, H, W]``, or ``[C, H, W]`` with an unbatched offset and mask.
+        offset: ``[N, 2 * offset_groups * kh * kw, Ho, Wo]``, a (y, x) pair for each tap.
+        weight: ``[O, C / groups, kh, kw]``.
+        bias: ``[O]``.
+        stride: an integer or (height, width).
+        padding: the same, or ``"same"`` or ``"valid"``.
+        dilation: an integer or (height, width).
+        mask: ``[N, offset_groups * kh * kw, Ho, Wo]``, a factor for each sample.
+
+    Returns:
+        ``[N, O, Ho, Wo]``.
+    """
+    node = fx_leaf(deform_conv2d, input, offset, weight, bias, stride, padding, dilation, mask)
+    if node is not None:
+        return node
+    options = (stride, padding, dilation, False, state.settings.fast)
+    return run(CONV, (input, offset, weight, bias, mask), options)
+
+
+@public(AGGREGATE)
+def deform_aggregate(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    *,
+    kernel_size: IntOrPair,
+    stride: IntOrPair = 1,
+    padding: IntOrPair = 0,
+    dilation: IntOrPair = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+) -> Tensor:
+    """The DCNv3 and DCNv4 operator: a masked sum of deformed samples, with no weight.
+
+    Args:
+        input: ``[N, H, W, groups * D]``.
+        offset: ``[N, Ho, Wo, groups * taps * 2]``, an (x, y) pair for each tap.
+            Taps run down each kernel column in turn.
+        mask: ``[N, Ho, Wo, groups * taps]``. No softmax is applied.
+        kernel_size: an integer or (height, width), as are stride, padding and dilation.
+        offset_scale: multiplies each sample's distance from the window's centre.
+        remove_center: leaves out the central tap.
+
+    Returns:
+        ``[N, Ho, Wo, groups * D]``.
+    """
+    options = (kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
+    node = fx_leaf(deform_aggregate, input, offset, mask, **dict(zip(AGGREGATE.options, options)))
+    return run(AGGREGATE, (input, offset, mask), options) if node is None else node
+
+
+def explain(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntOrPair = (1, 1),
+    padding: IntOrPair | str = (0, 0),
+    dilation: IntOrPair = (1, 1),
+    mask: Tensor | None = None,
+) -> Route:
+    """The route that ``deform_conv2d`` would take now, without running the convolution.
+
+    ``.backend`` names the back end. ``.declined`` maps each one ahead of it to its reasons.
+    """
+    tensors, settings = (input, offset, weight, bias, mask), state.settings
+    call = make_request(CONV, tensors, (stride, padding, dilation, False, settings.fast)).call
+    chooser = choose_plain_form if needs_plain_form(call.tensors) else choose
+    return chooser(call._replace(training=needs_grad(call.tensors)), settings.backend)
+
+
+def _prepare_scriptable() -> Callable[..., Any]:
+    stock.import_error()
+    return scriptable.deform_conv2d
+
+
+deform_conv2d.__prepare_scriptable__ = _prepare_scriptable  # type: ignore[attr-defined]
+# Pickles and torch.fx graphs name functions by module, so give them the public one.
+deform_conv2d.__module__ = deform_aggregate.__module__ = explain.__module__ = "deform_compat"

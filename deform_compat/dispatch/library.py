@@ -1,0 +1,69 @@
+"""Makes a pair of dispatcher operators from an operator, so that graphs reach the back ends.
+
+Inductor's disk cache outlives this process, and knows them by name alone. So nothing that is
+traced here reads a setting, and a change to a schema, a shape or the backward needs a new name.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.arguments import check_like
+from deform_compat.core.torch_state import hidden_from_dynamo, materialised
+from deform_compat.dispatch import flops, path
+from deform_compat.dispatch.execute import execute, execute_backward
+from deform_compat.operators.base import Operator
+
+_library: Any = torch.library.Library("deform_compat", "FRAGMENT")
+
+
+def define(operator: Operator[Any]) -> None:
+    name, count = operator.short_name, len(operator.names)
+    tensors = [f"Tensor{'?' * (k in operator.optional)} {k}" for k in operator.names]
+    schema = ", ".join([*tensors, *(f"{kind} {k}" for k, kind in operator.options.items())])
+
+    def autograd(*arguments: Any) -> Tensor:
+        return path.from_autograd_key(path.request_of(operator, arguments))
+
+    def forward(*arguments: Any) -> Tensor:
+        request = path.request_of(operator, arguments, in_kernel=True)
+        with torch.no_grad():
+            return request.finish(execute(request.call))
+
+    def backward(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        call = path.request_of(operator, arguments, in_kernel=True).call
+        check_like("grad", grad, call[0], call.output_shape)
+        return [g for g in execute_backward(call, materialised(grad), wanted) if g is not None]
+
+    def output_like(*arguments: Any) -> Any:
+        call = operator.validate(arguments[:count], arguments[count:], sizes=False)
+        return arguments[0].new_empty(call.output_shape)
+
+    def gradients_like(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        return [tensor.new_empty(tensor.shape) for tensor, want in zip(arguments, wanted) if want]
+
+    def entry_by_entry(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
+        outputs = [
+            operator.overloads[0](
+                *[a.select(x, entry) if type(x) is int else a for a, x in zip(arguments, axes)]
+            )
+            for entry in range(info.batch_size)
+        ]
+        return torch.stack(outputs), 0
+
+    _library.define(f"{name}({schema}) -> Tensor")
+    _library.define(f"{name}_backward(Tensor grad, bool[] wanted, {schema}) -> Tensor[]")
+    packets = [getattr(torch.ops.deform_compat, name + end) for end in ("", "_backward")]
+    operator.overloads = packets[0].default, packets[1].default
+    # Dynamo must not trace a kernel that runs between two of its graphs.
+    _library.impl(name, hidden_from_dynamo(autograd), "Autograd")
+    _library.impl(name, hidden_from_dynamo(forward), "CompositeExplicitAutograd")
+    _library.impl(name, output_like, "Meta")
+    _library.impl(f"{name}_backward", hidden_from_dynamo(backward), "CompositeExplicitAutograd")
+    _library.impl(f"{name}_backward", gradients_like, "Meta")
+    if hasattr(torch.library, "register_vmap"):  # before that, torch loops by itself and warns
+        torch.library.register_vmap(operator.overloads[0], entry_by_entry, lib=_library)
+    flops.count_own(operator)

@@ -1,0 +1,106 @@
+"""Takes a validated call to where it is computed or recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from deform_compat.core import torch_state
+from deform_compat.core.arguments import check_like
+from deform_compat.core.torch_state import is_plain_eager, needs_plain_form, traceable_autocast_off
+from deform_compat.dispatch.autograd import RECORDER, Deformable, wrapped_gradients
+from deform_compat.dispatch.execute import execute, execute_backward, execute_plain_form, needs_grad
+from deform_compat.dispatch.request import Request, make_request, new_request
+from deform_compat.operators.base import OPERATORS, Operator
+
+# The operators that the legacy ONNX exporter has been taught. It is then given those, because its
+# optimiser crashes on a plain form inside an autograd function such as InternImage's.
+known_to_legacy_onnx: set[str] = set()
+
+
+def run(operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:
+    return compute(make_request(operator, tensors, options))
+
+
+def compute(request: Request) -> Tensor:
+    operator, call = request.operator, request.call
+    tensors = [*call][: len(operator.names)]
+    if needs_plain_form(tensors):
+        return request.finish(execute_plain_form(operator, call))
+    if request.plain:
+        return request.finish(execute(call, needs_grad(tensors)))
+    # The casts are made already, and torchvision's own rule would undo those of fast=True.
+    with traceable_autocast_off(tensors[0].device.type):
+        if not torch_state.is_exporting() or _is_for_legacy_onnx(operator):
+            output = operator.recorded(call)
+        else:
+            output = _exported(operator.name, *tensors, *operator.options_of(call))
+    return request.finish(output)
+
+
+def _is_for_legacy_onnx(operator: Operator[Any]) -> bool:
+    if torch_state.is_dynamo_tracing() or not torch_state.is_tracing():
+        return False
+    return operator.name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
+
+
+# Dynamo steps over it. A strict export's later passes step in, and they can compare sizes.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
+def _exported(name: str, *arguments: Any) -> Tensor:
+    operator = OPERATORS[name]
+    return operator.exported(request_of(operator, arguments).call)
+
+
+def request_of(
+    operator: Operator[Any], arguments: Sequence[Any], in_kernel: bool = False
+) -> Request:
+    """From the arguments of a dispatcher operator."""
+    count = len(operator.names)
+    return make_request(operator, arguments[:count], arguments[count:], in_kernel)
+
+
+def from_autograd_key(request: Request) -> Tensor:
+    """For a call that came as a dispatcher operator. If it is watched, it goes on down as one."""
+    call = request.call
+    if request.plain or needs_plain_form(call.tensors):
+        return compute(request)
+    if needs_grad(call.tensors):
+        return request.finish(Deformable.apply(RECORDER, None, call, *call.tensors))
+    return request.finish(RECORDER.forward(call))
+
+
+def gradients(request: Request, grad: Any, names: Collection[str]) -> dict[str, Tensor]:
+    """Those of the named tensors, for callers with their own autograd, such as the extensions."""
+    operator, call = request.operator, request.call
+    with torch_state.untraced():
+        check_like("grad_output", grad, call[0], call.output_shape)
+    wanted = [name in names for name in operator.names]
+    if not torch_state.is_compiling() and torch_state.is_batched(grad):
+        found = wrapped_gradients(RECORDER, call, grad, wanted)
+    elif request.plain and is_plain_eager((grad,)):
+        found = execute_backward(call, grad, wanted)
+    else:
+        found = operator.recorded_backward(call, grad, wanted)
+    return {name: g for name, g in zip(operator.names, found) if g is not None}
+
+
+def decomposed(
+    operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True
+) -> Tensor:
+    """The call as plain operators, for a graph that will run elsewhere."""
+    request = new_request(operator, tensors, options, sizes=sizes)
+    with traceable_autocast_off(tensors[0].device.type):
+        return request.finish(operator.decomposition(request.call))
+
+
+def fx_leaf(function: Any, *arguments: Any, **keywords: Any) -> Tensor | None:
+    """Under ``torch.fx``, a public function's call becomes one node that targets the function."""
+    for argument in (*arguments, *keywords.values()):
+        if isinstance(argument, Proxy):
+            node: Any = argument.tracer.create_proxy("call_function", function, arguments, keywords)
+            return node  # type: ignore[no-any-return]
+    return None

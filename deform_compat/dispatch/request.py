@@ -1,0 +1,95 @@
+"""The first step of every entry: from arguments to a validated call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from deform_compat.core import torch_state
+from deform_compat.core.arguments import check_memory, check_tensors
+from deform_compat.core.torch_state import device_type, is_autocast_enabled, is_plain_eager
+from deform_compat.dispatch import autocast
+from deform_compat.operators.base import Operator
+
+# Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls.
+_validated: dict[tuple[Any, ...], tuple[type[Any], tuple[Any, ...]]] = {}
+_VALIDATED_LIMIT = 4096
+_LITERALS = {int, float, bool, str, tuple, list, type(None)}
+
+
+class Request(NamedTuple):
+    """A call, and what remains to be done to its result."""
+
+    operator: Operator[Any]  # old versions of torch.compile cannot ask the call
+    call: Any
+    plain: bool  # ordinary tensors, and nothing is recording
+    result_dtype: torch.dtype | None  # if autocast changed the tensors
+    leftover: Any  # the operator's
+
+    def finish(self, output: Tensor) -> Tensor:
+        if self.leftover is not None:
+            output = self.operator.finish(output, self.leftover)
+        if self.result_dtype is not None and output.dtype != self.result_dtype:
+            output = output.to(self.result_dtype)
+        return output
+
+
+def make_request(
+    operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any], in_kernel: bool = False
+) -> Request:
+    """``in_kernel`` says that the dispatcher has dealt with autocast, autograd and recording."""
+    if torch_state.is_recording():
+        return new_request(operator, tensors, options, in_kernel)
+    try:
+        signature = (operator, repr(options), *map(_traits, tensors))  # as text, 1.0 is not 1
+        found = _validated.get(signature)
+    except (AttributeError, RuntimeError, TypeError):  # not ordinary tensors
+        return new_request(operator, tensors, options, in_kernel)
+    if found is not None and (in_kernel or not is_autocast_enabled(device_type(tensors[0]))):
+        check_memory(operator.names, tensors)
+        return Request(operator, tuple.__new__(found[0], (*tensors, *found[1])), True, None, None)
+    request = new_request(operator, tensors, options, in_kernel)
+    unchanged = all(a is b for a, b in zip(tensors, request.call))
+    if unchanged and _LITERALS.issuperset(map(type, options)) and is_plain_eager(tensors):
+        if len(_validated) >= _VALIDATED_LIMIT:
+            _validated.clear()
+        _validated[signature] = type(request.call), request.call[len(tensors) :]
+    return request
+
+
+def _traits(tensor: Any) -> tuple[Any, ...] | None:
+    """All that validation looks at."""
+    if tensor is None:
+        return None
+    place = tensor.is_cpu or tensor.device
+    return tensor.shape, tensor.dtype, place, tensor.layout, torch_state.is_plain(tensor)
+
+
+def new_request(
+    operator: Operator[Any],
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    in_kernel: bool = False,
+    sizes: bool = True,
+) -> Request:
+    check_tensors(operator.names, tensors, operator.optional)
+    result_dtype, fast = None, operator.is_fast(options)
+    if in_kernel:
+        tensors = [None if t is None else torch_state.materialised(t) for t in tensors]
+    elif is_autocast_enabled(tensors[0].device.type) and autocast.applies(operator, tensors, fast):
+        result_dtype, tensors = tensors[0].dtype, autocast.cast(operator, tensors, fast)
+    # To Dynamo, comparing sizes would pin them. The operator in its graph compares them later.
+    if torch_state.is_dynamo_tracing() and not torch_state.needs_plain_form(tensors):
+        sizes = False
+
+    def validate(tensors: Sequence[Any], options: Sequence[Any]) -> Any:
+        if torch_state.is_dynamo_tracing():
+            return operator.validate(tensors, options, sizes)
+        with torch_state.untraced():
+            return operator.validate(tensors, options, sizes)
+
+    call, leftover = operator.prepare(tensors, options, validate)
+    return Request(operator, call, in_kernel or is_plain_eager(tensors), result_dtype, leftover)

@@ -1,0 +1,123 @@
+"""The mx_driving back end for ``deform_conv2d``."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.dtypes import dtype_name
+from deform_compat.core.torch_state import private_autograd
+from deform_compat.npu.base import AscendConv, finish_gradients, finish_output, for_kernel
+from deform_compat.npu.miniature import Miniature
+from deform_compat.operators.base import Tensors
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.nonfinite import reach
+from deform_compat.operators.conv.plain import on_lower_edge
+from deform_compat.operators.window import Window
+
+# It rejects other kernel sizes. At some channel counts it ignores any other value of the rest.
+_WINDOW = Window(kernel=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(1, 1))
+_CHANNEL_STEP = 64
+# Its source has these limits but does not check them.
+_MOST_CHANNELS = 512  # the backward sums a sample's channels in 8 slots of 64
+_GROUP_STEP = 8  # a weight group's channels are copied in blocks of 32 bytes
+_WIDEST = 256  # a whole output row's coordinates are held in on-chip memory
+_LONGEST = 2**15 - 1  # images and rows have 16-bit indices
+
+
+class MxDrivingConv(AscendConv):
+    name = "mx_driving"
+
+    def limits_exceeded(self, call: ConvCall) -> list[str]:
+        if sys.modules.get("mx_driving") is None:
+            return ["the program has not imported mx_driving"]
+        if _fused_kernel() is None:
+            return ["this mx_driving has no modulated_deform_conv2d"]
+        reasons = [
+            f"it needs {name} {needed}, got {pair}"
+            for name, pair, needed in zip(Window._fields, call.window, _WINDOW)
+            if pair != needed
+        ]
+        if call.input.dtype != torch.float32:
+            reasons.append(f"it needs float32, got {dtype_name(call.input.dtype)}")
+        if call.offset_groups != 1:
+            reasons.append(f"it needs one offset group, got {call.offset_groups}")
+        return reasons + _size_reasons(call)
+
+    def miniature(self, call: ConvCall) -> Miniature:
+        """With the call's own channels and groups, since they choose among its kernels."""
+        outputs = math.lcm(_CHANNEL_STEP, call.groups)
+        return Miniature(call.input.shape[1], outputs, call.groups, 1, _WINDOW)
+
+    def forward(self, call: ConvCall) -> Tensor:
+        sent = _for_fused_kernel(call)
+        output = finish_output(_convolve(sent), sent, call.input.dtype)
+        # The kernel takes a bias, and drops it.
+        return output if call.bias is None else output.add_(call.bias.reshape(-1, 1, 1))
+
+    def backward(
+        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    ) -> Tensors:
+        """Its backward is public only through autograd, so this runs the forward again."""
+        sent = _for_fused_kernel(call)
+        with private_autograd():
+            leaves = [_leaf(t) for t in (sent.input, sent.offset, sent.weight, sent.mask)]
+            output = _convolve(sent.with_tensors([*leaves[:3], None, leaves[3]]))
+            input, offset, weight, mask = torch.autograd.grad(output, leaves, grad)
+        bias = grad.sum(dim=(0, 2, 3)) if wanted[3] else None
+        return finish_gradients((input, offset, weight, bias, mask), call)
+
+
+def _size_reasons(call: ConvCall) -> list[str]:
+    reasons = []
+    batch, channels, height, width = call.input.shape
+    outputs, per_group = call.weight.shape[:2]
+    if channels % _CHANNEL_STEP or outputs % _CHANNEL_STEP:
+        reasons.append(
+            f"it needs channels in multiples of {_CHANNEL_STEP}, got {channels} to {outputs}"
+        )
+    elif per_group % _GROUP_STEP:
+        reasons.append(f"it needs a multiple of {_GROUP_STEP} channels per group, got {per_group}")
+    for what, count, most in (
+        ("input channels", channels, _MOST_CHANNELS),
+        ("images", batch, _LONGEST),
+        ("rows", height, _LONGEST),
+        ("columns", width, _WIDEST),
+    ):
+        if count > most:
+            reasons.append(f"it takes at most {most} {what}, got {count}")
+    return reasons
+
+
+def _fused_kernel() -> Any:
+    return getattr(sys.modules.get("mx_driving"), "modulated_deform_conv2d", None)
+
+
+def _for_fused_kernel(call: ConvCall) -> ConvCall:
+    """Moves samples at exactly -1 well outside the image.
+
+    The kernel reads the border for them, which leaks a NaN there and gives them a slope that
+    torch_npu's kernel does not. A model's gradients should not depend on what it imported.
+    """
+    sent = for_kernel(call)
+    return sent._replace(offset=sent.offset.masked_fill(on_lower_edge(sent), reach(call)))
+
+
+def _convolve(sent: ConvCall) -> Tensor:
+    output: Tensor = _fused_kernel()(
+        sent.input, sent.offset, sent.mask, sent.weight, None, *sent.window[1:], sent.groups, 1
+    )
+    return output
+
+
+def _leaf(tensor: Tensor | None) -> Tensor:
+    assert tensor is not None
+    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
+
+
+BACKEND = MxDrivingConv()

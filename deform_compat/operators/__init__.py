@@ -1,0 +1,1 @@
+"""One folder for each operator, with all that is true of it on every device."""

@@ -1,0 +1,82 @@
+"""``deform_aggregate``, the operator of DCNv3 and DCNv4."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from deform_compat.operators.aggregate import samples
+from deform_compat.operators.aggregate.call import AggregateCall, validate
+from deform_compat.operators.aggregate.plain import plain_form
+from deform_compat.operators.aggregate.reference import reference, tap_positions
+from deform_compat.operators.base import Contender, Excerpt, Operator, Role, in_float64
+from deform_compat.operators.bilinear import near_whole_pixels
+from deform_compat.operators.excerpts import window_excerpts
+from deform_compat.operators.window import Layer
+
+_MAP = {0: "batch", 1: "rows", 2: "columns"}
+
+
+class Aggregate(Operator[AggregateCall]):
+    name, short_name = "deform_aggregate", "aggregate"
+    roles: ClassVar = {"input": Role.DATA, "offset": Role.COORDINATE, "mask": Role.COORDINATE}
+    options: ClassVar = {
+        **dict.fromkeys(("kernel_size", "stride", "padding", "dilation"), "int[]"),
+        **{"groups": "int", "offset_scale": "float", "remove_center": "bool"},
+    }
+    free_axes: ClassVar = {
+        "input": {0: "batch", 1: "height", 2: "width"},
+        "offset": _MAP,
+        "mask": _MAP,
+    }
+    cases = samples.CASES
+    benchmarks: ClassVar = {"models": samples.LAYERS}
+
+    validate = staticmethod(validate)
+    reference = staticmethod(reference)
+    plain_form = staticmethod(plain_form)
+    sample = staticmethod(samples.random_aggregate)  # type: ignore[assignment]
+
+    def options_of(self, call: AggregateCall) -> tuple[Any, ...]:
+        return (*call.window, call.groups, call.offset_scale, call.remove_center)
+
+    def flops(self, call: AggregateCall, wanted: Sequence[bool] | None = None) -> int:
+        """The sums over taps, which are a depthwise ``conv2d``'s."""
+        sums = 1 if wanted is None else (wanted[0] or wanted[1]) + wanted[2]
+        return sums * 2 * math.prod(call.output_shape) * call.taps
+
+    def extent(self, call: AggregateCall) -> int:
+        return max(call.image_size)
+
+    def kinks(self, call: AggregateCall, distance: float) -> dict[str, Tensor]:
+        close = near_whole_pixels(tap_positions(in_float64(call)), distance)
+        return {"offset": close.permute(0, 2, 3, 1)}
+
+    def excerpts(self, call: AggregateCall) -> list[Excerpt]:
+        return window_excerpts(call, 3, tap_positions)
+
+    def benchmark_call(
+        self, layer: Layer, dtype: torch.dtype, device: torch.device
+    ) -> AggregateCall:
+        return samples.random_aggregate(
+            batch=layer.batch,
+            channels=layer.in_channels,
+            size=(layer.height, layer.width),
+            kernel=layer.kernel,
+            stride=layer.stride,
+            padding=layer.kernel // 2,
+            groups=layer.groups,
+            offset_scale=2.0,
+            dtype=dtype,
+            device=device,
+        )
+
+    def yardsticks(self, call: AggregateCall) -> dict[str, Contender]:
+        return {"grid_sample": samples.grid_sample_form(call)}
+
+
+AGGREGATE = Aggregate()

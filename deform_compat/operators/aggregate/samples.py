@@ -1,0 +1,82 @@
+"""Random aggregations, and the layers that are checked and timed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deform_compat.operators import window
+from deform_compat.operators.aggregate.call import AggregateCall, validate
+from deform_compat.operators.aggregate.plain import positions
+from deform_compat.operators.base import Contender
+from deform_compat.operators.draw import Draw
+from deform_compat.operators.window import Layer, make_window
+
+CASES: dict[str, dict[str, Any]] = {
+    **window.CASES,
+    "13 channels per group": {"channels": 39, "groups": 3},
+    "32 channels per group": {"channels": 128, "groups": 4},
+    "offset_scale and remove_center": {"offset_scale": 2.0, "remove_center": True},
+}
+
+LAYERS = (
+    Layer("56x56", 8, 128, 128, 56, 56, groups=4),
+    Layer("28x28", 8, 256, 256, 28, 28, groups=8),
+    Layer("14x14", 8, 512, 512, 14, 14, groups=16),
+    Layer("7x7", 8, 1024, 1024, 7, 7, groups=32),
+)
+
+
+def random_aggregate(
+    *,
+    batch: int = 2,
+    channels: int = 8,
+    size: Any = (7, 9),
+    kernel: Any = 3,
+    stride: Any = 1,
+    padding: Any = 1,
+    dilation: Any = 1,
+    groups: int = 2,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    spread: float = 2.0,
+    whole: bool = False,
+    dtype: torch.dtype = torch.float32,
+    offset_dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> AggregateCall:
+    draw, frame = Draw(seed, device), make_window(kernel, stride, padding, dilation)
+    size = (size, size) if isinstance(size, int) else size
+    grid = tuple(max(length, 0) for length in frame.output_size(*size))
+    samples = groups * (frame.kernel[0] * frame.kernel[1] - remove_center)
+    tensors = (
+        draw((batch, *size, channels), dtype),
+        draw((batch, *grid, 2 * samples), offset_dtype or dtype, spread, whole),
+        draw((batch, *grid, samples), offset_dtype or dtype),
+    )
+    return validate(tensors, (*frame, groups, offset_scale, remove_center))
+
+
+def grid_sample_form(call: AggregateCall) -> Contender:
+    """The usual stand-in for the DCNv3 kernel, with its layouts and grid prepared beforehand."""
+    height, width = call.image_size
+    y, x = positions(call)
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], dim=-1)
+
+    def by_group(values: Tensor) -> Tensor:
+        """[N, rows, columns, groups, ...] to [N * groups, pixels, ...]."""
+        return values.flatten(1, 2).transpose(1, 2).flatten(0, 1).to(call.input.dtype).contiguous()
+
+    image = call.input.permute(0, 3, 1, 2).reshape(
+        -1, call.input.shape[3] // call.groups, height, width
+    )
+    mask = by_group(call.mask.reshape(y.shape)).unsqueeze(1)
+
+    def function(image: Tensor, grid: Tensor, mask: Tensor) -> Tensor:
+        return (functional.grid_sample(image, grid, align_corners=False) * mask).sum(dim=-1)
+
+    return Contender(function, (image.contiguous(), by_group(grid), mask))

@@ -1,0 +1,138 @@
+"""A validated convolution, and its validation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from deform_compat.core.arguments import Pair, as_int, check_dtypes, check_rank, dtype_mismatch
+from deform_compat.core.torch_state import example_sizes
+from deform_compat.operators.base import OPERATORS, Operator, Tensors
+from deform_compat.operators.window import Window, check_grid, make_window
+
+
+class ConvCall(NamedTuple):
+    """A deformable convolution, in torchvision's layout."""
+
+    input: Tensor  # [N, C, H, W]
+    offset: Tensor  # [N, offset_groups * taps * 2, Ho, Wo], as (y, x)
+    weight: Tensor  # [O, C / groups, kh, kw]
+    bias: Tensor | None  # [O]
+    mask: Tensor | None  # [N, offset_groups * taps, Ho, Wo]
+    window: Window
+    groups: int
+    offset_groups: int
+    zero_edge: bool = False
+    fast: bool = False
+    training: bool = False
+
+    @property
+    def operator(self) -> Operator[Any]:
+        return OPERATORS["deform_conv2d"]
+
+    @property
+    def tensors(self) -> Tensors:
+        return self[:5]
+
+    def with_tensors(self, tensors: Sequence[Any]) -> ConvCall:
+        return ConvCall._make((*tensors, *self[5:]))
+
+    @property
+    def taps(self) -> int:
+        return self.window.kernel[0] * self.window.kernel[1]
+
+    @property
+    def image_size(self) -> Pair:
+        return self.input.shape[2], self.input.shape[3]
+
+    @property
+    def output_size(self) -> Pair:
+        return self.offset.shape[2], self.offset.shape[3]
+
+    @property
+    def output_shape(self) -> tuple[int, int, int, int]:
+        return (self.input.shape[0], self.weight.shape[0], *self.output_size)
+
+
+def kernel_of(weight: Tensor) -> Pair:
+    check_rank("weight", weight, "[out_channels, in_channels / groups, height, width]")
+    if 0 in weight.shape[1:]:
+        raise RuntimeError(
+            f"weight needs at least one input channel and one tap, got shape {tuple(weight.shape)}"
+        )
+    return int(weight.shape[2]), int(weight.shape[3])
+
+
+def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> ConvCall:
+    """The bias is only counted here. Any shape or dtype is legal, as in torchvision."""
+    input, offset, weight, bias, mask = tensors
+    stride, padding, dilation, zero_edge, fast = options
+    window = make_window(kernel_of(weight), stride, padding, dilation)
+    check_rank("input", input, "[batch, channels, height, width]")
+    check_rank("offset", offset, "[batch, 2 * offset_groups * taps, height, width]")
+    taps = window.kernel[0] * window.kernel[1]
+    groups = _weight_groups(input.shape[1], weight)
+    offset_groups = _offset_groups(input.shape[1], offset.shape[1], taps)
+    if bias is not None and bias.numel() != weight.shape[0]:
+        raise RuntimeError(
+            f"bias has shape {tuple(bias.shape)}, expected one value for each of the weight's "
+            f"{weight.shape[0]} output channels"
+        )
+    if mask is not None:
+        check_rank("mask", mask, "[batch, offset_groups * taps, height, width]")
+        if mask.shape[1] != offset_groups * taps:
+            raise RuntimeError(
+                f"mask.shape[1] is not valid: got {mask.shape[1]}, expected {offset_groups * taps},"
+                f" half the offset's channels. Were offset and mask split in the wrong place?"
+            )
+    if sizes:
+        for count in example_sizes([input.shape[1], weight.shape[0]]) or ():
+            as_int("the number of channels", count, 0)
+        for name, tensor in (("offset", offset), ("mask", mask)):
+            if tensor is not None:
+                check_grid(name, _grid(tensor), _grid(input), window)
+    # After the shapes, in torchvision's order. It takes an empty batch of any dtype.
+    if not sizes or example_sizes([input.shape[0]]) != [0]:
+        check_dtypes(("input", "offset", "mask"), (input, offset, mask))
+        if weight.dtype != input.dtype:
+            raise dtype_mismatch("weight", weight, input, float32_too=False)
+    return ConvCall(
+        input, offset, weight, bias, mask, window, groups, offset_groups, zero_edge, fast, False
+    )
+
+
+def _grid(tensor: Tensor) -> tuple[int, int, int]:
+    return tensor.shape[0], tensor.shape[2], tensor.shape[3]
+
+
+def _weight_groups(channels: int, weight: Tensor) -> int:
+    groups = channels // weight.shape[1]
+    if groups == 0 or channels % weight.shape[1]:
+        raise RuntimeError(
+            f"input has {channels} channels, expected a positive multiple of weight.shape[1] = "
+            f"{weight.shape[1]}. Check the layer's in_channels, and that the input is NCHW."
+        )
+    if weight.shape[0] % groups:
+        raise RuntimeError(
+            f"weight has {weight.shape[0]} output channels, expected a multiple of its {groups} "
+            f"groups ({channels} input channels / weight.shape[1]). Check the layer's in_channels."
+        )
+    return groups
+
+
+def _offset_groups(channels: int, offset_channels: int, taps: int) -> int:
+    groups = offset_channels // (2 * taps)
+    if groups == 0 or offset_channels % (2 * taps):
+        raise RuntimeError(
+            f"offset.shape[1] is not valid: the shape of the offset tensor needs a positive "
+            f"multiple of {2 * taps} channels (y and x for {taps} taps), got {offset_channels}. "
+            f"Check the output channels of the layer that predicts it."
+        )
+    if channels % groups:
+        raise RuntimeError(
+            f"offset has {offset_channels} channels, which makes {groups} offset groups; expected "
+            f"a number that divides the input's {channels} channels. Is the mask still joined on?"
+        )
+    return groups

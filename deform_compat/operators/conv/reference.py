@@ -1,0 +1,36 @@
+"""The convolution in float64, one tap at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from deform_compat.operators.bilinear import bilinear, window_corners
+from deform_compat.operators.conv.call import ConvCall
+
+
+def tap_positions(call: ConvCall) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each tap in turn, y and x as [N, offset_groups, Ho, Wo]."""
+    (top, left), (dh, dw) = window_corners(call), call.window.dilation
+    offset = call.offset.unflatten(1, (call.offset_groups, call.taps, 2))
+    for k in range(call.taps):
+        i, j = divmod(k, call.window.kernel[1])
+        yield top + i * dh + offset[:, :, k, 0], left + j * dw + offset[:, :, k, 1]
+
+
+def reference(call: ConvCall) -> Tensor:
+    image = call.input.unflatten(1, (call.offset_groups, -1))
+    out_channels, group_channels = call.weight.shape[:2]
+    weight = call.weight.reshape(
+        call.groups, out_channels // call.groups, group_channels, call.taps
+    )
+    total: Tensor = image.new_zeros(call.output_shape)
+    for k, (y, x) in enumerate(tap_positions(call)):
+        samples = bilinear(image, y, x, call.zero_edge)
+        if call.mask is not None:
+            samples = samples * call.mask[:, k :: call.taps].unsqueeze(2)
+        samples = samples.flatten(1, 2).unflatten(1, (call.groups, group_channels))
+        total = total + torch.einsum("goc,ngchw->ngohw", weight[..., k], samples).flatten(1, 2)
+    return total if call.bias is None else total + call.bias.reshape(-1, 1, 1)

@@ -1,0 +1,27 @@
+"""Seeded random tensors for probes, checks and benchmarks. The user's random state is untouched."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from deform_compat.operators.base import Call
+
+
+class Draw:
+    def __init__(self, seed: int, device: torch.device | str) -> None:
+        self._generator = torch.Generator(device="cpu").manual_seed(seed)
+        self._device = device
+
+    def __call__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, bound: float = 1.0, whole: bool = False
+    ) -> Tensor:
+        """Uniform within the bound, and rounded if ``whole``."""
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        values.uniform_(-bound, bound, generator=self._generator)
+        return (values.round_() if whole else values).to(dtype).to(self._device)
+
+
+def random_grad(call: Call) -> Tensor:
+    """A gradient for the call's output."""
+    return Draw(1, call[0].device)(call.output_shape, call[0].dtype)

@@ -1,0 +1,115 @@
+"""The sliding window, which the convolution and the aggregation share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.arguments import MOST_SIDE, MOST_STEP, Pair, as_int, as_pair
+from deform_compat.core.torch_state import example_sizes
+from deform_compat.operators.base import Call
+
+# For ``check``. Each has one feature that a kernel may get wrong.
+CASES: dict[str, dict[str, Any]] = {
+    "3x3": {},
+    "zero offsets": {"spread": 0.0, "size": (7, 33)},
+    "1x1 kernel": {"kernel": 1, "padding": 0},
+    "unequal kernel and padding": {"kernel": (2, 5), "padding": (0, 2)},
+    "stride": {"stride": (2, 3), "size": (11, 17)},
+    "dilation": {"dilation": (2, 3), "padding": (2, 3)},
+    "wide image": {"batch": 1, "size": (2, 250)},
+    "whole-number offsets": {"spread": 4.0, "whole": True},
+}
+
+
+class Window(NamedTuple):
+    """Every pair is (height, width)."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+
+    def output_size(self, height: int, width: int) -> Pair:
+        return self._output_length(height, 0), self._output_length(width, 1)
+
+    def _output_length(self, length: int, axis: int) -> int:
+        room = length + 2 * self.padding[axis] - self.dilation[axis] * (self.kernel[axis] - 1) - 1
+        # Truncating, like the C++ division in torchvision and the extensions.
+        return (room // self.stride[axis] if room >= 0 else -(-room // self.stride[axis])) + 1
+
+    def starts(self, axis: int, first: int, count: int, like: Tensor) -> Tensor:
+        """Where the windows of ``count`` output pixels begin, from pixel ``first``."""
+        return steps(count, self.stride[axis], like) + (
+            first * self.stride[axis] - self.padding[axis]
+        )
+
+
+class WindowCall(Call, Protocol):
+    @property
+    def input(self) -> Tensor: ...
+    @property
+    def window(self) -> Window: ...
+    @property
+    def zero_edge(self) -> bool: ...  # no offset gradient at coordinate -1, unlike torchvision
+    @property
+    def taps(self) -> int: ...
+    @property
+    def image_size(self) -> Pair: ...
+    @property
+    def output_size(self) -> Pair: ...
+
+
+class Layer(NamedTuple):
+    """A benchmark's. Padding keeps the size at stride 1. An aggregation has only ``groups``."""
+
+    name: str
+    batch: int
+    in_channels: int
+    out_channels: int
+    height: int
+    width: int
+    kernel: int = 3
+    stride: int = 1
+    groups: int = 1
+    offset_groups: int = 1
+    mask: bool = True
+
+
+def steps(count: int, step: int, like: Tensor) -> Tensor:
+    return torch.arange(count, device=like.device).to(like.dtype) * step
+
+
+def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    kernel, dilation = as_pair("kernel_size", kernel, 1), as_pair("dilation", dilation, 1)
+    as_int("the kernel's height times its width", kernel[0] * kernel[1], 1, MOST_STEP)
+    for side, step in zip(kernel, dilation):
+        as_int("dilation * (kernel size - 1)", step * (side - 1), 0, 2 * MOST_STEP)
+    return Window(kernel, as_pair("stride", stride, 1), as_pair("padding", padding, 0), dilation)
+
+
+def check_grid(name: str, found: Sequence[int], input: Sequence[int], window: Window) -> None:
+    """Each is a (batch, height, width): of a tensor with an entry per output pixel; the input's."""
+    sizes = example_sizes([*found, *input])
+    if sizes is None:
+        return
+    images, rows, columns, batch, height, width = sizes
+    as_int("the input's height", height, 0, MOST_SIDE)
+    as_int("the input's width", width, 0, MOST_SIDE)
+    size = window.output_size(height, width)
+    if size[0] <= 0 or size[1] <= 0:
+        raise RuntimeError(
+            f"Calculated output size too small: {size} from input size {height, width} and "
+            f"{window}. The padded input is smaller than the dilated kernel."
+        )
+    if images != batch:
+        raise RuntimeError(f"invalid batch size of {name}: got {images}, the input has {batch}")
+    if rows != size[0] or columns != size[1]:
+        raise RuntimeError(
+            f"{name} has height and width {rows, columns}, expected the output's {size}, from "
+            f"input size {height, width} and {window}. The layer that predicts {name} needs the "
+            f"same window."
+        )

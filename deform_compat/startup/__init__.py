@@ -1,0 +1,1 @@
+"""What runs before torch is imported: the settings, their spellings, and the import hook."""

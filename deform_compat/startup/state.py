@@ -1,0 +1,40 @@
+"""All that the patch knows of itself. ``patching/switch.py`` changes it; the rest only count."""
+
+from deform_compat.startup.locks import Lock
+
+
+class Settings:
+    """The arguments of ``patch()``. Never changed once made."""
+
+    __slots__ = ("backend", "extensions", "fast", "verify")
+
+    def __init__(
+        self,
+        fast: bool = False,
+        backend: "str | None" = None,
+        verify: bool = False,
+        extensions: bool = False,
+    ) -> None:
+        self.fast = fast
+        self.backend = backend
+        self.verify = verify
+        self.extensions = extensions
+
+
+class Scope:
+    """The process, or one ``patched()`` block."""
+
+    def __init__(self) -> None:
+        self.settings: Settings | None = None  # None is unpatched
+        self.counted_before: dict[str, int] = {}
+
+
+DEFAULTS = Settings()
+
+scopes = [Scope()]  # in the order in which they began; the last one is in force
+settings = DEFAULTS  # that scope's
+installed = False  # whether torchvision's function and operator lead here
+
+counts: "dict[str, int]" = {}  # forward calls per back end, over the life of the process
+counting = Lock()
+dealt_with: "set[object]" = set()  # what has been logged or verified since the last patch()

@@ -1,0 +1,177 @@
+"""A program that works without the patch works with it."""
+
+import io
+import os
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torchvision
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import deform_compat
+from deform_compat.operators.conv.samples import random_conv
+from deform_compat.startup import state
+from tests.semantics.ways import each_way, early_name, own_backend
+from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
+from tests.support.processes import run_code
+
+
+def route():
+    return run(random_conv(), deform_compat.explain).backend
+
+
+def test_switching_while_other_threads_are_in_the_operator():
+    run_code("""
+        import sys, threading, torch, deform_compat
+        from torchvision.ops import deform_conv2d
+        sys.setswitchinterval(1e-5)
+        tensors = torch.rand(1, 4, 8, 8), torch.rand(1, 18, 8, 8), torch.rand(4, 4, 3, 3)
+        tensors[2].requires_grad_()
+        expected, done, results = deform_conv2d(*tensors, padding=1), threading.Event(), []
+        def work():
+            while not done.is_set():
+                output = deform_conv2d(*tensors, padding=1)
+                torch.autograd.grad(output.sum(), tensors[2])
+                assert torch.equal(output, expected)
+            results.append(True)
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        [thread.start() for thread in threads]
+        for _ in range(2000):
+            with deform_compat.patched():
+                pass
+        done.set()
+        [thread.join() for thread in threads]
+        assert len(results) == 4
+    """)
+
+
+def test_overlapping_blocks_end_with_the_last():
+    first, second = deform_compat.patched(backend="portable"), deform_compat.patched(fast=True)
+    with ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert (deform_compat.is_patched(), route()) == (True, own_backend())
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert (deform_compat.is_patched(), route()) == (False, "native")
+    assert torchvision.ops.deform_conv2d is early_name
+
+
+def test_a_block_undoes_what_was_switched_inside_it():
+    deform_compat.patch(backend="portable")
+    with deform_compat.patched():
+        deform_compat.unpatch()
+        assert not deform_compat.is_patched()
+    assert route() == "portable"
+
+
+def test_a_nested_block_adds_to_the_outer_counts():
+    deform_compat.patch()
+    run(random_conv())
+    with deform_compat.patched(backend="portable"):
+        run(random_conv())
+        assert deform_compat.stats() == {"portable": 1}
+    assert deform_compat.stats() == {"native": 1, "portable": 1}
+
+
+def test_an_outermost_block_starts_the_counts_afresh_and_leaves_them():
+    for backend in ("native", "portable"):
+        with deform_compat.patched(backend=backend):
+            run(random_conv())
+        assert deform_compat.stats() == {backend: 1}
+
+
+@each_way
+@pytest.mark.parametrize("extras", [True, False], ids=["mask and bias", "neither"])
+@pytest.mark.parametrize("change", ["counted forward", "patched forward", "patched backward"])
+def test_a_checkpoint_is_recomputed_whatever_has_changed(way, extras, change):
+    if way.__name__ == "operator" and not extras and change != "counted forward":
+        pytest.skip("this way has a dummy mask of its own shape, which stock would save")
+    call = as_leaves(random_conv(mask=extras, bias=extras))
+    expected = torch.autograd.grad(run(call, way).sum(), call.tensors[:3])
+    if change != "patched backward":
+        deform_compat.patch()
+    with FlopCounterMode(display=False) if change == "counted forward" else torch.enable_grad():
+        output = checkpoint(lambda _: run(call, way), call.input, use_reentrant=False)
+    (deform_compat.unpatch if change == "patched forward" else deform_compat.patch)()
+    assert_same_bits(torch.autograd.grad(output.sum(), call.tensors[:3]), expected)
+
+
+def test_a_model_that_holds_torchvisions_function_is_saved_for_any_process(tmp_path):
+    model = torch.nn.Identity()
+    model.function = early_name
+    deform_compat.patch()
+    torch.save(model, tmp_path / "model.pt")
+    assert pickle.loads(pickle.dumps(early_name)) is early_name
+    load = f"""
+        import sys, torch
+        sys.modules["deform_compat"] = None
+        function = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False).function
+        import torchvision
+        assert function is torchvision.ops.deform_conv2d
+    """
+    run_code(load)
+    deform_compat.unpatch()
+    torch.save(model, io.BytesIO())
+
+
+@each_way
+@pytest.mark.parametrize("frozen_input", [False, True])
+def test_flops_are_conv2ds(way, frozen_input):
+    call = random_conv(batch=1, in_channels=4, out_channels=4, size=6)
+    call = as_leaves(call, [not frozen_input, False, True, True, False])
+
+    def counted(function):
+        with FlopCounterMode(display=False) as counter:
+            output = function()
+            forward = counter.get_total_flops()
+            output.sum().backward()
+        return forward, counter.get_total_flops()
+
+    deform_compat.patch()
+    ours = counted(lambda: run(call, way))
+    assert ours[0] == 10_368
+    if torch.__version__ >= "2.2" or not frozen_input:  # before that, formulas only see shapes
+        assert ours == counted(lambda: torch.conv2d(call.input, call.weight, call.bias, padding=1))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_while_another_thread_is_counting():
+    held, release = threading.Event(), threading.Event()
+
+    def hold():
+        with state.counting:
+            held.set()
+            release.wait()
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    child = os.fork()
+    if child == 0:
+        threading.Timer(20, os._exit, [1]).start()
+        deform_compat.stats()
+        os._exit(0)
+    release.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_switching_never_moves_an_import_finder():
+    import sys
+
+    with deform_compat.patched(extensions=True):
+        finders = list(sys.meta_path)
+    assert sys.meta_path == finders
+
+
+@each_way
+def test_after_unpatch_stocks_results_are_untouched(way):
+    expected = run_with_gradients(random_conv(), way)
+    with deform_compat.patched(backend="portable"):
+        pass
+    assert_same_bits(run_with_gradients(random_conv(), way), expected)
+    assert deform_compat.stats() == {}
