@@ -10,26 +10,13 @@ if TYPE_CHECKING:
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.1.0"
-__all__ = [
-    "deform_aggregate",
-    "deform_conv2d",
-    "explain",
-    "is_patched",
-    "patch",
-    "patched",
-    "stats",
-    "unpatch",
-]
+__all__ = ["deform_aggregate", "deform_conv2d", "explain", "stats"]
+__all__ += ["is_patched", "patch", "patched", "unpatch"]
 
 _HOMES = {
-    "deform_aggregate": "dispatch.functions",
-    "deform_conv2d": "dispatch.functions",
-    "explain": "dispatch.functions",
-    "is_patched": "patching.switch",
-    "patch": "patching.switch",
-    "patched": "patching.switch",
+    **dict.fromkeys(__all__, "dispatch.functions"),
+    **{name: "patching.switch" for name in __all__ if "patch" in name},
     "stats": "dispatch.record",
-    "unpatch": "patching.switch",
 }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deform_compat.checking.comparison import compare, excerpt_grad, mismatch
 from deform_compat.core.torch_state import autocast_off
+from deform_compat.dispatch.autograd import aliases
 from deform_compat.dispatch.functions import FUNCTIONS, IntOrPair
 from deform_compat.dispatch.request import Request, new_request
 from deform_compat.dispatch.routing import choose, load_backend
@@ -73,9 +74,7 @@ def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **k
         function: takes the arguments of one of the operators' functions.
     """
     __tracebackhide__ = True  # for pytest
-    # Partial derivatives need their own graph nodes: the offset is often made from the input.
-    args = tuple(_alias(value) for value in args)
-    kwargs = {name: _alias(value) for name, value in kwargs.items()}
+    args, kwargs = tuple(aliases(args)), dict(zip(kwargs, aliases(kwargs.values())))
     request, given = _read(function, args, kwargs)
     if not all(t is None or t.detach().cpu().isfinite().all() for t in given):
         raise ValueError("assert_matches_reference needs finite tensors, but got NaN or infinity")
@@ -124,7 +123,3 @@ def _compare(name: str, call: Any, given: tuple[Any, ...], output: Tensor) -> st
         differences = compare(call, (output, *gradients), grad, backend.reduced_precision(call))
     problem = mismatch(name, call, differences)
     return problem and problem + advice
-
-
-def _alias(value: Any) -> Any:
-    return value.view_as(value) if isinstance(value, Tensor) else value

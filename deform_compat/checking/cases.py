@@ -1,7 +1,5 @@
 """The calls that ``check`` makes: an operator's own cases, and those that all operators get."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -12,16 +12,9 @@ from torch import Tensor
 from deform_compat.checking.reference import expected_results
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import autocast_off
+from deform_compat.operators import base
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import (
-    Call,
-    Excerpt,
-    Tensors,
-    describe,
-    differentiable,
-    kink_distance,
-    whole,
-)
+from deform_compat.operators.base import Call, Excerpt, Tensors, describe, differentiable, whole
 from deform_compat.operators.draw import random_grad
 
 
@@ -74,7 +67,9 @@ def compare(
     operator, excerpts = call.operator, excerpts or whole(call)
     grads = [None if grad is None else grad[excerpt.places[0]] for excerpt in excerpts]
     expected = [expected_results(excerpt.call, part) for excerpt, part in zip(excerpts, grads)]
-    kinks = [] if grad is None else [operator.kinks(e.call, kink_distance(call)) for e in excerpts]
+    kinks = (
+        [] if grad is None else [operator.kinks(e.call, base.kink_distance(call)) for e in excerpts]
+    )
     uncancelled: list[Tensors] = []
     differences = []
     for index, (name, actual) in enumerate(zip(("", *operator.names), results)):
@@ -133,7 +128,8 @@ def measure(backend: Backend[Any], call: Call, backward: bool = True) -> list[Di
     grad = random_grad(call) if backward else None
     with torch.no_grad(), autocast_off():
         output, kept = backend.forward_keeping(call)
-        gradients = () if grad is None else backend.backward(call, grad, differentiable(call), kept)
+        wanted = differentiable(call)
+        gradients = () if grad is None else backend.backward_with(kept, call, grad, wanted)
         return judge(backend, call, (output, *gradients), grad)
 
 

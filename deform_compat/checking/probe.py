@@ -11,6 +11,7 @@ from deform_compat.checking.comparison import measure
 from deform_compat.core.torch_state import is_capturing_stream, is_out_of_memory, is_plain_eager
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
+from deform_compat.startup.import_hook import one_line
 from deform_compat.startup.locks import Lock
 
 
@@ -82,8 +83,3 @@ def _first_failure(
             raise  # says nothing about the kernel, so it must not be remembered
         return one_line(error)
     return None
-
-
-def one_line(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -11,16 +11,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.comparison import Difference, excerpt_grad, judge, mismatch
-from deform_compat.core.torch_state import (
-    autocast_off,
-    is_capturing_stream,
-    is_plain_eager,
-    transforms_suspended,
-    untransformed,
-)
-from deform_compat.operators.backend import Backend
+from deform_compat.core import torch_state
+from deform_compat.operators.backend import Backend, is_empty, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors, converted
-from deform_compat.operators.kernels import is_empty, run_backward, run_forward
 from deform_compat.startup import state
 
 
@@ -33,17 +26,17 @@ def verify(
     """
     outline = converted(call, lambda tensor: (tensor.shape, tensor.dtype))
     key = str((backend.name, call[0].device, outline, output is None, tuple(wanted)))
-    if key in state.dealt_with or is_empty(call) or is_capturing_stream():
+    if key in state.dealt_with or is_empty(call) or torch_state.is_capturing_stream():
         return
-    with transforms_suspended(), torch.no_grad(), autocast_off():
-        if not is_plain_eager(()):
+    with torch_state.transforms_suspended(), torch.no_grad(), torch_state.autocast_off():
+        if not torch_state.is_plain_eager(()):
             return
-        call = converted(call, untransformed)
-        if not is_plain_eager(call.tensors):
+        call = converted(call, torch_state.untransformed)
+        if not torch_state.is_plain_eager(call.tensors):
             return
         if not all(tensor is None or _is_finite(tensor) for tensor in call.tensors):
             return  # back ends may differ in how far a NaN spreads
-        output = None if output is None else untransformed(output)
+        output = None if output is None else torch_state.untransformed(output)
         differences = _measure(backend, call, output, wanted)
     if problem := mismatch(f"the {backend.name} back end", call, differences):
         raise AssertionError(f"verify=True: {problem}")

@@ -1,7 +1,5 @@
 """Time the back ends beside stock torchvision and conv2d."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

@@ -7,7 +7,7 @@ import json
 import platform
 import sys
 import warnings
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from importlib import metadata
 from typing import Any
 
@@ -45,11 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"deform_compat": __version__, "Python": platform.python_version()}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+    found = {name: version for name in _PACKAGES if (version := installed_version(name))}
+    return {"deform_compat": __version__, "Python": platform.python_version(), **found}
+
+
+def installed_version(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)
 
 
 def _fill(report: dict[str, Any], requested: list[str] | None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -12,13 +11,14 @@ import torch
 
 from deform_compat.checking.cases import HUGE_OFFSETS, NAN_OFFSETS, cases
 from deform_compat.checking.comparison import compare, measure
-from deform_compat.checking.probe import FailedProbe, one_line
+from deform_compat.checking.probe import FailedProbe
 from deform_compat.cli.devices import load_torch_npu, present_devices
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Operator
+from deform_compat.startup.import_hook import import_failure, one_line
 
 
 @dataclass
@@ -83,7 +83,7 @@ def check_device(device: str) -> Iterator[Row]:
     }
     # Importing mx_driving rewires torch, so the others are checked before that.
     for operator, name in sorted(pairs, key=lambda pair: pair[1] == "mx_driving"):
-        absent = _import_error(name) if name == "mx_driving" else None
+        absent = import_failure(name) if name == "mx_driving" else None
         for dtype in FLOAT_DTYPES:
             row = Row(device, operator.name, name, dtype_name(dtype))
             if reason := absent or _cannot_hold(dtype, device):
@@ -124,11 +124,10 @@ def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
             return  # stock has no answer to compare with
         _note(row, caveat)
         if case == "wide image":
-            error, width = (
-                compare(call, (backend.forward(call),), None)[0].error,
-                call.image_size[1],
+            error = compare(call, (backend.forward(call),), None)[0].error
+            _note(
+                row, f"At width {call.image_size[1]} it is off from the reference by {error:.1%}."
             )
-            _note(row, f"At width {width} it is off from the reference by {error:.1%}.")
     differences = measure(backend, call, backward)
     row.errors[case] = {difference.name: difference.error for difference in differences}
     if wrong := [str(difference) for difference in differences if not difference.ok]:
@@ -147,11 +146,3 @@ def _cannot_hold(dtype: torch.dtype, device: str) -> str | None:
     except Exception as error:
         return one_line(error)
     return None if held.dtype == dtype else f"the device has no {dtype_name(dtype)}"
-
-
-def _import_error(module: str) -> str | None:
-    try:
-        importlib.import_module(module)
-    except Exception as error:
-        return one_line(error)
-    return None

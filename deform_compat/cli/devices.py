@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -10,16 +9,13 @@ from typing import Any
 import torch
 
 from deform_compat.core.torch_dispatcher import private_device_type
+from deform_compat.startup.import_hook import import_failure
 
 
 def load_torch_npu() -> str | None:
     """Before torch 2.5 the device exists only after this import. Says why if it fails."""
-    if sys.modules.get("torch_npu") is None and find_spec("torch_npu") is not None:
-        try:
-            importlib.import_module("torch_npu")
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-    return None
+    installed = sys.modules.get("torch_npu") is None and find_spec("torch_npu") is not None
+    return import_failure("torch_npu") if installed else None
 
 
 def present_devices() -> dict[str, str]:

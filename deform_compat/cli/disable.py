@@ -1,7 +1,5 @@
 """Undo `enable`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
@@ -22,15 +20,16 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             os.remove(path)
         except OSError as error:
-            print(
-                f"deform-compat: cannot remove {path} ({error.strerror}). Set DEFORM_COMPAT=0 "
-                f"instead, or ask the environment's owner.",
-                file=sys.stderr,
-            )
-            return 1
+            return cannot("remove", path, error, "0")
         print(f"The patch is off for new processes: removed {path}")
     mention_override("0")
     return 0
+
+
+def cannot(action: str, path: str, error: OSError, settings: str) -> int:
+    advice = f"Set DEFORM_COMPAT={settings} instead, or ask the environment's owner."
+    print(f"deform-compat: cannot {action} {path} ({error.strerror}). {advice}", file=sys.stderr)
+    return 1
 
 
 def mention_override(stored: str) -> None:

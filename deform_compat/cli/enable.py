@@ -1,22 +1,31 @@
 """Switch the patch on for every Python process of this environment."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 
-from deform_compat.cli import disable, settings_argument
+from deform_compat.cli import disable
 from deform_compat.startup import marker
+from deform_compat.startup.words import Words, spelled, valid_words
+
+HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
+
+
+def checked(text: str) -> str:
+    """Unlike in the variable, a wrong word on the command line is an error."""
+    words = Words(text)
+    if words.complaint or words.is_silent:
+        raise argparse.ArgumentTypeError(words.complaint or f"no word given. {valid_words()}")
+    return spelled(words.settings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", help=settings_argument.HELP)
+    parser.add_argument("settings", nargs="*", help=HELP)
     parser.set_defaults(refuse=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        settings = settings_argument.checked(" ".join(arguments.settings) or "1")
+        settings = checked(" ".join(arguments.settings) or "1")
     except argparse.ArgumentTypeError as error:
         arguments.refuse(str(error))
     if settings == "0":
@@ -33,12 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         marker.write(path, settings)
     except OSError as error:
-        print(
-            f"deform-compat: cannot write {path} ({error.strerror}). Set DEFORM_COMPAT={settings} "
-            f"instead, or ask the environment's owner.",
-            file=sys.stderr,
-        )
-        return 1
+        return disable.cannot("write", path, error, settings)
     print(f"The patch is on{'' if settings == '1' else f' ({settings})'} for new processes: {path}")
     disable.mention_override(settings)
     return 0

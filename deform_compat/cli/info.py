@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from pathlib import Path
 
 import deform_compat
+from deform_compat.cli.check import installed_version
 from deform_compat.patching import rescue
 from deform_compat.startup import environment, marker
+from deform_compat.startup.import_hook import import_failure
 from deform_compat.startup.words import spelled
 
 # Only their versions are read, since importing them is slow or changes the routes.
@@ -64,24 +64,15 @@ def _versions() -> Iterator[str]:
     if function is not None and home.partition(".")[0] not in ("torchvision", "deform_compat"):
         yield f"torchvision.ops.deform_conv2d was replaced by {home}; patch() takes the place back"
     for name in _COMPANIONS:
-        if version := _installed_version(name):
+        if version := installed_version(name):
             swaps = ": importing it replaces deform_conv2d, so call patch() after that"
             yield f"{name} {version}{swaps if name == 'torchvision_npu' else ''}"
 
 
 def _imported(name: str) -> str:
-    try:
-        return f"{name} {importlib.import_module(name).__version__}"
-    except Exception as error:
-        label = f"{name} {_installed_version(name) or ''}".strip()
-        return f"{label} does not import: {type(error).__name__}: {error}"
-
-
-def _installed_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
+    if error := import_failure(name):
+        return f"{name} {installed_version(name) or ''}".strip() + f" does not import: {error}"
+    return f"{name} {sys.modules[name].__version__}"
 
 
 def _auto_patch() -> Iterator[str]:

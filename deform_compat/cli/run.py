@@ -9,16 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deform_compat.cli import settings_argument
+from deform_compat.cli import enable
 from deform_compat.startup import environment, marker
 from deform_compat.startup.words import spelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "deform-compat run [--settings WORDS] (script.py | -m module | -c code) ..."
-    parser.add_argument(
-        "--settings", type=settings_argument.checked, metavar="WORDS", help=settings_argument.HELP
-    )
+    parser.add_argument("--settings", type=enable.checked, metavar="WORDS", help=enable.HELP)
     parser.set_defaults(python=[], refuse=parser.error)
 
 

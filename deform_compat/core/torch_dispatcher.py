@@ -1,7 +1,5 @@
 """torch's dispatcher: its keys and kernels."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable

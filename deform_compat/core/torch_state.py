@@ -25,7 +25,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 is_dynamo_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 is_tracing = _TORCH.jit.is_tracing
+# After a graph break, torch.compile would otherwise trace the back ends themselves.
+hidden_from_dynamo: Callable[[_Function], _Function] = _TORCH.compiler.disable
 is_profiling = _TORCH.autograd._profiler_enabled
+autocast_off = _C._DisableAutocast  # for eager code, on every device at once
 _is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 
 
@@ -81,12 +84,6 @@ def example_sizes(sizes: Iterable[Any]) -> list[Any] | None:
         return list(sizes)
     known = [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
     return None if None in known else known
-
-
-def hidden_from_dynamo(function: _Function) -> _Function:
-    """After a graph break, ``torch.compile`` would otherwise trace the back ends themselves."""
-    hidden: _Function = _TORCH.compiler.disable(function)
-    return hidden
 
 
 def is_recording() -> bool:
@@ -226,12 +223,6 @@ def is_autocast_enabled(device_type: str) -> bool:
     if device_type == "cuda":
         return torch.is_autocast_enabled()
     return bool(getattr(getattr(torch, device_type, None), "is_autocast_enabled", bool)())
-
-
-def autocast_off() -> AbstractContextManager[Any]:
-    """For eager code, on every device at once. Graph capture needs ``torch.autocast``."""
-    guard: AbstractContextManager[Any] = _C._DisableAutocast()
-    return guard
 
 
 def traceable_autocast_off(device_type: str) -> AbstractContextManager[Any]:

@@ -1,7 +1,5 @@
 """The cpu back end's aggregation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -36,9 +34,7 @@ class CpuAggregate(Backend[AggregateCall]):
             results.collect()
         return output
 
-    def backward(
-        self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         grad_input, grad_offset, grad_mask = map(new_like, call.tensors, wanted)
         for job, images in _jobs(call):
             results = Results(images)

@@ -40,9 +40,7 @@ class CpuConv(Backend[ConvCall]):
             results.collect()
         return output
 
-    def backward(
-        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         dtype = working_dtype(call.input.dtype)
         grad_input, grad_offset, grad_weight, _, grad_mask = map(new_like, call.tensors, wanted)
         grad_bias = grad.sum(dim=(0, 2, 3), dtype=dtype) if wanted[3] or call.groups > 1 else None
@@ -54,15 +52,8 @@ class CpuConv(Backend[ConvCall]):
         return grad_input, grad_offset, grad_weight, grad_bias, grad_mask
 
 
-def _run_backward(
-    call: ConvCall,
-    grad: Tensor,
-    mix_groups: bool,
-    grad_input: Tensor | None,
-    grad_offset: Tensor | None,
-    grad_weight: Tensor | None,
-    grad_mask: Tensor | None,
-) -> None:
+def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, *buffers: Tensor | None) -> None:
+    grad_input, grad_offset, grad_weight, grad_mask = buffers
     layer, dtype = _layer(call), working_dtype(call.input.dtype)
     plan = backward_plan(layer, mix_groups)
     job = _job(call, layer, plan)

@@ -1,21 +1,12 @@
 """The triton back end for ``deform_aggregate``."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonBackend
-from deform_compat.cuda.launch import (
-    gradient_buffer,
-    launch,
-    packed_flags,
-    packed_sizes,
-    pixel_tiles,
-    vector_loadable,
-)
 from deform_compat.cuda.tiling import Layer, aggregate_tiling
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.aggregate.samples import random_aggregate
@@ -44,35 +35,33 @@ class TritonAggregate(TritonBackend[AggregateCall]):
 
         tiling = aggregate_tiling(self.layer(call))
         output = call.input.new_empty(call.output_shape)
-        launch(
+        launch.start(
             aggregate_forward,
-            pixel_tiles(call, tiling) * tiling.blocks,
+            launch.pixel_tiles(call, tiling) * tiling.blocks,
             tiling,
             *_sampled(call),
             output,
             call.offset_scale,
-            packed_sizes(call),
+            launch.packed_sizes(call),
         )
         return output
 
-    def backward(
-        self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         from deform_compat.cuda.kernels.aggregate import aggregate_backward
 
         tiling = aggregate_tiling(self.layer(call))
         shared = not tiling.run_is_offset_group
-        buffers = list(map(gradient_buffer, _present(call), wanted, (True, shared, shared)))
-        launch(
+        buffers = list(map(launch.gradient_buffer, _present(call), wanted, (True, shared, shared)))
+        launch.start(
             aggregate_backward,
-            pixel_tiles(call, tiling) * tiling.blocks,
+            launch.pixel_tiles(call, tiling) * tiling.blocks,
             tiling,
-            vector_loadable(grad),
+            launch.vector_loadable(grad),
             *_sampled(call),
             *buffers,
-            packed_flags(wanted),
+            launch.packed_flags(wanted),
             call.offset_scale,
-            packed_sizes(call),
+            launch.packed_sizes(call),
             zero_edge=call.zero_edge,
         )
         return tuple(
@@ -86,7 +75,7 @@ def _present(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _sampled(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
-    return vector_loadable(call.input), call.offset.contiguous(), call.mask.contiguous()
+    return launch.vector_loadable(call.input), call.offset.contiguous(), call.mask.contiguous()
 
 
 BACKEND = TritonAggregate()

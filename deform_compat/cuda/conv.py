@@ -1,22 +1,13 @@
 """The triton back end for ``deform_conv2d``."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonBackend
-from deform_compat.cuda.launch import (
-    channels_last,
-    gradient_buffer,
-    launch,
-    packed_flags,
-    packed_sizes,
-    pixel_tiles,
-)
 from deform_compat.cuda.tiling import Layer, Tiling, ceil_div, conv_tiling
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
@@ -50,32 +41,30 @@ class TritonConv(TritonBackend[ConvCall]):
 
         tiling = conv_tiling("conv_forward", self.layer(call))
         output = call.input.new_empty(call.output_shape)
-        launch(
+        launch.start(
             conv_forward,
-            pixel_tiles(call, tiling) * tiling.bundles * tiling.output_tiles,
+            launch.pixel_tiles(call, tiling) * tiling.bundles * tiling.output_tiles,
             tiling,
             *_sampled(call),
-            channels_last(call.weight),
+            launch.channels_last(call.weight),
             None if call.bias is None else call.bias.contiguous(),
             output,
-            packed_sizes(call),
+            launch.packed_sizes(call),
         )
         return output
 
-    def backward(
-        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         want_input, want_offset, want_weight, want_bias, want_mask = (
             bool(want) and tensor is not None for want, tensor in zip(wanted, call.tensors)
         )
         layer = self.layer(call)
-        weight = channels_last(call.weight)
-        grad_weight = gradient_buffer(weight, want_weight, summed=True)
+        weight = launch.channels_last(call.weight)
+        grad_weight = launch.gradient_buffer(weight, want_weight, summed=True)
         sampling = _SamplingGradients(call, layer, (want_input, want_offset, want_mask))
         if want_weight or any(sampling.wanted):
             for images in _batch_slices(call):
                 part = _images_of(call, images)
-                tensors = (channels_last(grad[images]), *_sampled(part))
+                tensors = (launch.channels_last(grad[images]), *_sampled(part))
                 if want_weight:
                     _add_weight_gradient(part, layer, tensors, grad_weight)
                 if any(sampling.wanted):
@@ -98,9 +87,9 @@ class _SamplingGradients:
         self.wanted = wanted
         self._tiling: Tiling = conv_tiling("conv_backward", layer)
         shared = not self._tiling.run_is_offset_group
-        self._input = gradient_buffer(call.input, wanted[0], summed=False)
-        self._offset = gradient_buffer(call.offset, wanted[1], shared)
-        self._mask = gradient_buffer(
+        self._input = launch.gradient_buffer(call.input, wanted[0], summed=False)
+        self._offset = launch.gradient_buffer(call.offset, wanted[1], shared)
+        self._mask = launch.gradient_buffer(
             call.offset if call.mask is None else call.mask, wanted[2], shared
         )
 
@@ -108,17 +97,17 @@ class _SamplingGradients:
         from deform_compat.cuda.kernels.conv import conv_backward
 
         tiling, (want_input, want_offset, want_mask) = self._tiling, self.wanted
-        grad_image = gradient_buffer(part.input.permute(0, 2, 3, 1), want_input, summed=True)
-        launch(
+        grad_image = launch.gradient_buffer(part.input.permute(0, 2, 3, 1), want_input, summed=True)
+        launch.start(
             conv_backward,
-            pixel_tiles(part, tiling) * tiling.bundles * tiling.blocks,
+            launch.pixel_tiles(part, tiling) * tiling.bundles * tiling.blocks,
             tiling,
             *tensors,
             grad_image,
             self._offset[images] if want_offset else self._offset,
             self._mask[images] if want_mask else self._mask,
-            packed_flags(self.wanted),
-            packed_sizes(part),
+            launch.packed_flags(self.wanted),
+            launch.packed_sizes(part),
             zero_edge=part.zero_edge,
         )
         if want_input:
@@ -137,14 +126,16 @@ def _add_weight_gradient(part: ConvCall, layer: Layer, tensors: Tensors, total: 
 
     tiling = conv_tiling("conv_weight_gradient", layer)
     weight_tiles = tiling.taps * tiling.output_tiles * tiling.blocks * tiling.bundles
-    sharers = min(ceil_div(_WEIGHT_GRADIENT_PROGRAMS, weight_tiles), pixel_tiles(part, tiling))
+    sharers = min(
+        ceil_div(_WEIGHT_GRADIENT_PROGRAMS, weight_tiles), launch.pixel_tiles(part, tiling)
+    )
     programs = sharers * weight_tiles
-    launch(conv_weight_gradient, programs, tiling, *tensors, total, packed_sizes(part))
+    launch.start(conv_weight_gradient, programs, tiling, *tensors, total, launch.packed_sizes(part))
 
 
 def _sampled(call: ConvCall) -> Tensors:
     mask = None if call.mask is None else call.mask.contiguous()
-    return channels_last(call.input), call.offset.contiguous(), mask
+    return launch.channels_last(call.input), call.offset.contiguous(), mask
 
 
 def _channels_first(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,5 @@
 """Puts tensors and sizes in the form that the kernels expect, and starts them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -17,7 +15,7 @@ PIXEL_LIMIT = 2**30 - 2
 _VECTOR_BYTES = 16
 
 
-def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
+def start(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
     """On the device of the first argument, and on that device's current stream."""
     device = arguments[0].device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from deform_compat.core import torch_state
 from deform_compat.core.torch_dispatcher import below_autograd
 from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo
 from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.operators.backend import Backend
+from deform_compat.operators.backend import Backend, is_empty, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors
-from deform_compat.operators.kernels import is_empty, run_backward, run_forward
 
 
 class _Recorder(Backend[Any]):
@@ -27,9 +26,7 @@ class _Recorder(Backend[Any]):
         with below_autograd():
             return call.operator.recorded(call)
 
-    def backward(
-        self, call: Call, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         with below_autograd():
             return call.operator.recorded_backward(call, grad, wanted)
 
@@ -67,7 +64,7 @@ class Deformable(torch.autograd.Function):
         elif backend.reasons(call):  # deterministic mode was switched on since the forward
             backend, kept = load_backend(call.operator, choose(call, ctx.forced).backend), None
         if torch.is_grad_enabled():
-            found = _Gradients.apply(backend, outline, wanted, kept, grad, *tensors)
+            found = _Gradients.apply((backend, outline, wanted, kept), grad, *tensors)
         else:
             found = run_backward(backend, call, grad, wanted, kept)
         return (None, None, None, *found)
@@ -77,15 +74,8 @@ class _Gradients(torch.autograd.Function):
     """Under ``create_graph=True``: the back end's own gradients, made differentiable."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        backend: Backend[Any],
-        outline: Call,
-        wanted: Sequence[bool],
-        kept: Tensor | None,
-        grad: Tensor,
-        *tensors: Tensor | None,
-    ) -> Tensors:
+    def forward(ctx: Any, plan: tuple[Any, ...], grad: Tensor, *tensors: Any) -> Tensors:
+        backend, outline, wanted, kept = plan
         ctx.backend, ctx.outline = backend, outline
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(grad, *tensors)
@@ -95,12 +85,12 @@ class _Gradients(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:
         keep_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            grad, *tensors = sources = _aliases(ctx.saved_tensors)
+            grad, *tensors = sources = aliases(ctx.saved_tensors)
             call = ctx.backend.declared(ctx.outline.with_tensors(tensors))
             used = [cotangent is not None for cotangent in cotangents]
             first_order = _traced_gradients(call, grad, used, keep_graph=True)
-        wanted = ctx.needs_input_grad[4:]
-        return (*[None] * 4, *_pull_back(first_order, cotangents, sources, wanted, keep_graph))
+        wanted = ctx.needs_input_grad[1:]
+        return (None, *_pull_back(first_order, cotangents, sources, wanted, keep_graph))
 
 
 def wrapped_gradients(
@@ -115,9 +105,9 @@ def wrapped_gradients(
     return tuple(gradient if want else None for gradient, want in zip(found, wanted))
 
 
-def _aliases(tensors: Sequence[Tensor | None]) -> list[Any]:
+def aliases(values: Iterable[Any]) -> list[Any]:
     """Partial derivatives need their own graph nodes: the offset is often made from the input."""
-    return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+    return [value.view_as(value) if isinstance(value, Tensor) else value for value in values]
 
 
 def _traced_gradients(
@@ -126,7 +116,7 @@ def _traced_gradients(
     with torch.enable_grad(), autocast_off():
         sources = [
             t.detach().requires_grad_() if want and not t.requires_grad else t
-            for t, want in zip(_aliases(call.tensors), wanted)
+            for t, want in zip(aliases(call.tensors), wanted)
         ]
         output = call.operator.plain_form(call.with_tensors(sources))
     return _pull_back([output], [grad], sources, wanted, keep_graph)

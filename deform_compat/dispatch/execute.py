@@ -13,8 +13,8 @@ from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling, tra
 from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.record import record
 from deform_compat.dispatch.routing import choose, choose_plain_form, load_backend
+from deform_compat.operators.backend import run_backward, run_forward
 from deform_compat.operators.base import Call, Operator, Tensors
-from deform_compat.operators.kernels import run_backward, run_forward
 from deform_compat.startup import state
 
 

@@ -18,10 +18,7 @@ _COUNTER = "torch.utils.flop_counter"
 
 def count_own(operator: Operator[Any]) -> None:
     def flops(arguments: Sequence[Any], wanted: Sequence[bool] | None) -> int:
-        count = len(operator.names)
-        return operator.flops(
-            operator.validate(arguments[:count], arguments[count:], False), wanted
-        )
+        return operator.flops(operator.validate(*operator.split(arguments), sizes=False), wanted)
 
     forever = ExitStack()
     _teach(operator.overloads[0], lambda *arguments: flops(arguments, None), forever)

@@ -4,8 +4,6 @@ Inductor's disk cache outlives this process, and knows them by name alone. So no
 traced here reads a setting, and a change to a schema, a shape or the backward needs a new name.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -15,31 +13,32 @@ from deform_compat.core.arguments import check_like
 from deform_compat.core.torch_state import hidden_from_dynamo, materialised
 from deform_compat.dispatch import flops, path
 from deform_compat.dispatch.execute import execute, execute_backward
+from deform_compat.dispatch.request import make_request
 from deform_compat.operators.base import Operator
 
 _library: Any = torch.library.Library("deform_compat", "FRAGMENT")
 
 
 def define(operator: Operator[Any]) -> None:
-    name, count = operator.short_name, len(operator.names)
+    name = operator.short_name
     tensors = [f"Tensor{'?' * (k in operator.optional)} {k}" for k in operator.names]
     schema = ", ".join([*tensors, *(f"{kind} {k}" for k, kind in operator.options.items())])
 
     def autograd(*arguments: Any) -> Tensor:
-        return path.from_autograd_key(path.request_of(operator, arguments))
+        return path.from_autograd_key(make_request(operator, *operator.split(arguments)))
 
     def forward(*arguments: Any) -> Tensor:
-        request = path.request_of(operator, arguments, in_kernel=True)
+        request = make_request(operator, *operator.split(arguments), in_kernel=True)
         with torch.no_grad():
             return request.finish(execute(request.call))
 
     def backward(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-        call = path.request_of(operator, arguments, in_kernel=True).call
+        call = make_request(operator, *operator.split(arguments), in_kernel=True).call
         check_like("grad", grad, call[0], call.output_shape)
         return [g for g in execute_backward(call, materialised(grad), wanted) if g is not None]
 
     def output_like(*arguments: Any) -> Any:
-        call = operator.validate(arguments[:count], arguments[count:], sizes=False)
+        call = operator.validate(*operator.split(arguments), sizes=False)
         return arguments[0].new_empty(call.output_shape)
 
     def gradients_like(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:

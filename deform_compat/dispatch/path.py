@@ -52,15 +52,7 @@ def _is_for_legacy_onnx(operator: Operator[Any]) -> bool:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
 def _exported(name: str, *arguments: Any) -> Tensor:
     operator = OPERATORS[name]
-    return operator.exported(request_of(operator, arguments).call)
-
-
-def request_of(
-    operator: Operator[Any], arguments: Sequence[Any], in_kernel: bool = False
-) -> Request:
-    """From the arguments of a dispatcher operator."""
-    count = len(operator.names)
-    return make_request(operator, arguments[:count], arguments[count:], in_kernel)
+    return operator.exported(new_request(operator, *operator.split(arguments)).call)
 
 
 def from_autograd_key(request: Request) -> Tensor:

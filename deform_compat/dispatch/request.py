@@ -10,13 +10,14 @@ from torch import Tensor
 
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_memory, check_tensors
+from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import device_type, is_autocast_enabled, is_plain_eager
-from deform_compat.dispatch import autocast
-from deform_compat.operators.base import Operator
+from deform_compat.operators.base import Operator, Role
 
 # Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls.
 _validated: dict[tuple[Any, ...], tuple[type[Any], tuple[Any, ...]]] = {}
 _VALIDATED_LIMIT = 4096
+_CAST = (torch.float32, *HALF_DTYPES)
 _LITERALS = {int, float, bool, str, tuple, list, type(None)}
 
 
@@ -79,17 +80,30 @@ def new_request(
     result_dtype, fast = None, operator.is_fast(options)
     if in_kernel:
         tensors = [None if t is None else torch_state.materialised(t) for t in tensors]
-    elif is_autocast_enabled(tensors[0].device.type) and autocast.applies(operator, tensors, fast):
-        result_dtype, tensors = tensors[0].dtype, autocast.cast(operator, tensors, fast)
+    elif is_autocast_enabled(tensors[0].device.type) and (
+        fast or not operator.stock_skips_autocast(tensors)
+    ):
+        result_dtype, tensors = tensors[0].dtype, cast(operator, tensors, fast)
     # To Dynamo, comparing sizes would pin them. The operator in its graph compares them later.
     if torch_state.is_dynamo_tracing() and not torch_state.needs_plain_form(tensors):
         sizes = False
 
     def validate(tensors: Sequence[Any], options: Sequence[Any]) -> Any:
-        if torch_state.is_dynamo_tracing():
-            return operator.validate(tensors, options, sizes)
         with torch_state.untraced():
             return operator.validate(tensors, options, sizes)
 
     call, leftover = operator.prepare(tensors, options, validate)
     return Request(operator, call, in_kernel or is_plain_eager(tensors), result_dtype, leftover)
+
+
+def cast(operator: Operator[Any], tensors: Sequence[Any], fast: bool) -> list[Any]:
+    """Autocast: to float32, which is torchvision's CUDA rule. ``fast`` keeps a half input half.
+
+    Coordinates are never rounded down. Like autocast itself, it leaves float64 and integers alone.
+    """
+    dtype = tensors[0].dtype if fast and tensors[0].dtype in HALF_DTYPES else torch.float32
+    targets = [dtype if operator.roles[k] is Role.DATA else torch.float32 for k in operator.names]
+    return [
+        t.to(target) if t is not None and t.dtype in _CAST and t.dtype != dtype else t
+        for t, target in zip(tensors, targets)
+    ]

@@ -3,12 +3,11 @@
 It never goes into torch's global table, which would take the operators from ``torch.compile``.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -20,12 +19,21 @@ from deform_compat.operators.conv import CONV, stock
 
 Parts = tuple[Operator[Any], Sequence[Any], Sequence[Any]]  # with its tensors and its options
 
+_FIRST_OPSET_WITH_NODE = 19
+
+forced = ContextVar("forced", default=False)
+
+
+def is_wanted_in_onnx(opset: int) -> bool:
+    """In place of a ``DeformConv`` node."""
+    return forced.get() or opset < _FIRST_OPSET_WITH_NODE
+
 
 def readers() -> dict[Any, Callable[..., Parts]]:
     """For each dispatcher operator that a graph may hold, what its arguments mean."""
 
     def own(operator: Operator[Any], *arguments: Any) -> Parts:
-        return operator, arguments[: len(operator.names)], arguments[len(operator.names) :]
+        return operator, *operator.split(arguments)
 
     def torchvisions(*arguments: Any) -> Parts:
         given = stock.Arguments(*arguments)

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deform_compat.export import onnx_choice, onnx_default, onnx_foreign, onnx_legacy, tensorrt
+from deform_compat.export import decomposition, onnx_default, onnx_foreign, onnx_legacy, tensorrt
 from deform_compat.startup.import_hook import when_imported
 from deform_compat.startup.locks import Lock
 
@@ -23,21 +23,19 @@ class _Seam(NamedTuple):
     attach: Callable[[Any, ExitStack], None]
 
 
+_ONNX = "torch.onnx._internal"
 _SEAMS = (
     _Seam(
         "ONNX export with dynamo=False",
         "torch",
-        (
-            "torch.onnx._internal.torchscript_exporter.registration",
-            "torch.onnx._internal.registration",
-        ),
+        (f"{_ONNX}.torchscript_exporter.registration", f"{_ONNX}.registration"),
         "registry",
         onnx_legacy.attach,
     ),
     _Seam(
         "ONNX export with dynamo=True, below opset 19 or under force_decomposition()",
         "onnxscript",
-        ("torch.onnx._internal.exporter._fx_passes",),
+        (f"{_ONNX}.exporter._fx_passes",),
         "decompose_with_registry",
         onnx_default.attach,
     ),
@@ -98,7 +96,7 @@ def force_decomposition() -> Iterator[None]:
         install(undo)
         with _lock:
             onnx_foreign.hide_symbolics(_attached)
-        undo.callback(onnx_choice.forced.reset, onnx_choice.forced.set(True))
+        undo.callback(decomposition.forced.reset, decomposition.forced.set(True))
         yield
 
 

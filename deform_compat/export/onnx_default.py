@@ -3,14 +3,11 @@
 onnxscript gives it a ``DeformConv`` node, and does so even at opsets that have no such node.
 """
 
-from __future__ import annotations
-
 import functools
 from contextlib import ExitStack
 from typing import Any
 
 from deform_compat.export import decomposition
-from deform_compat.export.onnx_choice import wants_decomposition
 
 
 def attach(passes: Any, undo: ExitStack) -> None:
@@ -40,4 +37,4 @@ def _is_ours(operator: Any, registry: Any) -> bool:
     translations = registry.get_decomps(operator)
     if any(translation.is_custom for translation in translations):
         return False
-    return not translations or wants_decomposition(registry.opset_version)
+    return not translations or decomposition.is_wanted_in_onnx(registry.opset_version)

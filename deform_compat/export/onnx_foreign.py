@@ -1,7 +1,5 @@
 """Other packages' autograd functions, which the legacy exporter turns into mmdeploy's nodes."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +7,7 @@ from typing import Any
 
 import torch
 
-from deform_compat.export.onnx_choice import forced
+from deform_compat.export.decomposition import forced
 
 # Each function's name, and the extension that it calls.
 _EXTENSIONS = {

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from deform_compat.dispatch import path
 from deform_compat.export import decomposition
-from deform_compat.export.onnx_choice import wants_decomposition
 from deform_compat.operators.base import OPERATORS, Operator
 
 _TORCH: Any = torch
@@ -75,7 +74,7 @@ def _symbolic(overload: Any, read: Callable[..., decomposition.Parts], g: Any, *
             )
     given = {name: pair for name, pair in zip(operator.names, pairs) if pair is not None}
     examples, inputs = _examples(operator, given), {name: pair[0] for name, pair in given.items()}
-    if operator.name in _NODES and not wants_decomposition(g.opset):
+    if operator.name in _NODES and not decomposition.is_wanted_in_onnx(g.opset):
         call = operator.validate([examples.get(k) for k in operator.names], options, sizes=False)
         return _NODES[operator.name](g, call, inputs)
     if g.opset < _OLDEST_OPSET:

@@ -1,121 +1,82 @@
-"""``deform_aggregate`` as DCNv3 and DCNv4 ask for it."""
+"""``deform_aggregate`` as DCNv3 and DCNv4 ask for it. DCNv4 has one tensor for offset and mask."""
 
-from __future__ import annotations
+from typing import Any
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
+import torch
 from torch import Tensor
 from torch.fx import Proxy
 
 from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors
 from deform_compat.core.torch_state import untraced
-from deform_compat.dispatch.autocast import cast
 from deform_compat.dispatch.functions import deform_aggregate
 from deform_compat.dispatch.path import gradients
-from deform_compat.dispatch.request import make_request
+from deform_compat.dispatch.request import cast, make_request
+from deform_compat.extensions.adapters import WINDOW, Named, unsupported, window_of
 from deform_compat.operators.aggregate import AGGREGATE
 
-
-class Geometry(NamedTuple):
-    """The scalars that follow the tensors in every DCNv3 and DCNv4 function. Unchecked."""
-
-    kernel_h: Any
-    kernel_w: Any
-    stride_h: Any
-    stride_w: Any
-    pad_h: Any
-    pad_w: Any
-    dilation_h: Any
-    dilation_w: Any
-    group: Any
-    group_channels: Any
-    offset_scale: Any
+GEOMETRY = f"{WINDOW} group group_channels offset_scale"
 
 
-def read_arguments(
-    function: str, arguments: Sequence[Any], following: Sequence[str], optional: int = 0
-) -> tuple[Geometry, dict[str, Any]]:
-    """The geometry, and by name the arguments after it, of which the last few may be left out."""
-    count = len(Geometry._fields)
-    if not len(following) - optional <= len(arguments) - count <= len(following):
-        raise TypeError(
-            f"{function} got {len(arguments)} arguments after its tensors, expected "
-            f"{', '.join((*Geometry._fields, *following))}"
-        )
-    return Geometry(*arguments[:count]), dict(zip(following, arguments[count:]))
+def forward(given: Named) -> Tensor:
+    tensors, options = _read(given)
+    return deform_aggregate(*tensors, **dict(zip(AGGREGATE.options, options)))
 
 
-def aggregate(
-    input: Tensor, offset: Tensor, mask: Tensor, geometry: Geometry, remove_center: Any
-) -> Tensor:
-    _check_channels(input, geometry)
-    return deform_aggregate(
-        input,
-        offset,
-        mask,
-        kernel_size=(geometry.kernel_h, geometry.kernel_w),
-        stride=(geometry.stride_h, geometry.stride_w),
-        padding=(geometry.pad_h, geometry.pad_w),
-        dilation=(geometry.dilation_h, geometry.dilation_w),
-        groups=geometry.group,
-        offset_scale=geometry.offset_scale,
-        remove_center=remove_center,
-    )
+def backward(given: Named) -> list[Tensor]:
+    """The gradients of the tensors that were given. DCNv4's padding gets zeros."""
+    tensors, options = _read(given)
+    check_tensors(AGGREGATE.names, tensors)
+    # Autocast may have been on in the forward alone.
+    request = make_request(AGGREGATE, cast(AGGREGATE, tensors, fast=True), options)
+    found = gradients(request, given["grad_output"], AGGREGATE.names)
+    input, *parts = [found[name].to(t.dtype) for name, t in zip(AGGREGATE.names, tensors)]
+    if "offset_mask" not in given:
+        return [input, *parts]
+    packed = torch.cat([part.unflatten(3, (given["group"], -1)) for part in parts], 4).flatten(3)
+    padding = given["offset_mask"].shape[3] - packed.shape[3]
+    return [input, torch.nn.functional.pad(packed, (0, padding))]
 
 
-def aggregate_gradients(
-    input: Tensor, offset: Tensor, mask: Tensor, grad: Any, geometry: Geometry, remove_center: Any
-) -> list[Tensor]:
-    """It always casts as autocast does, since that may have been on in the forward alone."""
-    tensors = {"input": input, "offset": offset, "mask": mask}
-    check_tensors(list(tensors), list(tensors.values()))
-    _check_channels(input, geometry)
-    kh, kw, sh, sw, ph, pw, dh, dw, groups, _, offset_scale = geometry
-    options = ((kh, kw), (sh, sw), (ph, pw), (dh, dw), groups, offset_scale, remove_center)
-    request = make_request(AGGREGATE, cast(AGGREGATE, (input, offset, mask), fast=True), options)
-    found = gradients(request, grad, tensors)
-    return [found[name].to(tensor.dtype) for name, tensor in tensors.items()]
-
-
-def split_offset_mask(
-    offset_mask: Tensor, geometry: Geometry, remove_center: Any
-) -> tuple[Tensor, Tensor]:
-    """DCNv4 packs each group's offsets and then its masks, and pads the end to a multiple of 8."""
-    groups = as_int("group", geometry.group, 1)
-    kernel_h, kernel_w = as_pair("kernel", (geometry.kernel_h, geometry.kernel_w), 1)
-    taps = kernel_h * kernel_w - (1 if remove_center else 0)
-    _check_packed(offset_mask, groups, taps)
-    shape = (offset_mask.shape[0], offset_mask.shape[1], offset_mask.shape[2], groups, 3 * taps)
-    grouped = offset_mask[..., : groups * 3 * taps].reshape(shape)
-    return grouped[..., : 2 * taps].flatten(3), grouped[..., 2 * taps :].flatten(3)
-
-
-def _check_packed(offset_mask: Tensor, groups: int, taps: int) -> None:
-    if isinstance(offset_mask, Proxy):  # torch.fx knows no shapes
-        return
-    check_tensors(("offset_mask",), (offset_mask,))
-    check_rank("offset_mask", offset_mask, "[batch, height, width, groups * taps * 3, padded]")
+def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    window, center, input = window_of(given), given.get("remove_center", False), given["input"]
     with untraced():
-        channels, used = offset_mask.shape[3], groups * taps * 3
-    if channels < used or (channels > used and channels % 8):
-        raise RuntimeError(
-            f"offset_mask has {channels} channels, expected {used} (3 for each of {taps} taps in "
-            f"{groups} groups) padded to a multiple of 8. Check the kernel size, group and "
-            f"remove_center."
-        )
+        groups = as_int("group", given["group"], 1)
+        if not isinstance(input, Proxy):  # torch.fx knows no shapes
+            _check_channels(input, groups, as_int("group_channels", given["group_channels"], 0))
+    if given.get("softmax"):
+        raise unsupported("DCNv4 with softmax=True")
+    if "offset_mask" in given:
+        height, width = as_pair("kernel", window[0], 1)
+        offset, mask = _unpack(given["offset_mask"], groups, height * width - (1 if center else 0))
+    else:
+        offset, mask = given["offset"], given["mask"]
+    return (input, offset, mask), (*window, groups, given["offset_scale"], center)
 
 
-def _check_channels(input: Tensor, geometry: Geometry) -> None:
-    if isinstance(input, Proxy):
-        return
+def _check_channels(input: Tensor, groups: int, group_channels: int) -> None:
     check_tensors(("input",), (input,))
     check_rank("input", input, "[batch, height, width, channels]")
-    with untraced():
-        groups = as_int("group", geometry.group, 1)
-        group_channels = as_int("group_channels", geometry.group_channels, 0)
-        if input.shape[3] != groups * group_channels:
+    if input.shape[3] != groups * group_channels:
+        raise RuntimeError(
+            f"input has {input.shape[3]} channels, expected group * group_channels = {groups} "
+            f"* {group_channels}. Channels come last: [batch, height, width, channels]."
+        )
+
+
+def _unpack(packed: Tensor, groups: int, taps: int) -> tuple[Tensor, Tensor]:
+    """Each group's offsets come before its masks, and the end is padded to a multiple of 8."""
+    used = groups * taps * 3
+    if not isinstance(packed, Proxy):
+        check_tensors(("offset_mask",), (packed,))
+        check_rank("offset_mask", packed, "[batch, height, width, groups * taps * 3 + padding]")
+        with untraced():
+            channels = packed.shape[3]
+        if channels < used or (channels > used and channels % 8):
             raise RuntimeError(
-                f"input has {input.shape[3]} channels, expected group * group_channels = {groups} "
-                f"* {group_channels}. Channels come last: [batch, height, width, channels]."
+                f"offset_mask has {channels} channels, expected {used} (3 for each of {taps} taps "
+                f"in {groups} groups) padded to a multiple of 8. Check the kernel size, group and "
+                f"remove_center."
             )
+    shape = (packed.shape[0], packed.shape[1], packed.shape[2], groups, 3 * taps)
+    grouped = packed[..., :used].reshape(shape)
+    return grouped[..., : 2 * taps].flatten(3), grouped[..., 2 * taps :].flatten(3)

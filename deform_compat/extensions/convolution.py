@@ -1,79 +1,125 @@
-"""A convolution as mmcv and DCNv2 ask for it: fast, and with no offset gradient at -1."""
+"""A convolution as the extensions ask for it: fast, and with no offset gradient at -1.
+
+Given buffers, the output and the gradients of offset and mask overwrite theirs, and those of input,
+weight and bias are added to theirs. Scratch buffers and ``im2col_step`` go unused.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors, dtype_mismatch
-from deform_compat.core.torch_state import untraced
+from deform_compat.core.arguments import as_int, as_pair, check_like, check_rank, check_tensors
+from deform_compat.core.torch_state import trace_as, untraced
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
-from deform_compat.dispatch.autocast import cast
-from deform_compat.dispatch.request import Request, make_request
-from deform_compat.operators.base import Tensors
+from deform_compat.dispatch.path import compute, gradients
+from deform_compat.dispatch.request import Request, cast, make_request
+from deform_compat.extensions.adapters import Named, window_of
 from deform_compat.operators.conv import CONV, stock
-from deform_compat.operators.conv.call import ConvCall, kernel_of
+from deform_compat.operators.window import make_window
 
 # A patch that is waiting for torchvision takes effect now, and not in the middle of a capture.
 stock.import_error()
 
 
-class ConvOptions(NamedTuple):
-    """Unchecked. The caller states the kernel and groups, though the tensors imply them."""
-
-    kernel: Any  # None if the caller does not state it
-    stride: Any
-    padding: Any
-    dilation: Any
-    groups: Any
-    offset_groups: Any
-
-
-def forward_request(tensors: tuple[Any, ...], options: ConvOptions) -> Request:
-    """``tensors`` are input, offset, weight, bias and mask."""
-    _check_tensors(tensors)
+def forward(given: Named) -> Tensor | None:
+    request = _request(given, backward=False)
+    if "output" not in given:
+        return compute(request)
+    output = given["output"]
+    check_like("output", output, request.call.input, request.call.output_shape)
+    result = compute(request)
     with untraced():
-        _check_kernel(options.kernel, tensors[2])
+        output.copy_(result)
+    trace_as(output, result)  # ONNX cannot express the copy, and the buffer's shape is a constant
+    return None
+
+
+def backward_into_buffers(given: Named) -> None:
+    # Where the weight is not passed, its gradient depends on its shape alone.
+    given = {"weight": given.get("grad_weight"), **given}
+    request = _request(given, backward=True)
+    names = [k for k, t in zip(CONV.names, request.call) if f"grad_{k}" in given and t is not None]
+    for name in names:
+        check_like(f"grad_{name}", given[f"grad_{name}"], given[name])
+    for name, gradient in gradients(request, given["grad_output"], names).items():
+        buffer = given[f"grad_{name}"]
+        if name in ("offset", "mask"):
+            _write_flat(buffer, gradient)
+        else:
+            buffer.add_(gradient.reshape(buffer.shape), alpha=given.get("scale", 1))
+
+
+def backward_returning(order: str) -> Callable[[Named], list[Tensor]]:
+    names = order.split()
+
+    def backward(given: Named) -> list[Tensor]:
+        found = gradients(_request(given, backward=True), given["grad_output"], names)
+        return [found[k].to(given[k].dtype).view(given[k].shape) for k in names]
+
+    return backward
+
+
+def checked_request(
+    tensors: Sequence[Any], window: Sequence[Any], groups: Any, offset_groups: Any
+) -> Request:
+    """The caller states the groups, though the tensors imply them."""
     zero_edge = fast = True
-    window = (options.stride, options.padding, options.dilation)
     request = make_request(CONV, tensors, (*window, zero_edge, fast))
+    call = request.call
     if request.leftover is not None:
-        raise dtype_mismatch("bias", tensors[3], request.call.input, float32_too=False)
+        check_rank("input", tensors[0], "[batch, channels, height, width]")
+        check_like("bias", tensors[3], call.input)
     with untraced():
-        _check_groups(request.call, options)
+        if as_int("group", groups, 1) != call.groups:
+            raise RuntimeError(
+                f"input has {call.input.shape[1]} channels, expected weight.shape[1] = "
+                f"{call.weight.shape[1]} in each of {groups} groups. Check the layer's in_channels."
+            )
+        if as_int("deformable_group", offset_groups, 1) != call.offset_groups:
+            raise RuntimeError(
+                f"offset has {call.offset.shape[1]} channels, expected {2 * call.taps} for each of "
+                f"{offset_groups} deformable groups. Check the layer that predicts it."
+            )
     return request
 
 
-def backward_request(tensors: Tensors, options: ConvOptions) -> Request:
-    """It always casts as autocast does, since that may have been on in the forward alone."""
-    _check_tensors(tensors)
-    return forward_request(cast(CONV, tensors, fast=True), options)
+def _request(given: Named, backward: bool) -> Request:
+    names = [k for k in CONV.names if k in given and (k != "bias" or given.get("with_bias", True))]
+    tensors, (kernel, *window) = {name: given[name] for name in names}, window_of(given)
+    check_tensors(names, list(tensors.values()))
+    for name in [name for name in names if name != "bias"]:
+        check_rank(name, tensors[name], "[batch, channels, height, width]")
+    with untraced():
+        if as_pair("kernel", kernel, 1) != tuple(given["weight"].shape[2:]):
+            raise RuntimeError(
+                f"the kernel's height and width are given as {kernel}, but the weight's are "
+                f"{tuple(given['weight'].shape[2:])}"
+            )
+        size = make_window(kernel, *window).output_size(*given["input"].shape[2:])
+    if "with_bias" in given:  # mmcv's modulated convolution, and its copies
+        tensors.update({name: _read_flat(tensors[name], *size) for name in ("offset", "mask")})
+    ordered: Sequence[Any] = [tensors.get(name) for name in CONV.names]
+    if backward:  # autocast may have been on in the forward alone
+        ordered = cast(CONV, ordered, fast=True)
+    return checked_request(ordered, window, given.get("group", 1), given["deformable_group"])
 
 
-def _check_tensors(tensors: Sequence[Any]) -> None:
-    check_tensors(CONV.names, tensors, CONV.optional)
-    check_rank("input", tensors[0], "[batch, channels, height, width]")
+def _read_flat(maps: Tensor, rows: int, columns: int) -> Tensor:
+    """DyHead passes maps larger than the output. mmcv reads the start of each image's memory."""
+    with untraced():
+        _, channels, height, width = maps.shape
+    if (height, width) == (rows, columns) or not (0 < rows <= height and 0 < columns <= width):
+        return maps  # validation reports one that is too small
+    start = maps.flatten(1)[:, : channels * rows * columns]
+    return start.reshape(maps.shape[0], channels, rows, columns)
 
 
-def _check_kernel(stated: Any, weight: Tensor) -> None:
-    if stated is not None and as_pair("kernel", stated, 1) != kernel_of(weight):
-        raise RuntimeError(
-            f"the kernel's height and width are given as {stated}, but the weight's are "
-            f"{kernel_of(weight)}"
-        )
-
-
-def _check_groups(call: ConvCall, options: ConvOptions) -> None:
-    if as_int("group", options.groups, 1) != call.groups:
-        raise RuntimeError(
-            f"input has {call.input.shape[1]} channels, expected weight.shape[1] = "
-            f"{call.weight.shape[1]} in each of {options.groups} groups. Check the layer's "
-            f"in_channels."
-        )
-    if as_int("deformable_group", options.offset_groups, 1) != call.offset_groups:
-        raise RuntimeError(
-            f"offset has {call.offset.shape[1]} channels, expected {2 * call.taps} for each of "
-            f"{options.offset_groups} deformable groups. Check the layer that predicts it."
-        )
+def _write_flat(buffer: Tensor, gradient: Tensor) -> None:
+    """The reverse of ``_read_flat``. The rest of a larger buffer keeps its values."""
+    if buffer.shape != gradient.shape:
+        start, gradient = gradient.flatten(1), buffer.flatten(1).clone()
+        gradient[:, : start.shape[1]] = start
+    buffer.copy_(gradient.view(buffer.shape))

@@ -1,6 +1,6 @@
 """mmcv's ``nms`` and ``roi_align`` entry points, on torchvision's operators."""
 
-from __future__ import annotations
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from deform_compat.core.arguments import as_pair, check_like, check_rank, check_
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.core.torch_state import is_compiling, is_plain_eager, untraced
-from deform_compat.extensions.refusal import unsupported
+from deform_compat.extensions.adapters import Named, unsupported
 from deform_compat.operators.conv import stock
 
 _AVERAGE = 1  # mmcv's pool_mode
@@ -33,63 +33,32 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return kept.to(boxes.device)
 
 
-def roi_align_forward(
-    input: Tensor,
-    rois: Tensor,
-    output: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
+def roi_align_forward(given: Named) -> None:
     """Overwrites ``output``."""
     import torchvision
 
-    size = (aligned_height, aligned_width)
-    _check_roi_align(("input", "rois", "output"), input, rois, output, size, pool_mode)
-    _check_rois(rois, input.shape[0], aligned)
-    tensors = _for_torchvision("roi_align", input, rois)
-    output.copy_(torchvision.ops.roi_align(*tensors, size, spatial_scale, sampling_ratio, aligned))
+    size, (scale, ratio, aligned) = _check_roi_align(given, "input", "output")
+    tensors = _for_torchvision("roi_align", given["input"], given["rois"])
+    given["output"].copy_(torchvision.ops.roi_align(*tensors, size, scale, ratio, aligned))
 
 
-def roi_align_backward(
-    grad_output: Tensor,
-    rois: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    grad_input: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
+def roi_align_backward(given: Named) -> None:
     """Adds to ``grad_input``."""
-    size = (aligned_height, aligned_width)
-    names = ("grad_input", "rois", "grad_output")
-    _check_roi_align(names, grad_input, rois, grad_output, size, pool_mode)
-    _check_rois(rois, grad_input.shape[0], aligned)
-    tensors = _for_torchvision("_roi_align_backward", grad_output, rois)
-    found = torch.ops.torchvision._roi_align_backward(
-        *tensors, spatial_scale, *size, *grad_input.shape, sampling_ratio, aligned
+    size, (scale, *rest) = _check_roi_align(given, "grad_input", "grad_output")
+    tensors = _for_torchvision("_roi_align_backward", given["grad_output"], given["rois"])
+    total = given["grad_input"]
+    found = torch.ops.torchvision._roi_align_backward(*tensors, scale, *size, *total.shape, *rest)
+    total.add_(found.to(total.device))
+
+
+def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[Any, list[Any]]:
+    """Gives the output's size, and torchvision's other options."""
+    names, size = (
+        (maps_name, "rois", pooled_name),
+        (given["aligned_height"], given["aligned_width"]),
     )
-    grad_input.add_(found.to(grad_input.device))
-
-
-def _check_roi_align(
-    names: tuple[str, str, str],
-    maps: Tensor,
-    rois: Tensor,
-    pooled: Tensor,
-    size: tuple[int, int],
-    pool_mode: int,
-) -> None:
-    if pool_mode != _AVERAGE:
+    maps, rois, pooled = [given[name] for name in names]
+    if given["pool_mode"] != _AVERAGE:
         raise unsupported("mmcv's roi_align with pool_mode='max'")
     check_tensors(names, (maps, rois, pooled))
     check_rank(names[0], maps, "[batch, channels, height, width]")
@@ -98,6 +67,8 @@ def _check_roi_align(
             raise RuntimeError(f"rois must have shape [count, 5], got {tuple(rois.shape)}")
         shape = (rois.shape[0], maps.shape[1], *as_pair("the output size", size, 1))
     check_like(names[2], pooled, maps, shape)
+    _check_rois(rois, maps.shape[0], given["aligned"])
+    return size, [given[name] for name in ("spatial_scale", "sampling_ratio", "aligned")]
 
 
 def _check_rois(rois: Tensor, images: int, aligned: bool) -> None:

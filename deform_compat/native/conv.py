@@ -48,9 +48,7 @@ class NativeConv(Backend[ConvCall]):
     def forward(self, call: ConvCall) -> Tensor:
         return _forward(_made_safe(call))
 
-    def backward(
-        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         return _backward(_made_safe(call), grad)
 
     def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors | None:

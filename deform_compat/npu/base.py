@@ -1,7 +1,5 @@
 """What the two Ascend back ends share: when they decline, and what reaches their kernels."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 

@@ -1,7 +1,5 @@
 """The npu back end: torch_npu's ``npu_deformable_conv2d`` and its backward."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,8 +51,11 @@ class NpuConv(AscendConv):
         output, samples = _convolve(sent, _packed_offset(sent))
         return finish_output(output, sent, call.input.dtype), samples
 
-    def backward(
-        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return self.backward_with(None, call, grad, wanted)
+
+    def backward_with(
+        self, kept: Any, call: ConvCall, grad: Tensor, wanted: Sequence[bool]
     ) -> Tensors:
         sent = for_kernel(call)
         packed = _packed_offset(sent)

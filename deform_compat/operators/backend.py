@@ -1,15 +1,19 @@
-"""What a back end is."""
+"""What a back end is, and how one is called."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic
 
+import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import allows_reduced_matmul
-from deform_compat.operators.base import CallT, Tensors
+from deform_compat.core import torch_state
+from deform_compat.core.arguments import check_memory
+from deform_compat.core.torch_state import autocast_off, is_autocast_enabled, is_profiling
+from deform_compat.operators.base import Call, CallT, Tensors
 
 
 def new_like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
@@ -34,18 +38,19 @@ class Backend(ABC, Generic[CallT]):
     def forward(self, call: CallT) -> Tensor:
         """The output, in the first tensor's dtype."""
 
+    @abstractmethod
+    def backward(self, call: CallT, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+        """Gradients in the order of ``call.tensors``; those not wanted may be None."""
+
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Tensor | None]:
         """The output, and a by-product that saves the backward some work."""
         return self.forward(call), None
 
-    @abstractmethod
-    def backward(
-        self, call: CallT, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
+    def backward_with(
+        self, kept: Any, call: CallT, grad: Tensor, wanted: Sequence[bool]
     ) -> Tensors:
-        """Gradients in the order of ``call.tensors``; those not wanted may be None.
-
-        ``kept`` is the by-product of ``forward_keeping``, if the caller still has it.
-        """
+        """``kept`` is that by-product, if the caller still has it."""
+        return self.backward(call, grad, wanted)
 
     def batched_backward(self, call: CallT, grad: Tensor) -> Tensors | None:
         """For a gradient under ``vmap``. None leaves that to the operator's plain form."""
@@ -57,7 +62,7 @@ class Backend(ABC, Generic[CallT]):
 
     def reduced_precision(self, call: CallT) -> bool:
         """Whether the user's settings let it round float32 products to TF32 or the like."""
-        return allows_reduced_matmul(call[0].device.type)
+        return torch_state.allows_reduced_matmul(call[0].device.type)
 
     def caveat(self, call: CallT) -> str | None:
         """Why the reference is no measure of this call. ``owed`` is then."""
@@ -66,3 +71,47 @@ class Backend(ABC, Generic[CallT]):
     def owed(self, call: CallT, grad: Tensor | None) -> list[tuple[Tensor | None, float]]:
         """The output and, under ``grad``, each gradient, with their tolerances."""
         raise NotImplementedError
+
+
+def is_empty(call: Call) -> bool:
+    """Whether the output has no elements. The shape is slow to build, so it is asked last."""
+    return 0 in [t.numel() for t in call.tensors if t is not None] and 0 in call.output_shape
+
+
+def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
+    if is_empty(call):
+        return call[0].new_empty(call.output_shape), None
+    if call[0].is_cpu and not (keep or is_autocast_enabled("cpu") or is_profiling()):
+        return _fresh(backend.forward(call)), None  # the guards below are felt in a tiny call
+    with autocast_off(), _profiled(call, ""):
+        output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
+    return _fresh(output), kept
+
+
+def run_backward(
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None
+) -> Tensors:
+    # The forward's tensors may have been freed since.
+    check_memory(("grad_output", *call.operator.names), (grad, *call.tensors))
+    found: Tensors
+    if is_empty(call):
+        found = tuple(None if t is None else t.new_zeros(t.shape) for t in call.tensors)
+    else:
+        with autocast_off(), _profiled(call, "_backward"):
+            found = backend.backward_with(kept, call, grad, wanted)
+    return tuple(
+        _fresh(gradient) if want and gradient is not None else None
+        for gradient, want in zip(found, wanted)
+    )
+
+
+def _profiled(call: Call, suffix: str) -> AbstractContextManager[Any]:
+    if not is_profiling():
+        return nullcontext()
+    return torch.profiler.record_function(f"deform_compat::{call.operator.name}{suffix}")
+
+
+def _fresh(result: Tensor) -> Tensor:
+    """Contiguous, as compiled graphs assume, and no view, which autograd would not let change."""
+    result = result.contiguous()
+    return result if result._base is None else result.detach()

@@ -114,6 +114,9 @@ class Operator(ABC, Generic[CallT]):
         """The tensors and options, from the public function's arguments."""
         return tuple(named[k] for k in self.roles), tuple(named[k] for k in self.options)
 
+    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        return arguments[: len(self.names)], arguments[len(self.names) :]
+
     def in_call_ranks(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """Views of the user's tensors or their gradients, in the ranks that a call has."""
         return tuple(tensors)
@@ -184,7 +187,7 @@ class Operator(ABC, Generic[CallT]):
         """Parts of the call that the reference can afford. None overlap in the output."""
         return whole(call)
 
-    def benchmark_call(self, layer: Any, dtype: torch.dtype, device: torch.device) -> CallT:
+    def benchmark_call(self, layer: Any, **options: Any) -> CallT:
         raise NotImplementedError(f"{self.name} has no benchmark")
 
     def yardsticks(self, call: CallT) -> dict[str, Contender]:

@@ -1,7 +1,5 @@
 """The references' sampling. No back end uses it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

@@ -4,8 +4,6 @@ An excerpt is a block of output pixels with the part of the image that they read
 gradient that is zero outside the blocks, the call's gradients are the sum of the excerpts'.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from typing import Any

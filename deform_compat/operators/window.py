@@ -63,6 +63,29 @@ class WindowCall(Call, Protocol):
     def output_size(self) -> Pair: ...
 
 
+class Sample(NamedTuple):
+    """What the random calls of both operators have in common."""
+
+    batch: int = 2
+    size: Any = (7, 9)
+    kernel: Any = 3
+    stride: Any = 1
+    padding: Any = 1
+    dilation: Any = 1
+    spread: float = 2.0  # bounds the offsets
+    whole: bool = False  # rounds them
+    dtype: torch.dtype = torch.float32
+    offset_dtype: torch.dtype | None = None  # and the mask's
+    device: torch.device | str = "cpu"
+    seed: int = 0
+
+    def geometry(self) -> tuple[Window, Pair, tuple[int, ...]]:
+        """The window, and the size of the input and of the output."""
+        window = make_window(self.kernel, self.stride, self.padding, self.dilation)
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        return window, size, tuple(max(length, 0) for length in window.output_size(*size))
+
+
 class Layer(NamedTuple):
     """A benchmark's. Padding keeps the size at stride 1. An aggregation has only ``groups``."""
 
@@ -77,6 +100,11 @@ class Layer(NamedTuple):
     groups: int = 1
     offset_groups: int = 1
     mask: bool = True
+
+    def common(self) -> dict[str, Any]:
+        """As a ``Sample``'s options."""
+        window = {"kernel": self.kernel, "stride": self.stride, "padding": self.kernel // 2}
+        return {"batch": self.batch, "size": (self.height, self.width), **window}
 
 
 def steps(count: int, step: int, like: Tensor) -> Tensor:

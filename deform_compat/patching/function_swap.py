@@ -1,7 +1,5 @@
 """Swaps torchvision's Python function for ours."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from types import ModuleType

@@ -11,30 +11,22 @@ Removing a kernel crashes any thread that is inside it. So they stay for the lif
 and pass each call on to torchvision while the patch is off.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_dispatcher
+from deform_compat.core import torch_dispatcher, torch_state
 from deform_compat.core.arguments import check_like, check_tensors
-from deform_compat.core.torch_state import (
-    autocast_off,
-    is_capturing,
-    materialised,
-    needs_plain_form,
-)
-from deform_compat.dispatch import autocast, path
+from deform_compat.dispatch import path
 from deform_compat.dispatch.execute import execute, execute_backward
-from deform_compat.dispatch.request import Request, make_request
+from deform_compat.dispatch.request import Request, cast, make_request
 from deform_compat.operators.conv import CONV, stock
 from deform_compat.operators.conv.stock import BACKWARD, FORWARD, Arguments
 from deform_compat.startup import state
 
-_DEVICE_KEYS = ("CPU", "CUDA", "PrivateUse1", "MPS", "XPU", "XLA", "HPU", "MTIA", "Lazy")
+_DEVICE_KEYS = ("CPU", "CUDA", "PrivateUse1", "MPS", "XPU", "XLA", "HPU", "MTIA", "Lazy", "Meta")
 
 
 @functools.cache  # torch drops what a library registered when the library is collected
@@ -98,7 +90,9 @@ def _backward(grad: Tensor, *arguments: Any) -> Any:
     part = grad if call.bias is not None else grad.to(call.input.dtype)
     check_like("grad", part, call.input, call.output_shape)
     wanted = [tensor is not None for tensor in call.tensors]
-    input, offset, weight, bias, mask = execute_backward(call, materialised(part), wanted)
+    input, offset, weight, bias, mask = execute_backward(
+        call, torch_state.materialised(part), wanted
+    )
     if bias is None:
         bias = grad.sum(dim=(0, 2, 3)).to(given.bias.dtype)
     if mask is None:
@@ -108,7 +102,8 @@ def _backward(grad: Tensor, *arguments: Any) -> Any:
 
 def _autograd(*arguments: Any) -> Any:
     """Leaves captured graphs to torchvision's formula: Inductor's disk cache outlives the patch."""
-    if not state.installed or (is_capturing() and not needs_plain_form(arguments[:5])):
+    captured = torch_state.is_capturing() and not torch_state.needs_plain_form(arguments[:5])
+    if (captured or not state.installed) and not stock.unusable:
         return stock.run(FORWARD, "Autograd", *arguments)
     return path.from_autograd_key(_request(Arguments(*arguments), in_kernel=False))
 
@@ -116,13 +111,16 @@ def _autograd(*arguments: Any) -> Any:
 def _autocast(*arguments: Any) -> Any:
     """Captured graphs get the default rule even under fast=True, for the same reason."""
     given = Arguments(*arguments)
-    fast = state.settings.fast and not is_capturing()
+    fast = state.settings.fast and not torch_state.is_capturing()
     if state.installed:
-        casts = autocast.applies(CONV, given.tensors, fast)
+        casts = fast or not CONV.stock_skips_autocast(given.tensors)
     else:
         casts = stock.casts_under_autocast(given.input.device.type)
     if casts:
-        given = given.with_tensors(autocast.cast(CONV, given.tensors, fast))
-    with autocast_off():
+        tensors = cast(
+            CONV, [given.input, given.offset, given.weight, given.bias, given.mask], fast
+        )
+        given = given._replace(**dict(zip(CONV.names, tensors)))
+    with torch_state.autocast_off():
         output = stock.overload(FORWARD)(*given)
     return output.to(arguments[0].dtype) if casts else output

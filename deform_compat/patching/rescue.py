@@ -41,11 +41,7 @@ def let_deform_conv_through(undo: "ExitStack") -> None:
     if cause is not None:
         module: Any = sys.modules["torchvision.ops.deform_conv"]
         undo.callback(setattr, module, "_assert_has_ops", module._assert_has_ops)
-        module._assert_has_ops = _assert_nothing
-
-
-def _assert_nothing() -> None:
-    pass
+        module._assert_has_ops = lambda: None
 
 
 def _lacks_library() -> bool:

@@ -1,7 +1,5 @@
 """The portable aggregation: the convolution's sampling, summed over taps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -32,9 +30,7 @@ class PortableAggregate(Backend[AggregateCall]):
                 _store(values, _cut(output, images, tile))
         return output
 
-    def backward(
-        self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         tiling = _tiling(call)
         grad_input, grad_offset, grad_mask = map(new_like, call.tensors, wanted)
         for images in tiling.image_runs():

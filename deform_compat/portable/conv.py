@@ -36,9 +36,7 @@ class PortableConv(Backend[ConvCall]):
                 _cut(output, images, tile).copy_(product.transpose(0, 1))
         return output
 
-    def backward(
-        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         return _Backward(call, grad, wanted).run()
 
 
@@ -46,7 +44,7 @@ class _Backward:
     """Samples each tile again, so the forward need not keep its columns."""
 
     def __init__(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> None:
-        self.call, self.grad, self.wanted = call, grad, wanted
+        self.call, self.grad, self.wanted, self.tiling = call, grad, wanted, _tiling(call)
         self.dtype = working_dtype(call.input.dtype)
         self.weight = plain.weight_matrices(call, self.dtype)
         self.grad_input, self.grad_offset, _, _, self.grad_mask = map(
@@ -66,28 +64,21 @@ class _Backward:
         return self.grad_input, self.grad_offset, grad_weight, grad_bias, self.grad_mask
 
     def _add_all_tiles(self) -> None:
-        call, tiling = self.call, _tiling(self.call)
+        call, tiling = self.call, self.tiling
         for images in tiling.image_runs():
             image = plain.image_of(call.input[images], call.offset_groups)
             table = make_table(image)
             grad_table = None if self.grad_input is None else torch.zeros_like(table)
             for tile in tiling.tiles():
-                self._add_tile(
-                    table, grad_table, _samples(call, images, tile, tiling), images, tile
-                )
+                self._add_tile(table, grad_table, images, tile)
             if self.grad_input is not None and grad_table is not None:
                 target = plain.image_of(self.grad_input[images], call.offset_groups)
                 target.copy_(crop_table(grad_table, image.shape))
 
     def _add_tile(
-        self,
-        table: Tensor,
-        grad_table: Tensor | None,
-        samples: Samples,
-        images: slice,
-        tile: Tile,
+        self, table: Tensor, grad_table: Tensor | None, images: slice, tile: Tile
     ) -> None:
-        call = self.call
+        call, samples = self.call, _samples(self.call, images, tile, self.tiling)
         sampler = Sampler(table, samples, call.image_size)
         grad = _cut(self.grad, images, tile).to(self.dtype).transpose(0, 1)
         grad = grad.reshape(*self.weight.shape[:2], -1).contiguous()

@@ -1,7 +1,5 @@
 """Reads a tile's samples from the table, and takes gradients back through them."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import torch

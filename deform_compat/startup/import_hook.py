@@ -60,6 +60,20 @@ def _take_place() -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
+def import_failure(module_name: str) -> "str | None":
+    """Imports a module, and says why if that fails."""
+    try:
+        __import__(module_name)
+    except Exception as error:
+        return one_line(error)
+    return None
+
+
+def one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def warn(message: str) -> None:
     """A warning that cannot break the start-up or an import, even under ``-W error``."""
     import warnings

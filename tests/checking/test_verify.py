@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 
 import deform_compat
-from deform_compat.checking import reference, verify
+from deform_compat.checking import reference
+from deform_compat.core import torch_state
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.operators import excerpts
 from deform_compat.operators.aggregate.samples import random_aggregate
@@ -123,7 +124,7 @@ def test_a_call_that_cannot_be_checked_leaves_its_shape_to_the_next(monkeypatch)
     call = random_conv()
     run(call._replace(offset=call.offset * math.nan))
     with monkeypatch.context() as context:
-        context.setattr(verify, "is_capturing_stream", lambda: True)
+        context.setattr(torch_state, "is_capturing_stream", lambda: True)
         run(call)
     with pytest.raises(AssertionError):
         run(call)

@@ -54,7 +54,7 @@ def test_bad_options_get_a_clear_error(capsys, options, message):
 
 
 def test_the_grid_sample_yardstick_computes_the_same_aggregation():
-    call = AGGREGATE.benchmark_call(Layer("", 2, 8, 8, 5, 6, groups=2), torch.float64, "cpu")
+    call = AGGREGATE.benchmark_call(Layer("", 2, 8, 8, 5, 6, groups=2), dtype=torch.float64)
     found = contenders(call, backward=False)
     yardstick = task_of(found["grid_sample"], False)().reshape(2, 8, 5, 6).permute(0, 2, 3, 1)
     torch.testing.assert_close(yardstick, task_of(found["cpu"], False)())

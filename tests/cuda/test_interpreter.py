@@ -8,7 +8,7 @@ import torchvision
 
 import deform_compat
 from deform_compat.checking.probe import forget_probes
-from deform_compat.cuda import aggregate, backend, conv
+from deform_compat.cuda import aggregate, backend, conv, launch
 from deform_compat.dispatch import routing
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv import stock
@@ -120,7 +120,7 @@ def test_unwanted_gradients_launch_nothing(launched, only, kernels):
 def test_an_access_out_of_range_would_be_noticed(monkeypatch):
     call = random_conv(**TINY)
     claimed = conv.packed_sizes(random_conv(**{**TINY, "size": 9}))
-    monkeypatch.setattr(conv, "packed_sizes", lambda _: claimed)
+    monkeypatch.setattr(launch, "packed_sizes", lambda _: claimed)
     deform_compat.patch(backend="triton")
     with pytest.raises(Exception, match="out of range"):
         run(call)

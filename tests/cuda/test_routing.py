@@ -10,8 +10,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import deform_compat
-from deform_compat.checking.probe import probe
-from deform_compat.cuda import backend, conv, requirements
+from deform_compat.checking import probe
+from deform_compat.cuda import backend, conv, launch, requirements
 from deform_compat.dispatch import routing
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv import stock
@@ -217,7 +217,7 @@ def test_a_failure_to_compile_is_a_reason_and_one_warning(monkeypatch):
     def stand_in_launch(*_, **__):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(conv, "launch", stand_in_launch)
+    monkeypatch.setattr(launch, "start", stand_in_launch)
     with pytest.warns(RuntimeWarning, match="C compiler") as warned:
         found = [routing.reasons("triton", random_conv(in_channels=n)) for n in (8, 8, 4)]
     assert len(warned) == 1

@@ -75,7 +75,7 @@ class PortablePick(Backend):
     def forward(self, call):
         return call.operator.plain_form(call)
 
-    def backward(self, call, grad, wanted, kept=None):
+    def backward(self, call, grad, wanted):
         rows, index, share, power = call[:4]
         spread = (grad * share[:, None] ** power).to(rows.dtype)
         slope = (grad * rows[index]).sum(dim=1) * power * share ** (power - 1)

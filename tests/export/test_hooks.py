@@ -72,7 +72,7 @@ def test_a_decomposition_of_tensorrts_own_stays(write_tensorrt):
     theirs = importlib.import_module(LOWERING).TORCH_TRT_DECOMPOSITIONS
     theirs[torch.ops.torchvision.deform_conv2d.default] = print
     with deform_compat.patched():
-        assert len(theirs) == 2
+        assert theirs.keys() == decomposition.table().keys()
     assert theirs == {torch.ops.torchvision.deform_conv2d.default: print}
 
 
@@ -81,7 +81,7 @@ def test_the_hooks_stay_until_both_the_patch_and_the_block_have_ended(write_tens
     theirs = importlib.import_module(LOWERING).TORCH_TRT_DECOMPOSITIONS
     with force_decomposition():
         deform_compat.patch()
-    assert len(theirs) == 2
+    assert theirs.keys() == decomposition.table().keys()
     deform_compat.unpatch()
     assert theirs == {}
 

@@ -110,7 +110,7 @@ def test_bad_arguments(supplied):
     scalars, input = geometry(call), call.input
     with pytest.raises(RuntimeError, match=r"group \* group_channels = 2 \* 8"):
         v3.dcnv3_forward(*call.tensors, *scalars[:9], 8, 1.0, 256)
-    with pytest.raises(TypeError, match="dcnv3_forward got 11 arguments"):
+    with pytest.raises(TypeError, match="dcnv3_forward got 14 arguments"):
         v3.dcnv3_forward(*call.tensors, *scalars)
     with pytest.raises(RuntimeError, match="grad_output has shape"):
         v3.dcnv3_backward(*call.tensors, *scalars, random_grad(call)[:1], 256)

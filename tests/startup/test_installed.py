@@ -28,7 +28,7 @@ pytestmark = [
 STATE = """
 import sys
 armed = "deform_compat" in sys.modules and sys.modules["deform_compat"].is_patched()
-settings = sys.modules.get("deform_compat.startup.state")
+state = sys.modules.get("deform_compat.startup.state")
 print(("fast" if state.settings.fast else "on") if armed else "off", "torch" in sys.modules)
 """
 REPORT_ROUTES = """

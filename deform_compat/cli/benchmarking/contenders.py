@@ -1,7 +1,5 @@
 """What is timed for a layer. The first contender is the yardstick."""
 
-from __future__ import annotations
-
 import functools
 
 import torch
@@ -10,8 +8,8 @@ from torch import Tensor
 from deform_compat.cli.benchmarking.timing import Task
 from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.routing import load_backend, reasons
+from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call, Contender
-from deform_compat.operators.kernels import run_forward
 from deform_compat.startup.names import BACKENDS
 
 

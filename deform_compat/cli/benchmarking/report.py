@@ -38,7 +38,10 @@ def run_benchmark(
     for direction in passes:
         print(f"\n{direction}: milliseconds (multiple of the first column)", file=progress)
         for layer in layers:
-            call, backward = operator.benchmark_call(layer, dtype, device), direction == TRAINING
+            call, backward = (
+                operator.benchmark_call(layer, dtype=dtype, device=device),
+                direction == TRAINING,
+            )
             tasks = {
                 name: task_of(one, backward) for name, one in contenders(call, backward).items()
             }

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from deform_compat.core.arguments import as_pair
 from deform_compat.dispatch.path import compute
-from deform_compat.extensions.convolution import ConvOptions, forward_request
-from deform_compat.extensions.refusal import refusing, unsupported
+from deform_compat.extensions.adapters import refusing, unsupported
+from deform_compat.extensions.convolution import checked_request
 
 dcn_v2_pooling = refusing("dcn_v2_pooling")
 
@@ -29,8 +29,8 @@ def dcn_v2_conv(
     dilation: int | Sequence[int],
     deformable_groups: int,
 ) -> Tensor:
-    options = ConvOptions(None, stride, padding, dilation, 1, deformable_groups)
-    return compute(forward_request((input, offset, weight, bias, mask), options))
+    tensors, window = (input, offset, weight, bias, mask), (stride, padding, dilation)
+    return compute(checked_request(tensors, window, 1, deformable_groups))
 
 
 class DCNv2(nn.Module):

@@ -60,9 +60,7 @@ class MxDrivingConv(AscendConv):
         # The kernel takes a bias, and drops it.
         return output if call.bias is None else output.add_(call.bias.reshape(-1, 1, 1))
 
-    def backward(
-        self, call: ConvCall, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         """Its backward is public only through autograd, so this runs the forward again."""
         sent = _for_fused_kernel(call)
         with private_autograd():

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from deform_compat.operators.aggregate import samples
@@ -39,7 +38,7 @@ class Aggregate(Operator[AggregateCall]):
     validate = staticmethod(validate)
     reference = staticmethod(reference)
     plain_form = staticmethod(plain_form)
-    sample = staticmethod(samples.random_aggregate)  # type: ignore[assignment]
+    sample = staticmethod(samples.random_aggregate)
 
     def options_of(self, call: AggregateCall) -> tuple[Any, ...]:
         return (*call.window, call.groups, call.offset_scale, call.remove_center)
@@ -59,21 +58,8 @@ class Aggregate(Operator[AggregateCall]):
     def excerpts(self, call: AggregateCall) -> list[Excerpt]:
         return window_excerpts(call, 3, tap_positions)
 
-    def benchmark_call(
-        self, layer: Layer, dtype: torch.dtype, device: torch.device
-    ) -> AggregateCall:
-        return samples.random_aggregate(
-            batch=layer.batch,
-            channels=layer.in_channels,
-            size=(layer.height, layer.width),
-            kernel=layer.kernel,
-            stride=layer.stride,
-            padding=layer.kernel // 2,
-            groups=layer.groups,
-            offset_scale=2.0,
-            dtype=dtype,
-            device=device,
-        )
+    def benchmark_call(self, layer: Layer, **options: Any) -> AggregateCall:
+        return self.sample(layer.in_channels, layer.groups, 2.0, False, **layer.common(), **options)
 
     def yardsticks(self, call: AggregateCall) -> dict[str, Contender]:
         return {"grid_sample": samples.grid_sample_form(call)}

@@ -1,7 +1,5 @@
 """The aggregation in float64, one tap at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Random aggregations, and the layers that are checked and timed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from deform_compat.operators.aggregate.call import AggregateCall, validate
 from deform_compat.operators.aggregate.plain import positions
 from deform_compat.operators.base import Contender
 from deform_compat.operators.draw import Draw
-from deform_compat.operators.window import Layer, make_window
+from deform_compat.operators.window import Layer
 
 CASES: dict[str, dict[str, Any]] = {
     **window.CASES,
@@ -31,32 +29,20 @@ LAYERS = (
 
 
 def random_aggregate(
-    *,
-    batch: int = 2,
     channels: int = 8,
-    size: Any = (7, 9),
-    kernel: Any = 3,
-    stride: Any = 1,
-    padding: Any = 1,
-    dilation: Any = 1,
     groups: int = 2,
     offset_scale: float = 1.0,
     remove_center: bool = False,
-    spread: float = 2.0,
-    whole: bool = False,
-    dtype: torch.dtype = torch.float32,
-    offset_dtype: torch.dtype | None = None,
-    device: torch.device | str = "cpu",
-    seed: int = 0,
+    **common: Any,
 ) -> AggregateCall:
-    draw, frame = Draw(seed, device), make_window(kernel, stride, padding, dilation)
-    size = (size, size) if isinstance(size, int) else size
-    grid = tuple(max(length, 0) for length in frame.output_size(*size))
+    like = window.Sample(**common)
+    (frame, size, grid), draw = like.geometry(), Draw(like.seed, like.device)
     samples = groups * (frame.kernel[0] * frame.kernel[1] - remove_center)
+    exact = like.offset_dtype or like.dtype
     tensors = (
-        draw((batch, *size, channels), dtype),
-        draw((batch, *grid, 2 * samples), offset_dtype or dtype, spread, whole),
-        draw((batch, *grid, samples), offset_dtype or dtype),
+        draw((like.batch, *size, channels), like.dtype),
+        draw((like.batch, *grid, 2 * samples), exact, like.spread, like.whole),
+        draw((like.batch, *grid, samples), exact),
     )
     return validate(tensors, (*frame, groups, offset_scale, remove_center))
 

@@ -13,15 +13,8 @@ from torch.nn import functional
 
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import is_compiling
-from deform_compat.operators.base import (
-    Contender,
-    Excerpt,
-    Operator,
-    Role,
-    Tensors,
-    converted,
-    in_float64,
-)
+from deform_compat.operators import base
+from deform_compat.operators.base import Contender, Excerpt, Operator, Role, Tensors
 from deform_compat.operators.bilinear import near_whole_pixels
 from deform_compat.operators.conv import samples, spellings, stock
 from deform_compat.operators.conv.call import ConvCall, validate
@@ -60,7 +53,7 @@ class Conv(Operator[ConvCall]):
     validate = staticmethod(validate)
     reference = staticmethod(reference)
     plain_form = staticmethod(plain_form)
-    sample = staticmethod(samples.random_conv)  # type: ignore[assignment]
+    sample = staticmethod(samples.random_conv)
     in_call_ranks = staticmethod(spellings.in_call_ranks)
     prepare = staticmethod(spellings.prepare)
     finish = staticmethod(spellings.finish)
@@ -103,7 +96,7 @@ class Conv(Operator[ConvCall]):
         mixed = any(t is not None and t.dtype != dtype for t in call.tensors)
         # torchvision's own kernel may get this call, and would refuse or spoil it.
         if dtype in HALF_DTYPES and (mixed or call.fast or dtype == torch.bfloat16):
-            return _as_stock(converted(call, Tensor.float)).to(dtype)
+            return _as_stock(base.converted(call, Tensor.float)).to(dtype)
         return _as_stock(call)
 
     def decomposition(self, call: ConvCall) -> Tensor:
@@ -125,18 +118,14 @@ class Conv(Operator[ConvCall]):
         return max(call.image_size)
 
     def kinks(self, call: ConvCall, distance: float) -> dict[str, Tensor]:
-        return {"offset": near_whole_pixels(tap_positions(in_float64(call)), distance)}
+        return {"offset": near_whole_pixels(tap_positions(base.in_float64(call)), distance)}
 
     def excerpts(self, call: ConvCall) -> list[Excerpt]:
         return window_excerpts(call, 1, tap_positions)
 
-    def benchmark_call(self, layer: Layer, dtype: torch.dtype, device: torch.device) -> ConvCall:
-        options = layer._asdict()
-        del options["name"]
-        size, padding = (options.pop("height"), options.pop("width")), layer.kernel // 2
-        return samples.random_conv(
-            size=size, padding=padding, dtype=dtype, device=device, **options
-        )
+    def benchmark_call(self, layer: Layer, **options: Any) -> ConvCall:
+        names = ("in_channels", "out_channels", "groups", "offset_groups", "mask")
+        return self.sample(**{k: getattr(layer, k) for k in names}, **layer.common(), **options)
 
     def yardsticks(self, call: ConvCall) -> dict[str, Contender]:
         _, stride, padding, dilation = call.window

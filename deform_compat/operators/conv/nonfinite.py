@@ -1,7 +1,5 @@
 """Makes NaN, infinite and huge offsets safe for kernels that turn them into addresses."""
 
-from __future__ import annotations
-
 import torch
 
 from deform_compat.operators.conv.call import ConvCall

@@ -1,7 +1,5 @@
 """The convolution as ordinary PyTorch, and the layouts that the portable back end shares."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,15 +1,11 @@
 """Random convolutions, and the layers that are checked and timed."""
 
-from __future__ import annotations
-
 from typing import Any
-
-import torch
 
 from deform_compat.operators import window
 from deform_compat.operators.conv.call import ConvCall, validate
 from deform_compat.operators.draw import Draw
-from deform_compat.operators.window import Layer, make_window
+from deform_compat.operators.window import Layer
 
 CASES: dict[str, dict[str, Any]] = {
     **window.CASES,
@@ -55,37 +51,23 @@ OTHER_LAYERS = (
 
 
 def random_conv(
-    *,
-    batch: int = 2,
     in_channels: int = 8,
     out_channels: int = 8,
-    size: Any = (7, 9),
-    kernel: Any = 3,
-    stride: Any = 1,
-    padding: Any = 1,
-    dilation: Any = 1,
     groups: int = 1,
     offset_groups: int = 1,
     mask: bool = True,
     bias: bool = True,
-    spread: float = 2.0,
-    whole: bool = False,
-    dtype: torch.dtype = torch.float32,
-    offset_dtype: torch.dtype | None = None,
-    device: torch.device | str = "cpu",
-    seed: int = 0,
+    **common: Any,
 ) -> ConvCall:
-    """``spread`` bounds the offsets and ``whole`` rounds them. The mask has their dtype."""
-    draw, frame = Draw(seed, device), make_window(kernel, stride, padding, dilation)
-    size = (size, size) if isinstance(size, int) else size
-    grid = tuple(max(length, 0) for length in frame.output_size(*size))
-    taps = frame.kernel[0] * frame.kernel[1]
-    fan_in = max(in_channels // groups * taps, 1)
+    like = window.Sample(**common)
+    (frame, size, grid), draw = like.geometry(), Draw(like.seed, like.device)
+    taps, exact = frame.kernel[0] * frame.kernel[1], like.offset_dtype or like.dtype
+    bound = 3 / max(in_channels // groups * taps, 1) ** 0.5
     tensors = (
-        draw((batch, in_channels, *size), dtype),
-        draw((batch, 2 * offset_groups * taps, *grid), offset_dtype or dtype, spread, whole),
-        draw((out_channels, in_channels // groups, *frame.kernel), dtype, 3 / fan_in**0.5),
-        draw((out_channels,), dtype) if bias else None,
-        draw((batch, offset_groups * taps, *grid), offset_dtype or dtype) if mask else None,
+        draw((like.batch, in_channels, *size), like.dtype),
+        draw((like.batch, 2 * offset_groups * taps, *grid), exact, like.spread, like.whole),
+        draw((out_channels, in_channels // groups, *frame.kernel), like.dtype, bound),
+        draw((out_channels,), like.dtype) if bias else None,
+        draw((like.batch, offset_groups * taps, *grid), exact) if mask else None,
     )
-    return validate(tensors, (stride, padding, dilation, False, False))
+    return validate(tensors, (*frame[1:], False, False))

@@ -18,21 +18,11 @@ def deform_conv2d(
 ) -> Tensor:
     # The operator's kernel reports bad shapes; max() only keeps them from dividing by zero here.
     groups = input.size(1) // max(weight.size(1), 1)
-    offset_groups = offset.size(1) // max(2 * weight.size(2) * weight.size(3), 1)
+    parts = offset.size(1) // max(2 * weight.size(2) * weight.size(3), 1)
+    use_mask = mask is not None
+    mask = input.new_zeros([input.size(0), 1]) if mask is None else mask
+    bias = input.new_zeros([weight.size(0)]) if bias is None else bias
     output: Tensor = torch.ops.torchvision.deform_conv2d(
-        input,
-        weight,
-        offset,
-        input.new_zeros([input.size(0), 1]) if mask is None else mask,
-        input.new_zeros([weight.size(0)]) if bias is None else bias,
-        stride[0],
-        stride[1],
-        padding[0],
-        padding[1],
-        dilation[0],
-        dilation[1],
-        groups,
-        offset_groups,
-        mask is not None,
-    )
+        input, weight, offset, mask, bias, *stride, *padding, *dilation, groups, parts, use_mask
+    )  # fmt: skip
     return output

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.startup.import_hook import import_failure
 
 FORWARD, BACKWARD = "deform_conv2d", "_deform_conv2d_backward"
 
@@ -52,11 +52,6 @@ class Arguments(NamedTuple):
         """Stride, padding and dilation."""
         return self[5:7], self[7:9], self[9:11]
 
-    def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
-        input, offset, weight, bias, mask = tensors
-        mask = self.mask.to(input.dtype) if mask is None else mask
-        return Arguments(input, weight, offset, mask, bias, *self[5:])
-
 
 SCHEMA = ", ".join(
     f"{kind} {name}"
@@ -88,11 +83,7 @@ def gradients_like(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 @functools.cache
 def import_error() -> str | None:
     """Loads torchvision, which registers the operators, and says why if that fails."""
-    try:
-        importlib.import_module("torchvision")
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
+    return import_failure("torchvision")
 
 
 def has_kernel(operator: str, key: str) -> bool:

@@ -1,6 +1,6 @@
 """``DCNv4.functions.flash_deform_attn_func``."""
 
-from deform_compat.extensions.refusal import refusing
+from deform_compat.extensions.adapters import refusing
 
 
 class FlashDeformAttnFunction:

@@ -56,11 +56,7 @@ class DCNv4(nn.Module):
         if dw_kernel_size is not None:
             margin = (dw_kernel_size - 1) // 2
             self.offset_mask_dw = nn.Conv2d(
-                channels,
-                channels,
-                dw_kernel_size,
-                padding=margin,
-                groups=channels,
+                channels, channels, dw_kernel_size, 1, margin, 1, channels
             )
         self.offset_mask = nn.Linear(channels, 8 * math.ceil(3 * self.K / 8))
         if not without_pointwise:
@@ -87,7 +83,7 @@ class DCNv4(nn.Module):
         if self.dw_kernel_size is not None:
             maps = self.offset_mask_dw(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         window = [n for n in (self.kernel_size, self.stride, self.pad, self.dilation) for _ in "hw"]
-        output = DCNv4Function.apply(
+        output: Tensor = DCNv4Function.apply(
             value,
             self.offset_mask(maps),
             *window,

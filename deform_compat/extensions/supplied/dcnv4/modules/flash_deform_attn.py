@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from deform_compat.extensions.refusal import unsupported
+from deform_compat.extensions.adapters import unsupported
 
 
 class FlashDeformAttn(nn.Module):

@@ -1,0 +1,57 @@
+"""Makes an extension's function from a row: one of our bodies, and the extension's parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+Named = dict[str, Any]
+Row = tuple[Callable[[Named], Any], str]  # a parameter that ends in "?" may be left out
+
+WINDOW = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w"
+WIDTH_FIRST = "kW kH dW dH padW padH dilationW dilationH"
+_SYNONYMS = {
+    **{theirs: WINDOW.split()[index ^ 1] for index, theirs in enumerate(WIDTH_FIRST.split())},
+    **{f"grad{name.title()}": f"grad_{name}" for name in ("output", "input", "offset", "weight")},
+}
+
+
+def define(namespace: dict[str, Any], **rows: Row) -> None:
+    """Adds a function to a module's ``globals()`` for each row."""
+    namespace.update({k: adapter(namespace["__name__"], k, *row) for k, row in rows.items()})
+
+
+def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: str) -> Any:
+    names = [_SYNONYMS.get(word, word.rstrip("?")) for word in parameters.split()]
+    required = names[: len(names) - parameters.count("?")]
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names, arguments))
+        given.update({_SYNONYMS.get(word, word): value for word, value in keywords.items()})
+        count = len(arguments) + len(keywords)
+        if count != sum([k in given for k in names]) or not all(k in given for k in required):
+            raise TypeError(f"{name} got {count} arguments, expected {parameters}")
+        return body(given)
+
+    function.__module__, function.__name__, function.__qualname__ = module, name, name
+    function.__code__ = function.__code__.replace(co_name=name)  # torch.compile caches by code
+    return function
+
+
+def window_of(given: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Kernel, stride, padding and dilation, each as (height, width)."""
+    return [(given[f"{k}_h"], given[f"{k}_w"]) for k in ("kernel", "stride", "pad", "dilation")]
+
+
+def unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{what} needs the real compiled extension. This module is deform_compat's stand-in "
+        f"for it, which covers the deformable operators."
+    )
+
+
+def refusing(what: str) -> Callable[..., NoReturn]:
+    """A function that can be imported, and raises when it is called."""
+
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise unsupported(what)
+
+    return refuse
