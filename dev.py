@@ -1,6 +1,7 @@
 """Sets up a virtual environment and runs a task in it.
 
 python dev.py example | test | lint [arguments]    in .venv
+python dev.py slow [arguments]                     the slow repeats that test leaves out
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
 """
 
@@ -67,6 +68,10 @@ def test(arguments: list[str]) -> None:
     environment = Environment()
     environment.install("test")
     environment.pytest(arguments)
+
+
+def slow(arguments: list[str]) -> None:
+    test(["-m", "slow", *arguments])
 
 
 def lint(arguments: list[str]) -> None:
@@ -137,7 +142,7 @@ def pins_of(pair: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (example, test, lint, versions)}
+    tasks = {task.__name__: task for task in (example, test, slow, lint, versions)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,38 +1,62 @@
-"""What the default route adds to a tiny call, in microseconds."""
+"""What the default route adds to a tiny call, in microseconds.
 
+Each contender has a process of its own, since a patch leaves its kernels registered.
+"""
+
+import argparse
+import multiprocessing
 import statistics
+import sys
 import timeit
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
 
-import torch
-import torchvision
-from torchvision.ops import deform_conv2d as imported_early
-
-import deform_compat
-
-CALLS, ROUNDS = 500, 21
+CALLS, ROUNDS = 100, 101
+_functions: dict[bool, Any] = {}
 
 
-def added(training: bool, early: bool) -> str:
+def start(checkout: "str | None") -> None:
+    import torchvision
+
+    _functions[True] = torchvision.ops.deform_conv2d
+    if checkout:
+        sys.path.insert(0, checkout)
+        import deform_compat
+
+        deform_compat.patch()
+    _functions[False] = torchvision.ops.deform_conv2d
+
+
+def microseconds(training: bool, early: bool) -> float:
+    import torch
+
     input, offset, mask = (torch.randn(1, channels, 3, 3) for channels in (2, 18, 9))
-    weight = torch.randn(2, 2, 3, 3, requires_grad=training)
+    weight, function = torch.randn(2, 2, 3, 3, requires_grad=training), _functions[early]
+    timer = timeit.Timer(lambda: function(input, offset, weight, padding=1, mask=mask))
+    timer.timeit(20)
+    return timer.timeit(CALLS) / CALLS * 1e6
 
-    def microseconds() -> float:
-        function = imported_early if early else torchvision.ops.deform_conv2d
-        timer = timeit.Timer(lambda: function(input, offset, weight, padding=1, mask=mask))
-        timer.timeit(20)
-        return timer.timeit(CALLS) / CALLS * 1e6
 
-    stock, extra = [], []
-    for _ in range(ROUNDS):
-        stock.append(microseconds())
-        with deform_compat.patched():
-            extra.append(microseconds() - stock[-1])
-    low, median, high = statistics.quantiles(extra, n=4)
-    return f"stock {statistics.median(stock):.0f}, added {median:.0f} ({low:.0f} to {high:.0f})"
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkouts", nargs="*", help="others to time beside this one")
+    checkouts = [str(Path(__file__).resolve().parents[1]), *parser.parse_args().checkouts]
+    context = multiprocessing.get_context("spawn")
+    workers = [ProcessPoolExecutor(1, context, start, (path,)) for path in (None, *checkouts)]
+    for early in (False, True):
+        for training in (False, True):
+            rounds = [
+                [worker.submit(microseconds, training, early).result() for worker in workers]
+                for _ in range(ROUNDS)
+            ]
+            stock, *patched = map(statistics.median, zip(*rounds))
+            name = "a name imported before patch()" if early else "torchvision.ops.deform_conv2d"
+            added = ", ".join(f"{time - stock:.0f}" for time in patched)
+            print(f"{name}, {'with' if training else 'no'} grad: stock {stock:.0f}, added {added}")
+    for worker in workers:
+        worker.shutdown()
 
 
 if __name__ == "__main__":
-    for early in (False, True):
-        for training in (False, True):
-            name = "a name imported before patch()" if early else "torchvision.ops.deform_conv2d"
-            print(f"{name}, {'with' if training else 'no'} grad: {added(training, early)}")
+    main()

@@ -109,8 +109,8 @@ def _compare(name: str, call: Any, given: tuple[Any, ...], output: Tensor) -> st
     advice = f"\n{caveat}" if (caveat := backend.caveat(call)) else ""
     tensors = operator.in_call_ranks([None if t is None else t.detach() for t in given])
     call = backend.declared(call).with_tensors(tensors)
-    data = [t for t, role in zip(given, operator.roles.values()) if role is Role.DATA]
-    if output.dtype not in [t.dtype for t in data if t is not None]:
+    data = [t for t, k in zip(given, operator.names) if t is not None and k in operator.data_names]
+    if output.dtype not in [t.dtype for t in data]:
         return f"the output is {output.dtype}, expected the input's {given[0].dtype}"
     output = output.reshape(call.output_shape)
     grad = excerpt_grad(call, whole(call)).to(output.dtype) if wanted else None

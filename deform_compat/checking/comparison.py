@@ -12,7 +12,6 @@ from torch import Tensor
 from deform_compat.checking.reference import expected_results
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import autocast_off
-from deform_compat.operators import base
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Call, Excerpt, Tensors, describe, differentiable, whole
 from deform_compat.operators.draw import random_grad
@@ -67,9 +66,8 @@ def compare(
     operator, excerpts = call.operator, excerpts or whole(call)
     grads = [None if grad is None else grad[excerpt.places[0]] for excerpt in excerpts]
     expected = [expected_results(excerpt.call, part) for excerpt, part in zip(excerpts, grads)]
-    kinks = (
-        [] if grad is None else [operator.kinks(e.call, base.kink_distance(call)) for e in excerpts]
-    )
+    distance = operator.kink_distance(call)
+    kinks = [] if grad is None else [operator.kinks(e.call, distance) for e in excerpts]
     uncancelled: list[Tensors] = []
     differences = []
     for index, (name, actual) in enumerate(zip(("", *operator.names), results)):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deform_compat.checking.comparison import Difference, excerpt_grad, judge, mismatch
 from deform_compat.core import torch_state
-from deform_compat.operators.backend import Backend, is_empty, run_backward, run_forward
+from deform_compat.operators.backend import Backend, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors, converted
 from deform_compat.startup import state
 
@@ -26,7 +26,7 @@ def verify(
     """
     outline = converted(call, lambda tensor: (tensor.shape, tensor.dtype))
     key = str((backend.name, call[0].device, outline, output is None, tuple(wanted)))
-    if key in state.dealt_with or is_empty(call) or torch_state.is_capturing_stream():
+    if key in state.dealt_with or 0 in call.output_shape or torch_state.is_capturing_stream():
         return
     with torch_state.transforms_suspended(), torch.no_grad(), torch_state.autocast_off():
         if not torch_state.is_plain_eager(()):

@@ -112,6 +112,14 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def traits(t: Any) -> tuple[Any, ...] | None:
+    """All that validation and ``is_plain`` look at. It raises for some that are not plain."""
+    if type(t) not in _PLAIN_TYPES:
+        return t if t is None else (type(t),)
+    memory = t.untyped_storage().nbytes(), t.storage_offset(), t.stride(), not t.data_ptr()
+    return t.shape, t.dtype, t.is_cpu or t.device, t.is_neg(), memory
+
+
 def missing_bytes(tensor: Tensor) -> int:
     """How far a tensor reaches past its storage, as it does once FSDP or an offloader frees it."""
     if not tensor.is_cpu and tensor.device.type in ("meta", *_LAZY_DEVICES):

@@ -12,7 +12,7 @@ from deform_compat.core import torch_state
 from deform_compat.core.torch_dispatcher import below_autograd
 from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo
 from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.operators.backend import Backend, is_empty, run_backward, run_forward
+from deform_compat.operators.backend import Backend, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors
 
 
@@ -70,6 +70,10 @@ class Deformable(torch.autograd.Function):
         return (None, None, None, *found)
 
 
+# For plain tensors, without the checks for torch.func, which are felt in a tiny call.
+apply_to_plain: Any = super(torch.autograd.Function, Deformable).apply  # type: ignore[misc]
+
+
 class _Gradients(torch.autograd.Function):
     """Under ``create_graph=True``: the back end's own gradients, made differentiable."""
 
@@ -99,7 +103,9 @@ def wrapped_gradients(
     """For a batched gradient, which no kernel can read."""
     keep_graph = torch.is_grad_enabled()
     with autocast_off():
-        found = None if keep_graph or is_empty(call) else backend.batched_backward(call, grad)
+        found = (
+            None if keep_graph or 0 in call.output_shape else backend.batched_backward(call, grad)
+        )
     if found is None:
         return _traced_gradients(backend.declared(call), grad, wanted, keep_graph)
     return tuple(gradient if want else None for gradient, want in zip(found, wanted))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deform_compat.checking.verify import verify
 from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling, traceable_autocast_off
-from deform_compat.dispatch.autograd import Deformable
+from deform_compat.dispatch.autograd import apply_to_plain
 from deform_compat.dispatch.record import record
 from deform_compat.dispatch.routing import choose, choose_plain_form, load_backend
 from deform_compat.operators.backend import run_backward, run_forward
@@ -22,23 +22,25 @@ def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
-@hidden_from_dynamo
 def execute(call: Call, training: bool = False) -> Tensor:
     """For plain tensors. In ``training`` the result joins the autograd graph."""
     settings = state.settings
     if training:
-        call = call._replace(training=True)
+        call = tuple.__new__(type(call), (*call[:-1], True))  # type: ignore[type-var]
     route = choose(call, settings.backend)
     backend = load_backend(call.operator, route.backend)
     record(call, route)
     if training:
-        output: Tensor = Deformable.apply(backend, settings.backend, call, *call.tensors)
+        output: Tensor = apply_to_plain(backend, settings.backend, call, *call.tensors)
     else:
         output = run_forward(backend, call, keep=False)[0]
     if settings.verify:
         wanted = [training and t is not None and t.requires_grad for t in call.tensors]
         verify(backend, call, output, wanted)
     return output
+
+
+execute_hidden = hidden_from_dynamo(execute)  # for callers that Dynamo may be watching
 
 
 @hidden_from_dynamo

@@ -21,8 +21,8 @@ def count_own(operator: Operator[Any]) -> None:
         return operator.flops(operator.validate(*operator.split(arguments), sizes=False), wanted)
 
     forever = ExitStack()
-    _teach(operator.overloads[0], lambda *arguments: flops(arguments, None), forever)
-    _teach(operator.overloads[1], lambda _, wanted, *rest: flops(rest, wanted), forever)
+    _teach(operator.overload, lambda *arguments: flops(arguments, None), forever)
+    _teach(operator.backward_overload, lambda _, wanted, *rest: flops(rest, wanted), forever)
 
 
 def count_torchvisions(undo: ExitStack) -> None:

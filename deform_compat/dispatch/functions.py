@@ -98,7 +98,8 @@ def deform_aggregate(
         ``[N, Ho, Wo, groups * D]``.
     """
     options = (kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
-    node = fx_leaf(deform_aggregate, input, offset, mask, **dict(zip(AGGREGATE.options, options)))
+    named = dict(zip(AGGREGATE.option_names, options))
+    node = fx_leaf(deform_aggregate, input, offset, mask, **named)
     return run(AGGREGATE, (input, offset, mask), options) if node is None else node
 
 

@@ -46,7 +46,7 @@ def define(operator: Operator[Any]) -> None:
 
     def entry_by_entry(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
         outputs = [
-            operator.overloads[0](
+            operator.overload(
                 *[a.select(x, entry) if type(x) is int else a for a, x in zip(arguments, axes)]
             )
             for entry in range(info.batch_size)
@@ -56,7 +56,7 @@ def define(operator: Operator[Any]) -> None:
     _library.define(f"{name}({schema}) -> Tensor")
     _library.define(f"{name}_backward(Tensor grad, bool[] wanted, {schema}) -> Tensor[]")
     packets = [getattr(torch.ops.deform_compat, name + end) for end in ("", "_backward")]
-    operator.overloads = packets[0].default, packets[1].default
+    operator.overload, operator.backward_overload = packets[0].default, packets[1].default
     # Dynamo must not trace a kernel that runs between two of its graphs.
     _library.impl(name, hidden_from_dynamo(autograd), "Autograd")
     _library.impl(name, hidden_from_dynamo(forward), "CompositeExplicitAutograd")
@@ -64,5 +64,5 @@ def define(operator: Operator[Any]) -> None:
     _library.impl(f"{name}_backward", hidden_from_dynamo(backward), "CompositeExplicitAutograd")
     _library.impl(f"{name}_backward", gradients_like, "Meta")
     if hasattr(torch.library, "register_vmap"):  # before that, torch loops by itself and warns
-        torch.library.register_vmap(operator.overloads[0], entry_by_entry, lib=_library)
+        torch.library.register_vmap(operator.overload, entry_by_entry, lib=_library)
     flops.count_own(operator)

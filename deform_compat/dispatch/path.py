@@ -12,8 +12,9 @@ from torch.fx import Proxy
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_like
 from deform_compat.core.torch_state import is_plain_eager, needs_plain_form, traceable_autocast_off
+from deform_compat.dispatch import execute
 from deform_compat.dispatch.autograd import RECORDER, Deformable, wrapped_gradients
-from deform_compat.dispatch.execute import execute, execute_backward, execute_plain_form, needs_grad
+from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.request import Request, make_request, new_request
 from deform_compat.operators.base import OPERATORS, Operator
 
@@ -30,22 +31,20 @@ def compute(request: Request) -> Tensor:
     operator, call = request.operator, request.call
     tensors = [*call][: len(operator.names)]
     if needs_plain_form(tensors):
-        return request.finish(execute_plain_form(operator, call))
+        return request.finish(execute.execute_plain_form(operator, call))
     if request.plain:
-        return request.finish(execute(call, needs_grad(tensors)))
+        return request.finish(execute.execute_hidden(call, needs_grad(tensors)))
+    traced = not torch_state.is_dynamo_tracing() and torch_state.is_tracing()
+    for_legacy_onnx = (
+        traced and operator.name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
+    )
     # The casts are made already, and torchvision's own rule would undo those of fast=True.
     with traceable_autocast_off(tensors[0].device.type):
-        if not torch_state.is_exporting() or _is_for_legacy_onnx(operator):
+        if not torch_state.is_exporting() or for_legacy_onnx:
             output = operator.recorded(call)
         else:
             output = _exported(operator.name, *tensors, *operator.options_of(call))
     return request.finish(output)
-
-
-def _is_for_legacy_onnx(operator: Operator[Any]) -> bool:
-    if torch_state.is_dynamo_tracing() or not torch_state.is_tracing():
-        return False
-    return operator.name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
 
 
 # Dynamo steps over it. A strict export's later passes step in, and they can compare sizes.
@@ -58,8 +57,10 @@ def _exported(name: str, *arguments: Any) -> Tensor:
 def from_autograd_key(request: Request) -> Tensor:
     """For a call that came as a dispatcher operator. If it is watched, it goes on down as one."""
     call = request.call
-    if request.plain or needs_plain_form(call.tensors):
+    if needs_plain_form(call.tensors):
         return compute(request)
+    if request.plain:
+        return request.finish(execute.execute(call, needs_grad(call.tensors)))
     if needs_grad(call.tensors):
         return request.finish(Deformable.apply(RECORDER, None, call, *call.tensors))
     return request.finish(RECORDER.forward(call))
@@ -74,7 +75,7 @@ def gradients(request: Request, grad: Any, names: Collection[str]) -> dict[str, 
     if not torch_state.is_compiling() and torch_state.is_batched(grad):
         found = wrapped_gradients(RECORDER, call, grad, wanted)
     elif request.plain and is_plain_eager((grad,)):
-        found = execute_backward(call, grad, wanted)
+        found = execute.execute_backward(call, grad, wanted)
     else:
         found = operator.recorded_backward(call, grad, wanted)
     return {name: g for name, g in zip(operator.names, found) if g is not None}

@@ -16,10 +16,8 @@ _logger = logging.getLogger("deform_compat")
 
 def stats() -> dict[str, int]:
     """Forward calls per back end since the last ``patch()``, or since this ``patched()`` began."""
-    with state.counting:
-        before = state.scopes[-1].counted_before
-        counts = {name: count - before.get(name, 0) for name, count in state.counts.items()}
-    return {name: count for name, count in counts.items() if count}
+    before, now = state.scopes[-1].counted_before, dict(state.counts)
+    return {name: n - before.get(name, 0) for name, n in now.items() if n != before.get(name)}
 
 
 def record(call: Call, route: Route) -> None:

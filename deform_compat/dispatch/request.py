@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +10,15 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.core.arguments import check_memory, check_tensors
+from deform_compat.core.arguments import check_tensors
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import device_type, is_autocast_enabled, is_plain_eager
-from deform_compat.operators.base import Operator, Role
+from deform_compat.operators.base import Operator
 
 # Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls.
 _validated: dict[tuple[Any, ...], tuple[type[Any], tuple[Any, ...]]] = {}
 _VALIDATED_LIMIT = 4096
 _CAST = (torch.float32, *HALF_DTYPES)
-_LITERALS = {int, float, bool, str, tuple, list, type(None)}
 
 
 class Request(NamedTuple):
@@ -45,28 +45,20 @@ def make_request(
     if torch_state.is_recording():
         return new_request(operator, tensors, options, in_kernel)
     try:
-        signature = (operator, repr(options), *map(_traits, tensors))  # as text, 1.0 is not 1
+        # As bytes, 1.0 differs from 1, and only literals get through.
+        signature = (operator, marshal.dumps(tuple(options), 2), *map(torch_state.traits, tensors))
         found = _validated.get(signature)
-    except (AttributeError, RuntimeError, TypeError):  # not ordinary tensors
+    except (RuntimeError, ValueError):  # not ordinary tensors and options
         return new_request(operator, tensors, options, in_kernel)
     if found is not None and (in_kernel or not is_autocast_enabled(device_type(tensors[0]))):
-        check_memory(operator.names, tensors)
         return Request(operator, tuple.__new__(found[0], (*tensors, *found[1])), True, None, None)
     request = new_request(operator, tensors, options, in_kernel)
     unchanged = all(a is b for a, b in zip(tensors, request.call))
-    if unchanged and _LITERALS.issuperset(map(type, options)) and is_plain_eager(tensors):
+    if unchanged and is_plain_eager(tensors):
         if len(_validated) >= _VALIDATED_LIMIT:
             _validated.clear()
         _validated[signature] = type(request.call), request.call[len(tensors) :]
     return request
-
-
-def _traits(tensor: Any) -> tuple[Any, ...] | None:
-    """All that validation looks at."""
-    if tensor is None:
-        return None
-    place = tensor.is_cpu or tensor.device
-    return tensor.shape, tensor.dtype, place, tensor.layout, torch_state.is_plain(tensor)
 
 
 def new_request(
@@ -102,7 +94,7 @@ def cast(operator: Operator[Any], tensors: Sequence[Any], fast: bool) -> list[An
     Coordinates are never rounded down. Like autocast itself, it leaves float64 and integers alone.
     """
     dtype = tensors[0].dtype if fast and tensors[0].dtype in HALF_DTYPES else torch.float32
-    targets = [dtype if operator.roles[k] is Role.DATA else torch.float32 for k in operator.names]
+    targets = [dtype if k in operator.data_names else torch.float32 for k in operator.names]
     return [
         t.to(target) if t is not None and t.dtype in _CAST and t.dtype != dtype else t
         for t, target in zip(tensors, targets)

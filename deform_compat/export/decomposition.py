@@ -41,7 +41,7 @@ def readers() -> dict[Any, Callable[..., Parts]]:
 
     import torchvision  # noqa: F401 - it defines the operator
 
-    found = {op.overloads[0]: functools.partial(own, op) for op in FUNCTIONS.values()}
+    found = {op.overload: functools.partial(own, op) for op in FUNCTIONS.values()}
     return {stock.overload(stock.FORWARD): torchvisions, **found}
 
 

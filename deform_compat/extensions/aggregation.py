@@ -19,7 +19,7 @@ GEOMETRY = f"{WINDOW} group group_channels offset_scale"
 
 def forward(given: Named) -> Tensor:
     tensors, options = _read(given)
-    return deform_aggregate(*tensors, **dict(zip(AGGREGATE.options, options)))
+    return deform_aggregate(*tensors, **dict(zip(AGGREGATE.option_names, options)))
 
 
 def backward(given: Named) -> list[Tensor]:

@@ -53,10 +53,8 @@ class NativeConv(Backend[ConvCall]):
 
     def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors | None:
         """torch loops over the operator, as it does for stock."""
-        if call.zero_edge:
-            return None
-        arguments = stock.arguments_of(_made_safe(call))
-        return stock.in_call_order(stock.overload(stock.BACKWARD)(grad, *arguments))
+        backward, arguments = stock.overload(stock.BACKWARD), stock.arguments_of(_made_safe(call))
+        return None if call.zero_edge else stock.in_call_order(backward(grad, *arguments))
 
     def caveat(self, call: ConvCall) -> str | None:
         if call.input.dtype != torch.float16:
@@ -79,8 +77,17 @@ BACKEND = NativeConv()
 
 def _forward(call: ConvCall) -> Tensor:
     key = dispatch_key(device_type(call.input))
+    if call.bias is None and key == "CPU":
+        call = call.with_tensors(
+            (*call[:3], _zeros(call.weight.size(0), call.input.dtype), call.mask)
+        )
     output: Tensor = stock.run(stock.FORWARD, key, *stock.arguments_of(call))
     return output
+
+
+@functools.lru_cache(maxsize=64)  # making one is felt in a tiny call
+def _zeros(length: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(length, dtype=dtype, device="cpu")
 
 
 def _backward(call: ConvCall, grad: Tensor) -> Tensors:

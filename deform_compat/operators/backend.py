@@ -73,15 +73,10 @@ class Backend(ABC, Generic[CallT]):
         raise NotImplementedError
 
 
-def is_empty(call: Call) -> bool:
-    """Whether the output has no elements. The shape is slow to build, so it is asked last."""
-    return 0 in [t.numel() for t in call.tensors if t is not None] and 0 in call.output_shape
-
-
 def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
-    if is_empty(call):
+    if 0 in call.output_shape:
         return call[0].new_empty(call.output_shape), None
-    if call[0].is_cpu and not (keep or is_autocast_enabled("cpu") or is_profiling()):
+    if call[0].is_cpu and not (is_autocast_enabled("cpu") or is_profiling()):
         return _fresh(backend.forward(call)), None  # the guards below are felt in a tiny call
     with autocast_off(), _profiled(call, ""):
         output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
@@ -94,7 +89,7 @@ def run_backward(
     # The forward's tensors may have been freed since.
     check_memory(("grad_output", *call.operator.names), (grad, *call.tensors))
     found: Tensors
-    if is_empty(call):
+    if 0 in call.output_shape:
         found = tuple(None if t is None else t.new_zeros(t.shape) for t in call.tensors)
     else:
         with autocast_off(), _profiled(call, "_backward"):
@@ -106,9 +101,8 @@ def run_backward(
 
 
 def _profiled(call: Call, suffix: str) -> AbstractContextManager[Any]:
-    if not is_profiling():
-        return nullcontext()
-    return torch.profiler.record_function(f"deform_compat::{call.operator.name}{suffix}")
+    name = f"deform_compat::{call.operator.name}{suffix}"
+    return torch.profiler.record_function(name) if is_profiling() else nullcontext()
 
 
 def _fresh(result: Tensor) -> Tensor:

@@ -76,11 +76,14 @@ class Operator(ABC, Generic[CallT]):
     cases: ClassVar[dict[str, dict[str, Any]]] = {"usual": {}}  # for ``check``: options of sample()
     typical: ClassVar[dict[str, Any]] = {}  # the options for a layer that most kernels take
     benchmarks: ClassVar[dict[str, Sequence[Any]]] = {}  # sets of layers: each has name and batch
-    overloads: tuple[Any, Any]  # forward and backward in torch.ops; dispatch/ defines them
+    overload: Any  # in torch.ops, where dispatch/ defines it
+    backward_overload: Any
 
     def __init__(self) -> None:
         OPERATORS[self.name] = self
-        self.names = tuple(self.roles)
+        # Old versions of torch.compile cannot read the tables above.
+        self.names, self.option_names = tuple(self.roles), tuple(self.options)
+        self.data_names = tuple(name for name, role in self.roles.items() if role is Role.DATA)
 
     @abstractmethod
     def validate(self, tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> CallT:
@@ -143,12 +146,14 @@ class Operator(ABC, Generic[CallT]):
     def recorded(self, call: CallT) -> Tensor:
         """The call as one dispatcher operator, for whatever watches or compiles it."""
         arguments = [call[index] for index in range(len(self.names))]  # old Dynamo: no .tensors
-        output: Tensor = self.overloads[0](*arguments, *self.options_of(call))
+        overload = getattr(torch.ops.deform_compat, self.short_name).default  # nor its own fields
+        output: Tensor = overload(*arguments, *self.options_of(call))
         return output
 
     def recorded_backward(self, call: CallT, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         arguments = [call[index] for index in range(len(self.names))]
-        found = self.overloads[1](grad, list(wanted), *arguments, *self.options_of(call))
+        overload = getattr(torch.ops.deform_compat, self.short_name + "_backward").default
+        found = overload(grad, list(wanted), *arguments, *self.options_of(call))
         return tuple([found[sum(wanted[:i])] if want else None for i, want in enumerate(wanted)])
 
     def exported(self, call: CallT) -> Tensor:
@@ -179,6 +184,12 @@ class Operator(ABC, Generic[CallT]):
         allowed = _ROUNDING[dtype] + _COORDINATE_ROUNDING * self.extent(call)
         return allowed + _REDUCED_PRODUCT if reduced_precision else allowed
 
+    def kink_distance(self, call: CallT) -> float:
+        """How near a whole pixel a coordinate may be and still round to the other side."""
+        return self.extent(call) * (
+            1e-15 if call[0].dtype == torch.float64 else _COORDINATE_ROUNDING
+        )
+
     def kinks(self, call: CallT, distance: float) -> dict[str, Tensor]:
         """By tensor, the gradients that rounding decides: near, but not on, a whole pixel."""
         return {}
@@ -197,12 +208,6 @@ class Operator(ABC, Generic[CallT]):
 
 def whole(call: Call) -> list[Excerpt]:
     return [Excerpt(call, (...,) * (1 + len(call.tensors)))]
-
-
-def kink_distance(call: Call) -> float:
-    """How near a whole pixel a coordinate may be and still round to the other side."""
-    digits = 1e-15 if call[0].dtype == torch.float64 else _COORDINATE_ROUNDING
-    return digits * call.operator.extent(call)
 
 
 def converted(call: CallT, convert: Callable[[Tensor], Any]) -> CallT:

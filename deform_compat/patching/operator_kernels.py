@@ -117,9 +117,7 @@ def _autocast(*arguments: Any) -> Any:
     else:
         casts = stock.casts_under_autocast(given.input.device.type)
     if casts:
-        tensors = cast(
-            CONV, [given.input, given.offset, given.weight, given.bias, given.mask], fast
-        )
+        tensors = cast(CONV, stock.in_call_order(given), fast)
         given = given._replace(**dict(zip(CONV.names, tensors)))
     with torch_state.autocast_off():
         output = stock.overload(FORWARD)(*given)

@@ -68,7 +68,7 @@ def patched(
     try:
         with _lock:
             if not is_patched():
-                _restart_counts(state.scopes[-1])
+                state.scopes[-1].counted_before = dict(state.counts)
             state.scopes.append(scope)
             _start(scope, wanted)
         yield
@@ -99,14 +99,9 @@ def _prepared(fast: bool, backend: str | None, verify: bool, extensions: bool) -
 
 def _start(scope: Scope, wanted: Settings) -> None:
     scope.settings = wanted
-    _restart_counts(scope)
+    scope.counted_before = dict(state.counts)
     state.dealt_with.clear()
     _reconcile()
-
-
-def _restart_counts(scope: Scope) -> None:
-    with state.counting:
-        scope.counted_before = dict(state.counts)
 
 
 def _reconcile(wait: bool = False) -> None:

@@ -63,7 +63,7 @@ def of_first(call):
 
 def dispatcher_operator(call):
     call = call._replace(fast=call.fast or state.settings.fast)
-    return call.operator.overloads[0](*call.tensors, *call.operator.options_of(call))
+    return call.operator.overload(*call.tensors, *call.operator.options_of(call))
 
 
 def subclass(call):

@@ -125,6 +125,7 @@ def test_a_jit_trace_holds_plain_operators_and_takes_other_sizes():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="Inductor had no disk cache of whole graphs")
+@pytest.mark.slow
 def test_a_graph_from_inductors_disk_cache_obeys_the_new_settings(tmp_path):
     code = """
         import sys, torch, deform_compat

@@ -1,6 +1,8 @@
 """InternImage and mmcv wrap their extension in an autograd function with its own ``symbolic``."""
 
+import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,3 +74,15 @@ def test_mmcvs_own_layers(name):
     assert_same_function(runner(default(model, 20, dynamic=False)), model, [models.TRACED])
     with force_decomposition():
         assert_same_function(runner(legacy(model, 17)), model)
+
+
+def test_forcing_hides_a_symbolic_from_its_own_thread_alone():
+    deform_compat.patch(extensions=True)
+    importlib.import_module("DCNv3")
+    real = staticmethod(print)
+    function = type("DCNv3Function", (torch.autograd.Function,), {"symbolic": real})
+    with force_decomposition(), ThreadPoolExecutor(1) as other:
+        assert not hasattr(function, "symbolic")
+        assert other.submit(lambda: function.symbolic).result() is print
+    deform_compat.unpatch()
+    assert vars(function)["symbolic"] is real

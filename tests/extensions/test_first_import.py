@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.processes import ROOT, run_code
+from tests.support.processes import ROOT, run_code, slow
 
 CONV = "ones(1, 2, 3, 3)"
 USES = {
@@ -19,7 +19,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("name", [name if name == "DCNv3" else slow(name) for name in USES])
 def test_with_the_variables_other_settings_in_force(name, tmp_path):
     if name == "mmcv._ext" and importlib.util.find_spec("mmcv") is None:
         pytest.skip("mmcv-lite is not installed")

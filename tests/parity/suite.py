@@ -14,7 +14,6 @@ from deform_compat.checking.comparison import relative_error
 from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.base import kink_distance
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import aggregations, convolutions
@@ -171,7 +170,7 @@ class ConvParity(_Parity):
                 is_offset = index == 1
                 if stock is not None and not (is_offset and backend.declared(call).zero_edge):
                     ignore = (
-                        call.operator.kinks(call, kink_distance(call))["offset"]
+                        call.operator.kinks(call, call.operator.kink_distance(call))["offset"]
                         if is_offset
                         else None
                     )

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,7 +143,8 @@ def test_flops_are_conv2ds(way, frozen_input):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_while_another_thread_is_counting():
-    held, release = threading.Event(), threading.Event()
+    held, release, call = threading.Event(), threading.Event(), random_conv(batch=0)
+    run(call)
 
     def hold():
         with state.counting:
@@ -154,15 +156,13 @@ def test_a_fork_while_another_thread_is_counting():
     child = os.fork()
     if child == 0:
         threading.Timer(20, os._exit, [1]).start()
-        deform_compat.stats()
+        run(call)
         os._exit(0)
     release.set()
     assert os.waitpid(child, 0)[1] == 0
 
 
 def test_switching_never_moves_an_import_finder():
-    import sys
-
     with deform_compat.patched(extensions=True):
         finders = list(sys.meta_path)
     assert sys.meta_path == finders

@@ -14,7 +14,7 @@ import torch
 import deform_compat
 from tests.startup import distributed_job
 from tests.startup.installs import NO_COMPILER, Environment, copy_sources
-from tests.support.processes import ROOT, run_python
+from tests.support.processes import ROOT, run_python, slow
 
 pytestmark = [
     pytest.mark.skipif(os.name != "posix", reason="the light environments have a POSIX layout"),
@@ -100,7 +100,9 @@ def test_an_unknown_word_warns_once_and_python_starts(installed, options):
 
 
 @pytest.mark.skipif(find_spec("sklearn") is None, reason="the example needs scikit-learn")
-@pytest.mark.parametrize("way", ["sitecustomize", "variable", "enable", "run"])
+@pytest.mark.parametrize(
+    "way", ["variable", *[slow(way) for way in ("sitecustomize", "enable", "run")]]
+)
 def test_the_example_without_its_two_lines(installed, tmp_path, way):
     lines = (ROOT / "examples/train_digits.py").read_text().splitlines()
     script = tmp_path / "train.py"
@@ -129,6 +131,7 @@ def test_with_no_compiler_portable_takes_over_and_info_says_why(installed):
     sys.platform != "linux" or not torch.distributed.is_available(),
     reason="it needs torch.distributed and Linux's name for the loopback interface",
 )
+@pytest.mark.slow
 def test_every_process_of_a_torchrun_job_is_patched(installed, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

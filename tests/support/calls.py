@@ -7,7 +7,6 @@ import torch
 
 import deform_compat
 from deform_compat.checking.comparison import compare
-from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.base import differentiable
 from deform_compat.operators.draw import random_grad
@@ -25,7 +24,7 @@ def tolerance(call, reduced_precision=False):
 def run(call, function=None):
     """``function`` stands in for the operator's public function."""
     operator = call.operator
-    public = next(f for f, owner in FUNCTIONS.items() if owner is operator)
+    public = getattr(deform_compat, operator.name)
     named = dict(
         zip((*operator.names, *operator.options), (*call.tensors, *operator.options_of(call)))
     )

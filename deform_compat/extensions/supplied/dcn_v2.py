@@ -71,10 +71,9 @@ class DCNv2(nn.Module):
 
 
 class DCN(DCNv2):
-    """It predicts its offset and mask with ``conv_offset_mask``, which starts at zero."""
+    """A ``DCNv2`` that predicts its offset and mask with ``conv_offset_mask``, zero at first."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        """Takes the arguments of ``DCNv2``."""
         super().__init__(*arguments, **options)
         samples = self.deformable_groups * self.kernel_size[0] * self.kernel_size[1]
         # Not dilated, as upstream's is not: checkpoints depend on it.

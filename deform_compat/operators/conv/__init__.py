@@ -105,10 +105,9 @@ class Conv(Operator[ConvCall]):
 
     def to_saved(self, call: ConvCall) -> Tensors:
         """As torchvision does, since a checkpoint may be recomputed after ``unpatch()``."""
-        input, offset, weight, bias, mask = call.tensors
-        assert input is not None
+        input, offset, weight, bias, mask = call[:5]
         mask = input.new_empty((input.shape[0], 1)) if mask is None else mask
-        bias = input.new_empty(call.weight.shape[0]) if bias is None else bias
+        bias = input.new_empty(weight.size(0)) if bias is None else bias
         return input, weight, offset, mask, bias
 
     def from_saved(self, saved: Sequence[Any]) -> Tensors:

@@ -37,7 +37,7 @@ class ConvCall(NamedTuple):
         return self[:5]
 
     def with_tensors(self, tensors: Sequence[Any]) -> ConvCall:
-        return ConvCall._make((*tensors, *self[5:]))
+        return tuple.__new__(ConvCall, (*tensors, *self[5:]))
 
     @property
     def taps(self) -> int:
@@ -53,7 +53,8 @@ class ConvCall(NamedTuple):
 
     @property
     def output_shape(self) -> tuple[int, int, int, int]:
-        return (self.input.shape[0], self.weight.shape[0], *self.output_size)
+        _, _, rows, columns = self.offset.shape
+        return self.input.shape[0], self.weight.shape[0], rows, columns
 
 
 def kernel_of(weight: Tensor) -> Pair:
