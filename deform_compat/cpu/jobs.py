@@ -19,7 +19,7 @@ class Job(ctypes.Structure):
         *_fields(ctypes.c_void_p, "run_on_pool"),
         *_fields(
             ctypes.c_int64,
-            "threads images channels height width out_height out_width offset_groups "
+            "threads first_item images channels height width out_height out_width offset_groups "
             "kernel_height kernel_width stride_y stride_x pad_y pad_x dilation_y dilation_x "
             "taps zero_edge pixel_parts",
         ),
@@ -64,3 +64,6 @@ class AggregateJob(Job):
         *_fields(ctypes.c_int64, "plane_parts remove_center"),
         ("offset_scale", ctypes.c_double),
     )
+
+
+JOB_BYTES = ctypes.sizeof(ConvJob) + ctypes.sizeof(AggregateJob)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.cpu.jobs import AggregateJob, ConvJob, Job
+from deform_compat.cpu.jobs import JOB_BYTES, Job
 from deform_compat.cpu.threads import pool_entry
 from deform_compat.operators.window import WindowCall
 
@@ -21,14 +21,18 @@ _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline"
 class Library:
     def __init__(self, path: Path) -> None:
         self._code = ctypes.CDLL(str(path))  # its calls release the GIL
-        if self._code.job_bytes() != ctypes.sizeof(ConvJob) + ctypes.sizeof(AggregateJob):
+        if self._code.job_bytes() != JOB_BYTES:
             raise OSError(f"{path.name} was built from another version of the source")
         self.vector_bytes: int = self._code.vector_bytes()
 
     def run(self, step: str, job: Job, dtype: torch.dtype) -> None:
-        job.run_on_pool = pool_entry()
-        if not getattr(self._code, f"{step}_{dtype_name(dtype)}")(ctypes.byref(job)):
-            raise MemoryError("deform_compat: the CPU kernel ran out of memory")
+        function = getattr(self._code, f"{step}_{dtype_name(dtype)}")
+        function.restype = ctypes.c_int64
+        job.run_on_pool, job.first_item = pool_entry(), 0
+        while item := function(ctypes.byref(job)):  # a long step pauses, so that Ctrl-C gets in
+            if item < 0:
+                raise MemoryError("deform_compat: the CPU kernel ran out of memory")
+            job.first_item = item
 
 
 def usable_builds() -> dict[str, Path]:

@@ -6,6 +6,7 @@
 // Pointers are to float or double. Those of absent tensors and unwanted gradients are null.
 struct Job {
   Team team;
+  i64 first_item;
   i64 images, channels, height, width, out_height, out_width, offset_groups;
   i64 kernel_height, kernel_width, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x;
   i64 taps, zero_edge;

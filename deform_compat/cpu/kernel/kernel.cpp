@@ -1,13 +1,11 @@
-// The entry points. Each returns 0 if a thread could not get its buffers.
+// The entry points. Each returns what run_items does.
 #include "aggregate.h"
 #include "conv_backward.h"
 #include "conv_forward.h"
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 #define FOR_BOTH_TYPES(name, JobType, Worker)                                              \
-  EXPORT int name##_float32(const JobType* job) { return run_items<Worker<float>>(*job); } \
-  EXPORT int name##_float64(const JobType* job) { return run_items<Worker<double>>(*job); }
+  EXPORT i64 name##_float32(const JobType* job) { return run_items<Worker<float>>(*job); } \
+  EXPORT i64 name##_float64(const JobType* job) { return run_items<Worker<double>>(*job); }
 
 template <class T>
 using PackWeight = WeightWorker<T, true>;

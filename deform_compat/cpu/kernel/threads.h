@@ -2,17 +2,7 @@
 // depend on which thread takes it.
 #pragma once
 
-#include <pthread.h>
-#include <stdlib.h>
-
-#include "vector.h"
-
-struct Team {
-  // GOMP_parallel of the OpenMP runtime that torch has loaded: a pool of our own would compete
-  // with torch's spinning threads. Null where there is none, or after a fork.
-  void (*run_on_pool)(void (*)(void*), void*, unsigned, unsigned);
-  i64 threads;
-};
+#include "system.h"
 
 // One thread's buffers.
 class Scratch {
@@ -20,13 +10,13 @@ class Scratch {
   Scratch() = default;
   Scratch(const Scratch&) = delete;
   ~Scratch() {
-    while (count_) free(buffers_[--count_]);
+    while (count_) release(buffers_[--count_]);
   }
 
   template <class T>
   T* take(i64 length) {
-    void* buffer = nullptr;
-    if (count_ == kMost || posix_memalign(&buffer, 64, larger(length, 1) * sizeof(T))) {
+    void* buffer = count_ == kMost ? nullptr : allocate(larger(length, 1) * sizeof(T));
+    if (!buffer) {
       failed_ = true;
       return nullptr;
     }
@@ -52,23 +42,16 @@ INLINE Range part_of(i64 length, i64 part, i64 parts) {
   return {length * part / parts, length * (part + 1) / parts};
 }
 
-inline void run_on_new_threads(void* (*body)(void*), void* argument, i64 threads) {
-  pthread_t helper;
-  if (threads > 1 && pthread_create(&helper, nullptr, body, argument) == 0) {
-    run_on_new_threads(body, argument, threads - 1);
-    pthread_join(helper, nullptr);
-  } else {
-    body(argument);
-  }
-}
+constexpr i64 kOutOfMemory = -1, kDone = 0;
+constexpr i64 kMillisecondsAtOnce = 250;  // Python sees Ctrl-C only between two calls
 
-// Each thread makes a Worker(job, scratch) and calls its run(item). False if memory ran out.
+// Each thread makes a Worker(job, scratch) and calls its run(item), from the job's first_item on.
+// Gives one of the codes above, or else the item to go on from.
 template <class Worker, class Job>
-bool run_items(const Job& job) {
-  const i64 items = Worker::items(job);
+i64 run_items(const Job& job) {
   struct Shared {
     const Job& job;
-    i64 items, next, failures;
+    i64 items, next, deadline, failures;
 
     i64 take() { return __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED); }
 
@@ -82,16 +65,12 @@ bool run_items(const Job& job) {
         __atomic_fetch_add(&shared.failures, 1, __ATOMIC_RELAXED);
         return;
       }
-      for (; item < shared.items; item = shared.take()) worker.run(item);
+      do {
+        worker.run(item);
+      } while (milliseconds_now() < shared.deadline && (item = shared.take()) < shared.items);
     }
-  } shared{job, items, 0, 0};
+  } shared{job, Worker::items(job), job.first_item, milliseconds_now() + kMillisecondsAtOnce, 0};
 
-  const Team& team = job.team;
-  if (team.threads > 1 && items > 1 && team.run_on_pool) {
-    team.run_on_pool(Shared::work, &shared, team.threads, 0);  // a smaller team would end threads
-  } else {
-    const auto body = [](void* self) -> void* { return Shared::work(self), nullptr; };
-    run_on_new_threads(body, &shared, smaller(team.threads, items));
-  }
-  return shared.failures == 0;
+  run_on_team(job.team, Shared::work, &shared, shared.items - shared.next);
+  return shared.failures ? kOutOfMemory : shared.next < shared.items ? shared.next : kDone;
 }
