@@ -1,7 +1,7 @@
 """The tables of names. Start-up and the commands' help read them, so this imports nothing."""
 
 # The folders of operators/.
-OPERATORS = ("conv", "aggregate")
+OPERATORS = ("conv", "aggregate", "attention")
 
 # Each back end's folder. It serves an operator if it has a module of that name with a BACKEND.
 BACKENDS = {
