@@ -5,12 +5,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from deform_compat import export as export
     from deform_compat import testing as testing
-    from deform_compat.dispatch.functions import deform_aggregate, deform_conv2d, explain
+    from deform_compat.dispatch.functions import (
+        deform_aggregate,
+        deform_attention,
+        deform_conv2d,
+        explain,
+    )
     from deform_compat.dispatch.record import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["deform_aggregate", "deform_conv2d", "explain", "stats"]
+__all__ = ["deform_aggregate", "deform_attention", "deform_conv2d", "explain", "stats"]
 __all__ += ["is_patched", "patch", "patched", "unpatch"]
 
 _HOMES = {

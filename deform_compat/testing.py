@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,17 @@ from deform_compat.dispatch.functions import FUNCTIONS, IntOrPair
 from deform_compat.dispatch.request import Request, new_request
 from deform_compat.dispatch.routing import choose, load_backend
 from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.base import Operator, Role, whole
 from deform_compat.operators.conv import CONV
 from deform_compat.startup import state
 
-__all__ = ["assert_matches_reference", "reference_aggregate", "reference_conv2d"]
+__all__ = [
+    "assert_matches_reference",
+    "reference_aggregate",
+    "reference_attention",
+    "reference_conv2d",
+]
 
 
 def reference_conv2d(
@@ -52,6 +58,18 @@ def reference_aggregate(
 ) -> Tensor:
     """``deform_aggregate`` in float64 on the CPU, from tensors of any device. Differentiable."""
     return _reference(AGGREGATE, locals())
+
+
+def reference_attention(
+    value: Tensor,
+    spatial_shapes: Tensor | Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    points: Sequence[int] | None = None,
+) -> Tensor:
+    """``deform_attention`` in float64 on the CPU, from tensors of any device. Differentiable."""
+    return _reference(ATTENTION, locals())
 
 
 def _reference(operator: Operator[Any], named: dict[str, Any]) -> Tensor:

@@ -15,6 +15,9 @@ from deform_compat.dispatch.path import fx_leaf, run
 from deform_compat.dispatch.request import make_request
 from deform_compat.dispatch.routing import Route, choose, choose_plain_form
 from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.attention import ATTENTION
+from deform_compat.operators.attention.levels import as_tensor
+from deform_compat.operators.attention.spellings import flat_if_free
 from deform_compat.operators.base import Operator
 from deform_compat.operators.conv import CONV, scriptable, stock
 from deform_compat.startup import state
@@ -103,6 +106,35 @@ def deform_aggregate(
     return run(AGGREGATE, (input, offset, mask), options) if node is None else node
 
 
+@public(ATTENTION)
+def deform_attention(
+    value: Tensor,
+    spatial_shapes: Tensor | Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    points: Sequence[int] | None = None,
+) -> Tensor:
+    """Multi-scale deformable attention: for each query and head, a weighted sum of samples.
+
+    Args:
+        value: ``[N, S, heads, D]``, the levels' pixels one after another.
+        spatial_shapes: each level's (height, width), as a list or a tensor.
+        locations: ``[N, Q, heads, levels, P, 2]``, as (x, y) from 0 to 1 across a level.
+        weights: ``[N, Q, heads, levels, P]``. No softmax is applied.
+        points: a count for each level. With it, locations and weights have one axis of
+            ``sum(points)`` in place of ``levels`` and ``P``.
+
+    Returns:
+        ``[N, Q, heads * D]``.
+    """
+    node = fx_leaf(deform_attention, value, spatial_shapes, locations, weights, points=points)
+    if node is not None:
+        return node
+    locations, weights, points = flat_if_free(locations, weights, points)
+    return run(ATTENTION, (value, as_tensor(spatial_shapes, value), locations, weights), (points,))
+
+
 def explain(
     input: Tensor,
     offset: Tensor,
@@ -130,4 +162,5 @@ def _prepare_scriptable() -> Callable[..., Any]:
 
 deform_conv2d.__prepare_scriptable__ = _prepare_scriptable  # type: ignore[attr-defined]
 # Pickles and torch.fx graphs name functions by module, so give them the public one.
-deform_conv2d.__module__ = deform_aggregate.__module__ = explain.__module__ = "deform_compat"
+for _function in (*FUNCTIONS, explain):
+    _function.__module__ = "deform_compat"

@@ -47,15 +47,23 @@ def expand(calls: dict[fx.Node, tuple[Sequence[Any], dict[str, Any]]]) -> None:
         key = repr((operator, options, [(k, t.shape, t.dtype, t.device) for k, t in given.items()]))
         if key not in pieces:
             pieces[key] = _trace(operator, given, options)
-        _replace(node, pieces[key], [s for s, t in zip(sources, tensors) if t is not None])
+        _replace(node, pieces[key], [pair for pair in zip(sources, tensors) if pair[1] is not None])
 
 
-def _replace(node: fx.Node, piece: fx.Graph, sources: Sequence[fx.Node]) -> None:
+def _replace(node: fx.Node, piece: fx.Graph, sources: Sequence[tuple[Any, Tensor]]) -> None:
     inputs = [n for n in piece.nodes if n.op == "placeholder"]
     with node.graph.inserting_before(node):
-        output: Any = node.graph.graph_copy(piece, dict(zip(inputs, sources)))
+        nodes = [_as_node(node.graph, *source) for source in sources]
+        output: Any = node.graph.graph_copy(piece, dict(zip(inputs, nodes)))
     node.replace_all_uses_with(output)
     node.graph.erase_node(node)
+
+
+def _as_node(graph: fx.Graph, source: Any, like: Tensor) -> fx.Node:
+    """A tensor of sizes may have been given as a list."""
+    if isinstance(source, fx.Node) and source.meta.get("is_tensor", True):
+        return source
+    return graph.call_function(torch.as_tensor, (source,), {"device": like.device})
 
 
 def _parts(target: Any, positional: Sequence[Any], keywords: Any) -> Parts:

@@ -86,7 +86,9 @@ class _ExampleRun(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if is_deformable(n):
             self._found[n] = self.fetch_args_kwargs_from_env(n)
-        return super().run_node(n)
+        value = super().run_node(n)
+        n.meta["is_tensor"] = isinstance(value, Tensor)
+        return value
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         layer = self.fetch_attr(target)

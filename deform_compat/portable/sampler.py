@@ -23,7 +23,7 @@ class Sampler:
     def values(self, masked: bool = True, summed: int = 1) -> Tensor:
         """``summed`` adjacent samples are added together."""
         weights = self._cells.corner_weights(self._samples.mask if masked else None)
-        return self._blend(self._corner_rows, weights, summed)
+        return blend(self._table, self._corner_rows, weights, summed)
 
     def dot(self, values: Tensor, grad: Tensor) -> Tensor:
         """Per sample. Overwrites ``values``."""
@@ -34,8 +34,8 @@ class Sampler:
         cells = self._cells if zero_edge else locate(y, x, plane, self._size, keep_edge=True)
         rows = self._corner_rows if zero_edge else self._rows_of(cells)
         up, left = 1 - cells.down, 1 - cells.right
-        along_y = self.dot(self._blend(rows, [-left, -cells.right, left, cells.right]), grad)
-        along_x = self.dot(self._blend(rows, [-up, up, -cells.down, cells.down]), grad)
+        along_y = self.dot(blend(self._table, rows, [-left, -cells.right, left, cells.right]), grad)
+        along_x = self.dot(blend(self._table, rows, [-up, up, -cells.down, cells.down]), grad)
         return (along_y, along_x) if mask is None else (along_y.mul_(mask), along_x.mul_(mask))
 
     def add_table_gradient(self, grad: Tensor, grad_table: Tensor) -> None:
@@ -51,21 +51,23 @@ class Sampler:
     def _rows_of(self, cells: Cells) -> Tensor:
         return torch.stack([cells.row + step for step in corner_steps(self._size)], dim=-1)
 
-    def _blend(self, rows: Tensor, weights: list[Tensor], summed: int = 1) -> Tensor:
-        if self._table.device.type in _HAS_EMBEDDING_BAG:
-            return functional.embedding_bag(
-                rows.view(-1, 4 * summed),
-                self._table,
-                per_sample_weights=torch.stack(weights, dim=-1).view(-1, 4 * summed),
-                mode="sum",
-            )
-        total, *rest = (
-            self._table.index_select(0, row.flatten()).mul_(weight.reshape(-1, 1))
-            for row, weight in zip(rows.unbind(-1), weights)
+
+def blend(table: Tensor, rows: Tensor, weights: list[Tensor], summed: int = 1) -> Tensor:
+    """Weighted sums of four ``rows`` each, and of ``summed`` adjacent such sums."""
+    if table.device.type in _HAS_EMBEDDING_BAG:
+        return functional.embedding_bag(
+            rows.view(-1, 4 * summed),
+            table,
+            per_sample_weights=torch.stack(weights, dim=-1).view(-1, 4 * summed),
+            mode="sum",
         )
-        for part in rest:
-            total += part
-        return total if summed == 1 else total.unflatten(0, (-1, summed)).sum(dim=1)
+    total, *rest = (
+        table.index_select(0, row.flatten()).mul_(weight.reshape(-1, 1))
+        for row, weight in zip(rows.unbind(-1), weights)
+    )
+    for part in rest:
+        total += part
+    return total if summed == 1 else total.unflatten(0, (-1, summed)).sum(dim=1)
 
 
 def locate(y: Tensor, x: Tensor, plane: Tensor, size: Pair, keep_edge: bool = False) -> Cells:

@@ -16,6 +16,10 @@ _CPU_BUDGET, _ACCELERATOR_BUDGET = 1 << 22, 1 << 25
 _VALUES_PER_SAMPLE = 16  # coordinates, rows and weights
 
 
+def tile_budget(device: torch.device) -> int:
+    return _CPU_BUDGET if device.type == "cpu" else _ACCELERATOR_BUDGET
+
+
 class Tile(NamedTuple):
     rows: slice
     columns: slice
@@ -27,7 +31,7 @@ class Tile(NamedTuple):
 
 class Tiling:
     def __init__(self, call: WindowCall, channels: int, groups: int, outputs: int) -> None:
-        budget = _CPU_BUDGET if call.input.device.type == "cpu" else _ACCELERATOR_BUDGET
+        budget = tile_budget(call.input.device)
         per_pixel = call.taps * (channels + _VALUES_PER_SAMPLE * groups) + outputs
         pixels = max(budget // per_pixel, 1)
         height, width = call.image_size
@@ -43,14 +47,14 @@ class Tiling:
 
     def image_runs(self) -> Iterator[slice]:
         """Images that share one table."""
-        return _even_slices(self._batch, self._image_step)
+        return even_slices(self._batch, self._image_step)
 
     def tiles(self) -> Iterator[Tile]:
-        for rows in _even_slices(self._rows, self._row_step):
-            for columns in _even_slices(self._columns, self._column_step):
+        for rows in even_slices(self._rows, self._row_step):
+            for columns in even_slices(self._columns, self._column_step):
                 yield Tile(rows, columns)
 
 
-def _even_slices(length: int, longest: int) -> Iterator[slice]:
+def even_slices(length: int, longest: int) -> Iterator[slice]:
     count = -(-length // longest)
     return (slice(length * i // count, length * (i + 1) // count) for i in range(count))

@@ -52,7 +52,7 @@ def test_it_has_the_back_ends_gradients(call, entry):
     deform_compat.patch(fast=True)
     call = as_leaves(call)
     expected = gradients_of(run(call), call)
-    with ran_on(own_backend()):
+    with ran_on(own_backend(call)):
         assert_same_bits(gradients_of(entry(call), call), expected)
 
 
@@ -61,7 +61,7 @@ def test_it_has_second_derivatives(call, entry):
     def second(function):
         leaves = as_leaves(call)
         first = gradients_of(function(leaves), leaves, create_graph=True)
-        return torch.autograd.grad(first[1].square().sum(), leaves[0])[0].as_subclass(torch.Tensor)
+        return torch.autograd.grad(first[-1].square().sum(), leaves[0])[0].as_subclass(torch.Tensor)
 
     torch.testing.assert_close(second(entry), second(run))
 
@@ -116,7 +116,7 @@ def test_a_checkpoint_may_be_recomputed_on_another_path(call, watched):
 @pytest.mark.parametrize("backend", [None, "cpu", "portable"])
 @pytest.mark.parametrize("left", [0, 4])
 def test_freed_storage_is_refused(call, backend, left):
-    deform_compat.patch(backend=backend and (own_backend() if backend == "cpu" else backend))
+    deform_compat.patch(backend=backend and (own_backend(call) if backend == "cpu" else backend))
     run(call)  # its validation is now remembered
     for index, name in enumerate(call.operator.names):
         freed = converted(call, torch.clone)
@@ -165,7 +165,7 @@ def test_tensors_with_no_ordinary_storage_are_read_through_torch(call, fast, dis
 def test_functionalization(call):
     deform_compat.patch(fast=True)
     expected = run(call)
-    with ran_on(own_backend()):
+    with ran_on(own_backend(call)):
         assert_same_bits(torch.func.functionalize(entries.of_first(call))(call[0]), expected)
 
 

@@ -1,4 +1,4 @@
-"""Arguments for ``random_conv`` and ``random_aggregate``."""
+"""Arguments for the operators' random calls."""
 
 from hypothesis import strategies as st
 
@@ -47,4 +47,20 @@ def aggregations(draw):
         "channels": groups * draw(st.sampled_from([1, 3, 8, 16, 21, 32])),
         "offset_scale": draw(st.sampled_from([1.0, 2.0, 0.75])),
         "remove_center": window["kernel"] != (1, 1) and draw(st.booleans()),
+    }
+
+
+@st.composite
+def attentions(draw):
+    levels = draw(st.lists(_pairs(1, 9), min_size=1, max_size=4))
+    counts = st.lists(st.integers(0, 9), min_size=len(levels), max_size=len(levels)).filter(any)
+    return {
+        "levels": levels,
+        "points": draw(st.integers(1, 5) | counts),
+        "batch": draw(st.integers(1, 3)),
+        "queries": draw(st.sampled_from([7, None, 1, 40])),
+        "heads": draw(st.integers(1, 4)),
+        "depth": draw(st.sampled_from([1, 3, 8, 16, 21, 32])),
+        "spread": draw(st.sampled_from([3.0, 0.5, 9.0])),
+        "seed": draw(st.integers(0, 1000)),
     }

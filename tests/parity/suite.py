@@ -14,9 +14,11 @@ from deform_compat.checking.comparison import relative_error
 from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.base import converted, differentiable
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
-from tests.parity.strategies import aggregations, convolutions
+from tests.parity.strategies import aggregations, attentions, convolutions
 from tests.support.calls import (
     assert_matches_reference,
     assert_same_bits,
@@ -65,6 +67,32 @@ class _Parity:
     def test_float32_offset_and_mask_with_a_half_input(self, dtype):
         self.check(self.make(dtype=dtype, offset_dtype=torch.float32))
 
+    def test_each_gradient_alone(self):
+        call = self.make()
+        for only in [index for index, has in enumerate(differentiable(call)) if has]:
+            self.check(call, wanted=[index == only for index in range(len(call.tensors))])
+
+    @pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced", "expanded"])
+    def test_any_strides_in_tensors_and_gradient(self, layout):
+        def restride(tensor):
+            if layout == "expanded" and not tensor.is_floating_point():
+                return tensor
+            if layout == "sliced":
+                return torch.stack([tensor + 1, tensor], dim=-1)[..., 1]
+            if layout == "expanded":
+                return tensor[..., :1].expand(tensor.shape)
+            if tensor.dim() != 4:
+                return tensor
+            if layout == "transposed":
+                return tensor.transpose(2, 3).contiguous().transpose(2, 3)
+            return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+        call = self.make()
+        call = call.with_tensors([restride(tensor) for tensor in call.tensors])
+        self.check(call, grad=restride(random_grad(call)))
+
+
+class _WindowParity(_Parity):
     @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
     def test_half_types_keep_float32_coordinates_on_a_wide_image(self, dtype):
         self.check(self.make(dtype=dtype, batch=1, size=(1, 600)))
@@ -77,28 +105,6 @@ class _Parity:
     def test_whole_number_offsets(self):
         call = self.make(spread=4.0)
         self.check(call._replace(offset=call.offset.round()))
-
-    def test_each_gradient_alone(self):
-        call = self.make()
-        for only in range(len(call.tensors)):
-            self.check(call, wanted=[index == only for index in range(len(call.tensors))])
-
-    @pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced", "expanded"])
-    def test_any_strides_in_tensors_and_gradient(self, layout):
-        def restride(tensor):
-            if layout == "sliced":
-                return torch.stack([tensor, tensor + 1], dim=-1)[..., 1]
-            if layout == "expanded":
-                return tensor[..., :1].expand(tensor.shape)
-            if tensor.dim() != 4:
-                return tensor
-            if layout == "transposed":
-                return tensor.transpose(2, 3).contiguous().transpose(2, 3)
-            return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-
-        call = self.make()
-        call = call.with_tensors([restride(tensor) for tensor in call.tensors])
-        self.check(call, grad=restride(random_grad(call)))
 
     def test_arguments_are_untouched(self):
         call = self.make()
@@ -141,7 +147,7 @@ class _Parity:
         self.check(self.make(size=2, kernel=3, stride=2, padding=0))
 
 
-class ConvParity(_Parity):
+class ConvParity(_WindowParity):
     random_call = staticmethod(random_conv)
 
     @each_dtype
@@ -206,7 +212,7 @@ class ConvParity(_Parity):
         assert (actual.cpu()[:, :2, 0] == 0).all()
 
 
-class AggregateParity(_Parity):
+class AggregateParity(_WindowParity):
     random_call = staticmethod(random_aggregate)
 
     @each_dtype
@@ -222,3 +228,76 @@ class AggregateParity(_Parity):
     @pytest.mark.parametrize("depth", [16, 32, 80])
     def test_layer_shapes(self, depth):
         self.check(self.make(channels=4 * depth, groups=4, size=7, offset_scale=2.0))
+
+
+class AttentionParity(_Parity):
+    random_call = staticmethod(random_attention)
+
+    @each_dtype
+    def test_matches_the_reference(self, dtype):
+        self.make(dtype=dtype)
+
+        @given(attentions())
+        def matches(options):
+            self.check(self.make(dtype=dtype, **options))
+
+        matches()
+
+    @pytest.mark.parametrize(("heads", "depth", "points"), [(8, 32, 4), (16, 16, 2), (2, 80, 8)])
+    def test_layer_shapes(self, heads, depth, points):
+        self.check(self.make(heads=heads, depth=depth, points=points))
+
+    @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
+    def test_half_types_keep_float32_coordinates_on_a_wide_level(self, dtype):
+        self.check(self.make(dtype=dtype, levels=[(1, 601)]))
+
+    def test_whole_pixels_take_the_right_hand_slope_and_the_edge_none(self):
+        self.check(self.make(batch=1, levels=[(4, 8)], queries=None, whole=True))
+
+    @each_dtype
+    def test_nan_and_huge_locations_count_for_nothing(self, dtype):
+        call = self.make(dtype=dtype)
+        for place, value in enumerate([math.nan, math.inf, -math.inf, 6e4, -6e4, 2.0**31, 3e38]):
+            index = (place % 2, place, place % 2, place)
+            value = torch.tensor(value).to(dtype)
+            call = call._replace(
+                locations=self.changed(call.locations, (*index, place % 2), value),
+                weights=self.changed(call.weights, index, math.nan),
+            )
+        before = converted(call, lambda tensor: tensor.cpu().clone()).tensors
+        output, gradients = self.check(call)
+        assert all(t is None or t.cpu().isfinite().all() for t in (output, *gradients))
+        assert not gradients[2].cpu()[0, 0, 0, 0].any()
+        assert_same_bits([tensor.cpu() for tensor in call.tensors], list(before))
+
+    def test_a_nan_pixel_spoils_only_the_samples_that_touch_it(self):
+        call = self.make(queries=40)
+        for pixel in (0, 62, -1):  # the first and last of levels
+            call = call._replace(value=self.changed(call.value, (0, pixel), math.nan))
+        output = self.check_output(call)
+        assert 0 < output.isnan().sum() < output[0].numel()
+
+    def test_an_empty_level(self):
+        self.check(self.make(levels=[(3, 4), (0, 5), (2, 2)]))
+
+    @pytest.mark.parametrize(
+        "shapes",
+        [
+            [(70, 90), (4, 5), (2, 3)],
+            [(7, 8), (4, 5), (2, 3)],
+            [(-7, -9), (4, 5), (2, 3)],
+            [(2**32, 2**32), (83, 1), (2, 3)],
+            [(-1, 100), (183, 1), (2, 3)],
+        ],
+    )
+    def test_shapes_that_stop_fitting_give_an_error_or_nan(self, shapes):
+        call = self.make()
+        self.check(call)  # a device's tensor is not read again
+        call = call._replace(spatial_shapes=torch.tensor(shapes).to(self.device))
+        if self.device == "cpu" and self.backend != "triton":
+            with pytest.raises(RuntimeError, match=r"spatial_shapes is|a level's"):
+                run(call)
+        else:
+            backend = load_backend(call.operator, self.backend)
+            assert backend.forward(call).cpu().isnan().all()
+            backend.backward(call, random_grad(call), differentiable(call))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deform_compat.portable import sampler, tiles
-from tests.parity.suite import AggregateParity, ConvParity
+from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 class TestNative(ConvParity):
@@ -15,6 +15,10 @@ class TestPortable(ConvParity):
 
 
 class TestPortableAggregate(AggregateParity):
+    backend = "portable"
+
+
+class TestPortableAttention(AttentionParity):
     backend = "portable"
 
 
@@ -35,4 +39,8 @@ class TestPortableInSmallTiles(_AsOnOtherDevices, ConvParity):
 
 
 class TestPortableAggregateInSmallTiles(_AsOnOtherDevices, AggregateParity):
+    pass
+
+
+class TestPortableAttentionInSmallTiles(_AsOnOtherDevices, AttentionParity):
     pass

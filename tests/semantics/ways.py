@@ -54,6 +54,6 @@ needs_stock_float16 = pytest.mark.skipif(
 )
 
 
-def own_backend():
+def own_backend(call=None):
     """Where a CPU call goes when native declines: the compiled kernel, if it was built."""
-    return "portable" if reasons("cpu", random_conv()) else "cpu"
+    return "portable" if reasons("cpu", call or random_conv()) else "cpu"

@@ -17,8 +17,9 @@ def tolerance(call, reduced_precision=False):
     dtype = call[0].dtype
     if dtype == torch.float64:
         return 1e-10
+    longest = max(getattr(call, "image_size", None) or call.spatial_shapes.flatten().tolist())
     rounding = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]
-    return rounding + 4e-7 * max(call.image_size) + (3e-3 if reduced_precision else 0)
+    return rounding + 4e-7 * longest + (3e-3 if reduced_precision else 0)
 
 
 def run(call, function=None):

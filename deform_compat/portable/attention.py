@@ -1,0 +1,106 @@
+"""The portable attention: a few heads of a few images at a time, in tiles of queries."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from deform_compat.operators.attention import plain
+from deform_compat.operators.attention.call import AttentionCall
+from deform_compat.operators.attention.levels import read_levels
+from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.base import Tensors
+from deform_compat.portable import tiles
+from deform_compat.portable.sampler import blend
+
+_VALUES_PER_SAMPLE = 48  # coordinates, rows and weights
+
+
+class PortableAttention(Backend[AttentionCall]):
+    name = "portable"
+
+    def reduced_precision(self, call: AttentionCall) -> bool:
+        return False
+
+    def forward(self, call: AttentionCall) -> Tensor:
+        geometry, output = _geometry(call), call.value.new_empty(call.output_shape)
+        by_head = output.unflatten(2, call.value.shape[2:])
+        for images, heads, query_tiles in _pieces(call):
+            value = call.value[images, :, heads]
+            table = plain.table_of(value)
+            for tile in [(images, queries, heads) for queries in query_tiles]:
+                found = plain.locate(geometry, value, call.locations[tile], call.weights[tile])
+                weights = found.cells.corner_weights(found.weights)
+                sums = blend(table, torch.stack(found.corners, -1), weights, sum(call.points))
+                by_head[tile].copy_(sums.view(by_head[tile].shape) + geometry.poison)
+        return output
+
+    def backward(self, call: AttentionCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+        geometry, grad = _geometry(call), grad.unflatten(2, call.value.shape[2:])
+        grad_value, _, grad_locations, grad_weights = map(new_like, call.tensors, wanted)
+        for images, heads, query_tiles in _pieces(call):
+            value = call.value[images, :, heads]
+            table = plain.table_of(value)
+            grad_table = None if grad_value is None else torch.zeros_like(table)
+            for tile in [(images, queries, heads) for queries in query_tiles]:
+                found = plain.locate(geometry, value, call.locations[tile], call.weights[tile])
+                part = grad[tile].to(table.dtype).unsqueeze(3)
+                if grad_table is not None:
+                    for rows, weight in zip(
+                        found.corners, found.cells.corner_weights(found.weights)
+                    ):
+                        shares = (part * weight.unsqueeze(4)).flatten(0, 3)
+                        grad_table.index_add_(0, rows.flatten(), shares)
+                if grad_locations is not None or grad_weights is not None:
+                    results = _sample_gradients(geometry, found, table, part)
+                    for target, result in zip((grad_locations, grad_weights), results):
+                        if target is not None:
+                            target[tile].copy_(result)
+            if grad_value is not None and grad_table is not None:
+                padded = grad_table.view(value.shape[0], -1, *value.shape[2:])
+                grad_value[images, :, heads].copy_(padded[:, :-1])
+        return grad_value, None, grad_locations, grad_weights
+
+
+def _geometry(call: AttentionCall) -> plain.Geometry:
+    if call.value.is_cpu:  # where a clear error is free
+        read_levels(call.spatial_shapes, call.value)
+    return plain.geometry_of(call)
+
+
+def _pieces(call: AttentionCall) -> Iterator[tuple[slice, slice, list[slice]]]:
+    """Images and heads that share a table, and their tiles of queries."""
+    (batch, pixels, heads, depth), queries = call.value.shape, call.locations.shape[1]
+    budget = tiles.tile_budget(call.value.device)
+    planes = max(budget // ((pixels + 1) * depth), 1)
+    head_step, image_step = min(planes, heads), min(max(planes // heads, 1), batch)
+    per_query = image_step * head_step * sum(call.points) * (2 * depth + _VALUES_PER_SAMPLE)
+    query_tiles = list(tiles.even_slices(queries, max(budget // per_query, 1)))
+    cuts = tiles.even_slices(batch, image_step), tiles.even_slices(heads, head_step)
+    return ((images, some, query_tiles) for images, some in itertools.product(*cuts))
+
+
+def _sample_gradients(
+    geometry: plain.Geometry, found: plain.Located, table: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Those of the locations and of the weights."""
+    top_left, top_right, bottom_left, bottom_right = (
+        table.index_select(0, rows.flatten()).view(*rows.shape, -1).mul_(grad).sum(dim=4)
+        for rows in found.corners
+    )
+    _, down, right = found.cells
+    across_top, across_bottom = top_right - top_left, bottom_right - bottom_left
+    top, bottom = top_left + right * across_top, bottom_left + right * across_bottom
+    along_x = (across_top + down * (across_bottom - across_top)) * geometry.width
+    slopes = torch.stack([along_x, (bottom - top) * geometry.height], dim=4)
+    ignored = ~found.counts
+    return (
+        (slopes * found.weights.unsqueeze(4)).masked_fill(ignored.unsqueeze(4), 0),
+        (top + down * (bottom - top)).masked_fill(ignored, 0),
+    )
+
+
+BACKEND = PortableAttention()
