@@ -5,6 +5,7 @@ import torch
 
 import deform_compat
 from deform_compat.export import lower
+from tests.export.onnx_files import default, legacy, runner
 from tests.support.calls import ran_on
 
 
@@ -40,25 +41,12 @@ def image(batch=2, height=6, width=8):
 needs_export = pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.export is too young")
 
 
-@pytest.mark.parametrize(("dynamo", "opset"), [(False, 13), (False, 19), (True, 18)])
-def test_onnx(dynamo, opset, tmp_path):
-    runtime = pytest.importorskip("onnxruntime")
-    if dynamo and torch.__version__ < "2.6":
-        pytest.skip("this torch has an earlier dynamo exporter")
+@pytest.mark.parametrize(("exporter", "opset"), [(legacy, 11), (legacy, 19), (default, 18)])
+def test_onnx(exporter, opset):
     deform_compat.patch()
-    model, path = Attends(as_tensor=False).eval(), str(tmp_path / "model.onnx")
-    axes = {0: "n", 2: "h", 3: "w"}
-    options = {"dynamo": dynamo} if torch.__version__ >= "2.6" else {}
-    if dynamo:
-        options["dynamic_shapes"] = (dict.fromkeys(axes, torch.export.Dim.AUTO),)
-    else:
-        options["dynamic_axes"] = {"image": axes}
-    torch.onnx.export(
-        model, (image(),), path, opset_version=opset, input_names=["image"], **options
-    )
-    other = image(3, 10, 7)
-    (output,) = runtime.InferenceSession(path).run(None, {"image": other.numpy()})
-    torch.testing.assert_close(torch.from_numpy(output), model(other), rtol=0, atol=2e-5)
+    model, other = Attends(as_tensor=False).eval(), image(3, 10, 7)
+    output = runner(exporter(model, opset, image()))(other)
+    torch.testing.assert_close(output, model(other), rtol=0, atol=2e-5)
 
 
 def test_an_fx_graph_has_one_node_and_lowers():

@@ -11,7 +11,7 @@ from torch import Tensor
 from deform_compat.core.arguments import MOST_STEP, as_int, check_dtypes, check_rank
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.core.torch_state import example_sizes
-from deform_compat.operators.attention.levels import check_once
+from deform_compat.operators.attention.levels import VALUE_AXES, check_once
 from deform_compat.operators.base import OPERATORS, Operator
 
 
@@ -49,7 +49,7 @@ class AttentionCall(NamedTuple):
 
 def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AttentionCall:
     value, shapes, locations, weights = tensors
-    check_rank("value", value, "[batch, pixels of all levels, heads, channels]")
+    check_rank("value", value, VALUE_AXES)
     check_rank("locations", locations, "[batch, queries, heads, sum of points, 2]")
     check_rank("weights", weights, "[batch, queries, heads, sum of points]")
     check_dtypes(("value", "locations", "weights"), (value, locations, weights))

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.core.arguments import MOST_SIDE, ArgumentTypeError, Pair, as_int
+from deform_compat.core.arguments import MOST_SIDE, ArgumentTypeError, Pair, as_int, check_rank
 
+VALUE_AXES = "[batch, pixels of all levels, heads, channels]"
 _MOST_REMEMBERED = 4096
 _checked: set[tuple[Any, ...]] = set()
 
@@ -49,11 +50,12 @@ def check_once(shapes: Tensor, value: Tensor) -> None:
 
 def as_tensor(shapes: Any, value: Any) -> Any:
     """On value's device. What cannot be converted is left for validation to report."""
-    if not isinstance(value, Tensor) or value.dim() != 4:
+    if not isinstance(value, Tensor):
         return shapes
+    check_rank("value", value, VALUE_AXES)
     if isinstance(shapes, Tensor):
-        if not shapes.is_cpu or value.is_cpu or not torch_state.is_plain_eager((shapes,)):
-            return shapes.to(value.device) if shapes.device != value.device else shapes
+        if not _is_free_to_read(shapes):
+            return shapes if shapes.device == value.device else shapes.to(value.device)
         shapes = shapes.tolist()
     if not isinstance(shapes, (list, tuple)) and hasattr(shapes, "tolist"):
         shapes = shapes.tolist()  # NumPy's
@@ -73,6 +75,12 @@ def as_tensor(shapes: Any, value: Any) -> Any:
         if known:
             _fitting(list(zip(known[1::2], known[2::2])), known[0])
     return torch.tensor(sizes, dtype=torch.int64, device=value.device).reshape(-1, 2)
+
+
+def _is_free_to_read(shapes: Tensor) -> bool:
+    if not torch_state.is_plain_eager((shapes,)) or not shapes.is_cpu or shapes.is_floating_point():
+        return False
+    return shapes.layout == torch.strided and not torch_state.missing_bytes(shapes)
 
 
 def _is_pair(level: Any) -> bool:
