@@ -12,10 +12,14 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
+# A module's whole name or its last part, since projects keep extensions inside their packages.
 WAKERS = frozenset(
     (
         *("torch", "torchvision"),
-        *("mmcv", "dcn_v2", "_ext", "DCNv3", "DCNv4"),
+        *("mmcv", "dcn_v2", "_ext", "DCN", "DCNv2", "DCNv3", "DCNv4"),
+        *("deform_conv_ext", "deform_conv_cuda", "MultiScaleDeformableAttention"),
+        *("groundingdino", "detrex", "detectron2", "dcn"),
+        *("transformers", "ultralytics", "rfdetr", "dinov3"),
         *("pkg_resources", "importlib.metadata", "importlib_metadata"),  # for DCNv3's version
     )
 )
@@ -59,7 +63,7 @@ class _Alarm:
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if not _waiting or name not in WAKERS:
+        if not _waiting or not (name in WAKERS or name.rpartition(".")[2] in WAKERS):
             return None
         earlier = list(sys.meta_path)
         wake()

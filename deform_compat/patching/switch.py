@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from deform_compat.extensions import finder
+from deform_compat.extensions.rebinding import table
 from deform_compat.patching import rescue
 from deform_compat.startup import state
 from deform_compat.startup.import_hook import when_imported
@@ -30,10 +31,12 @@ def patch(
     """Routes torchvision's deformable convolution by device. A later call replaces the settings.
 
     Args:
-        fast: take the fastest back end. Without it, torchvision's results stay bit for bit.
+        fast: take the fastest back end, for other packages' deformable attention too. Without it,
+            torchvision's results stay bit for bit.
         backend: force one back end. A call that it declines raises, with the reasons.
         verify: compare the first call of each shape with the float64 reference.
-        extensions: supply ``mmcv._ext``, DCNv2, DCNv3 and DCNv4 where they are missing.
+        extensions: supply the compiled extensions of mmcv, DCNv2, DCNv3, DCNv4, Deformable-DETR
+            and others, where they are missing or refuse the device.
     """
     wanted = _prepared(fast, backend, verify, extensions)
     with _lock:
@@ -41,7 +44,7 @@ def patch(
 
 
 def unpatch() -> None:
-    """Restores torchvision, or calls off an auto-patch that is still waiting for it."""
+    """Restores all that was replaced, or calls off an auto-patch that is still waiting."""
     with _lock:
         state.scopes[-1].settings = None
         _reconcile()
@@ -109,6 +112,8 @@ def _reconcile(wait: bool = False) -> None:
     state.settings = wanted or state.DEFAULTS
     try:
         _turn(finder.arm, on=state.settings.extensions)
+        _turn(table.arm_for_extensions, on=state.settings.extensions)
+        _turn(table.arm_for_fast, on=state.settings.fast)
         _turn(_wait_for_torchvision, on=wait)
         if not wait:
             _turn(_install, on=wanted is not None)

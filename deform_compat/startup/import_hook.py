@@ -5,7 +5,7 @@ from _thread import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -22,12 +22,35 @@ def when_imported(
     itself raises, ``forgive(error)`` may answer True to keep it as far as it ran.
     Returns a function that cancels the wait.
     """
-    watch = _Watch(module_name, callback, forgive)
+
+    def once(name: str) -> None:
+        watch.cancel()
+        callback()
+
+    watch = _Watch(module_name.__eq__, once, forgive)
     if sys.modules.get(module_name) is not None:
-        watch.notify()
+        watch.notify(module_name)
     else:
         _watches.append(watch)
         _take_place()
+    return watch.cancel
+
+
+def whenever_imported(
+    endings: "Iterable[str]", callback: "Callable[[str], object]"
+) -> "Callable[[], None]":
+    """Calls ``callback(name)`` for each module whose dotted name ends so, in whatever package.
+
+    That is now for those that are loaded, and then after each load. Returns the cancel.
+    """
+    plain = tuple(endings)
+    dotted = tuple(f".{ending}" for ending in plain)
+    watch = _Watch(lambda name: name.endswith(dotted) or name in plain, callback, None)
+    _watches.append(watch)
+    _take_place()
+    for name in tuple(sys.modules):
+        if isinstance(name, str) and watch.matches(name) and sys.modules.get(name) is not None:
+            watch.notify(name)
     return watch.cancel
 
 
@@ -86,9 +109,12 @@ def warn(message: str) -> None:
 
 class _Watch:
     def __init__(
-        self, module_name: str, callback: "Callable[[], object]", forgive: "Forgive | None"
+        self,
+        matches: "Callable[[str], bool]",
+        callback: "Callable[[str], object]",
+        forgive: "Forgive | None",
     ) -> None:
-        self.module_name = module_name
+        self.matches = matches
         self.callback = callback
         self.forgive = forgive
 
@@ -96,16 +122,15 @@ class _Watch:
         if self in _watches:
             _watches.remove(self)
 
-    def notify(self) -> None:
-        self.cancel()
+    def notify(self, name: str) -> None:
         try:
-            self.callback()
+            self.callback(name)
         except Exception as error:
-            warn(f"could not patch {self.module_name}: {type(error).__name__}: {error}")
+            warn(f"could not patch {name}: {type(error).__name__}: {error}")
 
 
 def _watching(module_name: str) -> "list[_Watch]":
-    return [watch for watch in tuple(_watches) if watch.module_name == module_name]
+    return [watch for watch in tuple(_watches) if watch.matches(module_name)]
 
 
 class _Finder:
@@ -147,9 +172,9 @@ class _Loader:
         except Exception as error:
             if not any(watch.forgive and watch.forgive(error) for watch in _watching(self._name)):
                 raise
-        # One at a time, since a callback may cancel the next.
-        while self._name in sys.modules and (watches := _watching(self._name)):
-            watches[0].notify()
+        for watch in _watching(self._name):
+            if self._name in sys.modules and watch in _watches:  # a callback may cancel the next
+                watch.notify(self._name)
 
 
 _watches: "list[_Watch]" = []

@@ -2,6 +2,7 @@ import pytest
 
 from deform_compat import dormant
 from deform_compat.extensions import finder
+from deform_compat.extensions.rebinding import table
 from deform_compat.startup.words import valid_words
 from tests.support.processes import run_code
 
@@ -19,6 +20,11 @@ def awake():
 
 def test_every_supplied_extension_wakes_it():
     assert {name.partition(".")[0] for name in finder._FILES} <= dormant.WAKERS
+
+
+def test_it_wakes_before_any_rebound_module_loads():
+    for ending, _, _ in (*table.FAST, *table.EXTENSIONS):
+        assert not dormant.WAKERS.isdisjoint(ending.split(".")[:-1]), ending
 
 
 def test_every_valid_word_lets_it_sleep():

@@ -6,7 +6,7 @@ from importlib.machinery import SourceFileLoader
 
 import pytest
 
-from deform_compat.startup.import_hook import when_imported
+from deform_compat.startup.import_hook import when_imported, whenever_imported
 
 NAME = "watched_module"
 
@@ -106,3 +106,20 @@ def test_the_import_succeeds_even_where_warnings_are_errors(source, capsys):
         warnings.simplefilter("error")
         assert importlib.import_module(NAME).value == 7
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_a_lasting_watch_sees_a_name_in_any_package_at_every_load(source):
+    for path in (source.parent / "watched_package" / source.name, source.with_name(f"un{NAME}.py")):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    inner, names = f"watched_package.{NAME}", []
+    module = importlib.import_module(NAME)
+    cancel = whenever_imported([NAME], names.append)
+    importlib.import_module(inner)
+    importlib.import_module(f"un{NAME}")
+    importlib.reload(module)
+    cancel()
+    importlib.reload(module)
+    assert names == [NAME, inner, NAME]
+    for name in (inner, "watched_package", f"un{NAME}"):
+        del sys.modules[name]

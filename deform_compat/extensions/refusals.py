@@ -1,0 +1,69 @@
+"""Takes the calls that a real build refuses for their device, and leaves it all the others."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+# What the extensions say. In a call that mixes devices, ours then raises its own error.
+_REFUSAL = re.compile(
+    r"not (implement(ed)?|supported) on (the )?cpu"
+    r"|not compiled with gpu support"
+    r"|implementation for device \S+ not found"
+    r"|must be a (cuda|cpu) tensor",
+    re.IGNORECASE,
+)
+# Those that a supplied module may have. Loading it to ask would import all of ours.
+_ENTRY_POINT = re.compile(
+    r"nms|(\w*deform|dcn|roi_align_(?!rotated)|sigmoid_focal)\w*(for|back)ward\w*"
+)
+
+
+def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
+    """Puts ``guarded`` around each of a real build's entry points."""
+
+    @functools.cache
+    def ours() -> dict[str, Any]:
+        stand_in = module_from_spec(supplied)
+        assert supplied.loader is not None
+        supplied.loader.exec_module(stand_in)
+        return vars(stand_in)
+
+    for name, real in list(vars(module).items()):
+        if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real):
+            function = guarded(real, functools.partial(lambda name: ours().get(name), name))
+            setattr(module, name, functools.update_wrapper(function, real))
+            undo.callback(_restore, module, name, function, real)
+
+
+def _restore(module: ModuleType, name: str, function: object, real: object) -> None:
+    if getattr(module, name, None) is function:  # a later patch by someone else is theirs to undo
+        setattr(module, name, real)
+
+
+def guarded(real: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., Any]:
+    """``load()`` gives our function, or None. A device is offered to ``real`` until it refuses."""
+    taken: dict[str, Callable[..., Any]] = {}
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        first = next(iter((*arguments, *keywords.values())), None)
+        device = getattr(getattr(first, "device", None), "type", "")
+        if device in taken:
+            return taken[device](*arguments, **keywords)
+        try:
+            return real(*arguments, **keywords)
+        except RuntimeError as error:
+            if not _REFUSAL.search(str(error)) or (ours := load()) is None:
+                raise
+        result = ours(*arguments, **keywords)
+        taken[device] = ours  # only now, since a bad call says nothing about the device
+        return result
+
+    return function
