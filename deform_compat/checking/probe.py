@@ -19,6 +19,8 @@ class FailedProbe(str):
     """A reason to decline that is a fault, and not a limit."""
 
 
+_GROSS_ERROR = 3e-2  # a TPU, for one, multiplies float32 in bfloat16
+
 _verdicts: dict[Hashable, str | None] = {}
 _warned: set[str] = set()
 _lock = Lock()
@@ -30,19 +32,22 @@ def probe(
     subject: object,
     tiny_calls: Callable[[], Sequence[CallT]],
     backward: bool = True,
+    last_resort: bool = False,
 ) -> list[str]:
     """Reasons to decline: none if the back end gets the tiny calls right. Runs once per key.
 
     ``subject`` prints as what is being proved, such as "1x1 kernels in float32".
+    The ``last_resort`` declines only for a gross fault, and not for want of a probe.
     """
     key = (type(backend), key, backward)
     if key not in _verdicts:
         if not is_plain_eager(()) or is_capturing_stream():
-            return [f"it has had no probe for {subject}, and none can run during graph capture"]
+            unproved = f"it has had no probe for {subject}, and none can run during graph capture"
+            return [] if last_resort else [unproved]
         # The backward stays on this thread: autograd's own may be waiting for the lock.
         with _lock, torch.autograd.set_multithreading_enabled(False):
             if key not in _verdicts:
-                failure = _first_failure(backend, tiny_calls, backward)
+                failure = _first_failure(backend, tiny_calls, backward, _GROSS_ERROR * last_resort)
                 _verdicts[key] = failure and FailedProbe(
                     f"failed its probe for {subject}: {failure}"
                 )
@@ -62,7 +67,7 @@ def _warn_once(name: str, verdict: str | None) -> None:
     if name not in _warned:
         _warned.add(name)
         warnings.warn(
-            f"deform_compat: the {name} back end {verdict}. Such calls go to another back end. "
+            f"deform_compat: the {name} back end {verdict}. It will not get such calls. "
             f"Please report what `deform-compat check` prints.",
             RuntimeWarning,
             stacklevel=3,
@@ -70,13 +75,16 @@ def _warn_once(name: str, verdict: str | None) -> None:
 
 
 def _first_failure(
-    backend: Backend[CallT], tiny_calls: Callable[[], Sequence[CallT]], backward: bool
+    backend: Backend[CallT],
+    tiny_calls: Callable[[], Sequence[CallT]],
+    backward: bool,
+    forgiven: float,
 ) -> str | None:
     try:
         with torch.inference_mode(False):
             for call in tiny_calls():
                 for difference in measure(backend, call, backward):
-                    if not difference.ok:
+                    if not (difference.ok or difference.error <= forgiven):
                         return str(difference)
     except Exception as error:
         if is_out_of_memory(error):

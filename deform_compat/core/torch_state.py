@@ -157,6 +157,11 @@ def is_capturing_stream() -> bool:
     )
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its device collects operators into a graph, which a wait would cut in two."""
+    return tensor.device.type in _LAZY_DEVICES
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether it is a gradient under ``vmap`` or ``is_grads_batched``."""
     legacy = _C._dispatch_keys(tensor).has(_C._dispatch_key_parse("Batched"))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonBackend
+from deform_compat.cuda.requirements import lacks_tensor_cores
 from deform_compat.cuda.tiling import Layer, Tiling, ceil_div, conv_tiling
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
@@ -26,6 +27,13 @@ class TritonConv(TritonBackend[ConvCall]):
             (call.groups, call.offset_groups),
         )
         return Layer(*channels, call.window.kernel, call.taps, *groups, self.arithmetic(call))
+
+    def yields(self, call: ConvCall) -> bool:
+        return lacks_tensor_cores(call.input.device)
+
+    def arithmetic(self, call: ConvCall) -> str:
+        """Without tensor cores, the tiles for half types would spill kilobytes for each thread."""
+        return "ieee" if lacks_tensor_cores(call.input.device) else super().arithmetic(call)
 
     def tiny_call(self, call: ConvCall, **options: Any) -> ConvCall:
         return random_conv(

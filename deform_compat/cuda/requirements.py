@@ -68,5 +68,12 @@ def _gpu_problems(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     return ()
 
 
+@functools.cache
+def lacks_tensor_cores(device: torch.device) -> bool:
+    """To Triton, that is: it uses none below compute capability 8.0, as on a V100 or a T4."""
+    is_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def _dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))

@@ -27,7 +27,7 @@ def execute(call: Call, training: bool = False) -> Tensor:
     settings = state.settings
     if training:
         call = tuple.__new__(type(call), (*call[:-1], True))  # type: ignore[type-var]
-    route = choose(call, settings.backend)
+    route = choose(call, settings.backend, may_measure=True)
     backend = load_backend(call.operator, route.backend)
     record(call, route)
     if training:
@@ -47,7 +47,8 @@ execute_hidden = hidden_from_dynamo(execute)  # for callers that Dynamo may be w
 def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
     """For a backward that comes without its forward's back end."""
     call, settings = call._replace(training=True), state.settings
-    backend = load_backend(call.operator, choose(call, settings.backend).backend)
+    route = choose(call, settings.backend, may_measure=True, backward_for=wanted)
+    backend = load_backend(call.operator, route.backend)
     if settings.verify:
         verify(backend, call, None, wanted)
     with torch.no_grad():

@@ -1,13 +1,18 @@
-"""Chooses the back end for a call: the first in the device's list with no reason to decline."""
+"""Chooses the back end for a call: the first in line with no reason to decline.
+
+The line is the device's row in the table of names, until a trial has timed that kind of call.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from deform_compat.core.torch_state import device_type
+from deform_compat.dispatch import trials
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Call, Operator, describe
 from deform_compat.startup import names
@@ -15,13 +20,14 @@ from deform_compat.startup import names
 
 @dataclass
 class Route:
-    """The back end that takes a call, and why those ahead of it declined."""
+    """The back end that takes a call, why those ahead of it declined, and any trial's times."""
 
     backend: str
     declined: dict[str, list[str]]
+    times: dict[str, float] | None = None  # in milliseconds, the shortest first
 
     def __str__(self) -> str:
-        return f"runs on {self.backend}{_list_reasons(self.declined)}"
+        return f"runs on {self.backend}{trials.listed(self.times)}{_list_reasons(self.declined)}"
 
 
 def _list_reasons(declined: dict[str, list[str]]) -> str:
@@ -62,14 +68,61 @@ def _names(call: Call, forced: str | None) -> tuple[str, ...]:
     return (forced,) if forced else candidates(call.operator, device_type(call[0]), call.fast)
 
 
-def choose(call: Call, forced: str | None) -> Route:
+def choose(
+    call: Call,
+    forced: str | None,
+    may_measure: bool = False,
+    backward_for: Sequence[bool] | None = None,
+) -> Route:
+    """``backward_for`` has the wanted gradients of a backward that comes without its forward."""
     declined: dict[str, list[str]] = {}
-    for name in _names(call, forced):
+    times = None
+    if forced:
+        line: Sequence[str] = (forced,)
+    elif call[0].is_cpu:
+        line = candidates(call.operator, "cpu", call.fast)
+    else:
+        line = _fixed_order(call)
+        if call.fast and len(line) > 1:
+            times = _times(call, line, declined, may_measure, backward_for)
+            line = [name for name in dict.fromkeys((*(times or ()), *line)) if name not in declined]
+    for name in line:
         why = reasons(name, call)
         if not why:
-            return Route(name, declined)
+            return Route(name, declined, times)
         declined[name] = why
     raise refusal(call, declined, forced)
+
+
+def _fixed_order(call: Call) -> list[str]:
+    """Kernels that are a second choice for this call go behind the others, but not portable."""
+    return sorted(
+        _names(call, None),
+        key=lambda name: (name == "portable", load_backend(call.operator, name).yields(call)),
+    )
+
+
+def _times(
+    call: Call,
+    line: Sequence[str],
+    declined: dict[str, list[str]],
+    may_measure: bool,
+    backward_for: Sequence[bool] | None,
+) -> dict[str, float] | None:
+    """For this kind of call. A back end that accepts and has no time yet brings on a trial."""
+    kind = trials.kind_of(call, backward_for is not None)
+    times = trials.recorded(kind)
+    untimed = [name for name in line if name not in (times or ())]
+    if not untimed or not (times or may_measure) or not trials.can_time(call):
+        return times
+    declined.update({name: why for name in untimed if (why := reasons(name, call))})
+    if not may_measure or len(declined) == len(untimed):
+        return times
+    accepting = [n for n in line if n not in declined and (n in untimed or not reasons(n, call))]
+    if len(accepting) == 1:
+        return times
+    backends = [load_backend(call.operator, name) for name in accepting]
+    return trials.hold(kind, backends, call, backward_for)
 
 
 def choose_plain_form(call: Call, forced: str | None) -> Route:

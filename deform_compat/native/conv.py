@@ -1,10 +1,11 @@
-"""The native back end."""
+"""The native back end: torchvision's own kernels, with the least that makes them safe."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +13,14 @@ from torch import Tensor
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.core.torch_state import autocast_off, device_type
-from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Tensors
-from deform_compat.operators.conv import stock
+from deform_compat.native.kernels import kernel_for, overflows, survives_nan
+from deform_compat.operators.backend import Backend, in_dtypes_of
+from deform_compat.operators.base import Tensors, converted
+from deform_compat.operators.conv import nonfinite, stock
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.conv.nonfinite import SAFE_OFFSET, reach, with_bounded_offsets
 from deform_compat.operators.conv.plain import on_lower_edge
 from deform_compat.operators.conv.samples import random_conv
 
-_IMAGES_AT_ONCE = 32  # torchvision takes the batch's largest divisor up to this
 _ATOMIC_ROUNDING = 3e-2  # off a CPU, stock adds float16 gradients in no fixed order
 
 
@@ -33,31 +33,50 @@ class NativeConv(Backend[ConvCall]):
         if error := stock.import_error():
             return [f"torchvision does not import ({error})"]
         device = device_type(call.input)
-        reasons = _dtype_reasons(call)
+        reasons = _dtype_reasons(call) if device == "cpu" else []
         if not _has_kernel(stock.FORWARD, device):
             reasons.append(f"this torchvision has no kernel for {device}")
         elif call.training and not _has_kernel(stock.BACKWARD, device):
             reasons.append(f"this torchvision has no backward kernel for {device}")
-        if device == "cpu":
-            if _overflows_32_bits(call):
-                reasons.append("the call is too large for torchvision's 32-bit indices")
-        elif call.training and _must_be_deterministic(call):
+        if overflows(call):
+            reasons.append("the call is too large for torchvision's 32-bit indices")
+        if call.training and device != "cpu" and _must_be_deterministic(call):
             reasons.append("torchvision's backward is not deterministic")
         return reasons
 
+    def yields(self, call: ConvCall) -> bool:
+        return _needs_float32(call)
+
     def forward(self, call: ConvCall) -> Tensor:
-        return _forward(_made_safe(call))
+        if call.input.is_cpu and _offsets_are_safe(call):
+            return _forward(call)
+        return _guarded_forward(call, keep=False)[0]
+
+    def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor | None]:
+        """Keeps the safe offsets, if it had to make them."""
+        return (self.forward(call), None) if call.input.is_cpu else _guarded_forward(call, True)
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        return _backward(_made_safe(call), grad)
+        return self.backward_with(None, call, grad, wanted)
+
+    def backward_with(
+        self, kept: Any, call: ConvCall, grad: Tensor, wanted: Sequence[bool]
+    ) -> Tensors:
+        if not _needs_float32(call):
+            return _backward(_for_backward(call, kept), grad)
+        offset = call.offset if kept is None else kept  # which is in float32 already
+        sent = _for_backward(converted(call._replace(offset=offset), Tensor.float), kept)
+        return in_dtypes_of(call, _backward(sent, grad.float()), wanted)
 
     def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors | None:
         """torch loops over the operator, as it does for stock."""
-        backward, arguments = stock.overload(stock.BACKWARD), stock.arguments_of(_made_safe(call))
-        return None if call.zero_edge else stock.in_call_order(backward(grad, *arguments))
+        if call.zero_edge or _needs_float32(call):
+            return None
+        arguments = stock.arguments_of(_for_backward(call, None))
+        return stock.in_call_order(stock.overload(stock.BACKWARD)(grad, *arguments))
 
     def caveat(self, call: ConvCall) -> str | None:
-        if call.input.dtype != torch.float16:
+        if call.input.dtype != torch.float16 or _needs_float32(call):
             return None
         return (
             "native float16 is compared with stock only. torchvision's float16 loses accuracy as "
@@ -69,10 +88,52 @@ class NativeConv(Backend[ConvCall]):
         gradients = () if grad is None else _backward(call, grad)
         allowed = 0.0 if call.input.is_cpu else _ATOMIC_ROUNDING
         present = [None if t is None else g for g, t in zip(gradients, call.tensors)]
-        return [(_forward(call), 0.0), *((gradient, allowed) for gradient in present)]
+        return [
+            (_forward(_at_storage_start(call)), 0.0),
+            *((gradient, allowed) for gradient in present),
+        ]
 
 
 BACKEND = NativeConv()
+
+
+def _guarded_forward(call: ConvCall, keep: bool) -> tuple[Tensor, Tensor | None]:
+    """The forward tests a coordinate before it makes an address of it. Only NaN slips through."""
+    sent = converted(call, Tensor.float) if _needs_float32(call) else call
+    if survives_nan(sent):
+        output, offset = _forward(_at_storage_start(sent)), None
+    else:
+        offset = nonfinite.finite_and_bounded(sent) if keep else nonfinite.finite(sent)
+        output = _forward(_at_storage_start(sent._replace(offset=offset)))
+        nonfinite.mark_nan_samples(output, call)
+    return output.to(call.input.dtype), offset
+
+
+def _for_backward(call: ConvCall, offset: Tensor | None) -> ConvCall:
+    """The backward makes an address of any coordinate, and a huge one overflows past its test."""
+    if offset is None:
+        if call.input.is_cpu and _offsets_are_safe(call):
+            return call
+        offset = (nonfinite.bounded if survives_nan(call) else nonfinite.finite_and_bounded)(call)
+    return _at_storage_start(call._replace(offset=offset))
+
+
+def _offsets_are_safe(call: ConvCall) -> bool:
+    """Only on a CPU is it free to look."""
+    half = call.offset.dtype == torch.float16  # for which old versions have no aminmax
+    low, high = torch.aminmax(call.offset.float() if half else call.offset)
+    return bool(low.item() >= -nonfinite.SAFE_OFFSET and high.item() <= nonfinite.SAFE_OFFSET)
+
+
+def _at_storage_start(call: ConvCall) -> ConvCall:
+    """The kernel itself copies a tensor that is not contiguous."""
+    if not kernel_for(call).ignores_storage_offset:
+        return call
+    input, offset, mask = (
+        t.clone() if t is not None and t.storage_offset() and t.is_contiguous() else t
+        for t in (call.input, call.offset, call.mask)
+    )
+    return call.with_tensors((input, offset, call.weight, call.bias, mask))
 
 
 def _forward(call: ConvCall) -> Tensor:
@@ -98,6 +159,11 @@ def _backward(call: ConvCall, grad: Tensor) -> Tensors:
     if call.zero_edge:
         offset = offset.masked_fill(on_lower_edge(call), 0)
     return input, offset, weight, bias, mask
+
+
+def _needs_float32(call: ConvCall) -> bool:
+    """Off a CPU, half types that torchvision refuses or spoils go through its float32 kernel."""
+    return not call.input.is_cpu and bool(_dtype_reasons(call))
 
 
 def _dtype_reasons(call: ConvCall) -> list[str]:
@@ -142,26 +208,5 @@ def _must_be_deterministic(call: ConvCall) -> bool:
     if not torch.are_deterministic_algorithms_enabled():
         return False
     # With warn_only, torchvision computes the call, so the default mode owes its bits.
-    return call.fast or not torch.is_deterministic_algorithms_warn_only_enabled()
-
-
-def _overflows_32_bits(call: ConvCall) -> bool:
-    if call.input.numel() + call.offset.numel() * call.input.size(1) < 2**31:
-        return False
-    batch, channels, height, width = call.input.shape
-    _, offset_channels, rows, columns = call.offset.shape
-    per_image = max(
-        max(channels * call.taps, offset_channels) * rows * columns, channels * height * width
-    )
-    at_once = max(count for count in range(1, _IMAGES_AT_ONCE + 1) if batch % count == 0)
-    return per_image * at_once >= 2**31
-
-
-def _made_safe(call: ConvCall) -> ConvCall:
-    """torchvision turns a NaN offset into an address. Only on a CPU is it free to look first."""
-    if call.offset.is_cpu:
-        half = call.offset.dtype == torch.float16  # for which old versions have no aminmax
-        low, high = torch.aminmax(call.offset.float() if half else call.offset)
-        if low.item() >= -SAFE_OFFSET and high.item() <= SAFE_OFFSET:
-            return call
-    return with_bounded_offsets(call, reach(call))
+    owes_bits = not (call.fast or _needs_float32(call))
+    return not (owes_bits and torch.is_deterministic_algorithms_warn_only_enabled())

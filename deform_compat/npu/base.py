@@ -9,9 +9,9 @@ from torch import Tensor
 from deform_compat.checking.probe import probe
 from deform_compat.npu.miniature import Miniature
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Tensors, converted
+from deform_compat.operators.base import converted
+from deform_compat.operators.conv import nonfinite
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.conv.nonfinite import reach, with_bounded_offsets
 
 
 class AscendConv(Backend[ConvCall]):
@@ -62,28 +62,5 @@ def for_kernel(call: ConvCall) -> ConvCall:
     and a half type there would round the offsets.
     """
     call = converted(call, Tensor.float)
-    return with_bounded_offsets(call, reach(call))
-
-
-def finish_output(output: Tensor, sent: ConvCall, dtype: torch.dtype) -> Tensor:
-    """Puts NaN in the outputs that use a NaN sample, and casts back.
-
-    In ``sent``, such a sample is outside the image with a NaN mask, which a kernel may never read.
-    """
-    assert sent.mask is not None
-    poison = (sent.mask * 0).unflatten(1, (sent.offset_groups, -1)).sum(dim=2, keepdim=True)
-    if sent.groups != sent.offset_groups:
-        # Cut the channels into runs that each lie in one offset group and one weight group.
-        runs = math.lcm(sent.groups, sent.offset_groups)
-        poison = poison.expand(-1, -1, runs // sent.offset_groups, -1, -1).flatten(1, 2)
-        poison = poison.unflatten(1, (sent.groups, -1)).sum(dim=2, keepdim=True)
-    grouped: Tensor = output.unflatten(1, (sent.groups, -1)) + poison
-    return grouped.flatten(1, 2).to(dtype)
-
-
-def finish_gradients(gradients: Tensors, call: ConvCall) -> Tensors:
-    """Each in the dtype of its tensor."""
-    return tuple(
-        None if tensor is None or gradient is None else gradient.to(tensor.dtype)
-        for gradient, tensor in zip(gradients, call.tensors)
-    )
+    mask = torch.ones_like(call.offset[:, ::2]) if call.mask is None else call.mask
+    return call._replace(offset=nonfinite.finite_and_bounded(call), mask=mask)

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.npu.base import AscendConv, finish_gradients, finish_output, for_kernel
+from deform_compat.core.torch_state import is_capturing_stream
+from deform_compat.npu.base import AscendConv, for_kernel
 from deform_compat.npu.miniature import Miniature, shrink
+from deform_compat.operators.backend import in_dtypes_of
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.nonfinite import mark_nan_samples
 
 _OPERATORS = ("npu_deformable_conv2d", "npu_deformable_conv2dbk")
 _MOST_TAPS, _MOST_WEIGHTS_PER_OUTPUT = 2048, 65535
@@ -38,6 +41,8 @@ class NpuConv(AscendConv):
             )
         if _kernel_overhangs(call):
             reasons.append("the kernel is larger than the padded input")
+        if is_capturing_stream() and not _is_950(call.input.device):
+            reasons.append("before Ascend 950, an NPU graph cannot capture it")
         return reasons
 
     def miniature(self, call: ConvCall) -> Miniature:
@@ -49,7 +54,7 @@ class NpuConv(AscendConv):
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor]:
         sent = for_kernel(call)
         output, samples = _convolve(sent, _packed_offset(sent))
-        return finish_output(output, sent, call.input.dtype), samples
+        return mark_nan_samples(output, call).to(call.input.dtype), samples
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         return self.backward_with(None, call, grad, wanted)
@@ -65,7 +70,14 @@ class NpuConv(AscendConv):
         )
         grad_x, grad_y, grad_mask = grad_packed.chunk(3, dim=1)
         grad_offset = torch.stack([grad_y, grad_x], dim=2).flatten(1, 2) if wanted[1] else None
-        return finish_gradients((grad_input, grad_offset, grad_weight, grad_bias, grad_mask), call)
+        gradients = (grad_input, grad_offset, grad_weight, grad_bias, grad_mask)
+        return in_dtypes_of(call, gradients, wanted)
+
+
+def _is_950(device: torch.device) -> bool:
+    """Its first name was 910_95. Earlier chips compile this operator as it runs."""
+    name = torch.npu.get_device_name(device)  # type: ignore[attr-defined]
+    return "950" in name or "910_95" in name
 
 
 def _kernel_overhangs(call: ConvCall) -> bool:

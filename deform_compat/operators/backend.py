@@ -21,6 +21,14 @@ def new_like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
     return tensor.new_empty(tensor.shape) if wanted and tensor is not None else None
 
 
+def in_dtypes_of(call: Call, gradients: Tensors, wanted: Sequence[bool]) -> Tensors:
+    """The wanted gradients, each in the dtype of its tensor."""
+    return tuple(
+        gradient.to(tensor.dtype) if want and tensor is not None and gradient is not None else None
+        for gradient, tensor, want in zip(gradients, call.tensors, wanted)
+    )
+
+
 class Backend(ABC, Generic[CallT]):
     """One implementation of one operator.
 
@@ -33,6 +41,10 @@ class Backend(ABC, Generic[CallT]):
     def reasons(self, call: CallT) -> list[str]:
         """Why this back end declines the call. No reasons means that it accepts."""
         return []
+
+    def yields(self, call: CallT) -> bool:
+        """Whether another accelerator kernel is likely to be faster, where nothing is measured."""
+        return False
 
     @abstractmethod
     def forward(self, call: CallT) -> Tensor:

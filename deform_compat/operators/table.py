@@ -44,8 +44,9 @@ class Cells(NamedTuple):
 
 def make_table(image: Tensor) -> Tensor:
     """[N, groups, H, W, D] with any strides, to rows of D."""
-    padded = functional.pad(image.to(working_dtype(image.dtype)), (0, 0, *[BORDER] * 4))
-    return padded.flatten(0, 3).contiguous()
+    # At rank 4: above that, MPS silently corrupts a pad whose rows reach 65,536 elements.
+    planes = image.to(working_dtype(image.dtype)).flatten(0, 1)
+    return functional.pad(planes, (0, 0, *[BORDER] * 4)).flatten(0, 2).contiguous()
 
 
 def crop_table(table: Tensor, shape: torch.Size) -> Tensor:

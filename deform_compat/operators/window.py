@@ -23,6 +23,9 @@ CASES: dict[str, dict[str, Any]] = {
     "wide image": {"batch": 1, "size": (2, 250)},
     "whole-number offsets": {"spread": 4.0, "whole": True},
 }
+# With 256 channels, a row has the 65,536 values at which several MPS operators have gone wrong.
+# The stride keeps the reference quick.
+WIDE_ROWS: dict[str, Any] = {"batch": 1, "size": (3, 260), "stride": (2, 13)}
 
 
 class Window(NamedTuple):

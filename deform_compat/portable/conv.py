@@ -8,17 +8,22 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.backend import new_like
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv import plain
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.table import Samples, crop_table, make_table
+from deform_compat.operators.window import WIDE_ROWS
+from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import Sampler
 from deform_compat.portable.tiles import Tile, Tiling
 
 
-class PortableConv(Backend[ConvCall]):
-    name = "portable"
+class PortableConv(PortableBackend[ConvCall]):
+    probes = (
+        {"groups": 2, "offset_groups": 4},
+        {**WIDE_ROWS, "in_channels": 256},
+    )
 
     def forward(self, call: ConvCall) -> Tensor:
         tiling = _tiling(call)

@@ -47,6 +47,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(requirements, "triton_problem", lambda: None)
     monkeypatch.setattr(requirements, "is_interpreted", lambda: False)
     monkeypatch.setattr(requirements, "_gpu_problems", requirements._gpu_problems.__wrapped__)
+    monkeypatch.setattr(conv, "lacks_tensor_cores", requirements.lacks_tensor_cores.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(stock, "has_kernel", stand_in_has_kernel)
     monkeypatch.setattr(backend, "probe", stand_in_probe)
@@ -185,6 +186,26 @@ def test_autocast(machine, fast, stock_has_cuda, expected, dtype):
 def test_old_gpus(machine, capability, dtype, expected):
     machine.capability = capability
     assert route(fake(random_aggregate, dtype=dtype)).backend == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "stock_has_cuda", "expected"),
+    [
+        ((7, 0), True, "native"),
+        ((7, 5), True, "native"),
+        ((7, 5), False, "triton"),
+        ((8, 0), True, "triton"),
+    ],
+)
+def test_the_first_choice_for_a_fast_float16_layer(machine, capability, stock_has_cuda, expected):
+    machine.capability, machine.stock_has_cuda = capability, stock_has_cuda
+    assert route(fake(dtype=torch.float16)._replace(fast=True)).backend == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_without_triton_half_types_go_to_torchvisions_float32_kernel(monkeypatch, dtype):
+    monkeypatch.setattr(requirements, "triton_problem", lambda: "Triton is not installed")
+    assert route(fake(dtype=dtype)._replace(fast=True)).backend == "native"
 
 
 def test_tf32_follows_torchs_setting_except_on_rocm(monkeypatch):

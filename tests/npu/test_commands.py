@@ -59,7 +59,7 @@ def test_check_names_the_faulty_feature(chip, check):
 )
 def test_verify_allows_for_hf32_and_the_edge_rule(fused, backend, dtype):
     deform_compat.patch(backend=backend, verify=True)
-    call = random_conv(device="npu", in_channels=64, out_channels=64, spread=0.0, dtype=dtype)
+    call = random_conv(device="npu", in_channels=256, out_channels=64, spread=0.0, dtype=dtype)
     assert_matches_reference(call, backend)
 
 

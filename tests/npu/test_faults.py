@@ -9,6 +9,7 @@ import deform_compat
 from deform_compat.checking.comparison import measure
 from deform_compat.npu.conv import NpuConv
 from deform_compat.operators.conv.samples import random_conv
+from tests.npu.stand_ins import device
 from tests.npu.stand_ins.emulator import BACKWARD, FORWARD
 from tests.support.calls import assert_matches_reference, ran_on, run
 
@@ -211,12 +212,25 @@ def test_out_of_memory_reaches_the_user_and_is_forgotten(chip, probed):
         run(call)
 
 
+@pytest.mark.parametrize("chip", ["950"], indirect=True)
 def test_no_probe_runs_while_an_npu_graph_is_recorded(chip, monkeypatch):
     call = random_conv(device="npu")
     with monkeypatch.context() as recording:
         recording.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
         with ran_on("portable"):
             run(call)
-    assert chip.launches == []
+    assert (chip.launches, device.events["sync"]) == ([], 0)
     with ran_on("npu"):
         run(call)
+
+
+@pytest.mark.parametrize("fast", [False, True], ids=["default", "fast"])
+@pytest.mark.parametrize(
+    ("chip", "captured"), [("910", "portable"), ("950", "npu")], indirect=["chip"]
+)
+def test_an_npu_graph_after_a_warm_up(chip, monkeypatch, fast, captured):
+    deform_compat.patch(fast=fast)
+    call = random_conv(device="npu")
+    assert_matches_reference(call, "npu")
+    monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
+    assert_matches_reference(call, captured)

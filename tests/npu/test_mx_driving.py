@@ -8,13 +8,15 @@ import torch
 from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
-from deform_compat.checking.comparison import relative_error
+from deform_compat.checking.comparison import measure, relative_error
+from deform_compat.npu.mx_driving.conv import MxDrivingConv
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.conv.stock import arguments_of
 from deform_compat.operators.draw import random_grad
 from tests.npu.shapes import unallocated_call
 from tests.npu.stand_ins import device
 from tests.support.calls import (
+    as_leaves,
     assert_matches_reference,
     assert_same_bits,
     ran_on,
@@ -26,7 +28,7 @@ pytestmark = pytest.mark.stand_in("npu")
 
 
 def layer(**options):
-    shape = {"batch": 1, "size": (4, 5), "in_channels": 64, "out_channels": 64}
+    shape = {"batch": 1, "size": (4, 5), "in_channels": 256, "out_channels": 64}
     return random_conv(**{"device": "npu", **shape, **options})
 
 
@@ -47,9 +49,10 @@ def test_the_stand_in_drops_the_bias_and_ignores_dilation(fused, options):
 @pytest.mark.parametrize("function", [None, early_alias])
 def test_a_call_inside_its_limits_runs_there_with_its_bias(chip, fused, fast, function):
     deform_compat.patch(fast=fast)
+    chip.cost = 100
     assert_matches_reference(layer(), "mx_driving", function)
-    assert fused.launches[-2:] == [(1, 64, 4, 5)] * 2
-    assert chip.launches == []
+    assert fused.launches[-2:] == [(1, 256, 4, 5)] * 2
+    assert fast or chip.launches == []  # or else it had a trial
 
 
 @pytest.mark.parametrize(
@@ -57,15 +60,15 @@ def test_a_call_inside_its_limits_runs_there_with_its_bias(chip, fused, fast, fu
     [
         ({"kernel": 5, "padding": 2}, "kernel (3, 3), got (5, 5)"),
         ({"in_channels": 200}, "multiples of 64, got 200 to 64"),
-        ({"out_channels": 200}, "multiples of 64, got 64 to 200"),
+        ({"out_channels": 200}, "multiples of 64, got 256 to 200"),
         ({"in_channels": 256, "stride": 2}, "stride (1, 1)"),
         ({"in_channels": 256, "padding": 0}, "padding (1, 1)"),
         ({"in_channels": 512, "dilation": 2, "padding": 2}, "dilation (1, 1)"),
         ({"offset_groups": 2}, "one offset group"),
         ({"dtype": torch.float16}, "float32, got float16"),
-        ({"groups": 16}, "multiple of 8 channels per group"),
+        ({"groups": 64}, "multiple of 8 channels per group"),
         ({"in_channels": 576}, "at most 512 input channels"),
-        ({"size": (1, 257)}, "at most 256 columns"),
+        ({"in_channels": 64, "size": (1, 257)}, "at most 256 columns"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -74,6 +77,18 @@ def test_any_other_call_runs_on_npu(fused, options, reason):
     assert reason in why_not_fused(layer(**options))
     assert_matches_reference(layer(**options), "npu")
     assert fused.launches == []
+
+
+@pytest.mark.parametrize("options", [{"in_channels": 64}, {"groups": 8}], ids=str)
+@pytest.mark.filterwarnings("error:deform_compat")
+def test_layers_whose_gradient_it_misreads_train_on_npu(fused, options):
+    call = layer(**options)
+    wrong = [difference.name for difference in measure(MxDrivingConv(), call) if not difference.ok]
+    assert wrong == ["grad_input", "grad_offset", "grad_weight", "grad_mask"]
+    assert "backward is right only for" in why_not_fused(as_leaves(call))
+    assert_matches_reference(call, "npu")
+    with ran_on("mx_driving"):
+        run(call)
 
 
 def test_calls_too_large_for_its_indices(fused):

@@ -1,11 +1,15 @@
 """A device that the routing table does not name."""
 
+import functools
+
 import pytest
 import torch
+from torch.nn import functional
 from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
 from deform_compat.checking.comparison import relative_error
+from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv import stock
 from deform_compat.operators.conv.samples import random_conv
 from tests.npu.stand_ins import device
@@ -20,23 +24,6 @@ def _no_cpu_fallback():
     device.events.clear()
     yield
     assert device.events["cpu fallback"] == 0
-
-
-@pytest.fixture
-def give_stock_kernel():
-    """Registers one of torchvision's CPU kernels as the device's own, and lists the launches."""
-    library, launches = torch.library.Library("torchvision", "IMPL"), []
-
-    def give(operator):
-        def kernel(*arguments):
-            launches.append(operator)
-            return device.device_view(stock.run(operator, "CPU", *device.host_view(arguments)))
-
-        library.impl(operator, kernel, device.KEY)
-        return launches
-
-    yield give
-    library._destroy()
 
 
 class TestPortable(ConvParity):
@@ -63,9 +50,9 @@ def test_it_runs_on_portable(fast, function):
 
 @pytest.mark.parametrize("function", [None, early_alias])
 def test_with_a_stock_forward_alone_it_infers_on_native_and_trains_on_portable(
-    give_stock_kernel, function
+    stock_kernels, function
 ):
-    launches = give_stock_kernel(stock.FORWARD)
+    launches = stock_kernels("other", stock.FORWARD).launches
     deform_compat.patch()
     call = random_conv(device="gadget")
     with ran_on("native"):
@@ -77,19 +64,54 @@ def test_with_a_stock_forward_alone_it_infers_on_native_and_trains_on_portable(
     assert declined == {"native": ["this torchvision has no backward kernel for gadget"]}
 
 
-def test_with_a_stock_forward_alone_a_compiled_backward_runs_on_portable(give_stock_kernel):
-    launches = give_stock_kernel(stock.FORWARD)
+def test_with_a_stock_forward_alone_a_compiled_backward_runs_on_portable(stock_kernels):
+    launches = stock_kernels("other", stock.FORWARD).launches
     deform_compat.patch()
     compiled = torch.compile(deform_compat.deform_conv2d, backend="aot_eager")
     assert_matches_reference(random_conv(device="gadget"), "native", compiled)
     assert launches == [stock.FORWARD]
 
 
-def test_kernels_that_arrive_after_the_patch_are_used(give_stock_kernel):
+def test_kernels_that_arrive_after_the_patch_are_used(stock_kernels):
     deform_compat.patch()
     call = random_conv(device="gadget")
     assert_matches_reference(call, "portable")
-    give_stock_kernel(stock.FORWARD)
-    launches = give_stock_kernel(stock.BACKWARD)
+    launches = stock_kernels("other").launches
     assert_matches_reference(call, "native")
     assert launches == [stock.FORWARD, stock.BACKWARD]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(random_conv, in_channels=256),
+        functools.partial(random_aggregate, channels=256, groups=1),
+    ],
+    ids=["conv", "aggregate"],
+)
+def test_rows_of_65536_values_survive_a_device_that_pads_like_mps(make):
+    wide = torch.ones(1, 1, 1, 252, 256, device="gadget")
+    assert not functional.pad(wide, (0, 0, 2, 2, 2, 2)).any()
+    assert_matches_reference(make(device="gadget", batch=1, size=(1, 252), stride=9), "portable")
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+@pytest.mark.parametrize("make", [random_conv, random_aggregate])
+def test_a_fault_that_shows_only_in_wide_rows_is_a_clear_error(monkeypatch, make):
+    pad = functional.pad
+    monkeypatch.setattr(functional, "pad", lambda tensor, *rest: pad(tensor[None], *rest)[0])
+    expected = "(?s)No back end can run.*portable declined: failed its probe for float32 on gadget"
+    with pytest.warns(RuntimeWarning, match="check"), pytest.raises(RuntimeError, match=expected):
+        run(make(device="gadget"))
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_portable_is_probed_once_and_coarse_products_pass(monkeypatch):
+    bmm = torch.bmm
+    monkeypatch.setattr(torch, "bmm", lambda *pair: bmm(*[t.bfloat16().float() for t in pair]))
+    first, second = random_conv(device="gadget"), random_conv(device="gadget", in_channels=3)
+    with ran_on("portable", 2):
+        run(first)
+        assert device.events.pop("sync")
+        run(second)
+    assert not device.events["sync"]

@@ -36,10 +36,11 @@ def checkpointed(*arguments):
 
 
 def probed(chip, **options):
-    """A call whose probes are done, so that the emulator's launches are the call's own."""
+    """A call whose probes and trials are done, so that the emulator's launches are the call's own."""
     call = random_conv(device="npu", **options)
     for version in (call, as_leaves(call)):
-        assert run(version, deform_compat.explain).backend == "npu"
+        with ran_on("npu"):
+            run(version)
     chip.launches.clear()
     return call
 

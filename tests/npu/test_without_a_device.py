@@ -47,5 +47,5 @@ def test_the_npu_back_end_over_the_emulator_on_cpu_tensors(generation):
 
 def test_the_mx_driving_back_end_over_its_stand_in_on_cpu_tensors(monkeypatch):
     module = mx_driving.pretend_imported(monkeypatch)
-    assert_right_on_a_miniature(MxDrivingConv(), random_conv(in_channels=64, out_channels=64))
+    assert_right_on_a_miniature(MxDrivingConv(), random_conv(in_channels=256, out_channels=64))
     assert len(module.launches) == 2

@@ -12,17 +12,19 @@ from torch import Tensor
 
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.core.torch_state import private_autograd
-from deform_compat.npu.base import AscendConv, finish_gradients, finish_output, for_kernel
+from deform_compat.npu.base import AscendConv, for_kernel
 from deform_compat.npu.miniature import Miniature
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.conv.nonfinite import reach
+from deform_compat.operators.conv.nonfinite import mark_nan_samples, reach
 from deform_compat.operators.conv.plain import on_lower_edge
 from deform_compat.operators.window import Window
 
 # It rejects other kernel sizes. At some channel counts it ignores any other value of the rest.
 _WINDOW = Window(kernel=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(1, 1))
 _CHANNEL_STEP = 64
+# Other layers have a kernel that reads the gradient as N, H, C, W, but is sent N, H, W, C.
+_TRAINABLE_CHANNELS = (256, 512)
 # Its source has these limits but does not check them.
 _MOST_CHANNELS = 512  # the backward sums a sample's channels in 8 slots of 64
 _GROUP_STEP = 8  # a weight group's channels are copied in blocks of 32 bytes
@@ -47,6 +49,8 @@ class MxDrivingConv(AscendConv):
             reasons.append(f"it needs float32, got {dtype_name(call.input.dtype)}")
         if call.offset_groups != 1:
             reasons.append(f"it needs one offset group, got {call.offset_groups}")
+        if call.training and (call.groups != 1 or call.input.shape[1] not in _TRAINABLE_CHANNELS):
+            reasons.append("its backward is right only for 256 or 512 channels in one group")
         return reasons + _size_reasons(call)
 
     def miniature(self, call: ConvCall) -> Miniature:
@@ -55,8 +59,7 @@ class MxDrivingConv(AscendConv):
         return Miniature(call.input.shape[1], outputs, call.groups, 1, _WINDOW)
 
     def forward(self, call: ConvCall) -> Tensor:
-        sent = _for_fused_kernel(call)
-        output = finish_output(_convolve(sent), sent, call.input.dtype)
+        output = mark_nan_samples(_convolve(_for_fused_kernel(call)), call)
         # The kernel takes a bias, and drops it.
         return output if call.bias is None else output.add_(call.bias.reshape(-1, 1, 1))
 
@@ -68,7 +71,7 @@ class MxDrivingConv(AscendConv):
             output = _convolve(sent.with_tensors([*leaves[:3], None, leaves[3]]))
             input, offset, weight, mask = torch.autograd.grad(output, leaves, grad)
         bias = grad.sum(dim=(0, 2, 3)) if wanted[3] else None
-        return finish_gradients((input, offset, weight, bias, mask), call)
+        return input, offset, weight, bias, mask
 
 
 def _size_reasons(call: ConvCall) -> list[str]:

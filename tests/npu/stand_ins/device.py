@@ -4,7 +4,7 @@ torch allows one such device per process, for good, and only before the first ba
 """
 
 import ctypes
-from collections import Counter
+from collections import Counter, deque
 from types import SimpleNamespace
 
 import torch
@@ -13,6 +13,29 @@ from torch.utils import backend_registration
 KEY = "PrivateUse1"
 # What is slow on a real device: "upload", "sync", and "cpu fallback" for an operator outside ATen.
 events = Counter()
+operators = deque(maxlen=1000)  # the names of the latest that ran, views apart
+
+
+class Clock:
+    """The device's time, so that no test depends on the machine's. An operator takes 1 ms.
+
+    Work is queued, as on a real device. The host sees it take time only by waiting for it.
+    """
+
+    def __init__(self):
+        self._queued = self._waited = 0
+
+    def advance(self, milliseconds):
+        self._queued += milliseconds
+
+    def wait(self):
+        self._waited = self._queued
+
+    def seconds(self):
+        return self._waited / 1e3
+
+
+clock = Clock()
 
 _HOST, _STAND_IN = 1, 12  # DLPack's device types
 _METADATA_ONLY = ("as_strided", "view", "_reshape_alias", "unfold")
@@ -48,6 +71,7 @@ def install(name):
         aten.impl(operator, _bound(_change_metadata, operator), KEY)
     for operator in ("convolution", "convolution_backward"):  # ATen's own refuse unknown devices
         aten.impl(operator, _bound(_compute, operator), KEY)
+    aten.impl("constant_pad_nd", _pad_like_mps, KEY)
     aten.impl("conv2d", _autocast_conv2d, f"Autocast{KEY}")
 
 
@@ -82,6 +106,7 @@ class _DeviceModule:
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = is_current_stream_capturing = staticmethod(lambda: False)
     manual_seed_all = synchronize = staticmethod(lambda *_: None)
+    get_device_name = staticmethod(lambda _=None: "")
     current_device = staticmethod(lambda: 0)
     device_count = staticmethod(lambda: 1)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
@@ -99,8 +124,18 @@ def _change_metadata(operator, *args, **kwargs):
 def _copy_from(source, target, non_blocking=False):
     events["upload"] += source.is_cpu
     events["sync"] += target.is_cpu
+    if target.is_cpu:
+        clock.wait()
     host_view(target).copy_(host_view(source))
     return target
+
+
+def _pad_like_mps(tensor, pad, value=0):
+    """Above rank 4, MPS loses the data once 65,536 elements follow a padded axis."""
+    padded = _compute(torch.ops.aten.constant_pad_nd.default, tensor, pad, value)
+    first = min((-1 - place // 2 for place, amount in enumerate(pad) if amount), default=-1)
+    trailing = padded.shape[first:].numel() // max(padded.shape[first], 1)
+    return padded.fill_(value) if tensor.dim() > 4 and trailing >= 2**16 else padded
 
 
 def _autocast_conv2d(*args):
@@ -117,6 +152,8 @@ def _compute(operator, *args, **kwargs):
         raise NotImplementedError(f"the stand-in device has no {operator}")
     events["sync"] += name in _NEED_A_SYNC
     events["cpu fallback"] += operator.namespace != "aten"
+    operators.append(name)
+    clock.advance(1)
     lent = []
 
     def lend(tensor):

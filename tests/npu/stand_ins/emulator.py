@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from tests.npu.stand_ins import device
 
-GENERATIONS = ("910", "950")
+CHIP_NAMES = {"910": "Ascend910B4", "950": "Ascend950PR_9579"}
+GENERATIONS = tuple(CHIP_NAMES)
 FORWARD, BACKWARD = "npu_deformable_conv2d", "npu_deformable_conv2dbk"
 _ATTRIBUTES = (
     "int[2] kernel_size, int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1, "
@@ -45,6 +46,7 @@ class Emulator:
     def __init__(self, generation):
         self.generation = generation
         self.launches = []  # the operators' names
+        self.cost = 1  # of a launch, on the device's clock
         self.fault = None  # (operator's name, launch) -> the launch that it runs instead
 
     @contextmanager
@@ -109,7 +111,10 @@ class Emulator:
         return dtypes.pop()
 
     def _begin(self, operator, input, weight, offset, attributes):
+        capturing = getattr(getattr(torch, "npu", None), "is_current_stream_capturing", bool)()
+        _require(self.generation == "950" or not capturing, "to be captured in a graph")
         self.launches.append(operator)
+        device.clock.advance(self.cost)
         launch = Launch(input.float(), weight.float(), offset.float(), *attributes)
         _check(launch)
         return self.fault(operator, launch) if self.fault else launch

@@ -22,7 +22,7 @@ def pretend_imported(monkeypatch):
         if weight.shape[2:] != (3, 3) or x.shape[1] % 64 or len(weight) % 64:
             raise ValueError("3x3 kernels and multiples of 64 channels only")
         assert {tensor.dtype for tensor in (x, offset, mask, weight)} == {torch.float32}
-        if groups == 1 and x.shape[1] in (256, 512):
+        if _has_second_kernel(x, groups):
             stride = padding = dilation = 1
         steps = [(n, n) if isinstance(n, int) else n for n in (stride, padding, dilation)]
         module.launches.append(tuple(x.shape))
@@ -34,6 +34,10 @@ def pretend_imported(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", is_npu, raising=False)
     monkeypatch.setattr(torch.jit, "script", lambda function, *_, **__: function, raising=False)
     return module
+
+
+def _has_second_kernel(x, groups):
+    return groups == 1 and x.shape[1] in (256, 512)
 
 
 def _convolve(steps, groups, x, offset, mask, weight):
@@ -52,11 +56,16 @@ class _Fused(torch.autograd.Function):
     def forward(ctx, steps, groups, *tensors):
         ctx.convolve = lambda *tensors: _convolve(steps, groups, *tensors)
         ctx.save_for_backward(*tensors)
+        ctx.groups = groups
         channels_last = ctx.convolve(*device.host_view(tensors)).permute(0, 2, 3, 1).contiguous()
         return _like(channels_last, tensors[0]).permute(0, 3, 1, 2)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx, grad):
+        if not _has_second_kernel(ctx.saved_tensors[0], ctx.groups):
+            images, channels, rows, columns = grad.shape
+            sent = grad.permute(0, 2, 3, 1).contiguous()
+            grad = sent.view(images, rows, channels, columns).transpose(1, 2)
         gradients = pull_back(ctx.convolve, *device.host_view((ctx.saved_tensors, grad)))
         return (None, None, *_like(gradients, grad))

@@ -74,7 +74,7 @@ def _serve(pipe, device_name, root, folder):
     os.environ.pop("PYTEST_ADDOPTS", None)
     torch.set_num_threads(1)  # the tensors are tiny
     device.install(device_name)
-    options = [str(folder), f"--rootdir={root}", "-p", "no:cacheprovider"]
+    options = [str(folder), f"--rootdir={root}", "--tb=short", "-p", "no:cacheprovider"]
     pytest.main(options, plugins=[Server(pipe)])
 
 
