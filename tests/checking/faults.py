@@ -7,7 +7,7 @@ from deform_compat.operators.base import OPERATORS
 def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 1.05):
     """``result`` is "output", or the index of a gradient."""
     target = load_backend(OPERATORS.get(operator, operator), backend)
-    forward, backward = target.forward, target.backward
+    forward, backward = target.forward, target.backward_with
 
     def wrong_backward(*arguments):
         return [spoil(g) if i == result else g for i, g in enumerate(backward(*arguments))]
@@ -15,4 +15,4 @@ def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 
     if result == "output":
         monkeypatch.setattr(target, "forward", lambda call: spoil(forward(call)))
     else:
-        monkeypatch.setattr(target, "backward", wrong_backward)
+        monkeypatch.setattr(target, "backward_with", wrong_backward)

@@ -36,7 +36,7 @@ def checkpointed(*arguments):
 
 
 def probed(chip, **options):
-    """A call whose probes and trials are done, so that the emulator's launches are the call's own."""
+    """A call past its probes and trials, so that the emulator's launches are its own."""
     call = random_conv(device="npu", **options)
     for version in (call, as_leaves(call)):
         with ran_on("npu"):
