@@ -2,8 +2,12 @@
 
 python dev.py example | test | lint [arguments]    in .venv
 python dev.py slow [arguments]                     the slow repeats that test leaves out
+python dev.py models [arguments]                   the recipes for real models
+python dev.py exports [arguments]                  the tests of other runtimes, in .venv-exports
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
 """
+
+from __future__ import annotations
 
 import argparse
 import hashlib
@@ -16,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 # Tests need these packages' own code, but not their heavy or GPU-only dependencies.
 WITHOUT_DEPENDENCIES = ROOT / "tests" / "requirements-no-deps.txt"
+EXPORT_TOOLS = ROOT / "tests" / "requirements-exports.txt"
 NEWEST = "newest"
 PAIRS = ("2.1.2/0.16.2", "2.6.0/0.21.0", NEWEST)
 PRINT_VERSIONS = (
@@ -37,10 +42,13 @@ class Environment:
             venv.create(self.folder, with_pip=True)
         self.python("-m", "pip", "install", "--quiet", *arguments)
 
-    def install(self, extra: str, *pins: str) -> None:
+    def install(self, extra: str, *pins: str, requirements: Path | None = None) -> None:
         """Installs again only when a requirement, the .pth file, the C++ or the clone changes."""
         sources = [ROOT / name for name in ("pyproject.toml", "setup.py", "deform_compat.pth")]
         sources += [WITHOUT_DEPENDENCIES, *sorted(ROOT.glob("deform_compat/cpu/kernel/*"))]
+        if requirements:
+            sources.append(requirements)
+            pins += ("-r", str(requirements))
         contents = b"".join(path.read_bytes() for path in sources if path.is_file())
         digest = hashlib.sha256(os.fsencode(ROOT) + contents).hexdigest()
         stamp = self.folder / f"installed-{extra}"
@@ -71,7 +79,19 @@ def test(arguments: list[str]) -> None:
 
 
 def slow(arguments: list[str]) -> None:
-    test(["-m", "slow", *arguments])
+    test(["-m", "slow and not exports", *arguments])
+
+
+def models(arguments: list[str]) -> None:
+    environment = Environment()
+    environment.install("test")
+    environment.python("-m", "recipes", *arguments)
+
+
+def exports(arguments: list[str]) -> None:
+    environment = Environment(ROOT / ".venv-exports")
+    environment.install("test", requirements=EXPORT_TOOLS)
+    environment.python("-m", "pytest", "-m", "exports", *arguments)
 
 
 def lint(arguments: list[str]) -> None:
@@ -142,7 +162,7 @@ def pins_of(pair: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (example, test, slow, lint, versions)}
+    tasks = {task.__name__: task for task in (example, test, slow, models, exports, lint, versions)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
