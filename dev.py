@@ -45,6 +45,7 @@ class Environment:
     def install(self, extra: str, *pins: str, requirements: Path | None = None) -> None:
         """Installs again only when a requirement, the .pth file, the C++ or the clone changes."""
         sources = [ROOT / name for name in ("pyproject.toml", "setup.py", "deform_compat.pth")]
+        sources += [ROOT / "devtools/compilers.py"]
         sources += [WITHOUT_DEPENDENCIES, *sorted(ROOT.glob("deform_compat/cpu/kernel/*"))]
         if requirements:
             sources.append(requirements)

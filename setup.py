@@ -1,37 +1,52 @@
-"""The parts of the build that pyproject.toml cannot express: the CPU kernel and the .pth file."""
+"""The parts of the build that pyproject.toml cannot express: the CPU kernel and the .pth file.
 
-import platform
+DEFORM_COMPAT_TARGET names a platform to build for with zig, or is "none" to leave the kernel out.
+"""
+
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError
 
-KERNEL = Path("deform_compat/cpu/kernel")
-FLAGS = [
-    "-std=gnu++17",
-    "-O3",
-    "-g0",
-    "-ffp-contract=fast",
-    "-fno-exceptions",
-    "-fvisibility=hidden",
-]
-AVX2 = ["-mavx2", "-mfma", "-mtune=haswell"]
+sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from deform_compat.cpu.builds import file_name
+from devtools import compilers
 
-def instruction_sets() -> dict[str, list[str]]:
-    """One library each, so that no function built for one can be linked into another."""
-    if sys.platform == "linux" and platform.machine() == "x86_64":
-        return {"baseline": [], "avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512vl"]}
-    return {"baseline": []}
+ASKED = os.environ.get("DEFORM_COMPAT_TARGET", "")
+if ASKED not in ("", "none", *compilers.TARGETS):
+    sys.exit(f"DEFORM_COMPAT_TARGET is {ASKED!r}, expected none, {', '.join(compilers.TARGETS)}")
+TARGET = compilers.TARGETS.get(ASKED) if ASKED else compilers.this_target()
+COMPILER = None if ASKED else compilers.own_compiler()
+BUILDS = list(TARGET.builds()) if TARGET else ["baseline"] if COMPILER else []
+PREFIX = "deform_compat.cpu._kernel_"
 
 
 class BuildPlainLibraries(build_ext):
     """The kernel is loaded with ctypes and uses nothing of Python's, so its name has no version."""
 
     def get_ext_filename(self, fullname: str) -> str:
-        return str(Path(*fullname.split(".")).with_suffix(".so"))
+        *package, name = fullname.split(".")
+        system = TARGET.system if TARGET else sys.platform
+        return str(Path(*package, file_name(name.removeprefix("_kernel_"), system)))
+
+    def build_extension(self, extension: Extension) -> None:
+        build, library = extension.name.removeprefix(PREFIX), self.get_ext_fullpath(extension.name)
+        self.mkpath(os.path.dirname(library))
+        Path(library).unlink(missing_ok=True)
+        try:
+            if COMPILER:
+                compilers.compile_with(COMPILER, TARGET, build, Path(library))
+            else:
+                compilers.compile_with_zig(TARGET, build, Path(library))
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(str(error)) from error
 
 
 class BuildWithStartupFile(build_py):
@@ -46,17 +61,20 @@ class BuildWithStartupFile(build_py):
         self.copy_file("deform_compat.pth", str(Path(root, "deform_compat.pth")))
 
 
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", TARGET.wheel_tag if ASKED and TARGET else super().get_tag()[2]
+
+
 setup(
-    cmdclass={"build_ext": BuildPlainLibraries, "build_py": BuildWithStartupFile},
-    ext_modules=[
-        Extension(
-            f"deform_compat.cpu._kernel_{name}",
-            sources=[(KERNEL / "kernel.cpp").as_posix()],
-            depends=[path.as_posix() for path in sorted(KERNEL.glob("*.h"))],
-            extra_compile_args=FLAGS + flags,
-            extra_link_args=["-pthread"],
-            optional=True,  # with no compiler, the portable back end takes over
-        )
-        for name, flags in instruction_sets().items()
-    ],
+    cmdclass={
+        "build_ext": BuildPlainLibraries,
+        "build_py": BuildWithStartupFile,
+        "bdist_wheel": WheelForAnyPython,
+    },
+    # Optional, since the portable back end takes over. Not so in a wheel that promises a platform.
+    ext_modules=[Extension(PREFIX + build, sources=[], optional=not ASKED) for build in BUILDS],
+    setup_requires=[compilers.ZIG] if TARGET and not COMPILER else [],
+    # What a build for one target leaves behind must not get into the wheel for another.
+    options={"build": {"build_base": f"build/{ASKED}"}} if ASKED else {},
 )

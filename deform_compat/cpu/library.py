@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
+import platform
+import sys
 from pathlib import Path
 
 import torch
 
+from deform_compat.checking.probe import probe
 from deform_compat.core.dtypes import dtype_name
+from deform_compat.cpu import builds
 from deform_compat.cpu.jobs import JOB_BYTES, Job
 from deform_compat.cpu.threads import pool_entry
+from deform_compat.operators.base import Call
 from deform_compat.operators.window import WindowCall
 
 _FOLDER = Path(__file__).parent
 # For each of torch's CPU capabilities, the builds that can run, best first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
+# The project's tests have run the kernel on these. Elsewhere it proves itself on first use.
+_TESTED_PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"))
+_IS_TESTED = (sys.platform, platform.machine()) in _TESTED_PLATFORMS
 
 
 class Library:
     def __init__(self, path: Path) -> None:
         self._code = ctypes.CDLL(str(path))  # its calls release the GIL
-        if self._code.job_bytes() != JOB_BYTES:
+        self._code.source_digest.restype = ctypes.c_int64
+        # A frozen application has no C++ files to compare with.
+        is_stale = builds.source_files() and self._code.source_digest() != builds.source_digest()
+        if is_stale or self._code.job_bytes() != JOB_BYTES:
             raise OSError(f"{path.name} was built from another version of the source")
         self.vector_bytes: int = self._code.vector_bytes()
 
@@ -34,23 +46,32 @@ class Library:
                 raise MemoryError("deform_compat: the CPU kernel ran out of memory")
             job.first_item = item
 
+    def ask(self, name: str, job: Job | None = None, dtype: torch.dtype | None = None) -> int:
+        """Calls a function that gives a number at once, such as a buffer's size."""
+        function = getattr(self._code, f"{name}_{dtype_name(dtype)}" if dtype else name)
+        function.restype = ctypes.c_int64
+        return int(function(job and ctypes.byref(job)))
+
 
 def usable_builds() -> dict[str, Path]:
     """Best first. torch's answer respects the ATEN_CPU_CAPABILITY variable."""
     names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
-    return {name: path for name in names if (path := _FOLDER / f"_kernel_{name}.so").exists()}
+    return {name: path for name in names if (path := _FOLDER / builds.file_name(name)).exists()}
 
 
 @functools.cache
 def _load() -> Library | str:
+    failures = []
     for path in usable_builds().values():
         try:
             return Library(path)
         except (OSError, AttributeError) as error:
-            return f"its kernel does not load ({error}); reinstall deform_compat"
+            failures.append(str(error))
+    if failures:
+        return f"its kernel does not load ({'; '.join(failures)}); reinstall deform_compat"
     return (
         "its kernel was not built when deform_compat was installed; "
-        "install a C++ compiler (GCC 9 or later, or Clang) and reinstall"
+        "reinstall with `pip install -v` to see the compiler's errors"
     )
 
 
@@ -65,12 +86,25 @@ def cells_per_image(call: WindowCall) -> int:
     return (call.image_size[0] + 3) * (call.image_size[1] + 2)
 
 
-def reasons(call: WindowCall) -> list[str]:
-    if call.input.device.type != "cpu":
-        return [f"it needs CPU tensors, got {call.input.device.type}"]
+def reasons(call: Call) -> list[str]:
+    """Those that hold for every operator. Each back end adds its own limits of size."""
+    if call[0].device.type != "cpu":
+        return [f"it needs CPU tensors, got {call[0].device.type}"]
     loaded = _load()
     if isinstance(loaded, str):
         return [loaded]
-    if cells_per_image(call) >= 2**31:
-        return ["one image has about 2**31 pixels or more"]
-    return []
+    return [] if _IS_TESTED else _probe(call)
+
+
+def _probe(call: Call) -> list[str]:
+    operator, dtype = call.operator, call[0].dtype
+    backend = importlib.import_module(f"deform_compat.cpu.{operator.short_name}").BACKEND
+
+    def tiny_calls() -> list[Call]:
+        """The second has enough work to be shared among threads."""
+        return [
+            operator.sample(**options, dtype=dtype, device="cpu")
+            for options in ({}, operator.typical)
+        ]
+
+    return probe(backend, dtype, f"{operator.name} in {dtype_name(dtype)}", tiny_calls)

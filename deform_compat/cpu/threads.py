@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ def thread_count(work: int) -> int:
 
 
 def pool_entry() -> int | None:
-    """The address of OpenMP's ``GOMP_parallel``, or None to have the kernel start threads.
+    """The address of the OpenMP function that kernel/system.h calls, or None to start threads.
 
     A fork copies the pool's state without its threads, so a child that used it would hang.
     """
@@ -29,15 +30,31 @@ def pool_entry() -> int | None:
 
 @functools.cache
 def _pool_entry_in(process: int) -> int | None:
+    if process != _FIRST_PROCESS or not torch.backends.openmp.is_available():
+        return None
     try:
-        flags = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[6])
-        if process != _FIRST_PROCESS or flags & _FORKED_WITHOUT_EXEC:
+        if sys.platform == "linux" and _was_forked(process):  # LLVM's runtime restarts by itself
             return None
-        # A lookup in torch's library searches its dependencies, and so finds the runtime it uses.
-        entry = ctypes.CDLL(LIBRARY_FILE).GOMP_parallel
+        entry = _runtime()["GOMP_parallel" if sys.platform == "linux" else "__kmpc_fork_call"]
     except (OSError, AttributeError, ValueError, IndexError):
         return None
     return ctypes.cast(entry, ctypes.c_void_p).value
+
+
+def _was_forked(process: int) -> bool:
+    flags = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[6])
+    return bool(flags & _FORKED_WITHOUT_EXEC)
+
+
+def _runtime() -> ctypes.CDLL:
+    """The one that torch has loaded. A second OpenMP runtime would abort the process."""
+    if sys.platform == "win32":
+        find_loaded = ctypes.WinDLL("kernel32").GetModuleHandleW
+        find_loaded.restype = ctypes.c_void_p
+        if not (handle := find_loaded("libiomp5md.dll")):
+            raise OSError("torch uses another runtime")
+        return ctypes.CDLL("libiomp5md.dll", handle=handle)
+    return ctypes.CDLL(LIBRARY_FILE)  # a lookup in a library searches its dependencies too
 
 
 _FIRST_PROCESS = os.getpid()

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from deform_compat.cpu.builds import source_digest
+
 ROOT = Path(__file__).resolve().parents[2]
 FLAGS = "-std=gnu++17 -O1 -g -shared -fPIC -Wno-psabi -fno-sanitize-recover=all"
 CHECKS = "-fsanitize=address,undefined,float-cast-overflow"
@@ -27,7 +29,8 @@ for width in (16, 32, 64):
             ROOT / "deform_compat/cpu/kernel/kernel.cpp",
             f"{folder}/_kernel_baseline.so",
         )
-        build = ["g++", *FLAGS.split(), CHECKS, f"-DVECTOR_BYTES={width}", source, "-o", target]
+        defines = [f"-DVECTOR_BYTES={width}", f"-DSOURCE_DIGEST={source_digest()}"]
+        build = ["g++", *FLAGS.split(), CHECKS, *defines, source, "-o", target]
         subprocess.run(build, check=True)
         environment = {
             **os.environ,

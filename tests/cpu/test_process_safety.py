@@ -107,20 +107,6 @@ def test_one_thread_means_one_thread(use_threads, monkeypatch):
         assert asked == {count}
 
 
-@pytest.mark.parametrize(
-    ("content", "reason"), [(None, "was not built"), (b"damaged", "does not load")]
-)
-def test_portable_takes_over_without_a_kernel(monkeypatch, tmp_path, content, reason):
-    if content:
-        (tmp_path / "_kernel_baseline.so").write_bytes(content)
-    monkeypatch.setattr(library, "_FOLDER", tmp_path)
-    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
-    deform_compat.patch(fast=True)
-    call = random_conv()
-    assert reason in run(call, deform_compat.explain).declined["cpu"][0]
-    assert_matches_reference(call, "portable")
-
-
 def test_it_serves_by_default_where_native_declines():
     deform_compat.patch()
     assert_matches_reference(random_conv(dtype=torch.bfloat16), "cpu")

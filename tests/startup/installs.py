@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-NO_COMPILER = {"CC": "false", "CXX": "false"}
+NO_COMPILER = {"DEFORM_COMPAT_TARGET": "none"}
 _SOURCES = (
     "pyproject.toml",
     "setup.py",
@@ -22,8 +22,9 @@ _SOURCES = (
 
 
 def copy_sources(folder):
-    built = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
-    shutil.copytree(ROOT / "deform_compat", folder / "deform_compat", ignore=built)
+    built = shutil.ignore_patterns("__pycache__", "*.so", "*.dll")
+    for name in ("deform_compat", "devtools"):
+        shutil.copytree(ROOT / name, folder / name, ignore=built)
     for name in _SOURCES:
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, folder)

@@ -1,0 +1,1 @@
+"""The tasks of dev.py, and the compilers that setup.py calls."""

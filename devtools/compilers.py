@@ -1,0 +1,111 @@
+"""Compiles the CPU kernel: with the machine's own compiler, or with zig for any platform."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from deform_compat.cpu.builds import SOURCES, source_digest
+
+# Where it has wheels: elsewhere pip could not install it, and so not this package either.
+ZIG = "ziglang>=0.17.1,<0.18"
+FLAGS = [
+    *("-std=gnu++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-exceptions", "-fno-rtti"),
+    *("-fvisibility=hidden", "-fPIC"),
+]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+_RECENT_COMPILER = """
+#include <utility>
+#if !defined(__clang__) && __GNUC__ < 9
+#error
+#endif
+"""
+
+
+class Target(NamedTuple):
+    system: str  # as in sys.platform
+    triple: str  # as zig names it
+    wheel_tag: str
+
+    def builds(self) -> dict[str, list[str]]:
+        """One library each, so that no function built for one can be linked into another."""
+        wider = {"avx2": _AVX2, "avx512": _AVX512} if self.triple.startswith("x86_64") else {}
+        return {"baseline": [], **wider}
+
+
+TARGETS = {
+    "linux-x86_64": Target("linux", "x86_64-linux-gnu.2.17", "manylinux2014_x86_64"),
+    "linux-aarch64": Target("linux", "aarch64-linux-gnu.2.17", "manylinux2014_aarch64"),
+    "macos-arm64": Target("darwin", "aarch64-macos.11.0", "macosx_11_0_arm64"),
+    "macos-x86_64": Target("darwin", "x86_64-macos.11.0", "macosx_11_0_x86_64"),
+    "windows-x86_64": Target("win32", "x86_64-windows-gnu", "win_amd64"),
+}
+
+
+def this_target() -> Target | None:
+    """That of the running Python, which need not be the processor's. None if the table lacks it."""
+    if sys.platform == "win32":
+        return TARGETS["windows-x86_64"] if sysconfig.get_platform() == "win-amd64" else None
+    if sys.maxsize < 2**32 or (sys.platform == "linux" and platform.libc_ver()[0] != "glibc"):
+        return None
+    system = "macos" if sys.platform == "darwin" else sys.platform
+    return TARGETS.get(f"{system}-{platform.machine()}")
+
+
+def own_compiler() -> list[str] | None:
+    """GCC 9 or later, or Clang, if there is one that works. MSVC has no vector notation."""
+    if sys.platform == "win32":
+        return None
+    if sys.platform == "darwin" and "CXX" not in os.environ and not _works(["xcode-select", "-p"]):
+        return None  # c++ is then a stub that opens a dialog
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    with tempfile.TemporaryDirectory() as folder:
+        trial = ["-std=gnu++17", "-shared", "-fPIC", "-xc++", "-", "-o", f"{folder}/trial.so"]
+        commands = map(shlex.split, names)
+        return next((c for c in commands if _works([*c, *trial], _RECENT_COMPILER)), None)
+
+
+def _works(command: list[str], text: str = "") -> bool:
+    if not shutil.which(command[0]):
+        return False
+    return subprocess.run(command, input=text.encode(), capture_output=True).returncode == 0
+
+
+def compile_with(compiler: list[str], target: Target | None, build: str, library: Path) -> None:
+    flags = target.builds()[build] if target else []
+    if target and target.system == "darwin":  # a universal compiler may default to the other one
+        flags = [*flags, "-arch", platform.machine()]
+    users = shlex.split(" ".join(os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS")))
+    _run(*compiler, *users, *_source(), *flags, "-shared", "-pthread", "-o", library)
+
+
+def compile_with_zig(target: Target, build: str, library: Path) -> None:
+    spec = find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise FileNotFoundError("there is no C++ compiler, and ziglang is not installed")
+    zig = Path(spec.origin).with_name("zig")
+    with tempfile.TemporaryDirectory() as folder:  # for the files that a linker leaves beside it
+        code, linked = Path(folder, "kernel.o"), Path(folder, library.name)
+        flags = target.builds()[build]
+        _run(zig, "c++", "-target", target.triple, *_source(), *flags, "-c", "-o", code)
+        # Linked as C, so that it needs no C++ library.
+        _run(zig, "cc", "-target", target.triple, "-O3", "-shared", "-s", code, "-o", linked)
+        shutil.copy(linked, library)
+
+
+def _source() -> list[str]:
+    return [*FLAGS, f"-DSOURCE_DIGEST={source_digest()}", str(SOURCES / "kernel.cpp")]
+
+
+def _run(*command: object) -> None:
+    subprocess.run(list(map(str, command)), check=True)
