@@ -1,74 +1,54 @@
 """The cpu back end's aggregation."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
-from deform_compat.cpu.buffers import Results, image_runs, readable
-from deform_compat.cpu.jobs import AggregateJob
-from deform_compat.cpu.library import library, reasons
-from deform_compat.cpu.threads import thread_count
+from deform_compat.core.arguments import Pair
+from deform_compat.cpu import gather, library
 from deform_compat.operators.aggregate.call import AggregateCall
-from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Tensors
-
-_COPIED_VALUES = 1 << 21  # in one run of images, where the tensors must be converted
+from deform_compat.operators.window import Window
 
 
 class CpuAggregate(Backend[AggregateCall]):
     name = "cpu"
 
     def reasons(self, call: AggregateCall) -> list[str]:
-        return reasons(call)
+        height, width = call.image_size
+        return library.reasons(call) or gather.too_large(height * width)
 
     def reduced_precision(self, call: AggregateCall) -> bool:
         return False
 
     def forward(self, call: AggregateCall) -> Tensor:
-        output = call.input.new_empty(call.output_shape)
-        for job, images in _jobs(call):
-            results = Results(images)
-            job.point_at(output=results.writable(output))
-            library().run("aggregate_forward", job, working_dtype(call.input.dtype))
-            results.collect()
-        return output
+        return gather.forward(shape_of(call), call[:3], call.output_shape)
 
     def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        grad_input, grad_offset, grad_mask = map(new_like, call.tensors, wanted)
-        for job, images in _jobs(call):
-            results = Results(images)
-            job.point_at(
-                grad=readable(grad, images),
-                grad_input=results.writable(grad_input, job.pixel_parts),
-                grad_offset=results.writable(grad_offset),
-                grad_mask=results.writable(grad_mask),
-            )
-            library().run("aggregate_backward", job, working_dtype(call.input.dtype))
-            results.collect()
-        return grad_input, grad_offset, grad_mask
+        return tuple(gather.backward(shape_of(call), call[:3], grad, wanted))
 
 
-def _jobs(call: AggregateCall) -> Iterator[tuple[AggregateJob, slice]]:
-    batch, rows, columns, channels = call.output_shape
-    job = AggregateJob(call, channels, call.groups)
-    job.remove_center, job.offset_scale = call.remove_center, call.offset_scale
-    job.threads = thread_count(4 * batch * rows * columns * channels * call.taps)
-    in_place = call.input.dtype not in HALF_DTYPES and all(
-        tensor.is_contiguous() for tensor in (call.input, call.offset, call.mask)
+def shape_of(call: AggregateCall) -> gather.Shape:
+    depth, (rows, columns) = call.input.shape[3] // call.groups, call.output_size
+    level, origin = _level(call.image_size, call.window, call.remove_center)
+    window = {"windowed": 1, "out_width": columns, "scale": call.offset_scale}
+    window.update(
+        zip(("origin_y", "origin_x", "stride_y", "stride_x"), origin + call.window.stride)
     )
-    step = batch if in_place else max(_COPIED_VALUES // (rows * columns * channels), 1)
-    for images in image_runs(batch, step):
-        job.images = images.stop - images.start
-        planes = job.images * call.groups
-        job.plane_parts = min(planes, 4 * job.threads)
-        job.pixel_parts = max(min(job.threads // planes, rows), 1)
-        job.point_at(
-            input=readable(call.input, images),
-            offset=readable(call.offset, images),
-            mask=readable(call.mask, images),
-        )
-        yield job, images
+    return gather.Shape(rows * columns, call.groups, depth, (level,), tuple(window.items()))
+
+
+@functools.lru_cache(maxsize=256)
+def _level(size: Pair, window: Window, remove_center: bool) -> tuple[gather.Level, Pair]:
+    """With the centre of the first window."""
+    (kh, kw), _, (ph, pw), (dh, dw) = window
+    y, x = dh * (kh - 1) // 2, dw * (kw - 1) // 2
+    taps = [(j * dh - y, i * dw - x) for i in range(kw) for j in range(kh)]
+    if remove_center:
+        del taps[kw // 2 * kh + kh // 2]
+    return gather.Level(*size, tuple(taps)), (y - ph, x - pw)
 
 
 BACKEND = CpuAggregate()

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.cpu.buffers import Results, image_runs, readable
-from deform_compat.cpu.jobs import ConvJob
-from deform_compat.cpu.library import cells_per_image, library, reasons
-from deform_compat.cpu.plan import Layer, Plan, backward_plan, forward_plan
+from deform_compat.cpu import gather
+from deform_compat.cpu.buffers import (
+    gradient_buffers,
+    image_runs,
+    part_of,
+    scratch,
+    with_huge_pages,
+)
+from deform_compat.cpu.jobs import ConvJob, map_steps
+from deform_compat.cpu.library import Library, library, reasons
+from deform_compat.cpu.plan import Layer, Method, Plan, backward_plan, forward_plan
 from deform_compat.cpu.threads import thread_count
-from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
 
@@ -22,27 +30,35 @@ class CpuConv(Backend[ConvCall]):
     name = "cpu"
 
     def reasons(self, call: ConvCall) -> list[str]:
-        return reasons(call)
+        return reasons(call) or gather.too_large(_cells(call))
 
     def reduced_precision(self, call: ConvCall) -> bool:
         return False
 
     def forward(self, call: ConvCall) -> Tensor:
-        layer, dtype = _layer(call), working_dtype(call.input.dtype)
-        plan = forward_plan(layer)
-        output = call.input.new_empty(call.output_shape)
-        job = _job(call, layer, plan)
+        layer, dtype = layer_of(call), working_dtype(call.input.dtype)
+        plan = forward_plan(
+            layer, call.input.dtype == torch.bfloat16 and _multiplies_bfloat16(library())
+        )
+        job, output = (
+            _job(call, layer, plan),
+            with_huge_pages(call.input.new_empty(call.output_shape)),
+        )
+        packed = scratch(library().ask("forward_weight_bytes", job, dtype))
+        if packed is not None:
+            job.point_at(
+                packed_weight=packed.zero_() if plan.method == Method.DEPTHWISE else packed
+            )
+            library().run("pack_forward_weight", job, dtype)
         for images in image_runs(layer.batch, plan.images):
-            results = Results(images)
             _load_images(job, call, images)
-            job.point_at(output=results.writable(output))
+            job.point_at(output=part_of(output, images))
             library().run("conv_forward", job, dtype)
-            results.collect()
         return output
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         dtype = working_dtype(call.input.dtype)
-        grad_input, grad_offset, grad_weight, _, grad_mask = map(new_like, call.tensors, wanted)
+        grad_input, grad_offset, grad_weight, _, grad_mask = gradient_buffers(call.tensors, wanted)
         grad_bias = grad.sum(dim=(0, 2, 3), dtype=dtype) if wanted[3] or call.groups > 1 else None
         if any(wanted[:3]) or wanted[4]:
             # A chunk of several groups multiplies by zeros, which would spread a NaN among them.
@@ -54,41 +70,56 @@ class CpuConv(Backend[ConvCall]):
 
 def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, *buffers: Tensor | None) -> None:
     grad_input, grad_offset, grad_weight, grad_mask = buffers
-    layer, dtype = _layer(call), working_dtype(call.input.dtype)
+    layer, dtype, kernel = layer_of(call), working_dtype(call.input.dtype), library()
     plan = backward_plan(layer, mix_groups)
     job = _job(call, layer, plan)
+    weight_bytes = kernel.ask("backward_weight_bytes", job, dtype)
     if grad_input is not None:
-        job.point_at(grad_table=_buffer(plan.pixel_parts * plan.images * plan.table_size, dtype))
+        job.point_at(grad_table=scratch(kernel.ask("table_bytes", job, dtype)))
     if grad_weight is not None:
-        job.point_at(packed_grad_weight=_buffer(plan.pixel_parts * plan.packed_size, dtype).zero_())
+        sums = torch.zeros(plan.pixel_parts * weight_bytes, dtype=torch.uint8, device="cpu")
+        job.point_at(packed_grad_weight=sums, grad_weight=grad_weight)
     if grad_input is not None or grad_offset is not None or grad_mask is not None:
-        job.point_at(packed_weight=_buffer(plan.packed_size, dtype))
-        library().run("pack_weight", job, dtype)
+        job.point_at(packed_weight=scratch(weight_bytes))
+        kernel.run("pack_backward_weight", job, dtype)
+    job.point_at(deferred=scratch(kernel.ask("deferred_bytes", job, dtype)))
     for images in image_runs(layer.batch, plan.images):
-        results = Results(images)
         _load_images(job, call, images)
-        job.point_at(
-            grad=readable(grad, images),
-            grad_input=results.writable(grad_input),
-            grad_offset=results.writable(grad_offset, plan.cuts),
-            grad_mask=results.writable(grad_mask, plan.cuts),
-        )
-        library().run("conv_backward", job, dtype)
+        targets = part_of(grad_offset, images), part_of(grad_mask, images)
+        copies = [_one_for_each_cut(target, plan.cuts) for target in targets]
+        job.point_at(grad=_readable(grad, images), grad_offset=copies[0], grad_mask=copies[1])
+        kernel.ask("start_rounds", job, dtype)
+        while kernel.ask("rounds_remain", job, dtype):
+            kernel.run("conv_backward", job, dtype)
+            if grad_input is not None and plan.pixel_parts > 1:
+                kernel.run("add_deferred", job, dtype)
         if grad_input is not None:
-            library().run("unpack_table", job, dtype)
-        results.collect()
+            job.point_at(grad_input=part_of(grad_input, images))
+            kernel.run("unpack_table", job, dtype)
+        for target, copy in zip(targets, copies):
+            if target is not None and copy is not None and plan.cuts > 1:
+                torch.add(functools.reduce(Tensor.add_, copy[:-1]), copy[-1], out=target)
     if grad_weight is not None:
-        results = Results(slice(None))
-        job.point_at(grad_weight=results.writable(grad_weight))
-        library().run("unpack_weight", job, dtype)
-        results.collect()
+        kernel.run("unpack_weight", job, dtype)
 
 
-def _buffer(size: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(size, dtype=dtype, device="cpu")
+def _one_for_each_cut(target: Tensor | None, cuts: int) -> Tensor | None:
+    if target is None or cuts == 1:
+        return target
+    return target.new_empty((cuts, *target.shape), dtype=working_dtype(target.dtype))
 
 
-def _layer(call: ConvCall) -> Layer:
+@functools.cache
+def _multiplies_bfloat16(kernel: Library) -> bool:
+    return bool(kernel.ask("multiplies_bfloat16"))
+
+
+def _cells(call: ConvCall) -> int:
+    """The image within the border of zeros that kernel/conv_sampling.h describes."""
+    return (call.image_size[0] + 3) * (call.image_size[1] + 2)
+
+
+def layer_of(call: ConvCall) -> Layer:
     batch, channels = call.input.shape[:2]
     outputs, pixels = call.weight.shape[0], call.output_size[0] * call.output_size[1]
     work = batch * pixels * call.taps * channels * (outputs // call.groups + 8)
@@ -99,7 +130,7 @@ def _layer(call: ConvCall) -> Layer:
         groups=call.groups,
         offset_groups=call.offset_groups,
         taps=call.taps,
-        cells=cells_per_image(call),
+        cells=_cells(call),
         pixels=pixels,
         item_bytes=max(call.input.element_size(), 4),
         vector_bytes=library().vector_bytes,
@@ -108,24 +139,35 @@ def _layer(call: ConvCall) -> Layer:
 
 
 def _job(call: ConvCall, layer: Layer, plan: Plan) -> ConvJob:
-    job = ConvJob(call, layer.channels, layer.offset_groups)
-    job.threads, job.outputs, job.groups = layer.threads, layer.outputs, layer.groups
-    job.chunk, job.tile, job.cuts = plan.chunk, plan.tile, plan.cuts
-    job.pixel_parts, job.output_parts = plan.pixel_parts, plan.output_parts
-    job.group_parts, job.tail = plan.group_parts, plan.tail
-    table = _buffer(plan.images * plan.table_size, working_dtype(call.input.dtype))
-    job.point_at(weight=readable(call.weight), bias=readable(call.bias), table=table)
+    job = ConvJob(
+        **plan._asdict(), threads=layer.threads, taps=layer.taps, zero_edge=call.zero_edge
+    )
+    job.channels, job.outputs, job.groups, job.offset_groups = layer[1:5]
+    (job.height, job.width), (job.out_height, job.out_width) = call.image_size, call.output_size
+    (job.kernel_height, job.kernel_width), (job.stride_y, job.stride_x) = call.window[:2]
+    (job.pad_y, job.pad_x), (job.dilation_y, job.dilation_x) = call.window[2:]
+    weight = call.weight
+    if not weight.is_contiguous(memory_format=torch.channels_last):
+        weight = weight.contiguous()
+    job.point_at(
+        weight=weight,
+        bias=None if call.bias is None else call.bias.contiguous(),
+        table=scratch(library().ask("table_bytes", job, working_dtype(weight.dtype))),
+    )
     return job
 
 
-def _load_images(job: ConvJob, call: ConvCall, images: slice) -> None:
-    input = call.input[images].to(working_dtype(call.input.dtype))
-    job.images = input.shape[0]
-    job.image_step, job.channel_step, job.row_step, job.column_step = input.stride()
+def _load_images(job: ConvJob, call: ConvCall, images: slice | None) -> None:
+    job.images = call.input.shape[0] if images is None else images.stop - images.start
     job.point_at(
-        input=input, offset=readable(call.offset, images), mask=readable(call.mask, images)
+        **{name: _readable(getattr(call, name), images) for name in ("input", "offset", "mask")}
     )
-    library().run("pack_table", job, input.dtype)
+    library().run("pack_table", job, working_dtype(call.input.dtype))
+
+
+def _readable(maps: Tensor | None, images: slice | None) -> Tensor | None:
+    maps = part_of(maps, images)
+    return maps if maps is None or map_steps(maps) else maps.contiguous()
 
 
 BACKEND = CpuConv()

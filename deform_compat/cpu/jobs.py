@@ -5,65 +5,91 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from deform_compat.operators.window import WindowCall
+_STORAGE_TYPES = {torch.float16: 1, torch.bfloat16: 2}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class Job(ctypes.Structure):
-    _fields_ = (
-        *_fields(ctypes.c_void_p, "run_on_pool"),
-        *_fields(
-            ctypes.c_int64,
-            "threads first_item images channels height width out_height out_width offset_groups "
-            "kernel_height kernel_width stride_y stride_x pad_y pad_x dilation_y dilation_x "
-            "taps zero_edge pixel_parts",
-        ),
-        *_fields(ctypes.c_void_p, "input offset mask grad output grad_input grad_offset grad_mask"),
-    )
+class _Stored(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_void_p, "data") + _fields(ctypes.c_int64, "type")
 
-    def __init__(self, call: WindowCall, channels: int, offset_groups: int) -> None:
-        super().__init__()
-        self.channels, self.offset_groups = channels, offset_groups
-        self.height, self.width = call.image_size
-        self.out_height, self.out_width = call.output_size
-        self.kernel_height, self.kernel_width = call.window.kernel
-        self.stride_y, self.stride_x = call.window.stride
-        self.pad_y, self.pad_x = call.window.padding
-        self.dilation_y, self.dilation_x = call.window.dilation
-        self.taps, self.zero_edge = call.taps, call.zero_edge
+
+class _Maps(_Stored):
+    _fields_ = _fields(ctypes.c_int64, "image_step channel_step pixel_step")
+
+
+class Job(ctypes.Structure):
+    _fields_ = (("run_on_pool", ctypes.c_void_p), *_fields(ctypes.c_int64, "threads first_item"))
+
+    def __init__(self, **numbers: Any) -> None:
+        super().__init__(**numbers)
         self._alive: dict[str, Tensor | None] = {}
+
+    def copy(self) -> Any:
+        """With the same numbers, which are slow to set."""
+        twin = type(self).from_buffer_copy(self)
+        twin._alive = dict(self._alive)
+        return twin
 
     def point_at(self, **tensors: Tensor | None) -> None:
         """The job keeps each tensor alive until that field is set again."""
         self._alive.update(tensors)
         for name, tensor in tensors.items():
-            setattr(self, name, None if tensor is None else tensor.data_ptr())
+            field = getattr(self, name)
+            if not isinstance(field, _Stored):
+                setattr(self, name, None if tensor is None else tensor.data_ptr())
+            elif tensor is None:
+                field.data = None
+            else:
+                field.data, field.type = tensor.data_ptr(), _STORAGE_TYPES.get(tensor.dtype, 0)
+                if isinstance(field, _Maps):
+                    steps = map_steps(tensor)
+                    assert steps is not None
+                    field.image_step, field.channel_step, field.pixel_step = steps
+
+
+def map_steps(maps: Tensor) -> tuple[int, int, int] | None:
+    """Between images, channels and pixels. None if the kernel cannot read it where it lies."""
+    (_, channels, height, width), (image, channel, row, column) = maps.shape, maps.stride()
+    pixel = column if width > 1 else row if height > 1 else 1
+    if height > 1 and row != width * pixel:
+        return None
+    return (image, channel, pixel) if pixel == 1 or channel == 1 or channels == 1 else None
 
 
 class ConvJob(Job):
     _fields_ = (
         *_fields(
             ctypes.c_int64,
-            "outputs groups image_step channel_step row_step column_step "
-            "chunk tile output_parts tail group_parts cuts",
+            "images channels height width out_height out_width outputs groups offset_groups "
+            "kernel_height kernel_width stride_y stride_x pad_y pad_x dilation_y dilation_x "
+            "taps zero_edge chunk tile pixel_parts output_parts tail method group_parts cuts "
+            "tiles_at_once",
         ),
-        *_fields(
-            ctypes.c_void_p,
-            "weight bias table grad_table packed_weight packed_grad_weight grad_weight",
-        ),
+        *_fields(_Maps, "input offset mask grad weight"),
+        *_fields(_Stored, "bias output grad_input grad_offset grad_mask grad_weight"),
+        *_fields(ctypes.c_void_p, "table grad_table packed_weight packed_grad_weight deferred"),
     )
 
 
-class AggregateJob(Job):
+class GatherJob(Job):
     _fields_ = (
-        *_fields(ctypes.c_int64, "plane_parts remove_center"),
-        ("offset_scale", ctypes.c_double),
+        *_fields(
+            ctypes.c_int64,
+            "images pixels queries heads depth taps "
+            "windowed out_width origin_y origin_x stride_y stride_x",
+        ),
+        ("scale", ctypes.c_double),
+        *_fields(ctypes.c_int64, "query_parts head_parts bands"),
+        *_fields(ctypes.c_void_p, "tap_table band_table reach"),
+        *_fields(_Stored, "value positions weights grad output grad_positions grad_weights"),
+        ("grad_value", ctypes.c_void_p),
     )
 
 
-JOB_BYTES = ctypes.sizeof(ConvJob) + ctypes.sizeof(AggregateJob)
+JOB_BYTES = ctypes.sizeof(ConvJob) + ctypes.sizeof(GatherJob)

@@ -17,7 +17,6 @@ from deform_compat.cpu import builds
 from deform_compat.cpu.jobs import JOB_BYTES, Job
 from deform_compat.cpu.threads import pool_entry
 from deform_compat.operators.base import Call
-from deform_compat.operators.window import WindowCall
 
 _FOLDER = Path(__file__).parent
 # For each of torch's CPU capabilities, the builds that can run, best first.
@@ -79,11 +78,6 @@ def library() -> Library:
     loaded = _load()
     assert isinstance(loaded, Library)
     return loaded
-
-
-def cells_per_image(call: WindowCall) -> int:
-    """The image within the border of zeros that kernel/sampling.h describes."""
-    return (call.image_size[0] + 3) * (call.image_size[1] + 2)
 
 
 def reasons(call: Call) -> list[str]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from typing import NamedTuple
+
+from deform_compat.cpu.buffers import ceil_div
 
 # Tuned for 32 KiB of first-level and at least 512 KiB of second-level cache.
 _CHUNK_VALUES = 288  # channels times taps
@@ -13,6 +16,7 @@ _RUN_BYTES = 4 << 20  # the tables of the images that are taken together
 _SMALL_MAPS_TOGETHER = 32
 _TINY_CALL = 128  # output pixels
 _PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
+_LONGEST_ITEM = 1 << 27  # cycles: a fraction of a second, so that Ctrl-C is seen
 
 
 class Layer(NamedTuple):
@@ -32,30 +36,37 @@ class Layer(NamedTuple):
     def block(self) -> int:
         return min(self.vector_bytes, 32) // self.item_bytes
 
+    @property
+    def cycles_per_pixel(self) -> float:
+        """Roughly, for the forward."""
+        return self.taps * self.channels * (self.outputs // self.groups / 16 + 1)
+
+
+class Method(enum.IntEnum):
+    COLUMNS = 0
+    BFLOAT16_PAIRS = 1
+    DEPTHWISE = 2
+
 
 class Plan(NamedTuple):
-    """kernel/job.h describes the parts, and kernel/conv_layout.h the buffers."""
+    """kernel/job.h describes these fields."""
 
     images: int  # in one run
     chunk: int
     tile: int
-    table_size: int  # for one image
-    packed_size: int
-    pixel_parts: int
+    pixel_parts: int = 1
     output_parts: int = 1
     tail: int = 0
+    method: Method = Method.COLUMNS
     group_parts: int = 1
     cuts: int = 1
-
-
-def _divide_up(value: int, step: int) -> int:
-    return -(-value // step)
+    tiles_at_once: int = 1
 
 
 def _lanes(layer: Layer, chunk: int) -> int:
     """A chunk's channels, with the zeros that fill its blocks."""
     span = min(chunk, layer.channels // layer.offset_groups)
-    return chunk // span * _divide_up(span, layer.block) * layer.block
+    return chunk // span * ceil_div(span, layer.block) * layer.block
 
 
 def _best_chunk(layer: Layer, backward: bool, mix_groups: bool) -> int:
@@ -86,27 +97,39 @@ def _sized(layer: Layer, chunk: int) -> Plan:
     table_size = chunks * lanes * layer.cells
     tile = _TILE_BYTES // layer.item_bytes
     # Small maps are taken together, until there is a tile for each part.
-    busy = _divide_up(layer.threads * _PARTS_PER_THREAD * tile, layer.pixels)
+    busy = ceil_div(layer.threads * _PARTS_PER_THREAD * tile, layer.pixels)
     images = max(_RUN_BYTES // (table_size * layer.item_bytes), min(busy, _SMALL_MAPS_TOGETHER), 1)
     images = min(images, (2**31 - 1) // layer.cells)
-    images = _divide_up(layer.batch, _divide_up(layer.batch, images))
-    wide = layer.vector_bytes // layer.item_bytes
-    chunk_outputs = layer.outputs // layer.groups * max(chunk * layer.groups // layer.channels, 1)
-    packed_size = chunks * chunk_outputs * _divide_up(lanes * layer.taps, wide) * wide
-    return Plan(images, chunk, tile, table_size, packed_size, pixel_parts=1)
+    images = ceil_div(layer.batch, ceil_div(layer.batch, images))
+    return Plan(images, chunk, tile)
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_plan(layer: Layer) -> Plan:
-    plan = _sized(layer, _best_chunk(layer, backward=False, mix_groups=True))
-    tiles, threads = _divide_up(plan.images * layer.pixels, plan.tile), layer.threads
+def forward_plan(layer: Layer, in_bfloat16: bool = False) -> Plan:
+    """``in_bfloat16`` lets the product take its factors in that type."""
+    chunk = _best_chunk(layer, backward=False, mix_groups=True)
+    method, spans = (
+        Method.COLUMNS,
+        (layer.channels // layer.groups, layer.channels // layer.offset_groups),
+    )
+    if layer.groups == layer.channels == layer.outputs:
+        method, chunk = Method.DEPTHWISE, layer.channels
+    elif in_bfloat16 and math.gcd(chunk, *spans) % 2 == 0:
+        method = Method.BFLOAT16_PAIRS
+    plan = _sized(layer, chunk)._replace(method=method)
+    tiles, threads = ceil_div(plan.images * layer.pixels, plan.tile), layer.threads
     # In a tiny call, such as on a 7x7 map, a nearly empty last vector is much of the work.
     pixels, wide = layer.batch * layer.pixels, layer.vector_bytes // layer.item_bytes
     if pixels <= _TINY_CALL and plan.images == layer.batch and pixels % wide <= wide // 4:
         plan = plan._replace(tail=pixels % wide)
     if tiles >= threads:
         rounds = max(min(tiles // (4 * threads), _PARTS_PER_THREAD), 1)
-        return plan._replace(pixel_parts=threads * rounds)
+        least = min(
+            int(plan.images * layer.pixels * layer.cycles_per_pixel // _LONGEST_ITEM), tiles
+        )
+        return plan._replace(pixel_parts=threads * max(rounds, ceil_div(least, threads)))
+    if method == Method.DEPTHWISE:
+        return plan._replace(pixel_parts=min(threads, ceil_div(plan.images * layer.pixels, wide)))
     # Threads that share pixels each sample them, but read only their own part of the weight.
     return plan._replace(
         pixel_parts=tiles, output_parts=max(min(threads // tiles, layer.outputs // 8), 1)
@@ -115,18 +138,30 @@ def forward_plan(layer: Layer) -> Plan:
 
 @functools.lru_cache(maxsize=1024)
 def backward_plan(layer: Layer, mix_groups: bool) -> Plan:
-    """Splits the channels as far as it can: threads then share no input or weight gradient."""
+    """Of the splits that are about the quickest, the one with the fewest copies."""
     plan = _sized(layer, _best_chunk(layer, backward=True, mix_groups=mix_groups))
-    chunks = layer.channels // plan.chunk
-    groups = min(layer.offset_groups, chunks)
-    tiles = _divide_up(plan.images * layer.pixels, plan.tile)
+    chunks, pixels = layer.channels // plan.chunk, plan.images * layer.pixels
+    groups, tiles = min(layer.offset_groups, chunks), ceil_div(pixels, plan.tile)
+    weights = layer.outputs * layer.taps * max(layer.channels // layer.groups, plan.chunk)
+    offsets = 3 * layer.offset_groups * layer.taps * pixels
 
-    def split(channel_parts: int) -> tuple[float, Plan]:
+    def split(channel_parts: int) -> tuple[float, int, Plan]:
         group_parts = min(channel_parts, groups)
         cuts = min(channel_parts // group_parts, chunks // groups)
         pixel_parts = min(layer.threads // (group_parts * cuts), tiles)
-        longest = _divide_up(_divide_up(groups, group_parts) * (chunks // groups), cuts)
-        time = longest / pixel_parts * (1 + 0.02 * pixel_parts)  # each part's copy must be summed
-        return time, plan._replace(pixel_parts=pixel_parts, group_parts=group_parts, cuts=cuts)
+        share = ceil_div(ceil_div(groups, group_parts) * (chunks // groups), cuts) / chunks
+        per_pixel = share * (2 * layer.cycles_per_pixel + layer.taps * layer.channels)
+        copied = (pixel_parts - 1) * weights + (cuts > 1) * cuts * offsets
+        deferred = (
+            min((pixel_parts - 1) * 4 * math.sqrt(layer.pixels), pixels)
+            * layer.taps
+            * layer.channels
+        )
+        cycles = per_pixel * pixels / pixel_parts + (2 * copied + deferred) / layer.threads
+        at_once = max(int(_LONGEST_ITEM / (per_pixel * plan.tile)), 1)
+        parts = {"pixel_parts": pixel_parts, "group_parts": group_parts, "cuts": cuts}
+        return cycles, copied, plan._replace(**parts, tiles_at_once=at_once)  # type: ignore[arg-type]
 
-    return min(split(count) for count in range(1, layer.threads + 1))[1]
+    splits = [split(count) for count in range(1, layer.threads + 1)]
+    quickest = min(cycles for cycles, _, _ in splits)
+    return min((copied, plan) for cycles, copied, plan in splits if cycles <= 1.03 * quickest)[1]

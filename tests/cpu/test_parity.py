@@ -1,6 +1,6 @@
 import pytest
 
-from tests.parity.suite import AggregateParity, ConvParity
+from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 @pytest.fixture(autouse=True, params=["avx512", "avx2", "baseline"])
@@ -13,4 +13,8 @@ class TestConv(ConvParity):
 
 
 class TestAggregate(AggregateParity):
+    backend = "cpu"
+
+
+class TestAttention(AttentionParity):
     backend = "cpu"

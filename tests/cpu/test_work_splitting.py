@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deform_compat
-from deform_compat.cpu import aggregate, plan, threads
+from deform_compat.cpu import gather, plan, threads
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
@@ -44,7 +44,7 @@ def _on_the_kernel():
 def _one_image_at_a_time(monkeypatch):
     monkeypatch.setattr(plan, "_RUN_BYTES", 0)
     monkeypatch.setattr(plan, "_SMALL_MAPS_TOGETHER", 2)
-    monkeypatch.setattr(aggregate, "_COPIED_VALUES", 0)
+    monkeypatch.setattr(gather, "_COPIED_VALUES", 0)
     for planner in (plan.forward_plan, plan.backward_plan):
         planner.cache_clear()
     yield

@@ -5,6 +5,7 @@
 //   3. the weight's gradient += grad * columns.
 #pragma once
 
+#include "conv_deferred.h"
 #include "conv_tile.h"
 
 template <class T>
@@ -16,13 +17,18 @@ class ConvBackward {
         tile_(job, scratch),
         step_(odd_lines(layout_.chunk_width)),
         grad_step_(odd_lines(job.tile)),
+        capacity_(DeferredList<T>::capacity(job)),
         columns_(scratch.take<T>(job.tile * step_)),
         grad_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
         dots_(scratch.take<T>(4 * job.taps * job.tile)),
         rows_(scratch.take<T>(3 * job.tile)) {}
-  static i64 items(const ConvJob& job) { return job.pixel_parts * job.group_parts * job.cuts; }
+  static i64 items(const ConvJob& job) { return backward_items(job); }
 
+  // One round. It goes on from where the item's last one ended.
   void run(i64 item) {
+    list_ = &DeferredList<T>::of(job_, item);
+    list_->count = 0, list_->lowest = INT32_MAX, list_->highest = -1;
+    if (list_->finished) return;
     const i64 channel_parts = job_.group_parts * job_.cuts;
     part_ = item / channel_parts, cut_ = item % job_.cuts;
     const i64 group_chunks = larger(layout_.offset_channels / job_.chunk, 1);
@@ -30,32 +36,37 @@ class ConvBackward {
         part_of(layout_.chunks / group_chunks, item % channel_parts / job_.cuts, job_.group_parts);
     const Range cut = part_of(groups.size() * group_chunks, cut_, job_.cuts);
     chunks_ = {groups.begin * group_chunks + cut.begin, groups.begin * group_chunks + cut.end};
-    if (job_.grad_table) {
-      const i64 chunk_size = layout_.chunk_spans * layout_.span_blocks * layout_.steps.block;
-      memset(grad_table() + chunks_.begin * chunk_size, 0, chunks_.size() * chunk_size * sizeof(T));
-    }
+    owned_ = owned_cells<T>(job_, part_);
+    if (job_.grad_table && list_->tiles_done == 0) clear_owned_cells();
     memset(dots_, 0, 4 * job_.taps * job_.tile * sizeof(T));
-    tile_.for_each_in(part_, [&] {
+    const PixelPart<T> part(job_, part_);
+    const i64 end = smaller(list_->tiles_done + job_.tiles_at_once, part.tiles);
+    for (; list_->tiles_done < end && list_->count <= kDeferredAtOnce; ++list_->tiles_done) {
+      tile_.move_to(part.tile(list_->tiles_done));
       for (i64 chunk = chunks_.begin; chunk < chunks_.end; ++chunk) run_chunk(chunk);
-    });
+    }
+    list_->finished = list_->tiles_done == part.tiles;
   }
 
  private:
   // Rows an even number of cache lines apart would crowd into a few of the cache's sets.
   static i64 odd_lines(i64 length) { return round_up(length, 64 / sizeof(T)) | 64 / sizeof(T); }
 
-  T* grad_table() const {
-    return static_cast<T*>(job_.grad_table) + part_ * layout_.blocks * layout_.steps.block;
+  T* grad_table() const { return static_cast<T*>(job_.grad_table); }
+
+  void clear_owned_cells() const {
+    const i64 blocks = layout_.chunk_blocks;
+    for (i64 block = chunks_.begin * blocks; block < chunks_.end * blocks; ++block) {
+      memset(grad_table() + block * layout_.steps.block + owned_.begin * kBlock<T>, 0, owned_.size() * sizeof(Block<T>));
+    }
   }
 
   void run_chunk(i64 chunk) {
     const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width;
     const i64 group = layout_.first_group(chunk), packed = chunk * outputs * width;
     if (chunk == chunks_.begin || group != layout_.first_group(chunk - 1)) {
-      for (i64 o = 0; o < outputs; ++o) {
-        tile_.read(job_.grad, job_.outputs, group * layout_.group_outputs + o,
-                   grad_ + o * grad_step_);
-      }
+      const i64 first = group * layout_.group_outputs;
+      tile_.gather(job_.grad, {first, first + outputs}, grad_, grad_step_);
     }
     if (job_.packed_weight) {
       const T* weight = static_cast<const T*>(job_.packed_weight) + packed;
@@ -78,7 +89,7 @@ class ConvBackward {
     const i64 start =
         (chunk * layout_.chunk_spans + span) * layout_.span_blocks * layout_.steps.block;
     T* columns = columns_ + span * layout_.span_blocks * job_.taps * kBlock<T>;
-    const bool dots = job_.grad_offset || job_.grad_mask;
+    const bool dots = job_.grad_offset.data || job_.grad_mask.data;
     tile_.locate(group);
     if (job_.grad_table) {
       dots ? visit_samples<true, true>(start, columns) : visit_samples<true, false>(start, columns);
@@ -98,6 +109,8 @@ class ConvBackward {
     const Steps steps{kBlock<T>, layout_.steps.down, layout_.steps.block};
     const T* table = static_cast<const T*>(job_.table) + start;
     T* const grads = Scatter ? grad_table() + start : nullptr;
+    // Where a sample's top left cell may lie for all four to be this part's.
+    const i64 first_owned = owned_.begin, last_owned = owned_.end - cells_per_line(job_) - 2;
     T* const dots = dots_;
     const i64 blocks = layout_.span_blocks, block_step = job_.taps * kBlock<T>;
     const i64 pixels = tile_.pixels, taps = job_.taps, tile = job_.tile, step = step_;
@@ -105,46 +118,68 @@ class ConvBackward {
       for (i64 tap = 0, at = p; tap < taps; ++tap, at += tile) {
         const Blend<T> blend(samples, at);
         const bool valued = samples.valued[at] != 0;
-        Dots<T> sums;
+        Dots<T, kBlock<T>> sums;
         T* column = columns + p * step + tap * kBlock<T>;
-        i64 cell = i64{samples.cell[at]} * kBlock<T>;
+        i64 cell = samples.cell[at];
+        const bool owned = cell >= first_owned && cell <= last_owned;
+        if (Scatter && __builtin_expect(!owned, 0)) defer(at, start, column);
+        cell *= kBlock<T>;
         for (i64 b = 0; b < blocks; ++b, column += block_step, cell += steps.block) {
           const Block<T> grad = load_block(column), value = blend.of(table + cell, steps);
-          if (TakeDots) sums.add(grad, table + cell, steps);
+          if (TakeDots) {
+            const T *top = table + cell, *bottom = top + steps.down;
+            sums.add(grad, load_block(top), load_block(top + steps.right), load_block(bottom), load_block(bottom + steps.right));
+          }
           store(column, value);
           if (__builtin_expect(!valued, 0)) store(column, Block<T>{});
-          if (Scatter) blend.scatter(grad, grads + cell, steps);
+          if (Scatter && owned) blend.scatter(grad, grads + cell, steps);
         }
         if (TakeDots) sums.add_to(dots + 4 * at);
       }
     }
   }
 
+  __attribute__((noinline)) void defer(i64 at, i64 start, const T* column) const {
+    const int32_t cell = tile_.samples.cell[at];
+    if (uint32_t(cell) % uint32_t(cells_per_image(job_)) == 0) return;  // outside the image
+    list_->lowest = smaller(list_->lowest, cell), list_->highest = larger(list_->highest, cell);
+    for (i64 b = 0; b < layout_.span_blocks; ++b, ++list_->count) {
+      DeferredSample<T>& sample = list_->samples(capacity_)[list_->count];
+      list_->cells()[list_->count] = cell;
+      sample.at = start + b * layout_.steps.block + i64{cell} * kBlock<T>;
+      UNROLL for (int c = 0; c < 4; ++c) sample.weight[c] = tile_.samples.weight[c][at];
+      store(sample.grad, load_block(column + b * job_.taps * kBlock<T>));
+    }
+  }
+
   void write_position_gradients(i64 group) {
+    const Samples<T>& samples = tile_.samples;
     const i64 channels = job_.offset_groups * job_.taps;
     const i64 copy = cut_ * job_.images * channels * job_.out_height * job_.out_width;
     T *y = rows_, *x = y + job_.tile, *mask = x + job_.tile;
     for (i64 tap = 0; tap < job_.taps; ++tap) {
-      for (i64 p = 0; p < tile_.pixels; p += kBlock<T>) {
-        const PositionGradients<T> gradients(tile_.samples, tap * job_.tile + p, dots_);
-        store(y + p, gradients.y), store(x + p, gradients.x), store(mask + p, gradients.mask);
+      for (i64 p = 0, at = tap * job_.tile; p < tile_.pixels; p += kBlock<T>, at += kBlock<T>) {
+        const Slopes<T> slopes(dots_ + 4 * at, load_block(samples.down + at), load_block(samples.right + at));
+        const Block<T> scale = load_block(samples.mask + at);
+        store(y + p, slopes.y * scale), store(x + p, slopes.x * scale);
+        store(mask + p, load_block(samples.valued + at) != 0 ? slopes.value : Block<T>{});
       }
       const i64 channel = group * job_.taps + tap;
-      if (job_.grad_offset) {
-        tile_.write(y, static_cast<T*>(job_.grad_offset) + 2 * copy, 2 * channels, 2 * channel);
-        tile_.write(x, static_cast<T*>(job_.grad_offset) + 2 * copy, 2 * channels, 2 * channel + 1);
+      if (job_.grad_offset.data) {
+        tile_.spread(y, job_.grad_offset, 2 * channels, 2 * channel, 2 * copy);
+        tile_.spread(x, job_.grad_offset, 2 * channels, 2 * channel + 1, 2 * copy);
       }
-      if (job_.grad_mask)
-        tile_.write(mask, static_cast<T*>(job_.grad_mask) + copy, channels, channel);
+      if (job_.grad_mask.data) tile_.spread(mask, job_.grad_mask, channels, channel, copy);
     }
     memset(dots_, 0, 4 * job_.taps * job_.tile * sizeof(T));
   }
 
-  const ConvJob job_;
+  const ConvJob& job_;
   const ConvLayout<T> layout_;
   ConvTile<T, true> tile_;
-  const i64 step_, grad_step_;
+  const i64 step_, grad_step_, capacity_;
   T *const columns_, *const grad_, *const dots_, *const rows_;
   i64 part_ = 0, cut_ = 0;
-  Range chunks_{};
+  Range chunks_{}, owned_{};
+  DeferredList<T>* list_ = nullptr;
 };

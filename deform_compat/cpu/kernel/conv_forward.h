@@ -13,8 +13,8 @@ class ConvForward {
         layout_(job),
         tile_(job, scratch),
         step_(job.tile),
-        columns_(scratch.take<T>(job.chunk * job.taps * step_)),
-        sums_(scratch.take<T>(layout_.group_outputs * step_)),
+        columns_(scratch.take<T>(job.method == kDepthwise ? 0 : job.chunk * job.taps * step_)),
+        sums_(scratch.take<T>(larger(layout_.group_outputs, kDepthwiseBlocks * kBlock<T>) * step_)),
         spare_(scratch.take<T>(job.chunk * job.taps)) {}
   static i64 items(const ConvJob& job) { return job.pixel_parts * job.output_parts; }
 
@@ -22,28 +22,61 @@ class ConvForward {
     const Range outputs = part_of(job_.outputs, item % job_.output_parts, job_.output_parts);
     const i64 first_channel = outputs.begin / layout_.group_outputs * layout_.group_channels;
     const i64 end_channel = divide_up(outputs.end, layout_.group_outputs) * layout_.group_channels;
-    tile_.for_each_in(item / job_.output_parts, [&] {
+    const PixelPart<T> part(job_, item / job_.output_parts);
+    for (i64 tile = 0; tile < part.tiles; ++tile) {
+      tile_.move_to(part.tile(tile));
       for (i64 chunk = first_channel / job_.chunk; chunk * job_.chunk < end_channel; ++chunk) {
-        sample_chunk(chunk);
-        multiply_chunk(chunk, outputs);
+        if (job_.method == kDepthwise) {
+          weigh_chunk(chunk);
+        } else {
+          sample_chunk(chunk);
+          multiply_chunk(chunk, outputs);
+        }
       }
-    });
+    }
   }
 
  private:
+  static constexpr int kDepthwiseBlocks = 4;
+
   void sample_chunk(i64 chunk) {
-    const i64 blocks = layout_.chunk_spans * layout_.span_blocks;
+    const i64 blocks = layout_.chunk_blocks;
     for (i64 block = chunk * blocks; block < (chunk + 1) * blocks; ++block) {
       const Range channels = layout_.channels_of(block);
       tile_.locate(channels.begin / layout_.offset_channels);
       const T* table = static_cast<const T*>(job_.table) + block * layout_.steps.block;
-      T* columns = columns_ + (channels.begin - chunk * job_.chunk) * job_.taps * step_;
-      if (channels.size() == kBlock<T>) {
-        sample_block<true>(table, columns, kBlock<T>);
+      const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
+      if (job_.method == kBfloat16Pairs) {
+        sample_pairs(table, columns_ + first / 2, channels.size() / 2);
+      } else if (channels.size() == kBlock<T>) {
+        sample_block<true>(table, columns_ + first, kBlock<T>);
       } else {
-        sample_block<false>(table, columns, channels.size());
+        sample_block<false>(table, columns_ + first, channels.size());
       }
     }
+  }
+
+  // As sample_block, but each value of the columns is two neighbouring channels in bfloat16.
+  __attribute__((noinline)) void sample_pairs(const T* table, T* columns, i64 pairs) const {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) {
+      const Samples<T> samples = tile_.samples;
+      const Steps steps{8, layout_.steps.down, 0};
+      const i64 channel_step = job_.taps * step_;
+      const auto blend = [&](i64 at) { return Blend<T>(samples, at).of(table + i64{samples.cell[at]} * 8, steps); };
+      for (i64 tap = 0; tap < job_.taps; ++tap) {
+        T* to = columns + tap * step_;
+        for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += 8, to += 8) {
+          Block<T> rows[4];
+          UNROLL for (int i = 0; i < 4; ++i) {
+            asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(rows[i]) : "v"(blend(at + i + 4)), "v"(blend(at + i)));
+          }
+          transpose_runs<T>(rows);
+          UNROLL for (int c = 0; c < 4; ++c) if (c < pairs) store(to + c * channel_step, rows[c]);
+        }
+      }
+    }
+#endif
   }
 
   template <bool Full>
@@ -68,41 +101,92 @@ class ConvForward {
   }
 
   void multiply_chunk(i64 chunk, Range outputs) {
-    const i64 row_length = layout_.group_channels * job_.taps;
-    const i64 depth = smaller(job_.chunk, layout_.group_channels) * job_.taps;
-    const i64 done = chunk * job_.chunk % layout_.group_channels * job_.taps;
+    const i64 packing = job_.method == kBfloat16Pairs ? 2 : 1;
+    const i64 row_length = layout_.group_channels / packing * job_.taps;
+    const i64 depth = smaller(job_.chunk, layout_.group_channels) / packing * job_.taps;
+    const i64 done = chunk * job_.chunk % layout_.group_channels / packing * job_.taps;
     const i64 first_group = layout_.first_group(chunk);
+    const T* weights = static_cast<const T*>(job_.packed_weight ? job_.packed_weight : job_.weight.data);
     for (i64 g = 0; g < layout_.chunk_groups; ++g) {
       const i64 start = (first_group + g) * layout_.group_outputs;
       const Range rows{larger(start, outputs.begin),
                        smaller(start + layout_.group_outputs, outputs.end)};
       if (rows.size() <= 0) continue;
-      const T* weight = static_cast<const T*>(job_.weight) + rows.begin * row_length + done;
+      const T* weight = weights + rows.begin * row_length + done;
       const T* columns = columns_ + g * depth * step_;
       const Product<T> product{weight, row_length, 1,     columns, step_,
                                sums_,  step_,      depth, done > 0};
-      const i64 whole =
-          job_.tail && tile_.pixels < tile_.padded ? tile_.pixels - job_.tail : tile_.padded;
-      multiply(product, rows.size(), whole);
-      for (i64 p = whole; p < tile_.pixels; ++p) multiply_column(product, rows.size(), p, spare_);
-      if (done + depth == row_length) write_output(rows);
+      if (packing == 2) {
+        multiply<T, VECTOR_BYTES == 64 && sizeof(T) == 4>(product, rows.size(), tile_.padded);
+      } else {
+        const i64 whole =
+            job_.tail && tile_.pixels < tile_.padded ? tile_.pixels - job_.tail : tile_.padded;
+        multiply(product, rows.size(), whole);
+        for (i64 p = whole; p < tile_.pixels; ++p) multiply_column(product, rows.size(), p, spare_);
+      }
+      if (done + depth == row_length) write_output(rows, sums_);
     }
   }
 
-  void write_output(Range rows) const {
-    const T* biases = static_cast<const T*>(job_.bias);
-    const i64 plane = job_.out_height * job_.out_width;
-    tile_.for_each_image(job_.outputs, [&](i64 at, i64 start, i64 count) {
-      for (i64 row = rows.begin; row < rows.end; ++row) {
-        const T* __restrict from = sums_ + (row - rows.begin) * step_ + at;
-        T* __restrict to = static_cast<T*>(job_.output) + start + row * plane;
-        const T bias = biases ? biases[row] : 0;
-        for (i64 p = 0; p < count; ++p) to[p] = from[p] + bias;
+  // A depthwise layer has no product to speak of. It sums over taps as it samples.
+  void weigh_chunk(i64 chunk) {
+    const i64 end = (chunk + 1) * layout_.chunk_blocks;
+    for (i64 block = chunk * layout_.chunk_blocks, count; block < end; block += count) {
+      tile_.locate(layout_.channels_of(block).begin / layout_.offset_channels);
+      const i64 left = layout_.span_blocks - block % layout_.span_blocks;
+      count = left >= kDepthwiseBlocks ? kDepthwiseBlocks : left >= 2 ? 2 : 1;
+      count == 1 ? weigh<1>(block) : count == 2 ? weigh<2>(block) : weigh<kDepthwiseBlocks>(block);
+      write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end}, sums_);
+    }
+  }
+
+  template <int Blocks>
+  __attribute__((noinline)) void weigh(i64 block) const {
+    constexpr int n = kBlock<T>;
+    const Samples<T> samples = tile_.samples;
+    const Steps steps{n, layout_.steps.down, layout_.steps.block};
+    const i64 taps = job_.taps, tile = job_.tile;
+    const T* table = static_cast<const T*>(job_.table) + block * steps.block;
+    const T* weights = static_cast<const T*>(job_.packed_weight) + block * taps * n;
+    for (i64 first = 0; first < tile_.padded; first += n) {
+      Block<T> rows[Blocks][n];
+      for (int i = 0; i < n; ++i) {
+        Block<T> sums[Blocks] = {};
+        for (i64 tap = 0, at = first + i; tap < taps; ++tap, at += tile) {
+          const Blend<T> blend(samples, at);
+          const T* cell = table + i64{samples.cell[at]} * n;
+          UNROLL for (int b = 0; b < Blocks; ++b) {
+            sums[b] += load_block(weights + (b * taps + tap) * n) * blend.of(cell + b * steps.block, steps);
+          }
+        }
+        UNROLL for (int b = 0; b < Blocks; ++b) rows[b][i] = sums[b];
       }
+      for (int b = 0; b < Blocks; ++b) {
+        transpose<T>(rows[b]);
+        UNROLL for (int c = 0; c < n; ++c) store(sums_ + (b * n + c) * step_ + first, rows[b][c]);
+      }
+    }
+  }
+
+  void write_output(Range rows, const T* sums) const {
+    constexpr int n = kBlock<T>;
+    const i64 plane = job_.out_height * job_.out_width;
+    with_storage<T>(job_.output.type, [&](auto s) {
+      tile_.for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
+        for (i64 row = rows.begin; row < rows.end; ++row) {
+          const T* from = sums + (row - rows.begin) * step_ + at;
+          auto* to = job_.output.as(s) + (image * job_.outputs + row) * plane + pixel;
+          const T bias = job_.bias.data ? read<1>(job_.bias.as(s) + row)[0] : 0;
+          i64 p = 0;
+          for (; p + kWide<T> <= count; p += kWide<T>) write(to + p, load<kWide<T>>(from + p) + bias);
+          for (; p + n <= count; p += n) write(to + p, load<n>(from + p) + bias);
+          for (; p < count; ++p) write(to + p, load<1>(from + p) + bias);
+        }
+      });
     });
   }
 
-  const ConvJob job_;
+  const ConvJob& job_;
   const ConvLayout<T> layout_;
   ConvTile<T, false> tile_;
   const i64 step_;  // between rows of columns_ and of sums_

@@ -1,17 +1,16 @@
 // The convolution's packed buffers, and the copies into and out of them.
 #pragma once
 
-#include <string.h>
-
-#include "sampling.h"
+#include "conv_sampling.h"
+#include "product.h"
 
 // The table is [block of channels][image][cell][lane]. A span is the channels that one chunk
 // and one offset group have in common; its last block is filled up with zeros.
-// Packed weights are [chunk][output][block][tap][lane]. plan.py computes the same sizes.
+// The backward's packed weights are [chunk][output][block][tap][lane].
 template <class T>
 struct ConvLayout {
   i64 group_channels, group_outputs, offset_channels;
-  i64 span, span_blocks, chunks, chunk_spans, chunk_groups, blocks;
+  i64 span, span_blocks, chunks, chunk_spans, chunk_groups, chunk_blocks, blocks;
   i64 chunk_outputs, chunk_width;
   i64 chunk;
   Steps steps;
@@ -25,9 +24,10 @@ struct ConvLayout {
         chunks(job.channels / job.chunk),
         chunk_spans(job.chunk / span),
         chunk_groups(larger(job.chunk / group_channels, 1)),
-        blocks(chunks * chunk_spans * span_blocks),
+        chunk_blocks(chunk_spans * span_blocks),
+        blocks(chunks * chunk_blocks),
         chunk_outputs(chunk_groups * group_outputs),
-        chunk_width(round_up(chunk_spans * span_blocks * job.taps * kBlock<T>, kWide<T>)),
+        chunk_width(round_up(chunk_blocks * job.taps * kBlock<T>, kWide<T>)),
         chunk(job.chunk),
         steps{kBlock<T>, cells_per_line(job) * kBlock<T>,
               job.images * cells_per_image(job) * kBlock<T>} {}
@@ -41,27 +41,72 @@ struct ConvLayout {
   }
 };
 
-// Work items are bands of rows of one block of one image.
+template <class T>
+i64 table_bytes(const ConvJob& job) {
+  const ConvLayout<T> layout(job);
+  return layout.blocks * layout.steps.block * sizeof(T);
+}
+
+template <class T>
+i64 backward_weight_bytes(const ConvJob& job) {
+  return ConvLayout<T>(job).packed_size() * sizeof(T);
+}
+
+// Zero if the forward can read the weight as it is.
+template <class T>
+i64 forward_weight_bytes(const ConvJob& job) {
+  const i64 values = job.outputs * (job.channels / job.groups) * job.taps;
+  if (job.method == kDepthwise) return ConvLayout<T>(job).blocks * job.taps * kBlock<T> * sizeof(T);
+  if (job.method == kBfloat16Pairs) return values * sizeof(Bfloat16);
+  return job.weight.type == kFull && job.weight.pixel_step == 1 ? 0 : values * sizeof(T);
+}
+
+// One of the job's parts of the output pixels of all its images, cut into tiles.
+template <class T>
+struct PixelPart {
+  i64 unit, tiles;
+  Range units, pixels;
+
+  PixelPart(const ConvJob& job, i64 part) {
+    constexpr i64 panel = kPanelVectors * kWide<T>;
+    const i64 total = job.images * job.out_height * job.out_width;
+    unit = job.tile % panel == 0 && total >= 8 * panel * job.pixel_parts ? panel : kWide<T>;
+    units = part_of(divide_up(total, unit), part, job.pixel_parts);
+    pixels = {smaller(units.begin * unit, total), smaller(units.end * unit, total)};
+    tiles = divide_up(units.size() * unit, job.tile);
+  }
+
+  Range tile(i64 index) const {
+    const Range mine = part_of(units.size(), index, tiles);
+    return {pixels.begin + mine.begin * unit, smaller(pixels.begin + mine.end * unit, pixels.end)};
+  }
+};
+
+// Work items are bands of rows of one image.
 template <class T>
 class TableWorker {
  public:
   TableWorker(const ConvJob& job, Scratch&) : job_(job), layout_(job) {}
-  static i64 items(const ConvJob& job) {
-    return ConvLayout<T>(job).blocks * job.images * bands(job);
-  }
+  static i64 items(const ConvJob& job) { return job.images * bands(job) * block_parts(job); }
 
  protected:
-  static i64 bands(const ConvJob& job) { return 1 + job.height * job.width / 8192; }
+  static i64 bands(const ConvJob& job) { return smaller(1 + job.height * job.width / 4096, larger(job.height, 1)); }
+  static i64 block_parts(const ConvJob& job) { return divide_up(ConvLayout<T>(job).blocks, 4); }
 
   struct Band {
-    Range channels, rows;
-    i64 image, start;  // start: of this image and block in the table
+    Range blocks, rows;
+    i64 image;
   };
 
   Band band(i64 item) const {
-    const i64 count = bands(job_), plane = item / count;
-    return {layout_.channels_of(plane / job_.images), part_of(job_.height, item % count, count),
-            plane % job_.images, plane * cells_per_image(job_) * kBlock<T>};
+    const i64 count = bands(job_), parts = block_parts(job_);
+    return {part_of(layout_.blocks, item % parts, parts), part_of(job_.height, item / parts % count, count),
+            item / parts / count};
+  }
+
+  T* line_of(void* table, i64 block, i64 image, i64 y) const {
+    const i64 cell = image * cells_per_image(job_) + cell_of(job_, y, 0);
+    return static_cast<T*>(table) + block * layout_.steps.block + cell * kBlock<T>;
   }
 
   // Calls whole(x) for blocks that cover a row, the last one overlapping, or single(x) if too few.
@@ -75,7 +120,7 @@ class TableWorker {
     }
   }
 
-  const ConvJob job_;
+  const ConvJob& job_;
   const ConvLayout<T> layout_;
 };
 
@@ -84,118 +129,92 @@ struct PackTable : TableWorker<T> {
   using TableWorker<T>::TableWorker;
 
   void run(i64 item) const {
-    constexpr int n = kBlock<T>;
     const ConvJob& job = this->job_;
     const auto band = this->band(item);
-    const i64 count = band.channels.size(), line = this->layout_.steps.down;
-    const i64 channel_step = job.channel_step, column_step = job.column_step;
-    T* table = static_cast<T*>(job.table) + band.start;
-    if (band.rows.begin == 0) memset(table, 0, 2 * line * sizeof(T));
-    if (band.rows.end == job.height) memset(table + (job.height + 2) * line, 0, line * sizeof(T));
-    for (i64 y = band.rows.begin; y < band.rows.end; ++y) {
-      const T* from = static_cast<const T*>(job.input) + band.image * job.image_step +
-                      band.channels.begin * channel_step + y * job.row_step;
-      T* to = table + cell_of(job, y, 0) * n;
-      store(to - n, Block<T>{});
-      store(to + job.width * n, Block<T>{});
-      const auto whole = [=](i64 x) {
-        Block<T> rows[n];
-        UNROLL for (int c = 0; c < n; ++c) {
-          rows[c] = c < count ? load_block(from + c * channel_step + x) : Block<T>{};
-        }
-        transpose<T>(rows);
-        UNROLL for (int i = 0; i < n; ++i) store(to + (x + i) * n, rows[i]);
+    const i64 line = this->layout_.steps.down;
+    for (i64 block = band.blocks.begin; block < band.blocks.end; ++block) {
+      const auto clear = [&](i64 y, i64 lines) {
+        memset(this->line_of(job.table, block, band.image, y) - kBlock<T>, 0, lines * line * sizeof(T));
       };
-      const auto single = [=](i64 x) {
-        const T* pixel = from + x * column_step;
-        if (channel_step == 1 && count == n) return store(to + x * n, load_block(pixel));
-        UNROLL for (int c = 0; c < n; ++c) to[x * n + c] = c < count ? pixel[c * channel_step] : 0;
-      };
-      this->cover_row(column_step == 1, whole, single);
+      if (band.rows.begin == 0) clear(-2, 2);
+      if (band.rows.end == job.height) clear(job.height, 1);
     }
+    // In the order of the input's memory.
+    const bool planar = job.input.pixel_step == 1;
+    const Range outer = planar ? band.blocks : band.rows, inner = planar ? band.rows : band.blocks;
+    with_storage<T>(job.input.type, [&](auto s) {
+      for (i64 i = outer.begin; i < outer.end; ++i) {
+        for (i64 j = inner.begin; j < inner.end; ++j) {
+          pack_row(job.input.as(s), planar ? i : j, band.image, planar ? j : i);
+        }
+      }
+    });
+  }
+
+ private:
+  template <class S>
+  void pack_row(const S* input, i64 block, i64 image, i64 y) const {
+    constexpr int n = kBlock<T>;
+    const ConvJob& job = this->job_;
+    const Range channels = this->layout_.channels_of(block);
+    const i64 count = channels.size();
+    const i64 channel_step = job.input.channel_step, pixel_step = job.input.pixel_step;
+    const S* from = input + image * job.input.image_step + channels.begin * channel_step + y * job.width * pixel_step;
+    T* to = this->line_of(job.table, block, image, y);
+    store(to - n, Block<T>{});
+    store(to + job.width * n, Block<T>{});
+    const auto whole = [=](i64 x) {
+      Block<T> rows[n];
+      UNROLL for (int c = 0; c < n; ++c) {
+        rows[c] = c < count ? read<n>(from + c * channel_step + x) : Block<T>{};
+      }
+      transpose<T>(rows);
+      UNROLL for (int i = 0; i < n; ++i) store(to + (x + i) * n, rows[i]);
+    };
+    const auto single = [=](i64 x) {
+      const S* pixel = from + x * pixel_step;
+      if (channel_step == 1 && count == n) return store(to + x * n, read<n>(pixel));
+      store(to + x * n, Block<T>{});
+      for (i64 c = 0; c < count; ++c) store(to + x * n + c, read<1>(pixel + c * channel_step));
+    };
+    this->cover_row(pixel_step == 1, whole, single);
   }
 };
 
-// Sums the pixel parts' copies of grad_table into grad_input.
+// From grad_table to grad_input.
 template <class T>
 struct UnpackTable : TableWorker<T> {
   using TableWorker<T>::TableWorker;
 
   void run(i64 item) const {
-    constexpr int n = kBlock<T>;
-    const ConvJob& job = this->job_;
     const auto band = this->band(item);
-    const i64 count = band.channels.size(), plane = job.height * job.width;
-    const i64 copies = job.pixel_parts,
-              copy_step = this->layout_.blocks * this->layout_.steps.block;
-    for (i64 y = band.rows.begin; y < band.rows.end; ++y) {
-      const T* from = static_cast<const T*>(job.grad_table) + band.start + cell_of(job, y, 0) * n;
-      T* to = static_cast<T*>(job.grad_input) +
-              (band.image * job.channels + band.channels.begin) * plane + y * job.width;
-      const auto cell = [=](i64 x) {
-        Block<T> sum = load_block(from + x * n);
-        for (i64 c = 1; c < copies; ++c) sum += load_block(from + c * copy_step + x * n);
-        return sum;
-      };
-      const auto whole = [=](i64 x) {
-        Block<T> rows[n];
-        UNROLL for (int i = 0; i < n; ++i) rows[i] = cell(x + i);
-        transpose<T>(rows);
-        UNROLL for (int c = 0; c < n; ++c) if (c < count) store(to + c * plane + x, rows[c]);
-      };
-      const auto single = [=](i64 x) {
-        const Block<T> sum = cell(x);
-        UNROLL for (int c = 0; c < n; ++c) if (c < count) to[c * plane + x] = sum[c];
-      };
-      this->cover_row(true, whole, single);
-    }
-  }
-};
-
-// Work items are chunks. A chunk of several weight groups is block-diagonal, filled with zeros.
-template <class T, bool Pack>
-class WeightWorker {
- public:
-  WeightWorker(const ConvJob& job, Scratch& scratch)
-      : job_(job), layout_(job), places_(scratch.take<i64>(job.chunk)) {
-    for (i64 c = 0; places_ && c < job.chunk; ++c) {
-      const i64 within = c % layout_.span;
-      const i64 block = c / layout_.span * layout_.span_blocks + within / kBlock<T>;
-      places_[c] = block * job.taps * kBlock<T> + within % kBlock<T>;
-    }
-  }
-  static i64 items(const ConvJob& job) { return job.channels / job.chunk; }
-
-  void run(i64 chunk) const {
-    const i64 taps = job_.taps, width = layout_.chunk_width;
-    const i64 count = smaller(job_.chunk, layout_.group_channels);
-    const i64 first_output = layout_.first_group(chunk) * layout_.group_outputs;
-    const i64 first_channel = chunk * job_.chunk % layout_.group_channels;
-    for (i64 row = 0; row < layout_.chunk_outputs; ++row) {
-      const i64* places = places_ + row / layout_.group_outputs * count;
-      const i64 at = ((first_output + row) * layout_.group_channels + first_channel) * taps;
-      T* packed = static_cast<T*>(Pack ? job_.packed_weight : job_.packed_grad_weight) +
-                  (chunk * layout_.chunk_outputs + row) * width;
-      if constexpr (Pack) {
-        const T* weight = static_cast<const T*>(job_.weight) + at;
-        memset(packed, 0, width * sizeof(T));
-        for (i64 c = 0; c < count; ++c) {
-          for (i64 k = 0; k < taps; ++k) packed[places[c] + k * kBlock<T>] = *weight++;
-        }
-      } else {
-        for (i64 part = 1; part < job_.pixel_parts; ++part) {
-          for (i64 i = 0; i < width; ++i) packed[i] += packed[part * layout_.packed_size() + i];
-        }
-        T* grad = static_cast<T*>(job_.grad_weight) + at;
-        for (i64 c = 0; c < count; ++c) {
-          for (i64 k = 0; k < taps; ++k) *grad++ = packed[places[c] + k * kBlock<T>];
+    with_storage<T>(this->job_.grad_input.type, [&](auto s) {
+      for (i64 block = band.blocks.begin; block < band.blocks.end; ++block) {
+        for (i64 y = band.rows.begin; y < band.rows.end; ++y) {
+          unpack_row(this->job_.grad_input.as(s), block, band.image, y);
         }
       }
-    }
+    });
   }
 
  private:
-  const ConvJob job_;
-  const ConvLayout<T> layout_;
-  i64* const places_;  // of each of a chunk's channels in a packed row
+  template <class S>
+  void unpack_row(S* grad, i64 block, i64 image, i64 y) const {
+    constexpr int n = kBlock<T>;
+    const ConvJob& job = this->job_;
+    const Range channels = this->layout_.channels_of(block);
+    const i64 count = channels.size(), plane = job.height * job.width;
+    const T* from = this->line_of(job.grad_table, block, image, y);
+    S* to = grad + (image * job.channels + channels.begin) * plane + y * job.width;
+    const auto whole = [=](i64 x) {
+      Block<T> rows[n];
+      UNROLL for (int i = 0; i < n; ++i) rows[i] = load_block(from + (x + i) * n);
+      transpose<T>(rows);
+      UNROLL for (int c = 0; c < n; ++c) if (c < count) write(to + c * plane + x, rows[c]);
+    };
+    const auto single = [=](i64 x) {
+      for (i64 c = 0; c < count; ++c) write(to + c * plane + x, load<1>(from + x * n + c));
+    };
+    this->cover_row(true, whole, single);
+  }
 };

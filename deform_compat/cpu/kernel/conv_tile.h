@@ -2,7 +2,6 @@
 #pragma once
 
 #include "conv_layout.h"
-#include "product.h"
 
 template <class T, bool Backward>
 class ConvTile {
@@ -14,44 +13,56 @@ class ConvTile {
         window_y_(scratch.take<T>(job.tile)),
         window_x_(scratch.take<T>(job.tile)),
         first_cell_(scratch.take<int32_t>(job.tile)),
-        gathered_(scratch.take<T>(3 * job.tile)) {}
+        gathered_(scratch.take<T>(3 * job.taps * job.tile)) {}
 
-  // Calls body() with this tile set to each tile of one of the job's pixel parts in turn.
-  template <class Body>
-  void for_each_in(i64 part, Body body) {
-    constexpr i64 panel = kPanelVectors * kWide<T>;
-    const i64 total = job_.images * plane_;
-    const i64 unit =
-        job_.tile % panel == 0 && total >= 8 * panel * job_.pixel_parts ? panel : kWide<T>;
-    const Range mine = part_of(divide_up(total, unit), part, job_.pixel_parts);
-    const i64 tiles = divide_up(mine.size() * unit, job_.tile);
-    for (i64 t = 0; t < tiles; ++t) {
-      const Range units = part_of(mine.size(), t, tiles);
-      const i64 first = (mine.begin + units.begin) * unit;
-      move_to(first, smaller(units.size() * unit, total - first));
-      body();
+  void move_to(Range mine) {
+    pixels = mine.size(), padded = round_up(pixels, kWide<T>);
+    image_ = mine.begin / plane_, pixel_ = mine.begin % plane_, located_ = -1;
+    i64 image = image_, y = pixel_ / job_.out_width, x = pixel_ % job_.out_width;
+    for (i64 p = 0; p < padded; ++p) {
+      window_y_[p] = y * job_.stride_y - job_.pad_y;
+      window_x_[p] = x * job_.stride_x - job_.pad_x;
+      first_cell_[p] = image * cells_per_image(job_);
+      if (p + 1 >= pixels || ++x < job_.out_width) continue;
+      x = 0;
+      if (++y == job_.out_height) y = 0, ++image;
     }
   }
 
-  // Calls body(at, start, count) for each image's share of the tile: `count` pixels that lie at
-  // `at` in the tile, and at `start` in the first channel of a tensor with so many channels.
+  // Calls body(at, image, pixel, count) for each image's share of the tile: `count` pixels that
+  // lie at `at` in the tile.
   template <class Body>
-  INLINE void for_each_image(i64 channels, Body body) const {
+  INLINE void for_each_image(Body body) const {
     for (i64 at = 0, image = image_, pixel = pixel_; at < pixels; ++image, pixel = 0) {
       const i64 count = smaller(plane_ - pixel, pixels - at);
-      body(at, image * channels * plane_ + pixel, count);
+      body(at, image, pixel, count);
       at += count;
     }
   }
 
-  INLINE void read(const void* tensor, i64 channels, i64 channel, T* to) const {
-    const T* from = static_cast<const T*>(tensor) + channel * plane_;
-    for_each_image(channels, [&](i64 at, i64 start, i64 n) { copy(to + at, from + start, n); });
+  // The tile's part of some channels, as rows `step` apart that end in zeros up to `padded`.
+  void gather(const Maps& maps, Range channels, T* to, i64 step) const {
+    for (i64 c = 0; c < channels.size(); ++c) store(to + c * step + padded - kWide<T>, Wide<T>{});
+    with_storage<T>(maps.type, [&](auto s) {
+      for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
+        const auto* from = maps.as(s) + image * maps.image_step +
+                           channels.begin * maps.channel_step + pixel * maps.pixel_step;
+        if (maps.pixel_step != 1) {
+          return gather_across(from, maps.pixel_step, count, channels.size(), to + at, step);
+        }
+        for (i64 c = 0; c < channels.size(); ++c, from += maps.channel_step) {
+          prefetch<decltype(s)>(from, count, count);
+          convert<T>(to + c * step + at, from, count);
+        }
+      });
+    });
   }
 
-  INLINE void write(const T* from, void* tensor, i64 channels, i64 channel) const {
-    T* to = static_cast<T*>(tensor) + channel * plane_;
-    for_each_image(channels, [&](i64 at, i64 start, i64 n) { copy(to + start, from + at, n); });
+  // Into one channel of a contiguous tensor with so many, which begins `first` values in.
+  void spread(const T* from, const Stored& tensor, i64 channels, i64 channel, i64 first = 0) const {
+    for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
+      tensor.write_run(first + (image * channels + channel) * plane_ + pixel, from + at, count);
+    });
   }
 
   // Fills `samples`, as [tap][job.tile], unless they are this offset group's already.
@@ -59,15 +70,14 @@ class ConvTile {
     if (group == located_) return;
     located_ = group;
     const Locator<T, Backward> locator(job_, samples);
-    const i64 channels = job_.offset_groups * job_.taps, end = padded;
+    const i64 taps = job_.taps, end = padded;
     const T *window_y = window_y_, *window_x = window_x_;
     const int32_t* first_cell = first_cell_;
-    for (i64 tap = 0; tap < job_.taps; ++tap) {
-      const i64 channel = group * job_.taps + tap, at = tap * job_.tile;
-      const T* y = row(job_.offset, 2 * channels, 2 * channel, gathered_);
-      const T* x = row(job_.offset, 2 * channels, 2 * channel + 1, gathered_ + job_.tile);
-      const T* mask =
-          job_.mask ? row(job_.mask, channels, channel, gathered_ + 2 * job_.tile) : nullptr;
+    const Rows offsets = rows(job_.offset, group, 2 * taps, gathered_);
+    const Rows masks = job_.mask.data ? rows(job_.mask, group, taps, gathered_ + 2 * taps * job_.tile) : Rows{};
+    for (i64 tap = 0, at = 0; tap < taps; ++tap, at += job_.tile) {
+      const T *y = offsets.first + 2 * tap * offsets.step, *x = y + offsets.step;
+      const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
       const T tap_y = tap / job_.kernel_width * job_.dilation_y;
       const T tap_x = tap % job_.kernel_width * job_.dilation_x;
       for (i64 p = 0; p < end; p += kBlock<T>) {
@@ -83,35 +93,47 @@ class ConvTile {
   i64 pixels = 0, padded = 0;  // padded: up to whole vectors, with samples that nobody uses
 
  private:
-  void move_to(i64 first, i64 count) {
-    pixels = count, padded = round_up(count, kWide<T>);
-    image_ = first / plane_, pixel_ = first % plane_, located_ = -1;
-    i64 image = image_, y = pixel_ / job_.out_width, x = pixel_ % job_.out_width;
-    for (i64 p = 0; p < padded; ++p) {
-      window_y_[p] = y * job_.stride_y - job_.pad_y;
-      window_x_[p] = x * job_.stride_x - job_.pad_x;
-      first_cell_[p] = image * cells_per_image(job_);
-      if (p + 1 >= pixels || ++x < job_.out_width) continue;
-      x = 0;
-      if (++y == job_.out_height) y = 0, ++image;
-    }
-  }
+  struct Rows {
+    const T* first;
+    i64 step;
+  };
 
-  // The tile's part of one channel: in place if it is in one piece, else gathered in `spare`.
-  INLINE const T* row(const void* tensor, i64 channels, i64 channel, T* spare) const {
-    if (pixel_ + padded > plane_) {
-      read(tensor, channels, channel, spare);
-      for (i64 p = pixels; p < padded; ++p) spare[p] = 0;
-      return spare;
+  // An offset group's channels: in place if they can be read so, else gathered in `spare`.
+  INLINE Rows rows(const Maps& maps, i64 group, i64 count, T* spare) const {
+    if (maps.type != kFull || maps.pixel_step != 1 || pixel_ + padded > plane_) {
+      gather(maps, {group * count, (group + 1) * count}, spare, job_.tile);
+      return {spare, job_.tile};
     }
-    const T* start =
-        static_cast<const T*>(tensor) + (image_ * channels + channel) * plane_ + pixel_;
+    const T* first = maps.as(T{}) + image_ * maps.image_step + group * count * maps.channel_step + pixel_;
     // There are too many channels for the hardware to foresee the next tile's.
-    prefetch<T>(start, padded, padded);
-    return start;
+    for (i64 c = 0; c < count; ++c) prefetch<T>(first + c * maps.channel_step, padded, padded);
+    return {first, maps.channel_step};
   }
 
-  const ConvJob job_;
+  // From channels_last, in squares. The last of each side overlaps its neighbour.
+  template <class S>
+  static void gather_across(const S* from, i64 pixel_step, i64 count, i64 channels, T* to, i64 step) {
+    constexpr int n = kBlock<T>;
+    if (count < n || channels < n) {
+      for (i64 c = 0; c < channels; ++c) {
+        for (i64 p = 0; p < count; ++p) store(to + c * step + p, read<1>(from + p * pixel_step + c));
+      }
+      return;
+    }
+    for (i64 pixel = 0; pixel < count; pixel += n) {
+      const i64 p = smaller(pixel, count - n);
+      for (int i = 0; i < n; ++i) prefetch<S>(from, (p + i + count) * pixel_step, channels);
+      for (i64 channel = 0; channel < channels; channel += n) {
+        const i64 c = smaller(channel, channels - n);
+        Block<T> square[n];
+        UNROLL for (int i = 0; i < n; ++i) square[i] = read<n>(from + (p + i) * pixel_step + c);
+        transpose<T>(square);
+        UNROLL for (int i = 0; i < n; ++i) store(to + (c + i) * step + p, square[i]);
+      }
+    }
+  }
+
+  const ConvJob& job_;
   const i64 plane_;
   T *const window_y_, *const window_x_;
   int32_t* const first_cell_;

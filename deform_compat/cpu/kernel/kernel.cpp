@@ -1,29 +1,41 @@
-// The entry points. Each returns what run_items does.
-#include "aggregate.h"
+// The entry points. Each step returns what run_items does.
 #include "conv_backward.h"
 #include "conv_forward.h"
+#include "conv_weight.h"
+#include "gather.h"
 
-#define FOR_BOTH_TYPES(name, JobType, Worker)                                              \
+#define STEP(name, JobType, Worker)                                                        \
   EXPORT i64 name##_float32(const JobType* job) { return run_items<Worker<float>>(*job); } \
   EXPORT i64 name##_float64(const JobType* job) { return run_items<Worker<double>>(*job); }
 
-template <class T>
-using PackWeight = WeightWorker<T, true>;
-template <class T>
-using UnpackWeight = WeightWorker<T, false>;
-template <class T>
-using AggregateForward = Aggregate<T, false>;
-template <class T>
-using AggregateBackward = Aggregate<T, true>;
+#define QUERY(name, function)                                                            \
+  EXPORT i64 name##_float32(const ConvJob* job) { return function<float>(*job); } \
+  EXPORT i64 name##_float64(const ConvJob* job) { return function<double>(*job); }
 
-FOR_BOTH_TYPES(pack_table, ConvJob, PackTable)
-FOR_BOTH_TYPES(unpack_table, ConvJob, UnpackTable)
-FOR_BOTH_TYPES(pack_weight, ConvJob, PackWeight)
-FOR_BOTH_TYPES(unpack_weight, ConvJob, UnpackWeight)
-FOR_BOTH_TYPES(conv_forward, ConvJob, ConvForward)
-FOR_BOTH_TYPES(conv_backward, ConvJob, ConvBackward)
-FOR_BOTH_TYPES(aggregate_forward, AggregateJob, AggregateForward)
-FOR_BOTH_TYPES(aggregate_backward, AggregateJob, AggregateBackward)
+STEP(pack_table, ConvJob, PackTable)
+STEP(unpack_table, ConvJob, UnpackTable)
+STEP(pack_forward_weight, ConvJob, PackForwardWeight)
+STEP(pack_backward_weight, ConvJob, PackBackwardWeight)
+STEP(unpack_weight, ConvJob, UnpackWeight)
+STEP(conv_forward, ConvJob, ConvForward)
+STEP(conv_backward, ConvJob, ConvBackward)
+STEP(add_deferred, ConvJob, AddDeferred)
+STEP(gather_sums, GatherJob, GatherSums)
+STEP(gather_dots, GatherJob, GatherDots)
+STEP(gather_scatter, GatherJob, GatherScatter)
 
+// The buffers that Python allocates, in bytes.
+QUERY(table_bytes, table_bytes)
+QUERY(forward_weight_bytes, forward_weight_bytes)
+QUERY(backward_weight_bytes, backward_weight_bytes)
+QUERY(deferred_bytes, deferred_bytes)
+EXPORT i64 reach_bytes(const GatherJob* job) {
+  return 2 * sizeof(int32_t) * job->images * divide_up(job->queries, kQueriesInBlock);
+}
+
+QUERY(start_rounds, start_rounds)
+QUERY(rounds_remain, rounds_remain)
+
+EXPORT i64 multiplies_bfloat16() { return has_bfloat16_products(); }
 EXPORT int vector_bytes() { return VECTOR_BYTES; }
-EXPORT int job_bytes() { return sizeof(ConvJob) + sizeof(AggregateJob); }
+EXPORT int job_bytes() { return sizeof(ConvJob) + sizeof(GatherJob); }

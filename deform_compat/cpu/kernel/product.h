@@ -1,7 +1,7 @@
 // A matrix product for operands that are already in cache.
 #pragma once
 
-#include "threads.h"
+#include "storage.h"
 
 #if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 vector registers
 constexpr int kPanelRows = 8, kPanelVectors = 3;
@@ -9,6 +9,30 @@ constexpr int kPanelRows = 8, kPanelVectors = 3;
 constexpr int kPanelRows = 4, kPanelVectors = 3;
 #endif
 constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320;
+
+// Whether the processor has AVX512-BF16. Asking is slow in a virtual machine.
+inline bool has_bfloat16_products() {
+#if defined(__AVX512F__)
+  uint32_t a = 7, b, c = 1, d;
+  asm("cpuid" : "+a"(a), "=b"(b), "+c"(c), "=d"(d));
+  return a >> 5 & 1;
+#else
+  return false;
+#endif
+}
+
+// With Paired, each float of the factors stands for two bfloat16 values, and both products count.
+template <bool Paired, class T>
+INLINE void multiply_add(Wide<T>& sum, T left, Wide<T> right) {
+#if defined(__AVX512F__)
+  if constexpr (Paired) {
+    const Wide<T> repeated = bits_as<Wide<T>>(_mm512_set1_ps(left));
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(repeated), "v"(right));
+    return;
+  }
+#endif
+  sum += left * right;
+}
 
 // result (+)= left * right. Left is read one value at a time, so it may lie either way round.
 template <class T>
@@ -23,7 +47,7 @@ struct Product {
   bool add;
 };
 
-template <class T, int Rows, int Vectors>
+template <class T, bool Paired, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 column) {
   const i64 row_step = p.left_row_step, depth_step = p.left_depth_step;
   const i64 right_step = p.right_step, result_step = p.result_step;
@@ -40,7 +64,7 @@ __attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 
     Wide<T> values[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) values[v] = load<kWide<T>>(right + v * kWide<T>);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += left[r * row_step] * values[v];
+      UNROLL for (int v = 0; v < Vectors; ++v) multiply_add<Paired, T>(sums[r][v], left[r * row_step], values[v]);
     }
   }
   const bool add = p.add;
@@ -53,17 +77,17 @@ __attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 
 }
 
 // Picks the panel of exactly this size.
-template <class T, int Rows = kPanelRows, int Vectors = kPanelVectors>
+template <class T, bool Paired, int Rows = kPanelRows, int Vectors = kPanelVectors>
 INLINE void multiply_sized(const Product<T>& p, i64 row, i64 column, i64 rows, i64 vectors) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_sized<T, Rows - 1, Vectors>(p, row, column, rows, vectors);
+    if (rows < Rows) return multiply_sized<T, Paired, Rows - 1, Vectors>(p, row, column, rows, vectors);
   }
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) {
-      return multiply_sized<T, Rows, Vectors - 1>(p, row, column, rows, vectors);
+      return multiply_sized<T, Paired, Rows, Vectors - 1>(p, row, column, rows, vectors);
     }
   }
-  multiply_panel<T, Rows, Vectors>(p, row, column);
+  multiply_panel<T, Paired, Rows, Vectors>(p, row, column);
 }
 
 // The last two panels share what is left, since a thin one would wait on its own sums.
@@ -72,7 +96,7 @@ INLINE i64 next_panel(i64 left, i64 most) {
 }
 
 // `columns` is a multiple of the widest vector.
-template <class T>
+template <class T, bool Paired = false>
 void multiply(Product<T> p, i64 rows, i64 columns) {
   const i64 vectors = columns / kWide<T>;
   const i64 depth = p.depth, slice = depth <= kDepthAtOnce
@@ -86,7 +110,7 @@ void multiply(Product<T> p, i64 rows, i64 columns) {
         width = next_panel(vectors - v, kPanelVectors);
         for (i64 row = first, height; row < end; row += height) {
           height = next_panel(end - row, kPanelRows);
-          multiply_sized(p, row, v * kWide<T>, height, width);
+          multiply_sized<T, Paired>(p, row, v * kWide<T>, height, width);
         }
       }
     }
@@ -116,7 +140,7 @@ void multiply_column(const Product<T>& p, i64 rows, i64 column, T* spare) {
     for (; d < depth; ++d) {
       UNROLL for (int r = 0; r < 4; ++r) sums[r] += left[r][d] * spare[d];
     }
-    add_lane_sums<T>(partial, sums);
+    add_lane_sums<T, n>(partial, sums);
     for (i64 r = 0; r < smaller(4, rows - first); ++r) {
       T& result = p.result[(first + r) * p.result_step + column];
       result = p.add ? result + sums[r] : sums[r];

@@ -27,6 +27,11 @@ struct Lanes {
   typedef T InMemory __attribute__((vector_size(N * sizeof(T)), aligned(sizeof(T)), may_alias));
 };
 
+template <class T, int N>
+using Vector = typename Lanes<T, N>::Vector;
+template <class V>
+constexpr int kLanes = sizeof(V) / sizeof(V{}[0]);
+
 // Matrix products use the widest vector. Sampling uses blocks of at most 32 bytes, since many
 // models have only eight channels in an offset group.
 template <class T>
@@ -35,14 +40,14 @@ template <class T>
 constexpr int kBlock = (VECTOR_BYTES < 32 ? VECTOR_BYTES : 32) / sizeof(T);
 
 template <class T>
-using Wide = typename Lanes<T, kWide<T>>::Vector;
+using Wide = Vector<T, kWide<T>>;
 template <class T>
-using Block = typename Lanes<T, kBlock<T>>::Vector;
+using Block = Vector<T, kBlock<T>>;
 template <class T>
-using Indices = typename Lanes<int32_t, kBlock<T>>::Vector;
+using Indices = Vector<int32_t, kBlock<T>>;
 
 template <int N, class T>
-INLINE typename Lanes<T, N>::Vector load(const T* from) {
+INLINE Vector<T, N> load(const T* from) {
   return *reinterpret_cast<const typename Lanes<T, N>::InMemory*>(from);
 }
 
@@ -60,18 +65,6 @@ INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
 INLINE i64 round_up(i64 value, i64 step) { return divide_up(value, step) * step; }
-
-// Short runs, for which a call of memcpy costs more than the copy.
-template <class T>
-INLINE void copy(T* to, const T* from, i64 count) {
-  if (count < kBlock<T>) {
-    UNROLL for (int i = 0; i < kBlock<T> - 1; ++i) if (i < count) to[i] = from[i];
-    return;
-  }
-  const i64 last = count - kBlock<T>;
-  for (i64 i = 0; i < last; i += kBlock<T>) store(to + i, load_block(from + i));
-  store(to + last, load_block(from + last));
-}
 
 // Any address will do, even one past the end of a tensor.
 template <class T>
@@ -148,17 +141,36 @@ INLINE void transpose(Block<T> (&rows)[kBlock<T>]) {
   }
 }
 
-// Adds the sum of the lanes of each of four blocks to sums[0..3].
-template <class T>
-INLINE void add_lane_sums(Block<T> (&four)[4], T* sums) {
-  constexpr int run = 16 / sizeof(T);
-  UNROLL for (int first = 0; first < 4; first += run) {
-    transpose_runs<T>(four + first);
-    Block<T> total = four[first] + four[first + 1];
-    if constexpr (run == 4) total += four[2] + four[3];
-    if constexpr (kBlock<T> > run) total += shuffle<Halves<1>>(total, total);
-    typename Lanes<T, run>::Vector lower;
-    __builtin_memcpy(&lower, &total, sizeof lower);
-    store(sums + first, load<run>(sums + first) + lower);
+// The lower or upper half of each run of four lanes of a, then the same of b.
+template <int Half>
+struct Pairs {
+  static constexpr int source(int i, int n) { return i / 4 * 4 + 2 * Half + i % 2 + i % 4 / 2 * n; }
+};
+
+template <class T, int N>
+INLINE Vector<T, N / 2> sum_of_halves(Vector<T, N> whole) {
+  Vector<T, N / 2> halves[2];
+  __builtin_memcpy(halves, &whole, sizeof whole);
+  return halves[0] + halves[1];
+}
+
+// Adds the sum of the lanes of each of four vectors to sums[0..3].
+template <class T, int N>
+INLINE void add_lane_sums(const Vector<T, N> (&four)[4], T* sums) {
+  if constexpr (N > kBlock<T>) {
+    Vector<T, N / 2> folded[4];
+    UNROLL for (int i = 0; i < 4; ++i) folded[i] = sum_of_halves<T, N>(four[i]);
+    add_lane_sums<T, N / 2>(folded, sums);
+  } else if constexpr (N >= 4) {
+    const auto zip = [](auto a, auto b) { return shuffle<Zip<4, 0>>(a, b) + shuffle<Zip<4, 1>>(a, b); };
+    const Vector<T, N> front = zip(four[0], four[1]), back = zip(four[2], four[3]);
+    const Vector<T, N> total = shuffle<Pairs<0>>(front, back) + shuffle<Pairs<1>>(front, back);
+    if constexpr (N == 4) {
+      store(sums, load<4>(sums) + total);
+    } else {
+      store(sums, load<4>(sums) + sum_of_halves<T, N>(total));
+    }
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += N == 1 ? four[i][0] : four[i][0] + four[i][N - 1];
   }
 }

@@ -1,0 +1,107 @@
+// Lets threads share one gradient table without sharing any of its cells.
+//
+// Each pixel part owns the cells near its pixels, and adds to those at once. It defers the few
+// samples that land elsewhere. Between two rounds of the backward, each owner then takes its share
+// from every list, in a fixed order. So memory does not grow with the image, and sums repeat.
+#pragma once
+
+#include "conv_layout.h"
+
+constexpr i64 kDeferredAtOnce = 4096;  // an item ends its round once it has so many
+
+template <class T>
+struct DeferredSample {
+  i64 at;  // in the table
+  T weight[4], grad[kBlock<T>];
+};
+
+// One for each work item, followed by its cells and its samples.
+template <class T>
+struct alignas(64) DeferredList {
+  i64 tiles_done, finished;
+  i64 count, lowest, highest;  // and the range of their cells
+
+  // Room for one more tile, even if all of it is deferred. Pages that stay empty cost nothing.
+  static i64 capacity(const ConvJob& job) {
+    if (job.pixel_parts == 1 || !job.grad_table) return 0;
+    const ConvLayout<T> layout(job);
+    const i64 group_chunks = larger(layout.offset_channels / job.chunk, 1);
+    const i64 chunks = divide_up(divide_up(layout.chunks / group_chunks, job.group_parts) * group_chunks, job.cuts);
+    return round_up(kDeferredAtOnce + chunks * layout.chunk_blocks * job.taps * job.tile, 16);
+  }
+
+  static i64 bytes(const ConvJob& job) {
+    return sizeof(DeferredList) + capacity(job) * (sizeof(int32_t) + sizeof(DeferredSample<T>));
+  }
+
+  static DeferredList& of(const ConvJob& job, i64 item) {
+    return *reinterpret_cast<DeferredList*>(static_cast<char*>(job.deferred) + item * bytes(job));
+  }
+
+  int32_t* cells() { return reinterpret_cast<int32_t*>(this + 1); }
+  DeferredSample<T>* samples(i64 capacity) {
+    return reinterpret_cast<DeferredSample<T>*>(cells() + capacity);
+  }
+};
+
+INLINE i64 backward_items(const ConvJob& job) { return job.pixel_parts * job.group_parts * job.cuts; }
+
+// The cells that lie as far into each image as the part's pixels do.
+template <class T>
+Range owned_cells(const ConvJob& job, i64 part) {
+  const i64 plane = job.out_height * job.out_width, cells = cells_per_image(job);
+  const auto cell = [&](i64 pixel) { return pixel / plane * cells + pixel % plane * cells / plane; };
+  const Range pixels = PixelPart<T>(job, part).pixels;
+  return {cell(pixels.begin), cell(pixels.end)};
+}
+
+template <class T>
+class AddDeferred {
+ public:
+  AddDeferred(const ConvJob& job, Scratch&) : job_(job) {}
+  static i64 items(const ConvJob& job) { return backward_items(job); }
+
+  void run(i64 item) const {
+    constexpr int n = kBlock<T>;
+    const i64 channel_parts = job_.group_parts * job_.cuts, line = cells_per_line(job_);
+    const i64 capacity = DeferredList<T>::capacity(job_);
+    const Range mine = owned_cells<T>(job_, item / channel_parts);
+    for (i64 other = item % channel_parts; other < items(job_); other += channel_parts) {
+      DeferredList<T>& list = DeferredList<T>::of(job_, other);
+      if (list.lowest >= mine.end || list.highest + line + 1 < mine.begin) continue;
+      const int32_t* cells = list.cells();
+      for (i64 i = 0; i < list.count; ++i) {
+        if (cells[i] >= mine.end || cells[i] + line + 1 < mine.begin) continue;
+        const DeferredSample<T>& sample = list.samples(capacity)[i];
+        UNROLL for (int corner = 0; corner < 4; ++corner) {
+          const i64 step = corner / 2 * line + corner % 2;
+          if (cells[i] + step < mine.begin || cells[i] + step >= mine.end) continue;
+          T* to = static_cast<T*>(job_.grad_table) + sample.at + step * n;
+          store(to, load_block(to) + sample.weight[corner] * load_block(sample.grad));
+        }
+      }
+    }
+  }
+
+ private:
+  const ConvJob& job_;
+};
+
+template <class T>
+i64 deferred_bytes(const ConvJob& job) {
+  return backward_items(job) * DeferredList<T>::bytes(job);
+}
+
+template <class T>
+i64 start_rounds(const ConvJob& job) {
+  for (i64 item = 0; item < backward_items(job); ++item) DeferredList<T>::of(job, item) = {};
+  return 0;
+}
+
+template <class T>
+i64 rounds_remain(const ConvJob& job) {
+  for (i64 item = 0; item < backward_items(job); ++item) {
+    if (!DeferredList<T>::of(job, item).finished) return true;
+  }
+  return false;
+}
