@@ -21,12 +21,17 @@ def define(namespace: dict[str, Any], **rows: Row) -> None:
 
 def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: str) -> Any:
     names = [_SYNONYMS.get(word, word.rstrip("?")) for word in parameters.split()]
-    required = names[: len(names) - parameters.count("?")]
+    optional = [name for name, word in zip(names, parameters.split()) if word.endswith("?")]
+    required = [name for name in names if name not in optional]
+    orders = {  # for each number of arguments
+        len(required) + kept: [name for name in names if name not in optional[kept:]]
+        for kept in range(len(optional))
+    }
 
     def function(*arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, arguments))
-        given.update({_SYNONYMS.get(word, word): value for word, value in keywords.items()})
         count = len(arguments) + len(keywords)
+        given = dict(zip(orders.get(count, names), arguments))
+        given.update({_SYNONYMS.get(word, word): value for word, value in keywords.items()})
         if count != sum([k in given for k in names]) or not all(k in given for k in required):
             raise TypeError(f"{name} got {count} arguments, expected {parameters}")
         return body(given)
@@ -39,6 +44,11 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
 def window_of(given: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     """Kernel, stride, padding and dilation, each as (height, width)."""
     return [(given[f"{k}_h"], given[f"{k}_w"]) for k in ("kernel", "stride", "pad", "dilation")]
+
+
+def unless_empty(tensor: Any) -> Any:
+    """mmcv passes an empty vector for a tensor that is absent."""
+    return None if getattr(tensor, "shape", None) == (0,) else tensor
 
 
 def unsupported(what: str) -> NotImplementedError:

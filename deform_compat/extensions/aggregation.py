@@ -11,8 +11,9 @@ from deform_compat.core.torch_state import untraced
 from deform_compat.dispatch.functions import deform_aggregate
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, make_request
-from deform_compat.extensions.adapters import WINDOW, Named, unsupported, window_of
+from deform_compat.extensions.adapters import WINDOW, Named, Row, window_of
 from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.softmax import logit_gradient, softmax
 
 GEOMETRY = f"{WINDOW} group group_channels offset_scale"
 
@@ -29,10 +30,14 @@ def backward(given: Named) -> list[Tensor]:
     # Autocast may have been on in the forward alone.
     request = make_request(AGGREGATE, cast(AGGREGATE, tensors, fast=True), options)
     found = gradients(request, given["grad_output"], AGGREGATE.names)
-    input, *parts = [found[name].to(t.dtype) for name, t in zip(AGGREGATE.names, tensors)]
     if "offset_mask" not in given:
-        return [input, *parts]
-    packed = torch.cat([part.unflatten(3, (given["group"], -1)) for part in parts], 4).flatten(3)
+        return [found[k].reshape(given[k].shape).to(given[k].dtype) for k in AGGREGATE.names]
+    by_group = (given["group"], -1)
+    offset, mask = (found[name].unflatten(3, by_group) for name in ("offset", "mask"))
+    if given.get("softmax"):
+        mask = logit_gradient(tensors[2].unflatten(3, by_group), mask)
+    input = found["input"].to(given["input"].dtype)
+    packed = torch.cat([offset.to(mask.dtype), mask], 4).flatten(3).to(given["offset_mask"].dtype)
     padding = given["offset_mask"].shape[3] - packed.shape[3]
     return [input, torch.nn.functional.pad(packed, (0, padding))]
 
@@ -43,14 +48,18 @@ def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         groups = as_int("group", given["group"], 1)
         if not isinstance(input, Proxy):  # torch.fx knows no shapes
             _check_channels(input, groups, as_int("group_channels", given["group_channels"], 0))
-    if given.get("softmax"):
-        raise unsupported("DCNv4 with softmax=True")
     if "offset_mask" in given:
         height, width = as_pair("kernel", window[0], 1)
         offset, mask = _unpack(given["offset_mask"], groups, height * width - (1 if center else 0))
+        mask = (softmax(mask) if given.get("softmax") else mask).flatten(3)
     else:
-        offset, mask = given["offset"], given["mask"]
+        offset, mask = _flat(given["offset"]), _flat(given["mask"])
     return (input, offset, mask), (*window, groups, given["offset_scale"], center)
+
+
+def _flat(tensor: Any) -> Any:
+    """Upstream reads memory, so groups, taps and (x, y) may each have an axis."""
+    return tensor.flatten(3) if isinstance(tensor, Tensor) and tensor.dim() > 4 else tensor
 
 
 def _check_channels(input: Tensor, groups: int, group_channels: int) -> None:
@@ -79,4 +88,9 @@ def _unpack(packed: Tensor, groups: int, taps: int) -> tuple[Tensor, Tensor]:
             )
     shape = (packed.shape[0], packed.shape[1], packed.shape[2], groups, 3 * taps)
     grouped = packed[..., :used].reshape(shape)
-    return grouped[..., : 2 * taps].flatten(3), grouped[..., 2 * taps :].flatten(3)
+    return grouped[..., : 2 * taps].flatten(3), grouped[..., 2 * taps :]
+
+
+_V3 = f"input offset mask {GEOMETRY}"
+V3_FORWARD: Row = (forward, f"{_V3} im2col_step remove_center?")
+V3_BACKWARD: Row = (backward, f"{_V3} grad_output im2col_step remove_center?")

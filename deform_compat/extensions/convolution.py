@@ -16,7 +16,7 @@ from deform_compat.core.torch_state import trace_as, untraced
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, make_request
-from deform_compat.extensions.adapters import Named, window_of
+from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, Named, Row, window_of
 from deform_compat.operators.conv import CONV, stock
 from deform_compat.operators.window import make_window
 
@@ -123,3 +123,28 @@ def _write_flat(buffer: Tensor, gradient: Tensor) -> None:
         start, gradient = gradient.flatten(1), buffer.flatten(1).clone()
         gradient[:, : start.shape[1]] = start
     buffer.copy_(gradient.view(buffer.shape))
+
+
+_V1 = f"{WIDTH_FIRST} group deformable_group"
+_V2 = f"{WINDOW} group deformable_group with_bias"
+# mmcv's five calls, which other projects have too.
+BUFFERED: dict[str, Row] = {
+    "deform_conv_forward": (forward, f"input weight offset output columns ones {_V1} im2col_step"),
+    "deform_conv_backward_input": (
+        backward_into_buffers,
+        f"input offset gradOutput gradInput gradOffset weight columns {_V1} im2col_step",
+    ),
+    "deform_conv_backward_parameters": (
+        backward_into_buffers,
+        f"input offset gradOutput gradWeight columns ones {_V1} scale? im2col_step?",
+    ),
+    "modulated_deform_conv_forward": (
+        forward,
+        f"input weight bias ones offset mask output columns {_V2}",
+    ),
+    "modulated_deform_conv_backward": (
+        backward_into_buffers,
+        "input weight bias ones offset mask columns "
+        f"grad_input grad_weight grad_bias grad_offset grad_mask grad_output {_V2}",
+    ),
+}

@@ -1,18 +1,30 @@
-"""mmcv's ``nms`` and ``roi_align`` entry points, on torchvision's operators."""
+"""mmcv's focal loss, and its ``nms`` and ``roi_align`` on torchvision's operators."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import as_pair, check_like, check_rank, check_tensors
+from deform_compat.core.arguments import as_int, as_pair, check_like, check_tensors
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
-from deform_compat.core.torch_state import is_compiling, is_plain_eager, untraced
-from deform_compat.extensions.adapters import Named, unsupported
+from deform_compat.core.torch_state import is_compiling, untraced
+from deform_compat.extensions.adapters import Named, unless_empty, unsupported
+from deform_compat.operators import focal_loss as focal
 from deform_compat.operators.conv import stock
+from deform_compat.operators.pooling.rois import check_rois
 
 _AVERAGE = 1  # mmcv's pool_mode
+_MOST_ELEMENTS = 2**31 - 1  # torchvision indexes with an int
+
+
+def focal_loss(given: Named) -> None:
+    """Overwrites ``output`` with the loss, or ``grad_input`` with its slope."""
+    term, name = (focal.loss, "output") if "output" in given else (focal.slope, "grad_input")
+    tensors = given["input"], given["target"], unless_empty(given["weight"])
+    focal.check(*tensors)
+    check_like(name, given[name], given["input"])
+    focal.write(term, given[name], *tensors, given["gamma"], given["alpha"])
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
@@ -61,28 +73,18 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
     if given["pool_mode"] != _AVERAGE:
         raise unsupported("mmcv's roi_align with pool_mode='max'")
     check_tensors(names, (maps, rois, pooled))
-    check_rank(names[0], maps, "[batch, channels, height, width]")
+    options = scale, ratio, aligned = [
+        given[k] for k in ("spatial_scale", "sampling_ratio", "aligned")
+    ]
     with untraced():
-        if rois.shape[1:] != (5,):
-            raise RuntimeError(f"rois must have shape [count, 5], got {tuple(rois.shape)}")
-        shape = (rois.shape[0], maps.shape[1], *as_pair("the output size", size, 1))
-    check_like(names[2], pooled, maps, shape)
-    _check_rois(rois, maps.shape[0], given["aligned"])
-    return size, [given[name] for name in ("spatial_scale", "sampling_ratio", "aligned")]
-
-
-def _check_rois(rois: Tensor, images: int, aligned: bool) -> None:
-    """With a wrong index or a NaN, torchvision would read and write outside the maps."""
-    if not is_plain_eager((rois,)):
-        return
-    valid = rois.isfinite().all(dim=1) & (rois[:, 0] >= 0) & (rois[:, 0] < images)
-    if aligned and rois.device.type == "cpu":  # the only case in which mmcv refuses a reversed box
-        valid &= (rois[:, 3:] >= rois[:, 1:3]).all(dim=1)
-    if not valid.all():
-        raise RuntimeError(
-            f"rois has the row {rois[~valid][0].tolist()}, expected an image index below {images} "
-            f"and four finite coordinates: left, top, right, bottom"
-        )
+        pair = as_pair("the output size", size, 1)
+    # mmcv refuses a reversed box only on a CPU.
+    check_rois(maps, rois, pair, scale, ratio, ordered=aligned and rois.is_cpu)
+    with untraced():
+        check_like(names[2], pooled, maps, (rois.shape[0], maps.shape[1], *pair))
+        for name, tensor in zip(names, (maps, rois, pooled)):
+            as_int(f"the number of elements in {name}", tensor.numel(), 0, _MOST_ELEMENTS)
+    return size, options
 
 
 def _for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

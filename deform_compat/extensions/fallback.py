@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from deform_compat.startup.import_hook import warn
@@ -14,12 +15,26 @@ from deform_compat.startup.import_hook import warn
 # A missing symbol or library, a failed just-in-time build, or a query about the GPU when there is
 # none, which is an AssertionError in a CPU-only torch.
 _LOAD_ERRORS = (ImportError, OSError, RuntimeError, AssertionError)
+_OLD_STYLE = ("__init__", "forward")
+
+
+def _check_autograd_style(module: ModuleType) -> None:
+    """CenterNet's copy of DCNv2 calls instances of autograd functions, which torch has dropped."""
+    from torch.autograd import Function
+
+    for name, value in vars(module).items():
+        is_function = isinstance(value, type) and issubclass(value, Function)
+        if is_function and all(isinstance(vars(value).get(k), FunctionType) for k in _OLD_STYLE):
+            raise RuntimeError(f"{name} is a legacy autograd function, which torch cannot run")
 
 
 class FallbackLoader(Loader):
     """Stands in the real module's spec until it loads, and leaves no trace if that works."""
 
-    def __init__(self, real: ModuleSpec, supplied: ModuleSpec) -> None:
+    def __init__(
+        self, real: ModuleSpec, supplied: ModuleSpec, on_real: Callable[[str], None]
+    ) -> None:
+        self._on_real = on_real
         self._loader: Any = real.loader
         self._real = real
         self._supplied = supplied
@@ -45,9 +60,12 @@ class FallbackLoader(Loader):
         if error is None:
             try:
                 self._loader.exec_module(module)
-                return
+                _check_autograd_style(module)
             except _LOAD_ERRORS as raised:
                 error = raised
+        if error is None:
+            self._on_real(self._real.name)
+            return
         warn(
             f"{self._real.name} at {self._real.origin} failed to load "
             f"({type(error).__name__}: {error}), so a stand-in takes its place."

@@ -5,6 +5,7 @@ The auto-patch arms it before torch is imported, so it imports next to nothing u
 
 import os
 import sys
+from contextlib import ExitStack
 
 from deform_compat.startup import state
 from deform_compat.startup.import_hook import find_elsewhere, supply, when_imported
@@ -14,25 +15,51 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from importlib.metadata import Distribution, DistributionFinder
+    from types import FrameType
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "supplied")
+# "*." stands for any package, or none.
 _FILES = {
-    "mmcv._ext": ("mmcv_ext.py",),
-    "dcn_v2": ("dcn_v2.py",),
-    "_ext": ("dcn_v2_ext.py",),
-    "DCNv3": ("dcnv3.py",),
-    "DCNv4": ("dcnv4", "__init__.py"),
-    "DCNv4.ext": ("dcnv4", "ext.py"),
+    "mmcv._ext": "mmcv_ext.py",
+    "dcn_v2": "dcn_v2.py",
+    "_ext": "dcn_v2_ext.py",
+    "*.DCNv2": "dcn_v2_folder/__init__.py",
+    "*.DCNv2.dcn_v2": "dcn_v2.py",
+    "*.DCNv2._ext": "dcn_v2_ext.py",
+    "DCN": "dcn.py",
+    "*.deform_conv_ext": "deform_conv_ext.py",
+    "*.deform_conv_cuda": "deform_conv_cuda.py",
+    "DCNv3": "dcnv3.py",
+    "DCNv4": "dcnv4/__init__.py",
+    "*.DCNv4.ext": "dcnv4/ext.py",
+    "MultiScaleDeformableAttention": "ms_deform_attn.py",
+    "*.groundingdino._C": "ms_deform_attn.py",
+    "detrex._C": "detrex_c.py",
 }
+_ENDINGS = tuple(name.removeprefix("*.") for name in _FILES)
+# Anyone may use these names. The extension is a library with this function's name in it.
+_COMMON_NAMES = {"_ext": b"dcn_v2_forward", "DCN": b"deform_conv_forward"}
 
 
 def arm() -> "Callable[[], None]":
     """Returns the undo. Modules that were supplied stay, as the models built on them need them."""
-    cancels = supply(_Supplier()), when_imported("pkg_resources", _announce_dcnv3)
+    undo = ExitStack()
+
+    def guard(name: str) -> None:
+        module, supplied = sys.modules.get(name), _supplied_spec(name)
+        if supplied is not None and module is not None and not is_supplied(name):
+            from deform_compat.extensions import refusals
+
+            refusals.guard(module, supplied, undo)
+
+    undo.callback(supply(_Supplier(guard)))
+    undo.callback(when_imported("pkg_resources", _announce_dcnv3))
+    for name in tuple(sys.modules):
+        if isinstance(name, str) and name.endswith(_ENDINGS):
+            guard(name)
 
     def disarm() -> None:
-        for cancel in cancels:
-            cancel()
+        undo.close()
         if "pkg_resources" in sys.modules and "DCNv3" not in sys.modules:
             from deform_compat.extensions import version
 
@@ -43,20 +70,29 @@ def arm() -> "Callable[[], None]":
 
 def status() -> "dict[str, str]":
     """One line for each module. Nothing is imported to find it out."""
-    return {name: _status(name) for name in _FILES if name != "DCNv4.ext"}
+    names = [name.removeprefix("*.") for name in _FILES]
+    return {
+        name: _status(name) for name in names if name.split(".")[0] not in names or "." not in name
+    }
+
+
+def is_supplied(name: str) -> bool:
+    """Whether the module that is loaded under this name is ours."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return spec is not None and _is_supplied(spec)
 
 
 class _Supplier:
+    def __init__(self, on_real: "Callable[[str], None]") -> None:
+        self._on_real = on_real
+
     def find_spec(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
-        if name not in _FILES:
+        supplied = _supplied_spec(name)
+        if supplied is None:
             return None
         real = _find_real(name, path)
-        if _is_unrelated(real):
+        if _is_unrelated(real) or (real is None and _wants_a_class(name)):
             return None
-        from importlib.util import spec_from_file_location
-
-        supplied = spec_from_file_location(name, os.path.join(_FOLDER, *_FILES[name]))
-        assert supplied is not None
         if real is None:
             return supplied
         if real.origin is None:  # a bare folder, such as a clone; what is in it stays importable
@@ -65,7 +101,7 @@ class _Supplier:
             return supplied
         from deform_compat.extensions.fallback import FallbackLoader
 
-        real.loader = FallbackLoader(real, supplied)
+        real.loader = FallbackLoader(real, supplied, self._on_real)
         return real
 
     def find_distributions(
@@ -77,6 +113,28 @@ class _Supplier:
         from deform_compat.extensions import version
 
         return version.distributions(context)
+
+
+def _supplied_spec(name: str) -> "ModuleSpec | None":
+    if not name.endswith(_ENDINGS):
+        return None
+    parts = name.split(".")
+    for key in (name, *[".".join(["*", *parts[-count:]]) for count in (1, 2)]):
+        if key in _FILES:
+            from importlib.util import spec_from_file_location
+
+            return spec_from_file_location(name, os.path.join(_FOLDER, *_FILES[key].split("/")))
+    return None
+
+
+def _wants_a_class(name: str) -> bool:
+    """``from layers import DCNv2`` must keep failing, though Python tries it as a submodule."""
+    if not name.endswith(".DCNv2"):
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in ("_handle_fromlist", "<module>"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_handle_fromlist"
 
 
 def _supplies_dcnv3() -> bool:
@@ -101,27 +159,29 @@ def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
 
 
 def _is_unrelated(spec: "ModuleSpec | None") -> bool:
-    """Anyone may name a module ``_ext``. DCNv2's is a library with its function's name in it."""
-    if spec is None or spec.name != "_ext":
+    if spec is not None and spec.name.rpartition(".")[2] == "DCNv2":  # many a layer's own file
+        return spec.origin is None or spec.submodule_search_locations is None
+    if spec is None or spec.name not in _COMMON_NAMES:
         return False
-    if spec.origin is None or not spec.origin.endswith((".so", ".pyd")):
+    if spec.origin is None:
+        return spec.name == "_ext"  # a folder named DCN may be a clone
+    if not spec.origin.endswith((".so", ".pyd")):
         return True
     try:
         with open(spec.origin, "rb") as library:
-            return b"dcn_v2_forward" not in library.read()
+            return _COMMON_NAMES[spec.name] not in library.read()
     except OSError:
         return True
 
 
 def _status(name: str) -> str:
-    loaded = getattr(sys.modules.get(name), "__spec__", None)
-    if loaded is not None and _is_supplied(loaded):
+    if is_supplied(name):
         return "supplied"
-    path = None
-    if name == "mmcv._ext":
-        package = _find_real("mmcv", None)
+    loaded, path = getattr(sys.modules.get(name), "__spec__", None), None
+    if parent := name.rpartition(".")[0]:
+        package = _find_real(parent, None)
         if package is None or package.origin is None:
-            return "not supplied, since mmcv-lite is not installed"
+            return f"not supplied, since {parent.replace('mmcv', 'mmcv-lite')} is not installed"
         path = package.submodule_search_locations
     real = loaded or _find_real(name, path)
     if real is not None and _is_unrelated(real):

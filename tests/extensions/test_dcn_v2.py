@@ -82,10 +82,6 @@ def test_stated_groups_must_agree_with_the_tensors(supplied):
         layer(call.input.repeat(1, 2, 1, 1), call.offset, call.mask)
 
 
-def test_pooling_raises_with_its_name(supplied):
-    with pytest.raises(NotImplementedError, match="DCNPooling"):
-        supplied("dcn_v2").DCNPooling(0.25, 7, 32, False)
-    with pytest.raises(NotImplementedError, match="dcn_v2_psroi_pooling_forward"):
-        supplied("_ext").dcn_v2_psroi_pooling_forward()
+def test_ext_says_what_it_is(supplied):
     with pytest.raises(AttributeError, match="stand-in for DCNv2"):
         _ = supplied("_ext").roi_pooling

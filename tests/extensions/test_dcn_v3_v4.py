@@ -5,6 +5,7 @@ import torch
 
 from deform_compat.checking import reference
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.base import in_float64
 from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import (
     UNEQUAL,
@@ -16,7 +17,7 @@ from tests.extensions.helpers import (
     randomised,
     wrapped,
 )
-from tests.support.calls import ran_on
+from tests.support.calls import as_leaves, ran_on, tolerance
 
 cases = pytest.mark.parametrize(
     "options",
@@ -119,16 +120,33 @@ def test_bad_arguments(supplied):
     for channels in (48, 55):
         with pytest.raises(RuntimeError, match=f"offset_mask has {channels} channels, expected 54"):
             v4.DCNv4Function.apply(input, packed(call)[..., :channels], *scalars, 256, False)
-    with pytest.raises(NotImplementedError, match="softmax=True"):
-        v4.ext.dcnv4_forward(input, packed(call), *scalars, 256, 0, 8, 512, True)
 
 
-def test_flash_attention_raises_with_its_name(supplied):
-    package = supplied("DCNv4")
-    with pytest.raises(NotImplementedError, match="FlashDeformAttn "):
-        package.FlashDeformAttn(256)
-    with pytest.raises(NotImplementedError, match="FlashDeformAttnFunction"):
-        package.FlashDeformAttnFunction.apply()
+@pytest.mark.parametrize("options", [{}, {"remove_center": True}, {"dtype": torch.bfloat16}], ids=str)
+def test_dcnv4_applies_the_softmax_on_request(supplied, options):
+    ext, call = supplied("DCNv4.ext"), random_aggregate(**options)
+    scalars, last = (*geometry(call), 256), (call.remove_center, 8, 512, True)
+    with ran_on(fast_backend(call)):
+        output = ext.dcnv4_forward(call.input, packed(call), *scalars, *last)
+    grad = random_grad(call)
+    found = ext.dcnv4_backward(call.input, packed(call), *scalars, grad, *last)
+
+    exact = as_leaves(in_float64(call))
+    mask = exact.mask.unflatten(3, (call.groups, -1)).softmax(4).flatten(3)
+    expected = reference.expected_output(exact._replace(mask=mask))
+    expected.backward(grad.double())
+    joined = packed(exact.with_tensors([t.grad for t in exact.tensors]))
+    for ours, right in zip((output, *found), (expected, exact.input.grad, joined)):
+        assert ours.dtype == call.input.dtype
+        assert (ours - right).abs().max() <= tolerance(call) * right.abs().max()
+
+
+def test_dcnv3_takes_an_axis_for_the_groups(supplied):
+    def function(call):
+        offset, mask = call.offset.unflatten(3, (2, 9, 2)), call.mask.unflatten(3, (2, 9))
+        return through_dcnv3(supplied("DCNv3"), call._replace(offset=offset, mask=mask))
+
+    assert_agrees(function, random_aggregate())
 
 
 def shapes(module):

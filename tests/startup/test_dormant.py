@@ -19,7 +19,7 @@ def awake():
 
 
 def test_every_supplied_extension_wakes_it():
-    assert {name.partition(".")[0] for name in finder._FILES} <= dormant.WAKERS
+    assert not [name for name in finder._FILES if dormant.WAKERS.isdisjoint(name.split("."))]
 
 
 def test_it_wakes_before_any_rebound_module_loads():

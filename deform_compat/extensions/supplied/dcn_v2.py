@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from deform_compat.core.arguments import as_pair
 from deform_compat.dispatch.path import compute
-from deform_compat.extensions.adapters import refusing, unsupported
 from deform_compat.extensions.convolution import checked_request
-
-dcn_v2_pooling = refusing("dcn_v2_pooling")
+from deform_compat.extensions.pooling import psroi_forward
 
 
 @torch.fx.wrap
@@ -92,12 +90,73 @@ class DCN(DCNv2):
         return super().forward(input, predicted[:, :split], predicted[:, split:].sigmoid())
 
 
-class DCNv2Pooling(nn.Module):
-    """Importable, but not supplied."""
+@torch.fx.wrap
+def dcn_v2_pooling(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    spatial_scale: float,
+    pooled_size: int,
+    output_dim: int,
+    no_trans: bool,
+    group_size: int = 1,
+    part_size: int | None = None,
+    sample_per_part: int = 4,
+    trans_std: float = 0.0,
+) -> Tensor:
+    part_size = pooled_size if part_size is None else part_size
+    return psroi_forward(dict(locals()))[0]
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        raise unsupported(f"dcn_v2.{type(self).__name__}")
+
+class DCNv2Pooling(nn.Module):
+    """Position-sensitive RoI pooling that is given its offset."""
+
+    def __init__(
+        self,
+        spatial_scale: float,
+        pooled_size: int,
+        output_dim: int,
+        no_trans: bool,
+        group_size: int = 1,
+        part_size: int | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.spatial_scale, self.pooled_size = spatial_scale, pooled_size
+        self.output_dim, self.no_trans, self.group_size = output_dim, no_trans, group_size
+        self.part_size = pooled_size if part_size is None else part_size
+        self.sample_per_part, self.trans_std = sample_per_part, trans_std
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
+        output: Tensor = dcn_v2_pooling(
+            *(input, rois, offset, self.spatial_scale, self.pooled_size, self.output_dim),
+            *(self.no_trans, self.group_size, self.part_size, self.sample_per_part, self.trans_std),
+        )
+        return output
 
 
 class DCNPooling(DCNv2Pooling):
-    """Importable, but not supplied."""
+    """Predicts an offset and a mask from a first pooling with ``offset_mask_fc``, zero at first."""
+
+    def __init__(self, *arguments: Any, deform_fc_dim: int = 1024, **options: Any) -> None:
+        if len(arguments) == 9:  # it follows the parent's eight
+            arguments, deform_fc_dim = arguments[:8], arguments[8]
+        super().__init__(*arguments, **options)
+        self.deform_fc_dim, cells = deform_fc_dim, self.pooled_size**2
+        if not self.no_trans:
+            self.offset_mask_fc = nn.Sequential(
+                *(nn.Linear(cells * self.output_dim, deform_fc_dim), nn.ReLU(inplace=True)),
+                *(nn.Linear(deform_fc_dim, deform_fc_dim), nn.ReLU(inplace=True)),
+                nn.Linear(deform_fc_dim, 3 * cells),
+            )
+            for parameter in self.offset_mask_fc[-1].parameters():
+                nn.init.zeros_(parameter)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        plain = super().forward(input, rois, None)
+        if self.no_trans:
+            return plain
+        size = self.pooled_size
+        predicted: Tensor = self.offset_mask_fc(plain.flatten(1)).unflatten(1, (3, size, size))
+        return super().forward(input, rois, predicted[:, :2]) * predicted[:, 2:].sigmoid()

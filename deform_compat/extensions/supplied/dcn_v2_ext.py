@@ -2,11 +2,10 @@
 
 from typing import NoReturn
 
-from deform_compat.extensions.adapters import WINDOW, define, refusing
+from deform_compat.extensions.adapters import WINDOW, define
 from deform_compat.extensions.convolution import backward_returning, forward
+from deform_compat.extensions.pooling import PSROI_BACKWARD, PSROI_FORWARD
 
-dcn_v2_psroi_pooling_forward = refusing("DCNv2's dcn_v2_psroi_pooling_forward")
-dcn_v2_psroi_pooling_backward = refusing("DCNv2's dcn_v2_psroi_pooling_backward")
 define(
     globals(),
     dcn_v2_forward=(forward, f"input weight bias offset mask {WINDOW} deformable_group"),
@@ -14,6 +13,8 @@ define(
         backward_returning("input offset mask weight bias"),
         f"input weight bias offset mask grad_output {WINDOW} deformable_group",
     ),
+    dcn_v2_psroi_pooling_forward=PSROI_FORWARD,
+    dcn_v2_psroi_pooling_backward=PSROI_BACKWARD,
 )
 
 

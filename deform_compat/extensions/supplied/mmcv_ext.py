@@ -1,37 +1,33 @@
-"""``mmcv._ext``: the deformable convolutions, ``nms`` and ``roi_align``."""
+"""``mmcv._ext``: the deformable operators, and the others that common detectors call."""
 
 from collections.abc import Callable
 from typing import NoReturn
 
-from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, define, refusing
-from deform_compat.extensions.convolution import backward_into_buffers, forward
+from deform_compat.extensions import attention, pooling
+from deform_compat.extensions.adapters import define, refusing
+from deform_compat.extensions.convolution import BUFFERED
+from deform_compat.extensions.detection import focal_loss, roi_align_backward, roi_align_forward
 from deform_compat.extensions.detection import nms as nms
-from deform_compat.extensions.detection import roi_align_backward, roi_align_forward
 
-_V1 = f"{WIDTH_FIRST} group deformable_group"
-_V2 = f"{WINDOW} group deformable_group with_bias"
 _ROI = "aligned_height aligned_width spatial_scale sampling_ratio pool_mode aligned"
+_POOL = "pooled_height pooled_width spatial_scale sampling_ratio gamma"
 
 define(
     globals(),
-    deform_conv_forward=(forward, f"input weight offset output columns ones {_V1} im2col_step"),
-    deform_conv_backward_input=(
-        backward_into_buffers,
-        f"input offset gradOutput gradInput gradOffset weight columns {_V1} im2col_step",
+    **BUFFERED,
+    ms_deform_attn_forward=attention.FORWARD,
+    ms_deform_attn_backward=(
+        attention.backward_into_buffers,
+        f"{attention.ARGUMENTS} grad_output grad_value grad_sampling_loc grad_attn_weight "
+        "im2col_step",
     ),
-    deform_conv_backward_parameters=(
-        backward_into_buffers,
-        f"input offset gradOutput gradWeight columns ones {_V1} scale? im2col_step?",
+    deform_roi_pool_forward=(pooling.mmcv_forward, f"input rois offset output {_POOL}"),
+    deform_roi_pool_backward=(
+        pooling.mmcv_backward,
+        f"grad_output input rois offset grad_input grad_offset {_POOL}",
     ),
-    modulated_deform_conv_forward=(
-        forward,
-        f"input weight bias ones offset mask output columns {_V2}",
-    ),
-    modulated_deform_conv_backward=(
-        backward_into_buffers,
-        "input weight bias ones offset mask columns "
-        f"grad_input grad_weight grad_bias grad_offset grad_mask grad_output {_V2}",
-    ),
+    sigmoid_focal_loss_forward=(focal_loss, "input target weight output gamma alpha"),
+    sigmoid_focal_loss_backward=(focal_loss, "input target weight grad_input gamma alpha"),
     roi_align_forward=(roi_align_forward, f"input rois output argmax_y argmax_x {_ROI}"),
     roi_align_backward=(
         roi_align_backward,

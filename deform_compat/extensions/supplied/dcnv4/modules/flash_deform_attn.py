@@ -1,14 +1,78 @@
-"""``DCNv4.modules.flash_deform_attn``."""
+"""``DCNv4.modules.flash_deform_attn``. Attributes have upstream's names, for checkpoints."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import nn
+import math
 
-from deform_compat.extensions.adapters import unsupported
+import torch
+from torch import Tensor, nn
+
+from ..functions import FlashDeformAttnFunction
 
 
 class FlashDeformAttn(nn.Module):
-    """Importable, but not supplied."""
+    """Deformable-DETR's attention layer. As upstream's, it rounds its locations to float16."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        raise unsupported("DCNv4.FlashDeformAttn")
+    def __init__(
+        self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4
+    ) -> None:
+        super().__init__()
+        if n_heads < 1 or d_model % n_heads:
+            raise ValueError(f"d_model must be a multiple of n_heads, got {d_model} and {n_heads}")
+        self.d_model, self.n_levels, self.n_heads = d_model, n_levels, n_heads
+        self.n_points, self.im2col_step = n_points, 64
+        samples = n_heads * n_levels * n_points
+        self.sampling_offsets = nn.Linear(d_model, 2 * samples)
+        self.attention_weights = nn.Linear(d_model, samples)
+        self.value_proj = nn.Linear(d_model, d_model)
+        self.output_proj = nn.Linear(d_model, d_model)
+        self._reset_parameters()
+
+    @torch.no_grad()
+    def _reset_parameters(self) -> None:
+        """Each head starts looking its own way, with its nth point on a square of radius n."""
+        for parameter in self.parameters():
+            parameter.zero_()
+        for projection in (self.value_proj, self.output_proj):
+            nn.init.xavier_uniform_(projection.weight)
+        angles = torch.arange(self.n_heads) * (math.tau / self.n_heads)
+        ways = nn.functional.normalize(torch.stack([angles.cos(), angles.sin()], 1), p=math.inf)
+        bias = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
+        bias.copy_(ways[:, None, None] * torch.arange(1, self.n_points + 1)[:, None])
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Tensor,
+        input_level_start_index: Tensor,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """``reference_points`` is ``[N, Q, levels, 2]``, or boxes with a width and height too."""
+        value = self.value_proj(input_flatten)
+        if input_padding_mask is not None:
+            value = value.masked_fill(input_padding_mask.unsqueeze(2), 0)
+        axes = (self.n_heads, self.n_levels, self.n_points, 2)
+        offsets = self.sampling_offsets(query).unflatten(2, axes)
+        anchors = reference_points[:, :, None, :, None]
+        if anchors.shape[5] == 4:
+            offsets = offsets / self.n_points * anchors[..., 2:] / 2
+        elif anchors.shape[5] == 2:
+            offsets = offsets / input_spatial_shapes.flip(1).unsqueeze(1)
+        else:
+            raise ValueError(f"a reference point has 2 or 4 values, got {anchors.shape[5]}")
+        locations = (anchors[..., :2] + offsets).flatten(3).half()
+        logits = self.attention_weights(query).unflatten(2, (self.n_heads, -1))
+        dtype = torch.promote_types(locations.dtype, logits.dtype)  # autocast's cat would refuse
+        output: Tensor = self.output_proj(
+            FlashDeformAttnFunction.apply(
+                value.unflatten(2, (self.n_heads, -1)),
+                input_spatial_shapes,
+                input_level_start_index,
+                torch.cat([locations.to(dtype), logits.to(dtype)], dim=3),
+                self.im2col_step,
+                self.n_points,
+            )
+        )
+        return output

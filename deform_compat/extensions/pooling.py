@@ -1,0 +1,71 @@
+"""Deformable RoI pooling as mmcv and DCNv2 ask for it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.arguments import check_like
+from deform_compat.extensions.adapters import Named, Row, unless_empty
+from deform_compat.operators.pooling import layouts
+
+_PSROI = (
+    "no_trans spatial_scale output_dim group_size pooled_size part_size sample_per_part trans_std"
+)
+
+
+def mmcv_forward(given: Named) -> None:
+    """Overwrites ``output``."""
+    result, _ = layouts.pool(*_mmcv(given))
+    check_like("output", given["output"], result)
+    given["output"].copy_(result)
+
+
+def mmcv_backward(given: Named) -> None:
+    """Adds to ``grad_input``, and to ``grad_offset`` if there is an offset."""
+    found = dict(zip(("input", "offset"), layouts.gradients(*_mmcv(given), given["grad_output"])))
+    for name, gradient in found.items():  # mmcv makes both buffers in the output's dtype
+        check_like(f"grad_{name}", given[f"grad_{name}"], given["input"], gradient.shape)
+    for name, gradient in found.items():
+        given[f"grad_{name}"].add_(gradient)
+
+
+def _mmcv(given: Named) -> tuple[layouts.Lay, Tensor, Tensor, Tensor | None]:
+    lay = partial(
+        layouts.aligned,
+        size=(given["pooled_height"], given["pooled_width"]),
+        scale=given["spatial_scale"],
+        ratio=given["sampling_ratio"],
+        gamma=given["gamma"],
+    )
+    return lay, given["input"], given["rois"], unless_empty(given["offset"])
+
+
+def psroi_forward(given: Named) -> tuple[Tensor, Tensor]:
+    return layouts.pool(*_psroi(given))
+
+
+def _psroi_backward(given: Named) -> tuple[Any, ...]:
+    found = layouts.gradients(*_psroi(given), given["grad_output"])
+    return (*found, torch.zeros_like(given["offset"])) if given["no_trans"] else found
+
+
+def _psroi(given: Named) -> tuple[layouts.Lay, Tensor, Tensor, Tensor | None]:
+    lay = partial(
+        layouts.position_sensitive,
+        size=given["pooled_size"],
+        scale=given["spatial_scale"],
+        ratio=given["sample_per_part"],
+        gamma=given["trans_std"],
+        channels=given["output_dim"],
+        groups=given["group_size"],
+        parts=given["part_size"],
+    )
+    return lay, given["input"], given["rois"], None if given["no_trans"] else given["offset"]
+
+
+PSROI_FORWARD: Row = (psroi_forward, f"input rois offset {_PSROI}")
+PSROI_BACKWARD: Row = (_psroi_backward, f"grad_output input rois offset count {_PSROI}")

@@ -1,0 +1,1 @@
+"""Deformable RoI pooling, in plain PyTorch and bounded memory. It has no back ends."""
