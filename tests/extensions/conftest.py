@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import deform_compat
+from tests.extensions.trees import planted
 
 pytest.register_assert_rewrite("tests.extensions.helpers")
 
@@ -26,3 +27,10 @@ def ops(supplied):
 @pytest.fixture
 def ext(ops, supplied):
     return supplied("mmcv._ext")
+
+
+@pytest.fixture
+def plant(tmp_path):
+    with planted(tmp_path) as plant:
+        yield plant
+        deform_compat.unpatch()

@@ -5,6 +5,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from deform_compat.dispatch.routing import choose
+from deform_compat.operators.base import differentiable
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import as_leaves, assert_close_to, ran_on
 
@@ -19,26 +20,30 @@ UNEQUAL = {
 }
 
 
+def with_zero_edge(call):
+    return call._replace(zero_edge=True) if "zero_edge" in call._fields else call
+
+
 def fast_backend(call):
-    name = choose(call._replace(fast=True, zero_edge=True), None).backend
+    name = choose(with_zero_edge(call)._replace(fast=True), None).backend
     assert name != "native"
     return name
 
 
 def assert_agrees(function, call):
     """``function(call)`` takes the fast order, and has the reference's output and gradients."""
-    call, grad = as_leaves(call._replace(zero_edge=True)), random_grad(call)
+    call, grad = as_leaves(with_zero_edge(call)), random_grad(call)
     with ran_on(fast_backend(call)):
         output = function(call)
         output.backward(grad)
-    assert output.dtype == call.input.dtype
+    assert output.dtype == call[0].dtype
     gradients = [None if t is None else t.grad for t in call.tensors]
-    assert [g is None for g in gradients] == [t is None for t in call.tensors]
+    assert [g is not None for g in gradients] == differentiable(call)
     assert_close_to_reference(call, output, grad, gradients)
 
 
 def assert_close_to_reference(call, output, grad, gradients):
-    assert_close_to(call._replace(zero_edge=True), output, grad, gradients)
+    assert_close_to(with_zero_edge(call), output, grad, gradients)
 
 
 def window_scalars(call):

@@ -122,7 +122,9 @@ def test_bad_arguments(supplied):
             v4.DCNv4Function.apply(input, packed(call)[..., :channels], *scalars, 256, False)
 
 
-@pytest.mark.parametrize("options", [{}, {"remove_center": True}, {"dtype": torch.bfloat16}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"remove_center": True}, {"dtype": torch.bfloat16}], ids=str
+)
 def test_dcnv4_applies_the_softmax_on_request(supplied, options):
     ext, call = supplied("DCNv4.ext"), random_aggregate(**options)
     scalars, last = (*geometry(call), 256), (call.remove_center, 8, 512, True)

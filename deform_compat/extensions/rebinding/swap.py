@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import logging
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 _logger = logging.getLogger("deform_compat")
+replacements: dict[str, Callable[..., Any]] = {}
 
 
 def rebind(module: ModuleType, name: str, adapter: str, undo: ExitStack) -> None:
@@ -22,7 +24,7 @@ def rebind(module: ModuleType, name: str, adapter: str, undo: ExitStack) -> None
         return
     home, _, maker = adapter.partition(".")
     replace = getattr(importlib.import_module(f"{__package__}.{home}"), maker)
-    in_place = isinstance(found, FunctionType) and not found.__closure__
+    in_place = can_swap_code(found)
     original = _copy(found) if in_place else found
     replacement = replace(original)
     if replacement is None:
@@ -36,6 +38,10 @@ def rebind(module: ModuleType, name: str, adapter: str, undo: ExitStack) -> None
         undo.callback(_swap_names, replacement, original)
 
 
+def can_swap_code(function: object) -> bool:
+    return isinstance(function, FunctionType) and not function.__closure__
+
+
 def _copy(function: FunctionType) -> FunctionType:
     copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -43,27 +49,26 @@ def _copy(function: FunctionType) -> FunctionType:
     return copy
 
 
-def _forwarder(*arguments: Any, _deform_compat: Any, **keywords: Any) -> Any:
-    return _deform_compat(*arguments, **keywords)
-
-
 def _swap_code(
     function: Any, original: FunctionType, replacement: Callable[..., Any], undo: ExitStack
 ) -> None:
     """The function stays the same object, so it pickles as before, and whoever holds it is served.
 
-    In this order, a call from another thread works at every step, and so in reverse.
+    It keeps its parameters too, which torch.compile remembers, and passes them on by position.
     """
+    key, scratch = f"{function.__module__}.{function.__qualname__}", dict[str, Any]()
+    parameters = ", ".join(inspect.signature(original).parameters)
+    source = (
+        f"def forwarder({parameters}):\n"
+        f"    from {__name__} import replacements\n"
+        f"    return replacements[{key!r}]({parameters})"
+    )
+    exec(compile(source, f"<deform_compat's {key}>", "exec"), scratch)
+    replacements[key] = replacement  # it outlasts the undo, for a call that has just begun
     function.__wrapped__ = original  # for inspect and TorchScript
     undo.callback(delattr, function, "__wrapped__")
-    for attribute, value in (
-        ("__kwdefaults__", {**(function.__kwdefaults__ or {}), "_deform_compat": replacement}),
-        # A code object of its own, since torch.compile caches by code.
-        ("__code__", _forwarder.__code__.replace(co_name=function.__name__)),
-        ("__defaults__", None),
-    ):
-        undo.callback(setattr, function, attribute, getattr(function, attribute))
-        setattr(function, attribute, value)
+    undo.callback(setattr, function, "__code__", function.__code__)
+    function.__code__ = scratch["forwarder"].__code__.replace(co_name=function.__name__)
 
 
 def _swap_names(old: object, new: object) -> None:

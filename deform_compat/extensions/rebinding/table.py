@@ -12,8 +12,32 @@ if TYPE_CHECKING:
     # The end of a module's name, the function in it, and its adapter: a module here and a name.
     Row = tuple[str, str, str]
 
+
+def _transformers(function: str, adapter: str, models: str) -> "list[Row]":
+    return [(f"transformers.models.{m}.modeling_{m}", function, adapter) for m in models.split()]
+
+
+_FALLBACK, _CORE = "multi_scale_deformable_attn_pytorch", "ms_deform_attn_core_pytorch"
+
 # PyTorch copies of deformable attention.
-FAST: "list[Row]" = []
+FAST: "list[Row]" = [
+    *_transformers(
+        "MultiScaleDeformableAttention.forward",
+        "attention.method",
+        "deformable_detr grounding_dino mm_grounding_dino rt_detr rf_detr lw_detr omdet_turbo "
+        "pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4",
+    ),
+    *_transformers("multi_scale_deformable_attention", "attention.usual", "mask2former oneformer"),
+    *_transformers(
+        "multi_scale_deformable_attention_v2", "attention.with_points", "rt_detr_v2 d_fine deimv2"
+    ),
+    ("mmcv.ops.multi_scale_deform_attn", _FALLBACK, "attention.usual"),
+    ("groundingdino.models.GroundingDINO.ms_deform_attn", _FALLBACK, "attention.usual"),
+    ("detrex.layers.multi_scale_deform_attn", _FALLBACK, "attention.usual"),
+    ("dinov3.eval.segmentation.models.utils.ms_deform_attn", _CORE, "attention.usual"),
+    ("ultralytics.nn.modules.utils", _FALLBACK, "attention.usual"),
+    ("rfdetr.models.ops.functions.ms_deform_attn_func", _CORE, "attention.rfdetr"),
+]
 
 # Functions that refuse a tensor off CUDA before they reach their extension.
 EXTENSIONS: "list[Row]" = [

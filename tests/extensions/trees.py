@@ -1,0 +1,112 @@
+"""Small stand-ins for other people's projects, written to a folder on the path."""
+
+import importlib
+import sys
+import textwrap
+from contextlib import contextmanager
+
+
+@contextmanager
+def planted(folder):
+    """Gives ``plant(path, text)``, which returns the module's name. Whatever shares a top-level
+    name with a planted file is out of ``sys.modules`` until the end."""
+    hidden, tops = {}, set()
+
+    def take_out(names):
+        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] in names}
+
+    def plant(path, text=""):
+        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        hidden.update(take_out({name.split(".")[0]} - tops))
+        tops.add(name.split(".")[0])
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+        return name
+
+    sys.path.insert(0, str(folder))
+    try:
+        yield plant
+    finally:
+        sys.path.remove(str(folder))
+        take_out(tops)
+        sys.modules.update(hidden)
+
+
+# Every copy of attention comes down to this.
+_SAMPLING = """
+import torch
+from torch import Tensor, nn
+from typing import List, Tuple
+
+calls = []
+
+def sample(value, levels: List[Tuple[int, int]], locations, weights, points: List[int]):
+    images, _, heads, depth = value.shape
+    total, pixel, point = torch.zeros(()), 0, 0
+    for (height, width), count in zip(levels, points):
+        image = value[:, pixel : pixel + height * width].permute(0, 2, 3, 1)
+        grid = locations[:, :, :, point : point + count].transpose(1, 2).flatten(0, 1) * 2 - 1
+        found = nn.functional.grid_sample(
+            image.reshape(-1, depth, height, width), grid, align_corners=False
+        )
+        share = weights[:, :, :, point : point + count].transpose(1, 2).flatten(0, 1)
+        total = total + (found * share[:, None]).sum(3)
+        pixel, point = pixel + height * width, point + count
+    return total.reshape(images, heads * depth, -1).transpose(1, 2).contiguous()
+
+def evenly(value, shapes, locations, weights):
+    levels = [(int(height), int(width)) for height, width in shapes]
+    locations, weights = locations.flatten(3, -2), weights.flatten(3)
+    points = [weights.shape[3] // len(levels)] * len(levels)
+    return sample(value, levels, locations, weights, points)
+"""
+_FUNCTIONS = {
+    "attention.usual": """
+def NAME(value, value_spatial_shapes, sampling_locations, attention_weights):
+    "Their own words."
+    return evenly(value, value_spatial_shapes, sampling_locations, attention_weights)
+""",
+    "attention.with_points": """
+def NAME(
+    value, value_spatial_shapes: List[Tuple[int, int]], sampling_locations, attention_weights,
+    num_points_list: List[int], method: str = "default",
+):
+    if method != "default":
+        sampling_locations = sampling_locations.round()
+    return sample(
+        value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list
+    )
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.core = NAME
+""",
+    "attention.rfdetr": """
+def NAME(
+    value, value_spatial_shapes, sampling_locations, attention_weights, value_spatial_shapes_hw=None
+):
+    shapes = value_spatial_shapes_hw or value_spatial_shapes
+    return evenly(value.permute(0, 3, 1, 2), shapes, sampling_locations, attention_weights)
+""",
+    "attention.method": """
+class MultiScaleDeformableAttention(nn.Module):
+    def forward(
+        self, value, value_spatial_shapes, value_spatial_shapes_list, level_start_index,
+        sampling_locations, attention_weights, im2col_step,
+    ):
+        return evenly(value, value_spatial_shapes_list, sampling_locations, attention_weights)
+""",
+}
+
+
+def plant_attention(plant, row, edit=("", "")):
+    """A package that has the row's function, with one piece of its text replaced."""
+    module, function, adapter = row
+    parts = module.split(".")
+    for depth in range(1, len(parts)):
+        plant("/".join([*parts[:depth], "__init__.py"]))
+    text = _SAMPLING + _FUNCTIONS[adapter].replace("NAME", function)
+    assert edit[0] in text
+    return plant("/".join(parts) + ".py", text.replace(*edit))
