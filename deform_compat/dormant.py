@@ -6,6 +6,7 @@ third of a millisecond. So this one stands alone, and installed ``.pth`` files i
 
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,10 +26,12 @@ WAKERS = frozenset(
 )
 # A word that is missing here works all the same, with a slower start.
 USUAL_WORDS = {
-    *("1", "true", "yes", "on", "0", "false", "no", "off", "fast", "verify", "extensions"),
+    *("1", "true", "yes", "on", "0", "false", "no", "off"),
+    *("fast", "verify", "extensions", "report"),
     *[f"backend={name}" for name in ("native", "cpu", "triton", "mx_driving", "npu", "portable")],
 }
 _waiting: "list[tuple[str | None, bool, str]]" = []
+_began = time.perf_counter()
 
 
 def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
@@ -55,7 +58,7 @@ def wake() -> None:
         if settings is not None:
             from deform_compat.patching import switch
 
-            switch.patch_on_import(settings)
+            switch.patch_on_import(settings, _began)
 
 
 class _Alarm:

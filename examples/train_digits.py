@@ -1,6 +1,7 @@
 """Trains a small deformable network on scikit-learn's handwritten digits.
 
 Apart from two lines and the report of the route, this is ordinary torchvision code.
+With DEFORM_COMPAT=report, it ends with a table of its deformable layers and their times.
 """
 
 import argparse

@@ -16,7 +16,7 @@ ROWS = [
     {"extensions", "export"},
     {"dispatch"},
     {"native", "cpu", "cuda", "npu", "portable"},
-    {"checking"},
+    {"checking", "report"},
     {"operators"},
     {"core"},
     {"startup"},

@@ -11,9 +11,11 @@ from torch import Tensor
 from deform_compat.core import torch_state
 from deform_compat.core.torch_dispatcher import below_autograd
 from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo
-from deform_compat.dispatch.routing import choose, load_backend
+from deform_compat.dispatch import reporting
+from deform_compat.dispatch.routing import Route, choose, load_backend
 from deform_compat.operators.backend import Backend, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors
+from deform_compat.startup import state
 
 
 class _Recorder(Backend[Any]):
@@ -32,6 +34,23 @@ class _Recorder(Backend[Any]):
 
 
 RECORDER = _Recorder()
+
+
+def reported_backward(
+    backend: Backend[Any],
+    call: Call,
+    grad: Tensor,
+    wanted: Sequence[bool],
+    kept: Tensor | None,
+    route: Route | None = None,
+) -> Tensors:
+    """The recorder's call comes back here once it has been routed."""
+    reported = state.reporting and backend is not RECORDER
+    stop = reported and reporting.start(call, backend.name, route, backward=True)
+    found = run_backward(backend, call, grad, wanted, kept)
+    if stop:
+        stop()
+    return found
 
 
 class Deformable(torch.autograd.Function):
@@ -66,7 +85,7 @@ class Deformable(torch.autograd.Function):
         if torch.is_grad_enabled():
             found = _Gradients.apply((backend, outline, wanted, kept), grad, *tensors)
         else:
-            found = run_backward(backend, call, grad, wanted, kept)
+            found = reported_backward(backend, call, grad, wanted, kept)
         return (None, None, None, *found)
 
 
@@ -83,7 +102,7 @@ class _Gradients(torch.autograd.Function):
         ctx.backend, ctx.outline = backend, outline
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(grad, *tensors)
-        return run_backward(backend, outline.with_tensors(tensors), grad, wanted, kept)
+        return reported_backward(backend, outline.with_tensors(tensors), grad, wanted, kept)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:

@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.verify import verify
-from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling, traceable_autocast_off
-from deform_compat.dispatch.autograd import apply_to_plain
+from deform_compat.core.torch_state import (
+    hidden_from_dynamo,
+    is_capturing,
+    is_compiling,
+    traceable_autocast_off,
+)
+from deform_compat.dispatch import reporting
+from deform_compat.dispatch.autograd import apply_to_plain, reported_backward
 from deform_compat.dispatch.record import record
 from deform_compat.dispatch.routing import choose, choose_plain_form, load_backend
-from deform_compat.operators.backend import run_backward, run_forward
+from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call, Operator, Tensors
 from deform_compat.startup import state
 
@@ -30,10 +36,13 @@ def execute(call: Call, training: bool = False) -> Tensor:
     route = choose(call, settings.backend, may_measure=True)
     backend = load_backend(call.operator, route.backend)
     record(call, route)
+    stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
         output: Tensor = apply_to_plain(backend, settings.backend, call, *call.tensors)
     else:
         output = run_forward(backend, call, keep=False)[0]
+    if stop:
+        stop()
     if settings.verify:
         wanted = [training and t is not None and t.requires_grad for t in call.tensors]
         verify(backend, call, output, wanted)
@@ -52,15 +61,21 @@ def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensor
     if settings.verify:
         verify(backend, call, None, wanted)
     with torch.no_grad():
-        return run_backward(backend, call, grad, wanted, kept=None)
+        return reported_backward(backend, call, grad, wanted, None, route)
 
 
 def execute_plain_form(operator: Operator[Any], call: Call) -> Tensor:
     """For ``torch.func`` and forward-mode autograd."""
+    stop = None
     if not is_compiling():
-        record(call, choose_plain_form(call, state.settings.backend))
+        route = choose_plain_form(call, state.settings.backend)
+        record(call, route)
+        if state.reporting and not is_capturing():
+            stop = reporting.start(call, route.backend, route, backward=False)
     with traceable_autocast_off(call[0].device.type):
         output = operator.plain_form(call)
+    if stop:
+        stop()
     if not is_compiling() and state.settings.verify:
         verify(load_backend(operator, "portable"), call, output)
     return output

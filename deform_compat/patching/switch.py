@@ -27,6 +27,7 @@ def patch(
     backend: str | None = None,
     verify: bool = False,
     extensions: bool = False,
+    report: bool = False,
 ) -> None:
     """Routes torchvision's deformable convolution by device. A later call replaces the settings.
 
@@ -37,8 +38,9 @@ def patch(
         verify: compare the first call of each shape with the float64 reference.
         extensions: supply the compiled extensions of mmcv, DCNv2, DCNv3, DCNv4, Deformable-DETR
             and others, where they are missing or refuse the device.
+        report: print a table of the calls and their times to stderr, when the process ends.
     """
-    wanted = _prepared(fast, backend, verify, extensions)
+    wanted = _prepared(fast, backend, verify, extensions, report)
     with _lock:
         _start(state.scopes[-1], wanted)
 
@@ -62,12 +64,13 @@ def patched(
     backend: str | None = None,
     verify: bool = False,
     extensions: bool = False,
+    report: bool = False,
 ) -> Iterator[None]:
     """``patch()`` for the length of a block, in all threads.
 
     Blocks may nest or overlap. The one that began last is in force, until none is left.
     """
-    wanted, scope = _prepared(fast, backend, verify, extensions), Scope()
+    wanted, scope = _prepared(fast, backend, verify, extensions, report), Scope()
     try:
         with _lock:
             if not is_patched():
@@ -81,23 +84,37 @@ def patched(
             _reconcile()
 
 
-def patch_on_import(wanted: Settings) -> None:
+def patch_on_import(wanted: Settings, began: float | None = None) -> None:
     """The auto-patch. It leaves alone a patch that is in place or already waiting.
 
     The settings take effect at once, and the rest when the program imports torchvision.
+    ``began`` is when the program did, on ``perf_counter``.
     """
+    if wanted.report:
+        _arm_report(began)
+        state.reporting = state.always_reporting = True
     with _lock:
         if not is_patched():
             state.scopes[-1].settings = wanted
             _reconcile(wait=True)
 
 
-def _prepared(fast: bool, backend: str | None, verify: bool, extensions: bool) -> Settings:
+def _prepared(
+    fast: bool, backend: str | None, verify: bool, extensions: bool, report: bool
+) -> Settings:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
     # Outside the lock: another thread may be in the same import, on its way to the auto-patch.
     rescue.import_torchvision()
-    return Settings(bool(fast), backend, bool(verify), bool(extensions))
+    if report:
+        _arm_report()
+    return Settings(bool(fast), backend, bool(verify), bool(extensions), bool(report))
+
+
+def _arm_report(began: float | None = None) -> None:
+    from deform_compat.report import process
+
+    process.arm(began)
 
 
 def _start(scope: Scope, wanted: Settings) -> None:
@@ -110,6 +127,10 @@ def _start(scope: Scope, wanted: Settings) -> None:
 def _reconcile(wait: bool = False) -> None:
     wanted = state.scopes[-1].settings
     state.settings = wanted or state.DEFAULTS
+    # A library's own patched() block must not hide its calls from the program's report.
+    state.reporting = state.always_reporting or any(
+        scope.settings is not None and scope.settings.report for scope in state.scopes
+    )
     try:
         _turn(finder.arm, on=state.settings.extensions)
         _turn(table.arm_for_extensions, on=state.settings.extensions)

@@ -6,7 +6,7 @@ from deform_compat.startup.locks import Lock
 class Settings:
     """The arguments of ``patch()``. Never changed once made."""
 
-    __slots__ = ("backend", "extensions", "fast", "verify")
+    __slots__ = ("backend", "extensions", "fast", "report", "verify")
 
     def __init__(
         self,
@@ -14,11 +14,13 @@ class Settings:
         backend: "str | None" = None,
         verify: bool = False,
         extensions: bool = False,
+        report: bool = False,
     ) -> None:
         self.fast = fast
         self.backend = backend
         self.verify = verify
         self.extensions = extensions
+        self.report = report
 
 
 class Scope:
@@ -34,6 +36,8 @@ DEFAULTS = Settings()
 scopes = [Scope()]  # in the order in which they began; the last one is in force
 settings = DEFAULTS  # that scope's
 installed = False  # whether torchvision's function and operator lead here
+reporting = False  # whether calls go into the report
+always_reporting = False  # asked for from outside the program, whose own patch() cannot undo it
 
 counts: "dict[str, int]" = {}  # forward calls per back end, over the life of the process
 counting = Lock()

@@ -5,7 +5,7 @@ from deform_compat.startup.state import Settings
 
 ON = ("1", "true", "yes", "on")
 OFF = ("0", "false", "no", "off")
-FLAGS = ("fast", "verify", "extensions")
+FLAGS = ("fast", "verify", "extensions", "report")
 
 
 class Words:

@@ -11,6 +11,7 @@ from deform_compat.startup.words import Words, spelled
         ("fast", "fast"),
         ("1,fast,fast", "fast"),
         (" Extensions , FAST ", "fast,extensions"),
+        ("Report, fast", "fast,report"),
         ("fast verify", "fast,verify"),
         ("fast;verify", "fast,verify"),
         ('"fast,verify" ', "fast,verify"),

@@ -1,0 +1,1 @@
+"""The ``report`` setting: a table at exit of what reached the patch."""

@@ -1,0 +1,109 @@
+"""The ledger as text, in ASCII for the sake of any console."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from deform_compat.report.ledger import Layer, Shapes, Tallies, Tally
+from deform_compat.startup.state import Settings
+
+MOST_ROWS = 20
+_MOST_NOTES = 8
+_HEADINGS = ("operator", "input -> output", "dtype", "back end", "calls", "forward", "backward")
+_FIRST_NUMBER = _HEADINGS.index("calls")
+
+
+class _Row(NamedTuple):
+    labels: tuple[str, ...]
+    tallies: Sequence[Tallies]
+
+    @property
+    def calls(self) -> int:
+        return sum(pair.forward.calls for pair in self.tallies)
+
+    @property
+    def seconds(self) -> float:
+        return sum(tally.seconds for pair in self.tallies for tally in pair)
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        return (*self.labels, str(self.calls), *map(_time, zip(*self.tallies)))
+
+
+def table(layers: Sequence[Layer], program_seconds: float) -> list[str]:
+    rows = sorted((row for layer in layers for row in _rows(layer)), key=lambda row: -row.seconds)
+    total = _merged("", rows)
+    if len(rows) > MOST_ROWS:
+        rest = rows[MOST_ROWS - 1 :]
+        rows[MOST_ROWS - 1 :] = [_merged(f"{len(rest)} more rows", rest)]
+    headline = f"{total.calls} deformable call{'s' * (total.calls != 1)}"
+    tallies = [tally for pair in total.tallies for tally in pair]
+    if any(tally.timed for tally in tallies):
+        share = total.seconds / program_seconds
+        headline += f" took {_time(tallies)}, {share:.1%} of {_duration(program_seconds)}"
+    lines = [*_aligned([_HEADINGS, *(row.cells for row in rows)]), *_notes(layers)]
+    if any(tally.timed < tally.calls for tally in tallies):
+        lines.append("~ is scaled up from the calls that were timed, and ? means that none was.")
+    return [headline, *lines]
+
+
+def nothing_arrived(settings: Settings, still_on: bool) -> list[str]:
+    lines = [f"no deformable call reached the patch{'' if still_on else ' while report was on'}."]
+    if not settings.extensions:
+        lines.append("Try `extensions` if the model uses mmcv, DCNv2, DCNv3 or another extension.")
+    if not settings.fast:
+        lines.append("Try `fast` if it has deformable attention in PyTorch, as in transformers.")
+    return [
+        *lines,
+        "A layer that is the model's own code must call deform_compat's function itself.",
+        "Child processes report for themselves. `deform-compat info` shows what is supplied.",
+    ]
+
+
+def _rows(layer: Layer) -> Iterator[_Row]:
+    def row(shapes: Shapes | None, tallies: Sequence[Tallies]) -> _Row:
+        sizes = ["x".join("*" if n < 0 else str(n) for n in shape) for shape in shapes or ()]
+        return _Row((layer.operator, " -> ".join(sizes), layer.dtype, _place(layer)), tallies)
+
+    if None in layer.by_shapes:
+        yield row(layer.common, list(layer.by_shapes.values()))
+    else:
+        yield from (row(shapes, [pair]) for shapes, pair in layer.by_shapes.items())
+
+
+def _place(layer: Layer) -> str:
+    return layer.backend if layer.device == "cpu" else f"{layer.backend} on {layer.device}"
+
+
+def _merged(label: str, rows: Iterable[_Row]) -> _Row:
+    return _Row((label, "", "", ""), [pair for row in rows for pair in row.tallies])
+
+
+def _time(tallies: Sequence[Tally]) -> str:
+    calls, timed = sum(t.calls for t in tallies), sum(t.timed for t in tallies)
+    if not timed:
+        return "?" if calls else "-"
+    return "~" * (timed < calls) + _duration(sum(tally.seconds for tally in tallies))
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        yield "  ".join(
+            cell.ljust(width) if column < _FIRST_NUMBER else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths))
+        )
+
+
+def _notes(layers: Sequence[Layer]) -> list[str]:
+    """Those of the slowest layers first."""
+    ordered = sorted(layers, key=lambda layer: -_merged("", _rows(layer)).seconds)
+    notes = list(dict.fromkeys(note for layer in ordered for note in layer.notes or ()))
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES - 1 :] = [f"({len(notes) - _MOST_NOTES + 1} more notes)"]
+    return notes
