@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from deform_compat.cli import disable
+from deform_compat.cli import disable, embedded
 from deform_compat.startup import marker
 from deform_compat.startup.words import Words, spelled, valid_words
 
@@ -30,6 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.refuse(str(error))
     if settings == "0":
         return disable.run(arguments)
+    if obstacle := embedded.obstacle():
+        print(f"deform-compat: {obstacle}", file=sys.stderr)
+        return 1
     path = marker.find()
     if path is None:
         print(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import deform_compat
+from deform_compat.cli import embedded
 from deform_compat.cli.check import installed_version
 from deform_compat.patching import rescue
 from deform_compat.startup import environment, marker
@@ -79,7 +80,9 @@ def _auto_patch() -> Iterator[str]:
     path = marker.find()
     variable, stored = environment.from_variable(), environment.from_marker(path)
     words = variable or stored
-    if path is None:
+    if obstacle := embedded.obstacle():
+        yield f"off: {obstacle}"
+    elif path is None:
         yield "off: no deform_compat.pth is installed here, so only `run` and `auto` switch it on"
     else:
         yield "on" if words and words.settings else "off"

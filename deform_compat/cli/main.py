@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -20,11 +21,13 @@ COMMANDS = ("info", "check", "bench", "run", "enable", "disable")
 
 def main(words: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if words is None else words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may have letters that its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     words, for_python = split_off_python_arguments(words)
     arguments = _parser(words).parse_args(words)
     if for_python:
         arguments.python = for_python
-    # The commands compare with stock torchvision, so an auto-patch must not stand in front of it.
+    # The commands compare with torchvision's own kernel, so an auto-patch must not hide it.
     unpatch()
     stop_watching = rescue.watch()
     try:

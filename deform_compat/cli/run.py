@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from deform_compat.cli import enable
+from deform_compat.cli import embedded, enable
 from deform_compat.startup import environment, marker
 from deform_compat.startup.words import spelled
 
@@ -33,17 +34,23 @@ def split_off_python_arguments(words: list[str]) -> tuple[list[str], list[str]]:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.python:
         arguments.refuse("name a script, or a module after -m")
+    if obstacle := embedded.obstacle():
+        print(f"deform-compat: {obstacle}", file=sys.stderr)
+        return 1
     marker_path = marker.find()
     variables = {**os.environ, environment.VARIABLE: arguments.settings or _inherited(marker_path)}
     if marker_path is None:
         folders = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     command = [sys.executable, *arguments.python]
-    if os.name == "posix":
+    if sys.platform != "win32":
         os.execve(sys.executable, command, variables)
-    # Windows cannot replace a process. Its console sends Ctrl-C to both, and the script decides.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    return subprocess.call(command, env=variables)
+    else:
+        # Windows cannot replace a process. Its console sends Ctrl-C to both; the script decides.
+        for interrupt in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(interrupt, lambda *_: None)
+        # sys.exit() takes a signed number, and would turn a crash's 0xC0000005 into -1.
+        return ctypes.c_int32(subprocess.call(command, env=variables)).value
 
 
 def _inherited(marker_path: str | None) -> str:

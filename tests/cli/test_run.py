@@ -40,8 +40,10 @@ def outcome(*arguments, **options):
         ["-c", "raise SystemExit('a message')"],
         ["-c", "1 / 0"],
         ["absent.py"],
+        ["-c", "import os; os._exit(-0x3FFFFFFB)"],  # on Windows, the status of a crash
+        ["-c", "import sys; print(ascii(sys.argv))", "naïve 目录", 'a "b" \\', "%PATH% & *"],
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_behaves_as_python_does(tmp_path, arguments):
     (tmp_path / "report.py").write_text(REPORT)
@@ -63,6 +65,23 @@ def test_ctrl_c_reaches_the_script(handler, status):
         assert process.stdout.readline() == b"ready\n"
         process.send_signal(signal.SIGINT)
         assert process.wait() == status
+
+
+@pytest.mark.skipif(os.name != "nt", reason="it needs a Windows console")
+@pytest.mark.parametrize(("handler", "status"), [("raise", 0xC000013A), ("sys.exit(3)", 3)])
+def test_ctrl_c_reaches_the_script_on_windows(handler, status):
+    """The script presses the key itself, in a console that only it and ``run`` share."""
+    code = (
+        "import ctypes, signal, sys, time\n"
+        "ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)\n"  # a CI job may ignore it
+        "try:\n"
+        "    ctypes.windll.kernel32.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)\n"
+        "    for _ in range(600): time.sleep(0.1)\n"
+        f"except KeyboardInterrupt: time.sleep(0.5); print('saved'); {handler}"
+    )
+    result = run_python(*RUN, "-c", code, check=False, creationflags=subprocess.CREATE_NO_WINDOW)
+    assert (result.returncode, result.stdout) == (status, "saved\n")
+    assert result.stderr.count("Traceback") == (handler == "raise")
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,17 @@ import torch
 
 import deform_compat
 from deform_compat.checking.probe import forget_probes
-from deform_compat.cpu import builds, library
+from deform_compat.cpu import builds, library, threads
 from deform_compat.dispatch.routing import load_backend, serves
 from deform_compat.operators.base import OPERATORS
 from deform_compat.operators.conv.samples import random_conv
-from tests.support.calls import assert_matches_reference, run
+from tests.support.calls import (
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
 
 SERVED = [operator for operator in OPERATORS.values() if serves(operator, "cpu")]
 
@@ -82,6 +88,22 @@ def test_line_endings_and_stray_files_are_not_other_source(folder, sources):
 def test_a_frozen_application_needs_no_source(folder, sources):
     shutil.rmtree(sources)
     assert_matches_reference(random_conv(), "cpu")
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
+def test_torchs_pool_is_found():
+    assert threads.pool_entry()
+
+
+@pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
+def test_threads_of_its_own_give_the_same_as_torchs_pool(use_threads, monkeypatch, operator):
+    use_threads(3)
+    deform_compat.patch(fast=True)
+    call = operator.sample(**operator.typical)
+    with ran_on("cpu", 2):
+        on_the_pool = run_with_gradients(call)
+        monkeypatch.setattr(library, "pool_entry", lambda: None)
+        assert_same_bits(run_with_gradients(call), on_the_pool)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

@@ -1,5 +1,7 @@
 """Stand-ins for a broken install, made from the working torchvision."""
 
+import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +13,8 @@ def without_library(folder):
     for entry in Path(find_spec("torchvision").origin).parent.iterdir():
         if entry.name.startswith("_C"):
             library = package / entry.name
+        elif os.name == "nt":  # where a link needs a privilege
+            (shutil.copytree if entry.is_dir() else shutil.copy)(entry, package / entry.name)
         else:
             (package / entry.name).symlink_to(entry)
     return library

@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import site
 import subprocess
-import sysconfig
+import sys
 import venv
 from pathlib import Path
 
+import deform_compat
 from tests.support.processes import ROOT
 
 NO_COMPILER = {"DEFORM_COMPAT_TARGET": "none"}
@@ -23,8 +23,8 @@ _SOURCES = (
 
 def copy_sources(folder):
     built = shutil.ignore_patterns("__pycache__", "*.so", "*.dll")
-    for name in ("deform_compat", "devtools"):
-        shutil.copytree(ROOT / name, folder / name, ignore=built)
+    for package in (Path(deform_compat.__file__).parent, ROOT / "devtools"):
+        shutil.copytree(package, folder / package.name, ignore=built)
     for name in _SOURCES:
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, folder)
@@ -34,22 +34,25 @@ def copy_sources(folder):
 class Environment:
     def __init__(self, folder):
         self.folder = folder
-        venv.create(folder, symlinks=True)
-        self.site_packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
-        # A folder named in a .pth file is searched for modules, but its own .pth files do not run.
-        (self.site_packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        venv.create(folder, symlinks=os.name == "posix")
+        self.scripts = folder / ("bin" if os.name == "posix" else "Scripts")
+        self.site_packages = next(folder.rglob("site-packages"))
+        # These folders are searched for modules, but their own .pth files do not run.
+        borrowed = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+        (self.site_packages / "borrowed.pth").write_text(f"import sys; sys.path += {borrowed!a}")
 
-    def run(self, program, *arguments, env=None):
+    def run(self, program, *arguments, env=None, check=True):
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         result = subprocess.run(
-            [self.folder / "bin" / program, *map(str, arguments)],
+            [self.scripts / program, *map(str, arguments)],
             env={**inherited, **(env or {})},
             cwd=self.folder,
             capture_output=True,
             text=True,
+            errors="replace",
             timeout=600,
         )
-        assert result.returncode == 0, result.stdout + result.stderr
+        assert not check or result.returncode == 0, result.stdout + result.stderr
         return result
 
     def install(self, source):

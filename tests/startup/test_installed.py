@@ -1,6 +1,5 @@
 """The package as users get it. It is built with no compiler: quick, and a case in itself."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -17,7 +16,6 @@ from tests.startup.installs import NO_COMPILER, Environment, copy_sources
 from tests.support.processes import ROOT, run_python, slow
 
 pytestmark = [
-    pytest.mark.skipif(os.name != "posix", reason="the light environments have a POSIX layout"),
     pytest.mark.skipif(
         not (find_spec("build") and find_spec("setuptools"))
         or tuple(map(int, metadata.version("setuptools").split(".")[:2])) < (70, 1),
@@ -51,7 +49,7 @@ def wheel(sources):
 
 @pytest.fixture(scope="module")
 def shared_install(wheel, tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("venv")).install(wheel)
+    return Environment(tmp_path_factory.mktemp("venv") / "naïve 目录").install(wheel)
 
 
 @pytest.fixture
@@ -83,6 +81,13 @@ def test_the_variable_overrides_enable_both_ways(installed):
     assert installed.run("deform-compat", "run", "-c", STATE).stdout == "fast False\n"
     installed.run("deform-compat", "disable")
     assert state(installed) == "off"
+
+
+@pytest.mark.parametrize("encoding", ["cp437", "cp1252"])
+def test_a_path_that_the_output_cannot_spell_is_escaped(installed, encoding):
+    for command in ("enable", "disable"):
+        result = installed.run("deform-compat", command, env={"PYTHONIOENCODING": encoding})
+        assert "ve \\u76ee\\u5f55" in result.stdout
 
 
 def test_auto_keeps_the_settings_of_enable(installed):
@@ -121,8 +126,8 @@ def test_the_example_without_its_two_lines(installed, tmp_path, way):
 
 
 def test_with_no_compiler_portable_takes_over_and_info_says_why(installed):
-    report = installed.run("deform-compat", "info").stdout
-    assert f"in {installed.site_packages}" in report
+    report = installed.run("deform-compat", "info", env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert f"in {installed.site_packages}".encode("ascii", "backslashreplace").decode() in report
     assert "float32: runs on portable\n      cpu declined: " in report
     assert "compiler" in report
 

@@ -15,7 +15,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def run_python(*arguments, env=None, cwd=ROOT, check=True):
+def run_python(*arguments, env=None, cwd=ROOT, check=True, **options):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -24,6 +24,7 @@ def run_python(*arguments, env=None, cwd=ROOT, check=True):
         capture_output=True,
         text=True,
         timeout=600,
+        **options,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
