@@ -5,6 +5,8 @@ python dev.py slow [arguments]                     the slow repeats that test le
 python dev.py models [arguments]                   the recipes for real models
 python dev.py exports [arguments]                  the tests of other runtimes, in .venv-exports
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
+python dev.py wheels [target ...]                  the sdist and the wheels, into dist/
+python dev.py platforms [system ...]               installs and runs those: Linux, Wine, QEMU
 """
 
 from __future__ import annotations
@@ -17,10 +19,14 @@ import sys
 import venv
 from pathlib import Path
 
+from devtools import compilers
+
 ROOT = Path(__file__).resolve().parent
 # Tests need these packages' own code, but not their heavy or GPU-only dependencies.
 WITHOUT_DEPENDENCIES = ROOT / "tests" / "requirements-no-deps.txt"
 EXPORT_TOOLS = ROOT / "tests" / "requirements-exports.txt"
+WHEEL_TOOLS = ROOT / "devtools" / "requirements.txt"
+PACKAGED = (".py", ".h", ".cpp", ".toml", ".pth")
 NEWEST = "newest"
 PAIRS = ("2.1.2/0.16.2", "2.6.0/0.21.0", NEWEST)
 PRINT_VERSIONS = (
@@ -103,6 +109,22 @@ def lint(arguments: list[str]) -> None:
     environment.python("-m", "mypy")
 
 
+def wheels(arguments: list[str]) -> None:
+    environment = Environment(ROOT / ".venv-wheels")  # building needs no torch
+    environment.pip_install(compilers.ZIG, "-r", WHEEL_TOOLS)
+    environment.python("-m", "devtools.wheels", *arguments)
+
+
+def platforms(arguments: list[str]) -> None:
+    sources = [*ROOT.glob("*.*"), *ROOT.glob("deform_compat/**/*.*"), *ROOT.glob("devtools/*")]
+    changed = max(path.stat().st_mtime for path in sources if path.suffix in PACKAGED)
+    if not any(sdist.stat().st_mtime > changed for sdist in ROOT.glob("dist/*.tar.gz")):
+        wheels([])
+    environment = Environment()
+    environment.install("test")
+    environment.python("-m", "devtools.platforms", *arguments)
+
+
 def versions(arguments: list[str]) -> None:
     """Runs the tests in one environment for each pair. Arguments after -- go to pytest."""
     parser = argparse.ArgumentParser(prog="dev.py versions", description=versions.__doc__)
@@ -163,7 +185,8 @@ def pins_of(pair: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (example, test, slow, models, exports, lint, versions)}
+    functions = (example, test, slow, models, exports, lint, versions, wheels, platforms)
+    tasks = {task.__name__: task for task in functions}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -74,7 +74,9 @@ setup(
     },
     # Optional, since the portable back end takes over. Not so in a wheel that promises a platform.
     ext_modules=[Extension(PREFIX + build, sources=[], optional=not ASKED) for build in BUILDS],
-    setup_requires=[compilers.ZIG] if TARGET and not COMPILER else [],
+    setup_requires=[compilers.ZIG]
+    if TARGET and not COMPILER and compilers.zig_has_a_wheel()
+    else [],
     # What a build for one target leaves behind must not get into the wheel for another.
     options={"build": {"build_base": f"build/{ASKED}"}} if ASKED else {},
 )

@@ -16,14 +16,23 @@ from typing import NamedTuple
 
 from deform_compat.cpu.builds import SOURCES, source_digest
 
-# Where it has wheels: elsewhere pip could not install it, and so not this package either.
 ZIG = "ziglang>=0.17.1,<0.18"
+_OLDEST_MACOS_FOR_ZIG = 13
 FLAGS = [
-    *("-std=gnu++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-exceptions", "-fno-rtti"),
-    *("-fvisibility=hidden", "-fPIC"),
+    *("-std=gnu++17", "-O3", "-g0", "-fno-exceptions", "-fno-rtti", "-fvisibility=hidden", "-fPIC"),
+    # These follow the user's CXXFLAGS, where -ffast-math would drop the tests for NaN.
+    *("-fno-fast-math", "-ffp-contract=fast"),
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+# zig would take minutes to build MinGW's start-up code, which only constructors of globals need.
+_WINDOWS_LINK = [
+    *("-nostdlib", "-Wl,--no-entry", "-lkernel32"),
+    *(
+        f"-lapi-ms-win-crt-{part}-l1-1-0"
+        for part in ("heap", "math", "private", "runtime", "string")
+    ),
+]
 _RECENT_COMPILER = """
 #include <utility>
 #if !defined(__clang__) && __GNUC__ < 9
@@ -62,6 +71,16 @@ def this_target() -> Target | None:
     return TARGETS.get(f"{system}-{platform.machine()}")
 
 
+def zig_has_a_wheel() -> bool:
+    """Where it has none pip could not install it, and so not this package either."""
+    if (
+        sys.platform == "darwin"
+        and int(platform.mac_ver()[0].split(".")[0]) < _OLDEST_MACOS_FOR_ZIG
+    ):
+        return False
+    return this_target() is not None
+
+
 def own_compiler() -> list[str] | None:
     """GCC 9 or later, or Clang, if there is one that works. MSVC has no vector notation."""
     if sys.platform == "win32":
@@ -90,17 +109,24 @@ def compile_with(compiler: list[str], target: Target | None, build: str, library
 
 
 def compile_with_zig(target: Target, build: str, library: Path) -> None:
-    spec = find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        raise FileNotFoundError("there is no C++ compiler, and ziglang is not installed")
-    zig = Path(spec.origin).with_name("zig")
+    zig = _find_zig()
     with tempfile.TemporaryDirectory() as folder:  # for the files that a linker leaves beside it
         code, linked = Path(folder, "kernel.o"), Path(folder, library.name)
-        flags = target.builds()[build]
+        flags = [*target.builds()[build], "-Werror=global-constructors"]
         _run(zig, "c++", "-target", target.triple, *_source(), *flags, "-c", "-o", code)
         # Linked as C, so that it needs no C++ library.
-        _run(zig, "cc", "-target", target.triple, "-O3", "-shared", "-s", code, "-o", linked)
+        flags = ["-O3", "-shared", "-s", *(_WINDOWS_LINK if target.system == "win32" else [])]
+        _run(zig, "cc", "-target", target.triple, code, *flags, "-o", linked)
         shutil.copy(linked, library)
+
+
+def _find_zig() -> Path:
+    if (spec := find_spec("ziglang")) and spec.origin:
+        return Path(spec.origin).with_name("zig")
+    # An embedded Python, such as ComfyUI's, cannot import what pip installed for the build.
+    if sys.platform == "win32" and (script := shutil.which("python-zig")):
+        return Path(script).parents[1] / "Lib/site-packages/ziglang/zig"
+    raise FileNotFoundError("there is no C++ compiler, and ziglang is not installed")
 
 
 def _source() -> list[str]:
