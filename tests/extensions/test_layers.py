@@ -9,7 +9,7 @@ import torch
 
 import deform_compat
 from deform_compat.operators.aggregate.samples import random_aggregate
-from tests.extensions.helpers import geometry, needs_jit, randomised
+from tests.extensions.helpers import geometry, needs_jit, randomised, wrapped
 from tests.support.calls import assert_same_bits
 
 WHOLE_GRAPHS = bool(torch.__version__ >= "2.7")  # older Dynamo breaks at a named tuple's property
@@ -69,6 +69,38 @@ def test_export_holds_no_operator_of_ours(layer_and_input):
     program = torch.export.export(layer, (torch.randn_like(input),))
     assert not [node for node in program.graph.nodes if "deform_compat" in str(node.target)]
     torch.testing.assert_close(program.module()(input), layer(input))
+
+
+class InternImages(torch.nn.Module):
+    """A stand-in for its layer, which calls the extension inside an autograd function."""
+
+    def __init__(self, ext):
+        super().__init__()
+        self.call = call = random_aggregate()
+        self.held = torch.nn.ParameterList([call.offset, call.mask])
+        self.function = wrapped(lambda *t: ext.dcnv3_forward(*t, *geometry(call), 256), None)
+
+    def forward(self, input):
+        return self.function.apply(input, *self.held)
+
+
+@needs_jit
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.export was a prototype")
+@pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack", "DCNv3"])
+def test_a_layer_with_a_python_function_is_saved_through_export(ops, supplied, name, recwarn):
+    if name == "DCNv3":
+        layer = InternImages(supplied("DCNv3"))
+        input = layer.call.input
+    else:
+        layer, input = randomised(getattr(ops, name)(4, 4, 3)), torch.randn(2, 4, 5, 7)
+    example, file = (torch.randn_like(input),), io.BytesIO()
+    with pytest.raises(RuntimeError, match="Could not export Python function call"):
+        torch.jit.save(torch.jit.trace(layer, example), io.BytesIO())
+    torch.jit.save(torch.jit.trace(torch.export.export(layer, example).module(), example), file)
+    file.seek(0)
+    expected = layer(input)
+    deform_compat.unpatch()
+    torch.testing.assert_close(torch.jit.load(file)(input), expected)
 
 
 def assert_compiles(function, layer, input):
