@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from timeit import timeit
+from typing import Any
 
 import torch
 import torchvision
@@ -20,6 +21,14 @@ def resident(field: str) -> float:
     return int(found[1]) / 1024
 
 
+def peak_rise(step: Callable[[], Any]) -> tuple[float, Any]:
+    """In MiB, with the step's result."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    result = step()
+    return resident("VmHWM") - before, result
+
+
 def forward_of(batch: int, size: int = 256) -> Callable[[], torch.Tensor]:
     input, offset, mask = (torch.randn(batch, channels, size, size) for channels in (64, 98, 49))
     weight = torch.randn(256, 64, 7, 7)
@@ -31,11 +40,8 @@ def measure_memory(backend: str, batch: int) -> tuple[float, float]:
     if backend != "stock":
         deform_compat.patch(backend=backend)
     forward_of(1, size=8)()  # loads the code
-    forward = forward_of(batch)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
-    output_size = forward().nbytes / MIB
-    return resident("VmHWM") - before, output_size
+    rise, output = peak_rise(forward_of(batch))
+    return rise, output.nbytes / MIB
 
 
 def measure_growth() -> list[float]:

@@ -1,4 +1,4 @@
-"""Time the back ends beside stock torchvision and conv2d."""
+"""Time the back ends beside torchvision's own kernel and conv2d."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--operator", choices=OPERATORS, default="conv")
     add("--device", help="default: the accelerator if there is one, else cpu")
     add("--dtype", choices=("float32", "float64", "float16", "bfloat16"), default="float32")
+    add("--channels-last", action="store_true", help="the convolution's tensors in that format")
     add("--layers", choices=("models", "other", "all"), default="models", help="a set of layers")
     add("--batch", type=_positive, help="replaces each layer's batch size")
     add("--forward-only", action="store_true", help="skip forward plus backward")
@@ -45,6 +46,8 @@ def _layers(operator: Any, arguments: argparse.Namespace) -> list[Any]:
     names = ("out_channels", "kernel", "stride", "groups", "offset_groups")
     given = {name: value for name in names if (value := getattr(arguments, name))}
     sets = operator.benchmarks
+    if arguments.channels_last and arguments.operator != "conv":
+        raise ValueError(f"--channels-last is for conv; {operator.name} has only that layout")
     if arguments.shape:
         if not isinstance(sets["models"][0], Layer):
             raise ValueError(f"--shape does not describe a layer of {operator.name}")
@@ -88,7 +91,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     passes = [FORWARD] if arguments.forward_only else [FORWARD, TRAINING]
     progress = sys.stderr if arguments.json else sys.stdout
-    report = run_benchmark(operator, layers, device, dtype, passes, progress)
+    report = run_benchmark(
+        operator, layers, device, dtype, passes, progress, in_channels_last=arguments.channels_last
+    )
     if arguments.json:
         print(json.dumps(report, indent=1))
     return 0

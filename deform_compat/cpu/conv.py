@@ -40,10 +40,8 @@ class CpuConv(Backend[ConvCall]):
         plan = forward_plan(
             layer, call.input.dtype == torch.bfloat16 and _multiplies_bfloat16(library())
         )
-        job, output = (
-            _job(call, layer, plan),
-            with_huge_pages(call.input.new_empty(call.output_shape)),
-        )
+        job = _job(call, layer, plan)
+        output = with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
         if packed is not None:
             job.point_at(
@@ -88,11 +86,7 @@ def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, *buffers: Tens
         targets = part_of(grad_offset, images), part_of(grad_mask, images)
         copies = [_one_for_each_cut(target, plan.cuts) for target in targets]
         job.point_at(grad=_readable(grad, images), grad_offset=copies[0], grad_mask=copies[1])
-        kernel.ask("start_rounds", job, dtype)
-        while kernel.ask("rounds_remain", job, dtype):
-            kernel.run("conv_backward", job, dtype)
-            if grad_input is not None and plan.pixel_parts > 1:
-                kernel.run("add_deferred", job, dtype)
+        _run_rounds(job, plan, dtype)
         if grad_input is not None:
             job.point_at(grad_input=part_of(grad_input, images))
             kernel.run("unpack_table", job, dtype)
@@ -101,6 +95,18 @@ def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, *buffers: Tens
                 torch.add(functools.reduce(Tensor.add_, copy[:-1]), copy[-1], out=target)
     if grad_weight is not None:
         kernel.run("unpack_weight", job, dtype)
+
+
+def _run_rounds(job: ConvJob, plan: Plan, dtype: torch.dtype) -> None:
+    """kernel/conv_deferred.h says why there are several."""
+    kernel, defers = library(), bool(job.grad_table) and plan.pixel_parts > 1
+    kernel.ask("start_rounds", job, dtype)
+    job.tiles_at_once = 1 if defers else plan.tiles_at_once
+    while job.tiles_at_once:
+        kernel.run("conv_backward", job, dtype)
+        if defers:
+            kernel.run("add_deferred", job, dtype)
+        job.tiles_at_once = min(kernel.ask("tiles_in_next_round", job, dtype), plan.tiles_at_once)
 
 
 def _one_for_each_cut(target: Tensor | None, cuts: int) -> Tensor | None:

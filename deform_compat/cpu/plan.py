@@ -16,6 +16,7 @@ _RUN_BYTES = 4 << 20  # the tables of the images that are taken together
 _SMALL_MAPS_TOGETHER = 32
 _TINY_CALL = 128  # output pixels
 _PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
+_ROUNDS = 16  # at least, in a backward, so that a part that must pause loses little
 _LONGEST_ITEM = 1 << 27  # cycles: a fraction of a second, so that Ctrl-C is seen
 
 
@@ -108,10 +109,8 @@ def _sized(layer: Layer, chunk: int) -> Plan:
 def forward_plan(layer: Layer, in_bfloat16: bool = False) -> Plan:
     """``in_bfloat16`` lets the product take its factors in that type."""
     chunk = _best_chunk(layer, backward=False, mix_groups=True)
-    method, spans = (
-        Method.COLUMNS,
-        (layer.channels // layer.groups, layer.channels // layer.offset_groups),
-    )
+    method = Method.COLUMNS
+    spans = layer.channels // layer.groups, layer.channels // layer.offset_groups
     if layer.groups == layer.channels == layer.outputs:
         method, chunk = Method.DEPTHWISE, layer.channels
     elif in_bfloat16 and math.gcd(chunk, *spans) % 2 == 0:
@@ -159,6 +158,8 @@ def backward_plan(layer: Layer, mix_groups: bool) -> Plan:
         )
         cycles = per_pixel * pixels / pixel_parts + (2 * copied + deferred) / layer.threads
         at_once = max(int(_LONGEST_ITEM / (per_pixel * plan.tile)), 1)
+        if pixel_parts > 1:
+            at_once = min(at_once, ceil_div(tiles, pixel_parts * _ROUNDS))
         parts = {"pixel_parts": pixel_parts, "group_parts": group_parts, "cuts": cuts}
         return cycles, copied, plan._replace(**parts, tiles_at_once=at_once)  # type: ignore[arg-type]
 

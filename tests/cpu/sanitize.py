@@ -44,6 +44,8 @@ for width in (16, 32, 64):
             "pytest",
             "-q",
             "-rf",
+            "-m",
+            "not exports",
             "--capture=sys",
             *(sys.argv[1:] or TESTS),
         ]

@@ -8,6 +8,7 @@ import torch
 from deform_compat.cli.benchmarking import timing
 from deform_compat.cli.benchmarking.contenders import contenders, task_of
 from deform_compat.cli.main import main
+from deform_compat.cpu.conv import CpuConv
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.window import Layer
 
@@ -22,6 +23,7 @@ def _briefly(monkeypatch):
     ("options", "expected"),
     [
         ("--offset-groups 2 --out-channels 4", ["conv2d", "stock", "cpu", "portable"]),
+        ("--channels-last", ["conv2d", "stock", "cpu", "portable"]),
         ("--dtype bfloat16 --kernel 2", ["conv2d", "cpu", "portable"]),
         ("--operator aggregate --groups 2", ["grid_sample", "cpu", "portable"]),
     ],
@@ -43,6 +45,7 @@ def test_json_has_a_row_for_each_contender_and_pass(capsys, options, expected):
     [
         ("--shape 1x8x6x7 --groups 3", "--groups must divide the 8 channels"),
         ("--shape 1x8x6x7 --groups 2 --out-channels 3", "the 3 output channels"),
+        ("--operator attention --channels-last", "--channels-last is for conv"),
         ("--kernel 5", "--kernel needs --shape"),
         ("--device cuda:99", "cannot use cuda:99"),
         ("--device meta", "cannot use meta"),
@@ -51,6 +54,18 @@ def test_json_has_a_row_for_each_contender_and_pass(capsys, options, expected):
 def test_bad_options_get_a_clear_error(capsys, options, message):
     assert main(["bench", *options.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_channels_last_reaches_the_kernel(monkeypatch):
+    seen, forward = set(), CpuConv.forward
+
+    def noting(self, call):
+        seen.update(t.stride(1) for t in (call.input, call.offset, call.weight, call.mask))
+        return forward(self, call)
+
+    monkeypatch.setattr(CpuConv, "forward", noting)
+    assert main(["bench", "--device=cpu", "--shape=1x8x6x7", "--channels-last"]) == 0
+    assert seen == {1}
 
 
 def test_the_grid_sample_yardstick_computes_the_same_aggregation():

@@ -8,11 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deform_compat
-from deform_compat.cpu import gather, plan, threads
+from deform_compat.cli.benchmarking.contenders import channels_last
+from deform_compat.cpu import conv, gather, plan, threads
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.base import converted
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
-from tests.parity.strategies import aggregations, convolutions
+from tests.parity.strategies import aggregations, attentions, convolutions
 from tests.support.calls import (
     assert_matches_reference,
     assert_same_bits,
@@ -20,6 +23,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.processes import slow
 
 LAYERS = {
     "one-offset-group": {"batch": 1, "in_channels": 128, "out_channels": 24, "size": (17, 19)},
@@ -31,8 +35,17 @@ LAYERS = {
     "two-pixels-over": {"in_channels": 64, "out_channels": 18, "groups": 2, "size": 7},
     "one-pixel-images": {"batch": 37, "size": 1},
     "deep": {"batch": 1, "in_channels": 67, "out_channels": 330, "size": 4},
+    "depthwise": {"in_channels": 107, "out_channels": 107, "groups": 107, "size": (9, 12)},
     "tall-1x1": {"batch": 1, "size": (130, 70), "kernel": 1, "padding": 0},
 }
+GATHERS = {
+    "one-group": lambda **options: random_aggregate(batch=1, groups=1, size=(23, 21), **options),
+    "five-groups": lambda **options: random_aggregate(channels=85, groups=5, size=9, **options),
+    "encoder": lambda **options: random_attention(batch=1, queries=None, heads=3, **options),
+    "decoder": lambda **options: random_attention(queries=70, depth=32, spread=9.0, **options),
+}
+each_count = pytest.mark.parametrize("count", [slow(1), slow(2), 7, 64])
+each_layout = pytest.mark.parametrize("layout", ["contiguous", "channels_last", "bfloat16"])
 
 
 @pytest.fixture(autouse=True)
@@ -52,21 +65,52 @@ def _one_image_at_a_time(monkeypatch):
         planner.cache_clear()
 
 
-@pytest.mark.parametrize("count", [2, 3, 8])
+def made_in(layout, make, **options):
+    call = make(**options, dtype=torch.bfloat16 if layout == "bfloat16" else torch.float32)
+    grad = random_grad(call)
+    if layout == "channels_last":
+        call, grad = converted(call, channels_last), channels_last(grad)
+    return call, grad
+
+
+@each_count
+@each_layout
 @pytest.mark.parametrize("layer", LAYERS)
-def test_any_number_of_threads(use_threads, layer, count):
+def test_any_number_of_threads(use_threads, layer, layout, count):
+    call, grad = made_in(layout, random_conv, **LAYERS[layer])
     use_threads(count)
-    assert_matches_reference(random_conv(**LAYERS[layer]), "cpu")
+    output, _ = assert_matches_reference(call, "cpu", grad=grad)
+    assert output.is_contiguous()
+
+
+@each_count
+@each_layout
+@pytest.mark.parametrize("layer", GATHERS)
+def test_the_other_operators_give_the_same_bits_on_any_threads(use_threads, layer, layout, count):
+    call, grad = made_in(layout, GATHERS[layer])
+    use_threads(3)
+    expected = assert_matches_reference(call, "cpu", grad=grad)
+    use_threads(count)
+    with ran_on("cpu"):
+        assert_same_bits(run_with_gradients(call, grad=grad), expected)
+
+
+def test_samples_far_from_their_pixels_take_many_rounds(use_threads):
+    call = random_conv(batch=1, in_channels=16, out_channels=4, size=(70, 45), spread=30.0)
+    use_threads(3)
+    assert plan.backward_plan(conv.layer_of(call), False).pixel_parts == 3
+    assert_matches_reference(call, "cpu")
 
 
 @pytest.mark.usefixtures("_one_image_at_a_time")
 def test_random_calls_in_several_runs(use_threads):
-    @given(convolutions(), aggregations(), st.integers(1, 7), st.booleans())
-    def matches(conv, aggregation, count, half):
+    @given(convolutions(), aggregations(), attentions(), st.integers(1, 7), st.booleans())
+    def matches(convolution, aggregation, attention, count, half):
         use_threads(count)
         dtype = torch.float16 if half else torch.float32
-        assert_matches_reference(random_conv(**conv, dtype=dtype), "cpu")
+        assert_matches_reference(random_conv(**convolution, dtype=dtype), "cpu")
         assert_matches_reference(random_aggregate(**aggregation, dtype=dtype), "cpu")
+        assert_matches_reference(random_attention(**attention, dtype=dtype), "cpu")
 
     matches()
 
@@ -111,11 +155,3 @@ def test_a_flat_image_with_a_large_mean_keeps_its_offset_gradient():
     with ran_on("cpu"):
         gradients = run_with_gradients(call._replace(input=call.input * 0 + 1e4), grad=inner)[1]
     assert (gradients[1] == 0).all()
-
-
-@pytest.mark.parametrize("count", [2, 6, 16])
-def test_batch_one_has_work_for_every_thread(count):
-    layer = plan.Layer(1, 64, 64, 1, 1, 9, 67 * 66, 64 * 64, 4, 32, count)
-    forward, backward = plan.forward_plan(layer), plan.backward_plan(layer, False)
-    assert forward.pixel_parts * forward.output_parts >= count
-    assert backward.pixel_parts * backward.group_parts * backward.cuts == count

@@ -13,6 +13,10 @@ from deform_compat.operators.base import Call, Contender
 from deform_compat.startup.names import BACKENDS
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
 def task_of(contender: Contender, backward: bool) -> Task:
     function, tensors = contender
     if not backward:

@@ -13,10 +13,10 @@ from typing import Any, TextIO
 import torch
 
 import deform_compat
-from deform_compat.cli.benchmarking.contenders import contenders, task_of
+from deform_compat.cli.benchmarking.contenders import channels_last, contenders, task_of
 from deform_compat.cli.benchmarking.timing import Task, time_tasks
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.operators.base import Call, Operator
+from deform_compat.operators.base import Call, Operator, converted
 
 Row = dict[str, Any]
 FORWARD, TRAINING = "forward", "forward+backward"
@@ -30,18 +30,18 @@ def run_benchmark(
     passes: Sequence[str],
     progress: TextIO,
     peers: Callable[[Call], Mapping[str, Task]] | None = None,
+    in_channels_last: bool = False,
 ) -> dict[str, Any]:
     """``peers`` gives other libraries' forward passes, to be timed in the same turns."""
-    setting = environment(device, dtype)
+    setting = environment(device, dtype) | ({"layout": "channels_last"} if in_channels_last else {})
     print(", ".join(f"{key} {value}" for key, value in setting.items()), file=progress)
     rows: list[Row] = []
     for direction in passes:
         print(f"\n{direction}: milliseconds (multiple of the first column)", file=progress)
         for layer in layers:
-            call, backward = (
-                operator.benchmark_call(layer, dtype=dtype, device=device),
-                direction == TRAINING,
-            )
+            call = operator.benchmark_call(layer, dtype=dtype, device=device)
+            call = converted(call, channels_last) if in_channels_last else call
+            backward = direction == TRAINING
             tasks = {
                 name: task_of(one, backward) for name, one in contenders(call, backward).items()
             }

@@ -18,7 +18,7 @@ _PAUSE = 0.03  # lets the last contender's threads stop spinning
 
 
 class Timing(NamedTuple):
-    milliseconds: float  # the median
+    milliseconds: float  # the best call, which other programs disturb least
     spread: float  # the interquartile range over the median
     scratch_bytes: int | None  # peak memory beyond the results; known on CUDA only
 
@@ -62,4 +62,4 @@ def _scratch(task: Task, device: torch.device) -> int | None:
 
 def _summary(seconds: list[float], scratch_bytes: int | None) -> Timing:
     low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-    return Timing(median * 1e3, (high - low) / median, scratch_bytes)
+    return Timing(min(seconds) * 1e3, (high - low) / median, scratch_bytes)

@@ -8,6 +8,12 @@
 #include "conv_deferred.h"
 #include "conv_tile.h"
 
+// Calls body with the flag as a constant.
+template <class Body>
+INLINE void with_flag(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
 template <class T>
 class ConvBackward {
  public:
@@ -27,7 +33,7 @@ class ConvBackward {
   // One round. It goes on from where the item's last one ended.
   void run(i64 item) {
     list_ = &DeferredList<T>::of(job_, item);
-    list_->count = 0, list_->lowest = INT32_MAX, list_->highest = -1;
+    list_->tiles = list_->count = 0, list_->lowest = INT32_MAX, list_->highest = -1;
     if (list_->finished) return;
     const i64 channel_parts = job_.group_parts * job_.cuts;
     part_ = item / channel_parts, cut_ = item % job_.cuts;
@@ -42,7 +48,7 @@ class ConvBackward {
     const PixelPart<T> part(job_, part_);
     const i64 end = smaller(list_->tiles_done + job_.tiles_at_once, part.tiles);
     for (; list_->tiles_done < end && list_->count <= kDeferredAtOnce; ++list_->tiles_done) {
-      tile_.move_to(part.tile(list_->tiles_done));
+      tile_.move_to(part.tile(list_->tiles_done)), ++list_->tiles;
       for (i64 chunk = chunks_.begin; chunk < chunks_.end; ++chunk) run_chunk(chunk);
     }
     list_->finished = list_->tiles_done == part.tiles;
@@ -91,50 +97,62 @@ class ConvBackward {
     T* columns = columns_ + span * layout_.span_blocks * job_.taps * kBlock<T>;
     const bool dots = job_.grad_offset.data || job_.grad_mask.data;
     tile_.locate(group);
-    if (job_.grad_table) {
-      dots ? visit_samples<true, true>(start, columns) : visit_samples<true, false>(start, columns);
-    } else {
-      dots ? visit_samples<false, true>(start, columns)
-           : visit_samples<false, false>(start, columns);
-    }
+    with_flag(job_.grad_table, [&](auto scatter) {
+      with_flag(dots, [&](auto take_dots) {
+        with_flag(layout_.span_blocks == 1, [&](auto one_block) {
+          this->template visit_samples<scatter, take_dots, one_block>(start, columns);
+        });
+      });
+    });
+    if (tile_.touches_edge) clear_edge_samples(columns);
     const bool last = (first_channel + layout_.span) % layout_.offset_channels == 0;
     if (dots && (last || (layout_.chunk_spans == 1 && chunk + 1 == chunks_.end))) {
       write_position_gradients(group);
     }
   }
 
-  template <bool Scatter, bool TakeDots>
+  template <bool Scatter, bool TakeDots, bool OneBlock>
   __attribute__((noinline)) void visit_samples(i64 start, T* columns) const {
+    constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
-    const Steps steps{kBlock<T>, layout_.steps.down, layout_.steps.block};
+    const Steps steps{n, layout_.steps.down, layout_.steps.block};
     const T* table = static_cast<const T*>(job_.table) + start;
     T* const grads = Scatter ? grad_table() + start : nullptr;
     // Where a sample's top left cell may lie for all four to be this part's.
-    const i64 first_owned = owned_.begin, last_owned = owned_.end - cells_per_line(job_) - 2;
+    const uint32_t first_owned = owned_.begin, owned_cells = larger(owned_.size() - cells_per_line(job_) - 1, 0);
     T* const dots = dots_;
-    const i64 blocks = layout_.span_blocks, block_step = job_.taps * kBlock<T>;
-    const i64 pixels = tile_.pixels, taps = job_.taps, tile = job_.tile, step = step_;
-    for (i64 p = 0; p < pixels; ++p) {
-      for (i64 tap = 0, at = p; tap < taps; ++tap, at += tile) {
+    const i64 blocks = OneBlock ? 1 : layout_.span_blocks, block_step = job_.taps * n;
+    const i64 tile = job_.tile, end = job_.taps * tile;
+    for (i64 p = 0; p < tile_.pixels; ++p) {
+      T* first = columns + p * step_;
+      for (i64 at = p; at < end; at += tile, first += n) {
+        const uint32_t first_cell = samples.cell[at];
+        const bool owned = Scatter && __builtin_expect(first_cell - first_owned < owned_cells, 1);
+        if (Scatter && !owned) defer(at, start, first);
         const Blend<T> blend(samples, at);
-        const bool valued = samples.valued[at] != 0;
-        Dots<T, kBlock<T>> sums;
-        T* column = columns + p * step + tap * kBlock<T>;
-        i64 cell = samples.cell[at];
-        const bool owned = cell >= first_owned && cell <= last_owned;
-        if (Scatter && __builtin_expect(!owned, 0)) defer(at, start, column);
-        cell *= kBlock<T>;
-        for (i64 b = 0; b < blocks; ++b, column += block_step, cell += steps.block) {
+        Dots<T, n> sums;
+        T* column = first;
+        for (i64 b = 0, cell = i64{first_cell} * n; b < blocks; ++b, column += block_step, cell += steps.block) {
           const Block<T> grad = load_block(column), value = blend.of(table + cell, steps);
           if (TakeDots) {
             const T *top = table + cell, *bottom = top + steps.down;
-            sums.add(grad, load_block(top), load_block(top + steps.right), load_block(bottom), load_block(bottom + steps.right));
+            sums.add(grad, load_block(top), load_block(top + n), load_block(bottom), load_block(bottom + n));
           }
           store(column, value);
-          if (__builtin_expect(!valued, 0)) store(column, Block<T>{});
-          if (Scatter && owned) blend.scatter(grad, grads + cell, steps);
+          if (owned) blend.scatter(grad, grads + cell, steps);
         }
         if (TakeDots) sums.add_to(dots + 4 * at);
+      }
+    }
+  }
+
+  void clear_edge_samples(T* columns) const {
+    for (i64 tap = 0; tap < job_.taps; ++tap) {
+      for (i64 p = 0; p < tile_.pixels; ++p) {
+        if (tile_.samples.valued[tap * job_.tile + p] != 0) continue;
+        for (i64 b = 0; b < layout_.span_blocks; ++b) {
+          store(columns + p * step_ + (b * job_.taps + tap) * kBlock<T>, Block<T>{});
+        }
       }
     }
   }

@@ -19,7 +19,7 @@ struct DeferredSample {
 template <class T>
 struct alignas(64) DeferredList {
   i64 tiles_done, finished;
-  i64 count, lowest, highest;  // and the range of their cells
+  i64 tiles, count, lowest, highest;  // of the last round, with the range of its cells
 
   // Room for one more tile, even if all of it is deferred. Pages that stay empty cost nothing.
   static i64 capacity(const ConvJob& job) {
@@ -98,10 +98,16 @@ i64 start_rounds(const ConvJob& job) {
   return 0;
 }
 
+// So many tiles would not fill any list, to judge by the last round. An item that ends its round
+// early has to wait for the others. Zero once all have finished.
 template <class T>
-i64 rounds_remain(const ConvJob& job) {
+i64 tiles_in_next_round(const ConvJob& job) {
+  i64 tiles = 2 * job.tiles_at_once;
+  bool finished = true;
   for (i64 item = 0; item < backward_items(job); ++item) {
-    if (!DeferredList<T>::of(job, item).finished) return true;
+    const DeferredList<T>& list = DeferredList<T>::of(job, item);
+    finished &= bool(list.finished);
+    if (list.count) tiles = smaller(tiles, list.tiles * kDeferredAtOnce * 3 / 4 / list.count);
   }
-  return false;
+  return finished ? 0 : larger(tiles, 1);
 }

@@ -37,7 +37,7 @@ class ConvForward {
   }
 
  private:
-  static constexpr int kDepthwiseBlocks = 4;
+  static constexpr int kDepthwiseBlocks = 6;
 
   void sample_chunk(i64 chunk) {
     const i64 blocks = layout_.chunk_blocks;
@@ -134,8 +134,8 @@ class ConvForward {
     for (i64 block = chunk * layout_.chunk_blocks, count; block < end; block += count) {
       tile_.locate(layout_.channels_of(block).begin / layout_.offset_channels);
       const i64 left = layout_.span_blocks - block % layout_.span_blocks;
-      count = left >= kDepthwiseBlocks ? kDepthwiseBlocks : left >= 2 ? 2 : 1;
-      count == 1 ? weigh<1>(block) : count == 2 ? weigh<2>(block) : weigh<kDepthwiseBlocks>(block);
+      count = left == 1 ? 1 : smaller(left / 2 * 2, kDepthwiseBlocks);
+      count == 1 ? weigh<1>(block) : count == 2 ? weigh<2>(block) : count == 4 ? weigh<4>(block) : weigh<6>(block);
       write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end}, sums_);
     }
   }
@@ -155,8 +155,9 @@ class ConvForward {
         for (i64 tap = 0, at = first + i; tap < taps; ++tap, at += tile) {
           const Blend<T> blend(samples, at);
           const T* cell = table + i64{samples.cell[at]} * n;
-          UNROLL for (int b = 0; b < Blocks; ++b) {
-            sums[b] += load_block(weights + (b * taps + tap) * n) * blend.of(cell + b * steps.block, steps);
+          const T* weight = weights + tap * n;
+          UNROLL for (int b = 0; b < Blocks; ++b, cell += steps.block, weight += taps * n) {
+            sums[b] += load_block(weight) * blend.of(cell, steps);
           }
         }
         UNROLL for (int b = 0; b < Blocks; ++b) rows[b][i] = sums[b];
@@ -181,6 +182,7 @@ class ConvForward {
           for (; p + kWide<T> <= count; p += kWide<T>) write(to + p, load<kWide<T>>(from + p) + bias);
           for (; p + n <= count; p += n) write(to + p, load<n>(from + p) + bias);
           for (; p < count; ++p) write(to + p, load<1>(from + p) + bias);
+          prefetch<decltype(s)>(to, count, count);  // the next tile's
         }
       });
     });

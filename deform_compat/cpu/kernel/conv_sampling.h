@@ -42,7 +42,7 @@ class Locator {
         lowest_(Backward && !job.zero_edge ? T(-1) : T(-1) + kEpsilon / 2) {}
 
   // Only coordinates known to be near the image become integers. NaN gives NaN weights.
-  INLINE void locate(i64 at, Block<T> y, Block<T> x, Block<T> mask, Indices<T> first_cell) const {
+  INLINE void locate(i64 at, Block<T> y, Block<T> x, Block<T> mask, Indices<T> first_cell) {
     const Block<T> zero{};
     const auto near = (y >= lowest_) & (y < height_) & (x >= lowest_) & (x < width_);
     const Block<T> undefined = ((y != y) | (x != x)) ? zero + T(__builtin_nan("")) : zero;
@@ -61,8 +61,16 @@ class Locator {
       store(to_.down + at, down);
       store(to_.right + at, right);
       store(to_.mask + at, mask);
-      store(to_.valued + at, (near & ((y == -1) | (x == -1))) ? zero : zero + 1);
+      const auto on_edge = near & ((y == -1) | (x == -1));
+      store(to_.valued + at, on_edge ? zero : zero + 1);
+      on_edge_ |= on_edge;
     }
+  }
+
+  bool touched_edge() const {
+    bool any = false;
+    for (int i = 0; i < kBlock<T>; ++i) any |= on_edge_[i] != 0;
+    return any;
   }
 
  private:
@@ -71,6 +79,7 @@ class Locator {
   const T height_, width_;
   const int32_t line_;
   const T lowest_;
+  decltype(Block<T>{} < 0) on_edge_{};
 };
 
 // Distances in a table, in values.
@@ -84,17 +93,18 @@ struct Blend {
   T weight[4];
 
   INLINE Blend(const Samples<T>& samples, i64 at) {
-    UNROLL for (int corner = 0; corner < 4; ++corner) weight[corner] = samples.weight[corner][at];
+    const T* first = samples.weight[0] + at;  // from one pointer, since registers are short
+    const i64 step = samples.weight[1] - samples.weight[0];
+    UNROLL for (int corner = 0; corner < 4; ++corner) weight[corner] = first[corner * step];
   }
 
-  // Two short chains of sums, since a long one would leave the processor waiting. They start at
-  // zero so that the compiler has one way to fuse them, wherever this is inlined.
+  // The sum starts at zero so that the compiler has one way to fuse it, wherever this is inlined.
   INLINE Block<T> of(const T* cell, const Steps& steps) const {
-    Block<T> sums[2] = {};
+    Block<T> sum{};
     UNROLL for (int c = 0; c < 4; ++c) {
-      sums[c / 2] += weight[c] * load_block(cell + c / 2 * steps.down + c % 2 * steps.right);
+      sum += weight[c] * load_block(cell + c / 2 * steps.down + c % 2 * steps.right);
     }
-    return sums[0] + sums[1];
+    return sum;
   }
 
   INLINE void scatter(Block<T> grad, T* cell, const Steps& steps) const {

@@ -61,7 +61,11 @@ class ConvTile {
   // Into one channel of a contiguous tensor with so many, which begins `first` values in.
   void spread(const T* from, const Stored& tensor, i64 channels, i64 channel, i64 first = 0) const {
     for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
-      tensor.write_run(first + (image * channels + channel) * plane_ + pixel, from + at, count);
+      const i64 to = first + (image * channels + channel) * plane_ + pixel;
+      with_storage<T>(tensor.type, [&](auto s) {
+        convert<T>(tensor.as(s) + to, from + at, count);
+        prefetch<decltype(s)>(tensor.data, to + count, count);
+      });
     });
   }
 
@@ -69,7 +73,7 @@ class ConvTile {
   void locate(i64 group) {
     if (group == located_) return;
     located_ = group;
-    const Locator<T, Backward> locator(job_, samples);
+    Locator<T, Backward> locator(job_, samples);
     const i64 taps = job_.taps, end = padded;
     const T *window_y = window_y_, *window_x = window_x_;
     const int32_t* first_cell = first_cell_;
@@ -87,9 +91,11 @@ class ConvTile {
                        load<kBlock<T>>(first_cell + p));
       }
     }
+    if constexpr (Backward) touches_edge = locator.touched_edge();
   }
 
   Samples<T> samples;
+  bool touches_edge = false;  // whether any sample is not `valued`
   i64 pixels = 0, padded = 0;  // padded: up to whole vectors, with samples that nobody uses
 
  private:

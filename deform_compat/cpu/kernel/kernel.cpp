@@ -34,7 +34,7 @@ EXPORT i64 reach_bytes(const GatherJob* job) {
 }
 
 QUERY(start_rounds, start_rounds)
-QUERY(rounds_remain, rounds_remain)
+QUERY(tiles_in_next_round, tiles_in_next_round)
 
 EXPORT i64 multiplies_bfloat16() { return has_bfloat16_products(); }
 EXPORT int vector_bytes() { return VECTOR_BYTES; }

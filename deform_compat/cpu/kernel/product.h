@@ -5,6 +5,8 @@
 
 #if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 vector registers
 constexpr int kPanelRows = 8, kPanelVectors = 3;
+#elif VECTOR_BYTES == 32  // a panel's row is one whole cache line, so the panel stays in the cache
+constexpr int kPanelRows = 6, kPanelVectors = 2;
 #else
 constexpr int kPanelRows = 4, kPanelVectors = 3;
 #endif

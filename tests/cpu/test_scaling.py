@@ -1,0 +1,116 @@
+"""The kernel on a server: every thread has work, and none costs a copy of the image."""
+
+import json
+import signal
+import sys
+
+import pytest
+import torch
+
+import deform_compat
+from deform_compat.cpu import aggregate, attention, gather, library, plan
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import LAYERS, random_attention
+from deform_compat.operators.conv.samples import random_conv
+from tests.support.calls import run
+from tests.support.processes import run_code
+
+THREADS = 64
+
+
+def evenness(sizes):
+    """The mean share over the largest: how busy the threads are if each takes one part."""
+    return sum(sizes) / len(sizes) / max(sizes)
+
+
+def parts(length, count):
+    return [length * (part + 1) // count - length * part // count for part in range(count)]
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize(
+    ("channels", "size", "offset_groups"), [(64, 512, 1), (64, 240, 8), (256, 100, 1), (96, 128, 3)]
+)
+def test_one_image_of_a_convolution_splits_evenly(channels, size, offset_groups, vector_bytes):
+    cells, pixels = (size + 3) * (size + 2), size * size
+    sizes = (1, channels, channels, 1, offset_groups, 9, cells, pixels)
+    layer = plan.Layer(*sizes, 4, vector_bytes, THREADS)
+    forward, backward = plan.forward_plan(layer), plan.backward_plan(layer, False)
+    vectors = pixels * 4 // vector_bytes
+    assert forward.pixel_parts % THREADS == 0
+    assert evenness(parts(vectors, forward.pixel_parts)) > 0.9
+
+    chunks = channels // backward.chunk
+    groups = min(offset_groups, chunks)
+    work = [
+        some_vectors * some_chunks
+        for some_vectors in parts(vectors, backward.pixel_parts)
+        for some_groups in parts(groups, backward.group_parts)
+        for some_chunks in parts(some_groups * chunks // groups, backward.cuts)
+    ]
+    assert len(work) <= THREADS
+    assert sum(work) / THREADS / max(work) > 0.9
+
+
+@pytest.mark.parametrize("layer", ["1 group", "4 groups", "encoder"])
+def test_one_image_of_the_other_operators_splits_evenly(layer):
+    if layer == "encoder":
+        call = random_attention(batch=1, queries=None, levels=LAYERS[0].levels, heads=8, depth=1)
+        shape = attention.shape_of(call)
+    else:
+        call = random_aggregate(batch=1, channels=4, groups=int(layer[0]), size=128)
+        shape = aggregate.shape_of(call)
+    job = gather.planned(shape, 1, THREADS)
+    assert job.query_parts >= THREADS
+    assert job.head_parts * job.bands == THREADS
+    assert evenness(parts(shape.heads, job.head_parts)) == 1
+    samples_per_pixel = torch.cat(
+        [
+            torch.full([level.height * level.width], len(level.taps) / (level.height * level.width))
+            for level in shape.levels
+        ]
+    )
+    bands = gather.band_rows(shape.levels, job.bands)
+    assert evenness([samples_per_pixel[first:end].sum() for first, end, *_ in bands]) > 0.95
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux's /proc")
+def test_memory_does_not_grow_with_threads():
+    """A copy of the image for each thread would add 62 times 16 MiB."""
+    rises = {}
+    for threads in (2, THREADS):
+        code = f"""
+            import json, sys, torch, deform_compat
+            sys.path.insert(0, "benchmarks")
+            import threads
+            torch.set_num_threads({threads})
+            print(json.dumps({{name: threads.measure(name, 256).mib for name in threads.CALLS}}))
+        """
+        rises[threads] = json.loads(run_code(code, env={"MALLOC_MMAP_THRESHOLD_": "65536"}).stdout)
+    for name, few in rises[2].items():
+        for at_two, at_many in zip(few, rises[THREADS][name]):
+            assert 16 <= at_many <= 1.25 * at_two + THREADS, name
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends a signal")
+def test_a_signal_ends_a_call_between_two_items(use_threads, monkeypatch):
+    """The handler raises as Ctrl-C's does. It must get in before the output is complete."""
+    deform_compat.patch(backend="cpu")
+    use_threads(1)
+    call = random_conv(batch=1, in_channels=512, out_channels=512, kernel=5, padding=2, size=128)
+    run_step, outputs = library.Library.run, []
+
+    def interrupted(self, step, job, dtype):
+        if step == "conv_forward":
+            outputs.append(job._alive["output"].fill_(float("nan")))
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+        run_step(self, step, job, dtype)
+
+    monkeypatch.setattr(library.Library, "run", interrupted)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(call)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert outputs[0][..., -1, -1].isnan().all()
