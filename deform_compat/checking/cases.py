@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.operators.base import Operator, Role, converted
@@ -18,9 +19,32 @@ def cases(operator: Operator[Any], dtype: torch.dtype, device: str) -> Iterator[
     if dtype in HALF_DTYPES:
         mixed = operator.sample(dtype=dtype, offset_dtype=torch.float32, device=device)
         yield "float32 offsets", mixed
+    yield "sliced tensors", converted(operator.sample(dtype=dtype, device=device), _sliced)
+    yield "strided tensors", converted(operator.sample(dtype=dtype, device=device), _strided)
     # Last, since a kernel that mishandles these may take the device down.
-    for name, values in ((HUGE_OFFSETS, [1e10, -math.inf, 2.0**31]), (NAN_OFFSETS, [math.nan] * 3)):
+    for name, spoil in ((HUGE_OFFSETS, _make_huge), (NAN_OFFSETS, _make_nan)):
         call = operator.sample(dtype=dtype)
-        offsets = call[list(operator.roles.values()).index(Role.COORDINATE)].view(-1)
-        offsets[[0, len(offsets) // 7, -1]] = torch.tensor(values).to(dtype)
+        spoil(call[list(operator.roles.values()).index(Role.COORDINATE)])
         yield name, converted(call, lambda tensor: tensor.to(device))
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    """Contiguous, but like ``x[1:]`` it does not begin where its storage does."""
+    return torch.cat([torch.zeros_like(tensor[:1]), tensor])[1:]
+
+
+def _strided(tensor: Tensor) -> Tensor:
+    """With gaps, and its first and last axes exchanged in memory."""
+    turned = tensor.transpose(0, -1)
+    return torch.stack([torch.zeros_like(turned), turned], dim=-1)[..., 1].transpose(0, -1)
+
+
+def _make_huge(offsets: Tensor) -> None:
+    flat = offsets.view(-1)
+    flat[[0, len(flat) // 7, -1]] = torch.tensor([1e10, -math.inf, 2.0**31]).to(flat.dtype)
+
+
+def _make_nan(offsets: Tensor) -> None:
+    """Mid-image: torchvision's GPU kernels give zero if the other coordinate is outside."""
+    middle = [size // 2 for size in offsets.shape]
+    offsets[(0, *middle[1:])] = offsets[(-1, middle[1] - 1, *middle[2:])] = math.nan

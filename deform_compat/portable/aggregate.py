@@ -7,17 +7,17 @@ from torch import Tensor
 
 from deform_compat.operators.aggregate import plain
 from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.aggregate.samples import CASES
 from deform_compat.operators.backend import new_like
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.table import crop_table, make_table
-from deform_compat.operators.window import WIDE_ROWS
 from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import Sampler
 from deform_compat.portable.tiles import Tile, Tiling
 
 
 class PortableAggregate(PortableBackend[AggregateCall]):
-    probes = ({}, {**WIDE_ROWS, "channels": 256, "groups": 1})
+    probes = ({}, CASES["realistic width"])
 
     def reduced_precision(self, call: AggregateCall) -> bool:
         return False

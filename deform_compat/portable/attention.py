@@ -11,16 +11,18 @@ from torch import Tensor
 from deform_compat.operators.attention import plain
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import read_levels
-from deform_compat.operators.backend import Backend, new_like
+from deform_compat.operators.attention.samples import CASES
+from deform_compat.operators.backend import new_like
 from deform_compat.operators.base import Tensors
 from deform_compat.portable import tiles
-from deform_compat.portable.sampler import blend
+from deform_compat.portable.base import PortableBackend
+from deform_compat.portable.sampler import blend, dot
 
 _VALUES_PER_SAMPLE = 48  # coordinates, rows and weights
 
 
-class PortableAttention(Backend[AttentionCall]):
-    name = "portable"
+class PortableAttention(PortableBackend[AttentionCall]):
+    probes = ({"points": (3, 4, 2)}, {**CASES["realistic width"], "queries": 20})
 
     def reduced_precision(self, call: AttentionCall) -> bool:
         return False
@@ -88,8 +90,7 @@ def _sample_gradients(
 ) -> tuple[Tensor, Tensor]:
     """Those of the locations and of the weights."""
     top_left, top_right, bottom_left, bottom_right = (
-        table.index_select(0, rows.flatten()).view(*rows.shape, -1).mul_(grad).sum(dim=4)
-        for rows in found.corners
+        dot(table.index_select(0, rows.flatten()), grad, rows.shape) for rows in found.corners
     )
     _, down, right = found.cells
     across_top, across_bottom = top_right - top_left, bottom_right - bottom_left

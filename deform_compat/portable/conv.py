@@ -12,18 +12,17 @@ from deform_compat.operators.backend import new_like
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv import plain
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.samples import CASES
 from deform_compat.operators.table import Samples, crop_table, make_table
-from deform_compat.operators.window import WIDE_ROWS
 from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import Sampler
-from deform_compat.portable.tiles import Tile, Tiling
+from deform_compat.portable.tiles import Tile, Tiling, even_slices
+
+_LONGEST_SUM = 2**15 - 2  # in a longer one, bmm on an M1 or M2 reads past its operands
 
 
 class PortableConv(PortableBackend[ConvCall]):
-    probes = (
-        {"groups": 2, "offset_groups": 4},
-        {**WIDE_ROWS, "in_channels": 256},
-    )
+    probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
 
     def forward(self, call: ConvCall) -> Tensor:
         tiling = _tiling(call)
@@ -34,7 +33,7 @@ class PortableConv(PortableBackend[ConvCall]):
             for tile in tiling.tiles():
                 samples = _samples(call, images, tile, tiling)
                 columns = Sampler(table, samples, call.image_size).values()
-                product = torch.bmm(weight, plain.column_matrices(columns, call).transpose(1, 2))
+                product = _product(weight, plain.column_matrices(columns, call).transpose(1, 2))
                 product = product.view(-1, *samples.y.shape[:3])
                 if call.bias is not None:
                     product += call.bias.reshape(-1, 1, 1, 1)
@@ -88,10 +87,10 @@ class _Backward:
         grad = _cut(self.grad, images, tile).to(self.dtype).transpose(0, 1)
         grad = grad.reshape(*self.weight.shape[:2], -1).contiguous()
         if self.grad_weight is not None:
-            self.grad_weight.baddbmm_(grad, plain.column_matrices(sampler.values(), call))
+            _product(grad, plain.column_matrices(sampler.values(), call), self.grad_weight)
         if grad_table is None and self.grad_offset is None and self.grad_mask is None:
             return
-        grad_columns = torch.bmm(grad.transpose(1, 2), self.weight).unflatten(2, (call.taps, -1))
+        grad_columns = _product(grad.transpose(1, 2), self.weight).unflatten(2, (call.taps, -1))
         grad_columns = grad_columns.permute(1, 2, 0, 3).reshape(*samples.y.shape, -1)
         if grad_table is not None:
             sampler.add_table_gradient(grad_columns, grad_table)
@@ -101,6 +100,17 @@ class _Backward:
         if self.grad_mask is not None:
             part = sampler.dot(sampler.values(masked=False), grad_columns)
             _store(part, _cut(self.grad_mask, images, tile))
+
+
+def _product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """``bmm``, added to ``total`` if there is one."""
+    length = left.shape[2]
+    step = length if left.device.type in ("cpu", "cuda") else _LONGEST_SUM
+    for part in even_slices(length, step):
+        pair = (left, right) if length <= step else (left[:, :, part], right[:, part])
+        total = torch.bmm(*pair) if total is None else total.baddbmm_(*pair)
+    assert total is not None
+    return total
 
 
 def _tiling(call: ConvCall) -> Tiling:

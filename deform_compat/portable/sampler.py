@@ -26,8 +26,7 @@ class Sampler:
         return blend(self._table, self._corner_rows, weights, summed)
 
     def dot(self, values: Tensor, grad: Tensor) -> Tensor:
-        """Per sample. Overwrites ``values``."""
-        return values.view(*self._samples.y.shape, -1).mul_(grad).sum(dim=-1)
+        return dot(values, grad, self._samples.y.shape)
 
     def position_gradients(self, grad: Tensor, zero_edge: bool) -> tuple[Tensor, Tensor]:
         y, x, mask, plane = self._samples
@@ -42,7 +41,7 @@ class Sampler:
         row = self._cells.row.flatten().long()
         weights = self._cells.corner_weights(self._samples.mask)
         for step, weight in zip(corner_steps(self._size), weights):
-            grad_table[step:].index_add_(0, row, (grad * weight.unsqueeze(-1)).flatten(0, -2))
+            grad_table.index_add_(0, row + step, (grad * weight.unsqueeze(-1)).flatten(0, -2))
 
     @cached_property
     def _corner_rows(self) -> Tensor:
@@ -70,6 +69,12 @@ def blend(table: Tensor, rows: Tensor, weights: list[Tensor], summed: int = 1) -
     return total if summed == 1 else total.unflatten(0, (-1, summed)).sum(dim=1)
 
 
+def dot(values: Tensor, grad: Tensor, shape: torch.Size) -> Tensor:
+    """For each sample, in that shape. Overwrites ``values``, which are [samples, D]."""
+    values.view(*shape, -1).mul_(grad)
+    return values.sum(dim=1).view(shape)  # above rank 4, MPS has summed the wrong axis
+
+
 def locate(y: Tensor, x: Tensor, plane: Tensor, size: Pair, keep_edge: bool = False) -> Cells:
     """``plane`` is each sample's image * groups + group, in the integer dtype to use for rows.
 
@@ -86,8 +91,8 @@ def locate(y: Tensor, x: Tensor, plane: Tensor, size: Pair, keep_edge: bool = Fa
 def _split(
     coordinate: Tensor, length: int, keep_edge: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    if not keep_edge:
-        coordinate = functional.threshold(coordinate, -1.0, -2.0)
-    coordinate = coordinate.clamp(-2, length)
-    whole = coordinate.detach().floor()
-    return whole.nan_to_num(-2.0).to(dtype), coordinate - whole
+    # Not clamp or threshold, which on some devices turn a NaN into their bound.
+    before = coordinate < -1 if keep_edge else coordinate <= -1
+    coordinate = coordinate.masked_fill(before | (coordinate > length), -BORDER)
+    whole = coordinate.floor()
+    return whole.nan_to_num(-BORDER).to(dtype), coordinate - whole

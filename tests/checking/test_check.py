@@ -107,4 +107,4 @@ def test_every_case_passes_with_a_broken_torchvision(tmp_path):
     )
     lines = [" ".join(line.split()) for line in run_python("-c", code).stdout.splitlines()]
     assert any(line.startswith("deform_conv2d native float32 declined") for line in lines)
-    assert any(line.startswith("deform_conv2d portable float32 ok 18 cases") for line in lines)
+    assert any(line.startswith("deform_conv2d portable float32 ok 22 cases") for line in lines)

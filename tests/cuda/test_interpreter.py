@@ -119,7 +119,7 @@ def test_unwanted_gradients_launch_nothing(launched, only, kernels):
 @pytest.mark.usefixtures("_no_probe")
 def test_an_access_out_of_range_would_be_noticed(monkeypatch):
     call = random_conv(**TINY)
-    claimed = conv.packed_sizes(random_conv(**{**TINY, "size": 9}))
+    claimed = launch.packed_sizes(random_conv(**{**TINY, "size": 9}))
     monkeypatch.setattr(launch, "packed_sizes", lambda _: claimed)
     deform_compat.patch(backend="triton")
     with pytest.raises(Exception, match="out of range"):

@@ -1,6 +1,7 @@
 """A device that the routing table does not name."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -9,11 +10,15 @@ from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
 from deform_compat.checking.comparison import relative_error
+from deform_compat.cli import check_rows
+from deform_compat.cli.main import main
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.conv import stock
+from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.conv import CONV, stock
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.portable.conv import PortableConv
 from tests.npu.stand_ins import device
-from tests.parity.suite import AggregateParity, ConvParity
+from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run
 
 pytestmark = pytest.mark.stand_in("gadget")
@@ -33,6 +38,12 @@ class TestPortable(ConvParity):
 
 
 class TestPortableAggregate(AggregateParity):
+    backend = "portable"
+    device = "gadget"
+    dtypes = (torch.float32,)
+
+
+class TestPortableAttention(AttentionParity):
     backend = "portable"
     device = "gadget"
     dtypes = (torch.float32,)
@@ -115,3 +126,60 @@ def test_portable_is_probed_once_and_coarse_products_pass(monkeypatch):
         assert device.events.pop("sync")
         run(second)
     assert not device.events["sync"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": (130, 260), "kernel": 1, "padding": 0, "in_channels": 16, "out_channels": 16},
+        {"size": 4, "in_channels": 3641, "out_channels": 16},
+        {"in_channels": 1},
+    ],
+    ids=["many-pixels", "many-channels", "one-channel"],
+)
+def test_layers_that_would_meet_the_other_faults_of_mps(options):
+    assert_matches_reference(random_conv(device="gadget", batch=1, **options), "portable")
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_attention_is_probed_too(monkeypatch):
+    select = torch.Tensor.index_select
+
+    def with_16_bit_rows(table, axis, rows):
+        return select(table, axis, rows % 2**16)
+
+    monkeypatch.setattr(torch.Tensor, "index_select", with_16_bit_rows)
+    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="failed its probe"):
+        run(random_attention(device="gadget"))
+
+
+@pytest.fixture
+def failed_cases(monkeypatch, capsys):
+    """Runs ``check`` on the convolution in float32, and gives each back end's failing cases."""
+    monkeypatch.setattr(check_rows, "FLOAT_DTYPES", [torch.float32])
+    monkeypatch.setattr(check_rows, "FUNCTIONS", {deform_compat.deform_conv2d: CONV})
+    monkeypatch.setattr(PortableConv, "probes", ())
+
+    def run_check():
+        main(["check", "--device", "gadget", "--json"])
+        rows = json.loads(capsys.readouterr().out)["rows"]
+        assert all(row["errors"] for row in rows)
+        return {r["backend"]: [text.partition(":")[0] for text in r["failures"]] for r in rows}
+
+    return run_check
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_check_passes_on_mps_and_would_find_each_of_its_faults(
+    stock_kernels, monkeypatch, failed_cases
+):
+    stock_kernels("mps")
+    assert failed_cases() == {"native": [], "portable": []}
+    pad = functional.pad
+    monkeypatch.setattr(functional, "pad", lambda tensor, *rest: pad(tensor[None], *rest)[0])
+    monkeypatch.setattr("deform_compat.portable.conv._LONGEST_SUM", 2**30)
+    monkeypatch.setattr("deform_compat.native.conv._at_storage_start", lambda call: call)
+    assert failed_cases() == {
+        "native": ["sliced tensors"],
+        "portable": ["realistic width", "realistic area"],
+    }

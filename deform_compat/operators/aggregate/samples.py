@@ -18,6 +18,7 @@ CASES: dict[str, dict[str, Any]] = {
     "13 channels per group": {"channels": 39, "groups": 3},
     "32 channels per group": {"channels": 128, "groups": 4},
     "offset_scale and remove_center": {"offset_scale": 2.0, "remove_center": True},
+    "realistic width": {**window.WIDE_ROWS, "channels": 256, "groups": 1},
 }
 
 LAYERS = (

@@ -24,6 +24,8 @@ CASES: dict[str, dict[str, Any]] = {
     "whole-number offsets": {"levels": [(8, 16), (4, 8)], "queries": None, "whole": True},
     "13 channels per head": {"heads": 3, "depth": 13},
     "8 heads of 32": {"heads": 8, "depth": 32, "levels": [(8, 9), (4, 5), (2, 3), (1, 2)]},
+    # Over 65,536 values in a row, and over 65,536 rows in portable's table.
+    "realistic width": {"batch": 1, "heads": 8, "depth": 32, "levels": [(26, 260), (13, 130)]},
 }
 
 

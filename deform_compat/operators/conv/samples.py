@@ -17,6 +17,12 @@ CASES: dict[str, dict[str, Any]] = {
     "depthwise": {"groups": 8},
     "64 channels": {"in_channels": 64, "out_channels": 128},
     "256 channels": {"in_channels": 256, "out_channels": 64, "batch": 1},
+    "realistic width": {**window.WIDE_ROWS, "in_channels": 256},
+    # The weight's gradient is then a sum of over 2**15 terms.
+    "realistic area": {
+        **{"batch": 1, "size": (130, 260), "kernel": 1, "padding": 0},
+        **{"in_channels": 16, "out_channels": 16},
+    },
 }
 
 MODEL_LAYERS = (

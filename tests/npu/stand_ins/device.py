@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils import backend_registration
 
+from tests.npu.stand_ins import mps_faults
+
 KEY = "PrivateUse1"
 # What is slow on a real device: "upload", "sync", and "cpu fallback" for an operator outside ATen.
 events = Counter()
@@ -41,6 +43,8 @@ _HOST, _STAND_IN = 1, 12  # DLPack's device types
 _METADATA_ONLY = ("as_strided", "view", "_reshape_alias", "unfold")
 _NEED_A_SYNC = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
 _MISSING = ("_embedding_bag", "_embedding_bag_forward_only")  # as on several real devices
+# ATen's own would refuse an unknown device, or hide the operator from its fault.
+_COMPOSITE = ("convolution", "convolution_backward", "constant_pad_nd")
 _libraries = []
 
 
@@ -69,9 +73,8 @@ def install(name):
     aten.impl("_copy_from", _copy_from, KEY)
     for operator in _METADATA_ONLY:
         aten.impl(operator, _bound(_change_metadata, operator), KEY)
-    for operator in ("convolution", "convolution_backward"):  # ATen's own refuse unknown devices
+    for operator in _COMPOSITE:
         aten.impl(operator, _bound(_compute, operator), KEY)
-    aten.impl("constant_pad_nd", _pad_like_mps, KEY)
     aten.impl("conv2d", _autocast_conv2d, f"Autocast{KEY}")
 
 
@@ -130,14 +133,6 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
-def _pad_like_mps(tensor, pad, value=0):
-    """Above rank 4, MPS loses the data once 65,536 elements follow a padded axis."""
-    padded = _compute(torch.ops.aten.constant_pad_nd.default, tensor, pad, value)
-    first = min((-1 - place // 2 for place, amount in enumerate(pad) if amount), default=-1)
-    trailing = padded.shape[first:].numel() // max(padded.shape[first], 1)
-    return padded.fill_(value) if tensor.dim() > 4 and trailing >= 2**16 else padded
-
-
 def _autocast_conv2d(*args):
     name = args[0].device.type
     args = _map_tensors(lambda t: t.to(torch.get_autocast_dtype(name)), args)
@@ -175,4 +170,4 @@ def _compute(operator, *args, **kwargs):
     args, kwargs = _map_tensors(lend, (args, kwargs))
     if kwargs.get("device") is not None:
         kwargs["device"] = torch.device("cpu")
-    return _map_tensors(take_back, operator(*args, **kwargs))
+    return _map_tensors(take_back, mps_faults.compute(name, operator, args, kwargs))
