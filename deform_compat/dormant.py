@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # A module's whole name or its last part, since projects keep extensions inside their packages.
 WAKERS = frozenset(
     (
-        *("torch", "torchvision"),
+        *("torch", "torchvision", "torchvision_npu"),
         *("mmcv", "dcn_v2", "_ext", "DCN", "DCNv2", "DCNv3", "DCNv4"),
         *("deform_conv_ext", "deform_conv_cuda", "MultiScaleDeformableAttention"),
         *("groundingdino", "detrex", "detectron2", "dcn"),

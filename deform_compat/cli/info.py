@@ -66,8 +66,7 @@ def _versions() -> Iterator[str]:
         yield f"torchvision.ops.deform_conv2d was replaced by {home}; patch() takes the place back"
     for name in _COMPANIONS:
         if version := installed_version(name):
-            swaps = ": importing it replaces deform_conv2d, so call patch() after that"
-            yield f"{name} {version}{swaps if name == 'torchvision_npu' else ''}"
+            yield f"{name} {version}"
 
 
 def _imported(name: str) -> str:

@@ -12,7 +12,7 @@ from deform_compat.extensions import finder
 from deform_compat.extensions.rebinding import table
 from deform_compat.patching import rescue
 from deform_compat.startup import state
-from deform_compat.startup.import_hook import when_imported
+from deform_compat.startup.import_hook import when_imported, whenever_imported
 from deform_compat.startup.locks import Lock
 from deform_compat.startup.names import BACKENDS
 from deform_compat.startup.state import Scope, Settings
@@ -135,13 +135,11 @@ def _reconcile(wait: bool = False) -> None:
         _turn(finder.arm, on=state.settings.extensions)
         _turn(table.arm_for_extensions, on=state.settings.extensions)
         _turn(table.arm_for_fast, on=state.settings.fast)
+        _turn(_outlast_torchvision_npu, on=wanted is not None)
         _turn(_wait_for_torchvision, on=wait)
         if not wait:
             _turn(_install, on=wanted is not None)
-        if state.installed:
-            from deform_compat.patching.function_swap import take_place
-
-            take_place()
+        _take_place()
     except BaseException:
         if wanted is not None and not state.installed:  # is_patched() must not say otherwise
             unpatch()
@@ -154,6 +152,18 @@ def _turn(part: Callable[[], Callable[[], object]], on: bool) -> None:
         _undo[part] = part()
     elif not on and part in _undo:
         _undo.pop(part)()
+
+
+def _take_place() -> None:
+    if state.installed:
+        from deform_compat.patching.function_swap import take_place
+
+        take_place()
+
+
+def _outlast_torchvision_npu() -> Callable[[], object]:
+    """Its import swaps the same function, perhaps after importing torchvision itself."""
+    return whenever_imported(["torchvision_npu"], lambda _: _take_place())
 
 
 def _wait_for_torchvision() -> Callable[[], object]:
