@@ -37,7 +37,7 @@ TARGETS = (
 )
 
 
-def advantage(report: Report, target: Target) -> float | None:
+def advantage(report: Report, target: Target, rival: str = "stock") -> float | None:
     """None unless both have the figure for every layer."""
     figures = {
         (row["layer"], row["contender"]): row[target.field]
@@ -46,10 +46,10 @@ def advantage(report: Report, target: Target) -> float | None:
     }
     ratios = []
     for layer in report["layers"]:
-        stock, ours = figures.get((layer["name"], "stock")), figures.get((layer["name"], "triton"))
-        if not stock or not ours:
+        theirs, ours = figures.get((layer["name"], rival)), figures.get((layer["name"], "triton"))
+        if not theirs or not ours:
             return None
-        ratios.append(stock / ours)
+        ratios.append(theirs / ours)
     return statistics.geometric_mean(ratios)
 
 
@@ -109,6 +109,7 @@ def main() -> int:
         "float16": "--dtype float16 --batch 8",
         "float32": "--dtype float32 --batch 8",
         "aggregate": "--dtype float16 --batch 64 --operator aggregate",
+        "attention": "--dtype float16 --operator attention",
     }
     reports = {
         name: bench("--device", options.device, *run.split(), *rest) for name, run in runs.items()
@@ -116,7 +117,10 @@ def main() -> int:
     if options.save:
         options.save.write_text(json.dumps(reports, indent=1))
     met = print_verdicts("float16", reports["float16"])
-    print_verdicts("float32", reports["float32"])  # it decides the order under fast=True
+    print_verdicts("float32", reports["float32"])
+    for target in TARGETS:
+        if found := advantage(reports["attention"], target, "grid_sample"):
+            print(f"attention {target.label} than grid_sample: {found:.3g}")
     return 0 if met else 1
 
 

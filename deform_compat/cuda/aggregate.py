@@ -6,22 +6,20 @@ from typing import Any
 from torch import Tensor
 
 from deform_compat.cuda import launch
-from deform_compat.cuda.backend import TritonBackend
+from deform_compat.cuda.backend import TritonWindowBackend
 from deform_compat.cuda.tiling import Layer, aggregate_tiling
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.backend import in_dtypes_of
 from deform_compat.operators.base import Tensors
 
 
-class TritonAggregate(TritonBackend[AggregateCall]):
-    def reduced_precision(self, call: AggregateCall) -> bool:
-        return False  # it has no matrix product
-
+class TritonAggregate(TritonWindowBackend[AggregateCall]):
     def layer(self, call: AggregateCall) -> Layer:
         channels, kernel = call.input.shape[3], call.window.kernel
         return Layer(channels, channels, kernel, call.taps, 1, call.groups, self.arithmetic(call))
 
-    def tiny_call(self, call: AggregateCall, **options: Any) -> AggregateCall:
+    def sample_like(self, call: AggregateCall, **options: Any) -> AggregateCall:
         return random_aggregate(
             channels=call.input.shape[3],
             groups=call.groups,
@@ -50,8 +48,7 @@ class TritonAggregate(TritonBackend[AggregateCall]):
         from deform_compat.cuda.kernels.aggregate import aggregate_backward
 
         tiling = aggregate_tiling(self.layer(call))
-        shared = not tiling.run_is_offset_group
-        buffers = list(map(launch.gradient_buffer, _present(call), wanted, (True, shared, shared)))
+        buffers = launch.sampling_gradients(call.tensors, wanted, tiling)
         launch.start(
             aggregate_backward,
             launch.pixel_tiles(call, tiling) * tiling.blocks,
@@ -64,14 +61,7 @@ class TritonAggregate(TritonBackend[AggregateCall]):
             launch.packed_sizes(call),
             zero_edge=call.zero_edge,
         )
-        return tuple(
-            buffer.to(tensor.dtype) if want else None
-            for buffer, tensor, want in zip(buffers, _present(call), wanted)
-        )
-
-
-def _present(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:
-    return call.input, call.offset, call.mask
+        return in_dtypes_of(call, buffers, wanted)
 
 
 def _sampled(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deform_compat.core.torch_state import allows_reduced_matmul
 from deform_compat.cuda import launch
-from deform_compat.cuda.backend import TritonBackend
+from deform_compat.cuda.backend import TritonWindowBackend
 from deform_compat.cuda.requirements import lacks_tensor_cores
 from deform_compat.cuda.tiling import Layer, Tiling, ceil_div, conv_tiling
 from deform_compat.operators.base import Tensors
@@ -20,13 +21,17 @@ _SCRATCH_BYTES = 32 * 2**20
 _WEIGHT_GRADIENT_PROGRAMS = 1024
 
 
-class TritonConv(TritonBackend[ConvCall]):
+class TritonConv(TritonWindowBackend[ConvCall]):
     def layer(self, call: ConvCall) -> Layer:
         channels, groups = (
             (call.input.shape[1], call.weight.shape[0]),
             (call.groups, call.offset_groups),
         )
         return Layer(*channels, call.window.kernel, call.taps, *groups, self.arithmetic(call))
+
+    def reduced_precision(self, call: ConvCall) -> bool:
+        # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.
+        return call.input.is_cuda and not torch.version.hip and allows_reduced_matmul("cuda")
 
     def yields(self, call: ConvCall) -> bool:
         return lacks_tensor_cores(call.input.device)
@@ -35,7 +40,7 @@ class TritonConv(TritonBackend[ConvCall]):
         """Without tensor cores, the tiles for half types would spill kilobytes for each thread."""
         return "ieee" if lacks_tensor_cores(call.input.device) else super().arithmetic(call)
 
-    def tiny_call(self, call: ConvCall, **options: Any) -> ConvCall:
+    def sample_like(self, call: ConvCall, **options: Any) -> ConvCall:
         return random_conv(
             in_channels=call.input.shape[1],
             out_channels=call.weight.shape[0],

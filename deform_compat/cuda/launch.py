@@ -1,5 +1,6 @@
 """Puts tensors and sizes in the form that the kernels expect, and starts them."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -38,13 +39,17 @@ def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
 
 
 def packed_sizes(call: WindowCall) -> tuple[int, ...]:
+    _, stride, padding, dilation = call.window
+    image = (math.prod(call.image_size), *call.image_size)
+    return packed(output_pixels(call), *image, *call.output_size, *stride, *padding, *dilation)
+
+
+def packed(*sizes: int) -> tuple[int, ...]:
     """The fields of the kernels' ``Sizes``, each as 2n + 3.
 
     Triton compiles anew when an integer becomes 1 or a multiple of 16, and ``do_not_specialize``
     does not reach into a tuple. A packed size is never either.
     """
-    _, stride, padding, dilation = call.window
-    sizes = (output_pixels(call), *call.image_size, *call.output_size, *stride, *padding, *dilation)
     return tuple([2 * size + 3 for size in sizes])
 
 
@@ -69,3 +74,11 @@ def gradient_buffer(tensor: Tensor, wanted: bool, summed: bool) -> Tensor:
     if wanted and summed:
         return tensor.new_zeros(tensor.shape, dtype=dtype)
     return tensor.new_empty(tensor.shape if wanted else (1,), dtype=dtype)
+
+
+def sampling_gradients(
+    tensors: Sequence[Any], wanted: Sequence[bool], tiling: Tiling
+) -> tuple[Tensor, ...]:
+    """Buffers for the gradients of an image, its offsets and its mask."""
+    shared = not tiling.run_is_offset_group
+    return tuple(map(gradient_buffer, tensors, wanted, (True, shared, shared)))

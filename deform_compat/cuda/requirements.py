@@ -9,6 +9,8 @@ import re
 
 import torch
 
+from deform_compat.startup.names import OPERATORS
+
 _OLDEST_TRITON = (3, 6)
 _OLDEST_GPU, _OLDEST_BFLOAT16_GPU = (7, 0), (8, 0)  # NVIDIA's compute capabilities
 
@@ -35,8 +37,8 @@ def triton_problem() -> str | None:
         version = importlib.import_module("triton").__version__
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
             return f"it needs Triton {_dotted(_OLDEST_TRITON)} or later, found {version}"
-        importlib.import_module("deform_compat.cuda.kernels.aggregate")
-        importlib.import_module("deform_compat.cuda.kernels.conv")
+        for operator in OPERATORS:
+            importlib.import_module(f"deform_compat.cuda.kernels.{operator}")
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             return "Triton is not installed"

@@ -31,6 +31,12 @@ class Layer(NamedTuple):
     offset_groups: int
     arithmetic: str  # "half", "tf32" or "ieee"
 
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel[0]}x{self.kernel[1]} kernels with {self.channels} to {self.outputs} "
+            f"channels (groups {self.groups}, offset groups {self.offset_groups})"
+        )
+
 
 class Limits(NamedTuple):
     """The largest tile, and the warps that it takes."""
@@ -42,7 +48,7 @@ class Limits(NamedTuple):
     warps: int
 
 
-# Chosen from the compiler's spills and shared memory, which docs/cuda.md lists.
+# Chosen from the compiler's spills and shared memory, which tests/cuda/offline.py prints.
 _LIMITS = {
     "conv_forward": {
         "half": Limits(64, 64, 64, 256, 8),

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter check every address that it touches, and run faster."""
+"""Makes Triton's interpreter check every address, truncate TF32 as a GPU does, and run faster."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ def install(monkeypatch):
     launched, extents, prepared_modules = [], [], set()
     launch, prepare = interpreter.GridExecutor.__call__, interpreter._patch_lang
     dtypes, find_dtype = {}, interpreter._get_np_dtype
+    dot = interpreter.InterpreterBuilder.create_dot
 
     def recording_launch(self, *arguments, **options):
         tensors = [tensor for tensor in arguments if isinstance(tensor, torch.Tensor)]
@@ -34,6 +35,14 @@ def install(monkeypatch):
         name = dtype.scalar.name
         return dtypes[name] if name in dtypes else dtypes.setdefault(name, find_dtype(dtype))
 
+    def truncating_dot(self, left, right, total, precision, *rest):
+        if precision.name == "TF32" and left.data.dtype == np.float32:
+            left, right = (
+                replace(side, data=(side.data.view(np.int32) & -0x2000).view(np.float32))
+                for side in (left, right)
+            )
+        return dot(self, left, right, total, precision, *rest)
+
     def check_addresses(method_name, pointers_at, mask_at):
         method = getattr(interpreter.InterpreterBuilder, method_name)
 
@@ -52,6 +61,7 @@ def install(monkeypatch):
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_dtype)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", truncating_dot)
     check_addresses("create_masked_load", 0, 1)
     check_addresses("create_masked_store", 0, 2)
     check_addresses("create_atomic_rmw", 1, 3)

@@ -16,10 +16,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from deform_compat.cuda.aggregate import TritonAggregate
-from deform_compat.cuda.conv import TritonConv
+from deform_compat.cuda import conv
+from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.attention.samples import CASES, random_attention
+from deform_compat.operators.base import differentiable
 from deform_compat.operators.conv.samples import random_conv
 
 LAYERS = {
@@ -29,6 +30,8 @@ LAYERS = {
     "depthwise": {"in_channels": 128, "out_channels": 128, "groups": 128},
     "odd": {"in_channels": 51, "out_channels": 19, "offset_groups": 3, "mask": False},
     "aggregate": {"channels": 128, "groups": 4},
+    "attention": CASES["8 heads of 32"],
+    "odd-attention": {"heads": 3, "depth": 13, "points": (3, 6, 3)},
 }
 ARITHMETICS = ("float16", "bfloat16", "float32", "tf32")
 
@@ -67,18 +70,23 @@ def compiling_for(gpu):
 
 def layer_call(layer, arithmetic, **options):
     dtype = getattr(torch, "float32" if arithmetic == "tf32" else arithmetic)
-    random_call = random_aggregate if "channels" in LAYERS[layer] else random_conv
-    return random_call(**LAYERS[layer], dtype=dtype, **options)
+    others = {"aggregate": random_aggregate, "attention": random_attention}
+    random_call = others.get(layer.rpartition("-")[2], random_conv)
+    return random_call(**{**LAYERS[layer], **options}, dtype=dtype)
 
 
 def launch_all(call, tf32=False, wanted=None):
-    backend = TritonConv() if isinstance(call, ConvCall) else TritonAggregate()
-    with mock.patch.object(TritonConv, "reduced_precision", return_value=tf32):
-        backend.backward(call, backend.forward(call), wanted or [True] * len(call.tensors))
+    backend = load_backend(call.operator, "triton")
+    with mock.patch.object(conv.TritonConv, "reduced_precision", return_value=tf32):
+        backend.backward(call, backend.forward(call), wanted or differentiable(call))
 
 
 def compile_layer(gpu, layer, arithmetic):
-    with compiling_for(gpu) as compiled:
+    old = gpu in ("sm_70", "sm_72", "sm_75")
+    with (
+        compiling_for(gpu) as compiled,
+        mock.patch.object(conv, "lacks_tensor_cores", return_value=old),
+    ):
         launch_all(layer_call(layer, arithmetic), tf32=arithmetic == "tf32")
     return compiled
 

@@ -9,8 +9,8 @@ from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
 from deform_compat.cuda import conv
 from deform_compat.operators.draw import random_grad
-from tests.parity.suite import AggregateParity, ConvParity
-from tests.support.calls import ran_on, run_with_gradients, tolerance
+from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
+from tests.support.calls import assert_close_to, ran_on, run_with_gradients, tolerance
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
 
@@ -114,3 +114,46 @@ class TritonAggregateParity(_TritonCases, AggregateParity):
     @pytest.mark.parametrize(("groups", "depth"), [(1, 200), (2, 136), (5, 24), (11, 1)])
     def test_tilings(self, groups, depth):
         self.check(self.make(channels=groups * depth, groups=groups, **_SMALL))
+
+
+class TritonAttentionParity(AttentionParity):
+    backend = "triton"
+
+    @pytest.mark.parametrize(("heads", "depth"), [(1, 200), (2, 136), (5, 24), (11, 1), (8, 32)])
+    def test_tilings(self, heads, depth):
+        self.check(
+            self.make(heads=heads, depth=depth, levels=[(3, 4), (2, 1)], points=1, queries=5)
+        )
+
+    def test_a_level_with_no_points_still_has_pixels(self):
+        self.check(self.make(points=(0, 2, 0)))
+
+    def test_a_value_with_no_pixels(self):
+        assert not self.check(self.make(levels=[(0, 3)], points=1))[0].any()
+
+    def test_a_misaligned_value(self):
+        call = self.make(points=1)
+        shifted = call.value.new_empty(call.value.numel() + 1)[1:].view(call.value.shape)
+        self.check(call._replace(value=shifted.copy_(call.value)))
+
+    def test_a_nan_gradient_does_not_reach_samples_that_do_not_count(self):
+        call = self.make(points=1)
+        call = call._replace(locations=call.locations + 9)
+        with ran_on("triton"):
+            value, _, *others = run_with_gradients(call, grad=random_grad(call) * math.nan)[1]
+        assert not any(gradient.any() for gradient in (value, *others))
+
+    def test_elements_beyond_32_bits(self):
+        """A vast level that is never touched, and then one that is."""
+        small = self.make(batch=1, levels=[(3, 4)], points=2, dtype=torch.float16)
+        side = math.isqrt(2**31 // 8) + 8
+        try:
+            vast = small.value.new_empty(1, side * side + 12, 2, 4)
+        except RuntimeError:
+            pytest.skip("cannot reserve 4 GiB")
+        vast[:, -12:] = small.value
+        shapes = torch.tensor([(side, side), (3, 4)], device=self.device)
+        large = small._replace(value=vast, spatial_shapes=shapes, points=(0, 2))
+        with ran_on("triton"):
+            output, gradients = run_with_gradients(large, wanted=[False, False, True, True])
+        assert_close_to(small, output, random_grad(small), gradients)

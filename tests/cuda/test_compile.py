@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from deform_compat.cuda import conv, requirements
+from deform_compat.cuda import attention, conv, requirements
 from deform_compat.operators.conv.samples import random_conv
 
 if problem := requirements.triton_problem():
@@ -16,9 +16,11 @@ if requirements.is_interpreted():
 import triton
 
 from tests.cuda import offline
+from tests.support.processes import slow
 
 CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
 AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
+ATTENTION_KERNELS = ["attention_forward", "attention_backward"]
 SHARED_MEMORY = 48 * 1024  # what every NVIDIA GPU gives a block
 each_gpu = pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
 
@@ -56,6 +58,29 @@ def test_the_aggregation(gpu, arithmetic):
         assert gathers_in_vectors(kernel)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "layer", "arithmetic"),
+    [
+        ("sm_80", "attention", "float32"),
+        ("sm_90", "attention", "bfloat16"),
+        slow("sm_75", "attention", "float16"),
+        slow("sm_90", "odd-attention", "float16"),
+    ],
+)
+def test_attention(gpu, layer, arithmetic):
+    kernels = offline.compile_layer(gpu, layer, arithmetic)
+    assert [kernel.name for kernel in kernels] == ATTENTION_KERNELS
+    for kernel in kernels:
+        assert_fits(kernel)
+        assert gathers_in_vectors(kernel) == (layer == "attention")
+
+
+@pytest.mark.parametrize("gpu", ["sm_75", slow("sm_70")])
+def test_the_float16_convolution_does_not_spill_without_tensor_cores(gpu):
+    for kernel in offline.compile_layer(gpu, "256", "float16"):
+        assert_fits(kernel)
+
+
 @pytest.mark.parametrize("layer", ["thin-offset-groups", "depthwise", "odd"])
 def test_awkward_layers(layer):
     kernels = offline.compile_layer("sm_90", layer, "float16")
@@ -68,6 +93,12 @@ def test_awkward_layers(layer):
 def test_rocm():
     (forward, *_) = offline.compile_layer("gfx942", "64", "float16")
     assert "v_mfma" in forward.asm["amdgcn"]
+
+
+@pytest.mark.slow
+def test_attention_on_rocm():
+    kernels = offline.compile_layer("gfx942", "attention", "float16")
+    assert [kernel.name for kernel in kernels if kernel.asm["hsaco"]] == ATTENTION_KERNELS
 
 
 @pytest.fixture
@@ -119,3 +150,14 @@ def test_the_probe_runs_the_same_kernels_as_the_call(keys, zero_edge):
     offline.launch_all(call)
     offline.launch_all(conv.TritonConv()._probe_call(call))
     assert len(keys) == len(CONV_KERNELS)
+
+
+def test_attentions_probe_and_all_its_sizes_run_the_same_kernels(keys):
+    for number, (batch, queries, side) in enumerate([(1, 1, 1), (2, 16, 4), (16, 3, 5)]):
+        sizes = {"batch": batch, "queries": queries, "levels": [(side, side)] * 4}
+        call = offline.layer_call("attention", "float16", **sizes)
+        call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
+        offline.launch_all(call)
+        offline.launch_all(call, wanted=[number == 0, False, number == 1, number == 2])
+    offline.launch_all(attention.BACKEND._probe_call(call))
+    assert sorted(name for name, _ in keys) == sorted(ATTENTION_KERNELS)

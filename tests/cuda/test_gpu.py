@@ -5,10 +5,13 @@ import torch
 
 import deform_compat
 from deform_compat.checking.probe import forget_probes
+from deform_compat.dispatch.routing import choose
+from deform_compat.dispatch.trials import forget_trials
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
-from tests.cuda.suite import TritonAggregateParity, TritonConvParity
+from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
 from tests.support.calls import (
     assert_close_to,
@@ -20,7 +23,9 @@ from tests.support.calls import (
 )
 
 pytestmark = [needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-each_operator = pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
+each_operator = pytest.mark.parametrize(
+    "random_call", [random_conv, random_aggregate, random_attention]
+)
 
 
 class _OnGpu:
@@ -45,8 +50,8 @@ class TestAggregate(_OnGpu, TritonAggregateParity):
     pass
 
 
-def assert_right(call, output, grad, gradients):
-    assert_close_to(call, output, grad, gradients)
+class TestAttention(_OnGpu, TritonAttentionParity):
+    pass
 
 
 def overwrite(call, values):
@@ -71,6 +76,14 @@ def test_a_full_size_layer(dtype, precision):
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.usefixtures("_forced")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_full_size_attention(dtype):
+    levels = [(50, 67), (25, 34), (13, 17), (7, 9)]
+    layer = {"levels": levels, "queries": 900, "heads": 8, "depth": 32}
+    assert_matches_reference(random_attention(**layer, dtype=dtype, device="cuda"), "triton")
+
+
 @each_operator
 @pytest.mark.usefixtures("_forced")
 def test_a_cuda_graph_captures_forward_and_backward(random_call):
@@ -83,7 +96,7 @@ def test_a_cuda_graph_captures_forward_and_backward(random_call):
     for seed in (1, 2):
         overwrite(call, random_call(seed=seed))
         graph.replay()
-        assert_right(call, output, grad, gradients)
+        assert_close_to(call, output, grad, gradients)
 
 
 def test_a_first_call_during_capture_goes_to_portable():
@@ -92,13 +105,14 @@ def test_a_first_call_during_capture_goes_to_portable():
         run(call)
     deform_compat.patch()
     forget_probes()
+    forget_trials()
     graph = torch.cuda.CUDAGraph()
     with ran_on("portable"), torch.cuda.graph(graph):
         output = run(call)
     graph.replay()
-    assert_right(call, output, random_grad(call), ())
-    with ran_on("triton"):
-        run(call)
+    assert_close_to(call, output, random_grad(call), ())
+    run(call)
+    assert set(choose(call, forced=None).times) == {"triton", "portable"}
 
 
 @each_operator
@@ -113,21 +127,22 @@ def test_the_kernels_wait_for_earlier_work_on_the_current_stream(random_call):
         overwrite(call, later)
         output, gradients = run_with_gradients(call, grad=grad)
     torch.cuda.synchronize()
-    assert_right(later, output, grad, gradients)
+    assert_close_to(later, output, grad, gradients)
 
 
 @each_operator
 @pytest.mark.usefixtures("_forced")
 def test_a_new_size_does_not_wait_for_the_gpu(random_call):
     run_with_gradients(random_call(device="cuda"))
-    call = random_call(device="cuda", size=(16, 33))
+    sizes = {"queries": 33} if random_call is random_attention else {"size": (16, 33)}
+    call = random_call(device="cuda", **sizes)
     grad = random_grad(call)
     torch.cuda.set_sync_debug_mode("error")
     try:
         output, gradients = run_with_gradients(call, grad=grad)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_right(call, output, grad, gradients)
+    assert_close_to(call, output, grad, gradients)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="only one GPU")
@@ -138,9 +153,13 @@ def test_a_device_that_is_not_the_current_one(random_call):
     assert torch.cuda.current_device() == 0
 
 
-def test_deterministic_training_repeats_its_bits():
+@pytest.mark.parametrize(
+    ("random_call", "sizes"),
+    [(random_aggregate, {"size": 40}), (random_attention, {"queries": 900})],
+)
+def test_deterministic_training_repeats_its_bits(random_call, sizes):
     deform_compat.patch()
-    call = random_aggregate(device="cuda", size=40)
+    call = random_call(device="cuda", **sizes)
     with deterministic_mode(warn_only=True), ran_on("portable", calls=2):
         assert_same_bits(run_with_gradients(call), run_with_gradients(call))
 
@@ -154,5 +173,5 @@ def test_autocast(fast):
         output = run(call)
     dtype = torch.float16 if fast else torch.float32
     cast = {name: getattr(call, name).to(dtype) for name in ("input", "offset", "weight", "bias")}
-    assert not fast or deform_compat.stats()["triton"] == 1
+    assert sum(deform_compat.stats().values()) == 1
     assert_same_bits(output, run(call._replace(**cast)).half())

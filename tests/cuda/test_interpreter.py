@@ -8,14 +8,15 @@ import torchvision
 
 import deform_compat
 from deform_compat.checking.probe import forget_probes
-from deform_compat.cuda import aggregate, backend, conv, launch
+from deform_compat.cuda import aggregate, attention, backend, conv, launch
 from deform_compat.dispatch import routing
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv import stock
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.startup import names
 from tests.cuda import checked_interpreter
-from tests.cuda.suite import TritonAggregateParity, TritonConvParity
+from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
 from tests.support.calls import (
     as_leaves,
@@ -64,9 +65,10 @@ class _Interpreted:
         """
         if request.function.__module__ == "tests.parity.suite":
             monkeypatch.setattr(conv, "conv_tiling", with_long_tiles(conv.conv_tiling))
-            monkeypatch.setattr(
-                aggregate, "aggregate_tiling", with_long_tiles(aggregate.aggregate_tiling)
-            )
+            for module in (aggregate, attention):
+                monkeypatch.setattr(
+                    module, "aggregate_tiling", with_long_tiles(module.aggregate_tiling)
+                )
         with fewer_examples(4):
             yield
 
@@ -77,6 +79,32 @@ class TestConv(_Interpreted, TritonConvParity):
 
 class TestAggregate(_Interpreted, TritonAggregateParity):
     pass
+
+
+class TestAttention(_Interpreted, TritonAttentionParity):
+    def make(self, **options):
+        """The time goes by points, so a test that names none gets three, in each level."""
+        return TritonAttentionParity.make(self, **{"points": 3, **options})
+
+
+@pytest.mark.usefixtures("_no_probe")
+def test_tf32_operands_are_rounded(monkeypatch):
+    """Truncation would take a tenth of a percent off every one of these sums."""
+    monkeypatch.setattr(conv.TritonConv, "reduced_precision", lambda *_: True)
+    call = random_conv(**TINY, spread=0.0, mask=False, bias=False)
+    almost_one = 1 - 2**-13
+    call.input.fill_(almost_one)
+    call.weight.fill_(-almost_one)
+    call.input.view(torch.int32)[0, 0, 0, 0] = 2**31 - 1  # a GPU's NaN, which a carry would undo
+    deform_compat.patch(backend="triton")
+    with ran_on("triton"):
+        output = run(call)
+    assert output[0, :, 0, 0].isnan().all()
+    assert (output[0, :, 1:] == -8).all()
+    call.input.fill_(almost_one)
+    gradients = run_with_gradients(call, grad=torch.full_like(output, almost_one))[1]
+    assert (gradients[0] == -8).all()
+    assert (gradients[2] == 9).all()
 
 
 def test_a_users_script_needs_only_the_variable():
@@ -142,6 +170,14 @@ def test_a_layer_is_probed_once_for_all_sizes(launched, random_call):
     assert len(launched) == 1
 
 
+def test_attention_is_probed_once_for_all_sizes(launched):
+    layer = {"points": (1, 0, 2), "dtype": torch.float16, "offset_dtype": torch.float32}
+    for sizes in ({}, {"batch": 1, "queries": 3, "levels": [(1, 1), (2, 9), (3, 3)]}):
+        call = random_attention(**layer, **sizes)._replace(training=True)
+        assert routing.reasons("triton", call) == []
+        assert launched == ["attention_forward", "attention_backward"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_the_probe_passes_the_smallest_layer(dtype):
     call = random_conv(in_channels=1, out_channels=1, dtype=dtype, mask=False, **TINY)
@@ -166,6 +202,13 @@ class TestInCudasOrder:
     @each_operator
     def test_triton_takes_the_call(self, random_call):
         assert_matches_reference(random_call(**TINY), "triton")
+
+    def test_triton_takes_attention_unless_its_kernel_is_wrong(self, monkeypatch):
+        assert_matches_reference(random_attention(points=1), "triton")
+        forward = attention.BACKEND.forward
+        monkeypatch.setattr(attention.BACKEND, "forward", lambda call: forward(call) * 1.01)
+        with pytest.warns(RuntimeWarning, match="failed its probe for 3 heads of 4 channels"):
+            assert_matches_reference(random_attention(points=1, heads=3), "portable")
 
     def test_portable_takes_over_from_a_kernel_that_is_wrong(self, monkeypatch):
         forward = conv.TritonConv.forward

@@ -14,6 +14,7 @@ from deform_compat.checking import probe
 from deform_compat.cuda import backend, conv, launch, requirements
 from deform_compat.dispatch import routing
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv import stock
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.support import deterministic_mode, needs_triton
@@ -90,7 +91,7 @@ def test_a_torchvision_with_no_cuda_kernel(machine, dtype):
     assert found.declined["native"] == ["this torchvision has no kernel for cuda"]
 
 
-@pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
+@pytest.mark.parametrize("random_call", [random_conv, random_aggregate, random_attention])
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
@@ -133,7 +134,7 @@ def test_cpu_tensors_when_the_variable_came_too_late(monkeypatch):
     assert "before Triton is imported" in routing.reasons("triton", random_conv())[0]
 
 
-@pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
+@pytest.mark.parametrize("random_call", [random_conv, random_aggregate, random_attention])
 @pytest.mark.parametrize("warn_only", [False, True])
 def test_deterministic_mode_moves_only_training_to_portable(random_call, warn_only):
     call = fake(random_call, dtype=torch.bfloat16)
@@ -223,6 +224,9 @@ def test_tf32_follows_torchs_setting_except_on_rocm(monkeypatch):
 def test_too_many_pixels():
     call = fake(random_aggregate, batch=1)
     vast = call._replace(input=call.input.expand(2**25, -1, -1, -1))
+    assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
+    call = fake(random_attention, batch=1)
+    vast = call._replace(locations=call.locations[:, :1].expand(-1, 2**30, -1, -1, -1))
     assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
 
 

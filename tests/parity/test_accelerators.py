@@ -10,7 +10,7 @@ import deform_compat
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.dispatch.routing import reasons
 from deform_compat.operators.conv.samples import random_conv
-from tests.parity.suite import AggregateParity, ConvParity
+from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 from tests.support.calls import as_leaves, assert_matches_reference, run
 
 
@@ -64,6 +64,10 @@ class _PortableAggregate(AggregateParity):
     backend = "portable"
 
 
+class _PortableAttention(AttentionParity):
+    backend = "portable"
+
+
 class TestNativeOnCuda(_OnCuda, _Native):
     dtypes = (torch.float32, torch.float64)
 
@@ -97,4 +101,16 @@ class TestPortableAggregateOnMps(_OnMps, _PortableAggregate):
 
 
 class TestPortableAggregateOnXpu(_OnXpu, _PortableAggregate):
+    pass
+
+
+class TestPortableAttentionOnCuda(_OnCuda, _PortableAttention):
+    pass
+
+
+class TestPortableAttentionOnMps(_OnMps, _PortableAttention):
+    pass
+
+
+class TestPortableAttentionOnXpu(_OnXpu, _PortableAttention):
     pass

@@ -12,23 +12,15 @@ from deform_compat.cuda.kernels.sampling import (
     Tap,
     add_samples,
     load_float,
+    own_rows,
     spread_to_image,
-    tile_rows,
+    tap_index,
     unpack_sizes,
     write_tap_gradients,
 )
 
 # Slices of a larger tensor are aligned at some image sizes and not at others.
 _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask"])
-
-
-@triton.jit
-def _own_rows(sizes: Sizes, tiling: tl.constexpr) -> tl.tuple:
-    """This program's rows, their indices in the output, and which of those exist."""
-    program = tl.program_id(0)
-    rows = tile_rows(program // tiling.blocks, 0, program % tiling.blocks, sizes, tiling)
-    index = rows.pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel
-    return rows, index, rows.active[:, None] & rows.present
 
 
 @triton.jit
@@ -41,8 +33,7 @@ def _read_tap(
     sizes: Sizes,
     tiling: tl.constexpr,
 ) -> Tap:
-    index = (rows.pixel.to(tl.int64) * tiling.offset_groups + rows.offset_group) * tiling.taps
-    index += number
+    index = tap_index(rows, number, tiling)
     place = number
     if tiling.taps < tiling.kernel_height * tiling.kernel_width:  # the centre is left out
         center = tiling.kernel_width // 2 * tiling.kernel_height + tiling.kernel_height // 2
@@ -74,7 +65,7 @@ def aggregate_forward(
     tiling: tl.constexpr,
 ) -> None:
     sizes = unpack_sizes(packed_sizes)
-    rows, index, exists = _own_rows(sizes, tiling)
+    rows, index, exists = own_rows(sizes, tiling)
     total = tl.full(index.shape, 0, tl.float32)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
@@ -98,7 +89,7 @@ def aggregate_backward(
     tiling: tl.constexpr,
 ) -> None:
     sizes = unpack_sizes(packed_sizes)
-    rows, index, exists = _own_rows(sizes, tiling)
+    rows, index, exists = own_rows(sizes, tiling)
     grad = load_float(grad_output + index, exists)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
@@ -106,6 +97,6 @@ def aggregate_backward(
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
         if wanted[1] + wanted[2] > 0:
             write_tap_gradients(
-                grad, image, grad_offset, grad_mask, wanted, offset_scale,
+                grad, image, grad_offset, grad_mask, wanted, (offset_scale, offset_scale),
                 rows, tap, sizes, zero_edge, tiling,
             )  # fmt: skip

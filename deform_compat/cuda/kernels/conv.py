@@ -118,9 +118,18 @@ def _grad_tile(
 
 
 @triton.jit
+def _rounded_to_tf32(values: tl.tensor) -> tl.tensor:
+    """The tensor cores just drop the low 13 bits, which would shrink every product."""
+    bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(values == values, bits.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
 def _add_product(
     total: tl.tensor, left: tl.tensor, right: tl.tensor, tiling: tl.constexpr
 ) -> tl.tensor:
+    if tiling.tf32:
+        left, right = _rounded_to_tf32(left), _rounded_to_tf32(right)
     return tl.dot(left, right, total, input_precision="tf32" if tiling.tf32 else "ieee")
 
 
@@ -216,7 +225,7 @@ def conv_backward(
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
         if wanted[1] + wanted[2] > 0:
             write_tap_gradients(
-                grad, image, grad_offset, grad_mask, wanted, 1.0,
+                grad, image, grad_offset, grad_mask, wanted, (1.0, 1.0),
                 rows, tap, sizes, zero_edge, tiling,
             )  # fmt: skip
 

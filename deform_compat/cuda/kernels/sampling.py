@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Bilinear sampling of a channels-last image and its gradients, shared by both operators.
+"""Bilinear sampling of a channels-last image and its gradients, shared by all operators.
 
 A tile of samples is [rows, run_channels], with a row for each run of each pixel.
 """
@@ -16,6 +16,7 @@ class Sizes(NamedTuple):
     """All that may change without a new compilation."""
 
     pixels: tl.tensor  # of the output, over the whole batch
+    image_pixels: tl.tensor  # from one image of the batch to the next
     height: tl.tensor
     width: tl.tensor
     out_height: tl.tensor
@@ -26,6 +27,14 @@ class Sizes(NamedTuple):
     padding_x: tl.tensor
     dilation_y: tl.tensor
     dilation_x: tl.tensor
+
+
+class Level(NamedTuple):
+    """One of attention's maps. It has all that the sampling functions read of ``Sizes``."""
+
+    image_pixels: tl.tensor
+    height: tl.tensor
+    width: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -101,6 +110,23 @@ def tile_rows(
 
 
 @triton.jit
+def own_rows(sizes: Sizes, tiling: tl.constexpr) -> tl.tuple:
+    """This program's rows, their indices in a channels-last output, and which of those exist."""
+    program = tl.program_id(0)
+    rows = tile_rows(program // tiling.blocks, 0, program % tiling.blocks, sizes, tiling)
+    index = rows.pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel
+    return rows, index, rows.active[:, None] & rows.present
+
+
+@triton.jit
+def tap_index(rows: Rows, number: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
+    """Into a mask that is stored as [pixels, offset groups, taps]."""
+    return (
+        rows.pixel.to(tl.int64) * tiling.offset_groups + rows.offset_group
+    ) * tiling.taps + number
+
+
+@triton.jit
 def load_float(pointer: tl.tensor, readable: tl.tensor) -> tl.tensor:
     return tl.load(pointer, readable, other=0.0).to(tl.float32)
 
@@ -122,7 +148,7 @@ def _cell(
     left = tl.floor(x).to(tl.int32)
     down = y - tl.floor(y)
     across = x - tl.floor(x)
-    pixel = (rows.batch_index * sizes.height + top) * sizes.width + left
+    pixel = rows.batch_index * sizes.image_pixels + top * sizes.width + left
     line = sizes.width.to(tl.int64) * tiling.channels
     has_top = (near & (top >= 0))[:, None] & rows.present
     has_bottom = (near & (top + 1 < sizes.height))[:, None] & rows.present
@@ -177,14 +203,17 @@ def write_tap_gradients(
     grad_offset: tl.tensor,
     grad_mask: tl.tensor,
     wanted: tl.tuple,
-    offset_scale: tl.tensor,
+    scales: tl.tuple,
     rows: Rows,
     tap: Tap,
     sizes: Sizes,
     zero_edge: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
-    """From the samples' gradient, those of offset and mask. ``wanted`` is (image, offset, mask)."""
+    """From the samples' gradient, those of offset and mask.
+
+    ``wanted`` is (image, offset, mask). ``scales`` are the pixels in a unit of offset, as (y, x).
+    """
     cell = _cell(rows, tap, sizes, not zero_edge, tiling)
     pointers = image + cell.index
     top_left = tl.sum(grad * load_float(pointers, cell.inside[0]), axis=1)
@@ -196,8 +225,8 @@ def write_tap_gradients(
     if wanted[1] > 0:
         slope_x = (top_right - top_left) * cell.weights_y[0]
         slope_x += (bottom_right - bottom_left) * cell.weights_y[1]
-        slope_y = tl.where(cell.near, (bottom - top) * tap.mask * offset_scale, 0.0)
-        slope_x = tl.where(cell.near, slope_x * tap.mask * offset_scale, 0.0)
+        slope_y = tl.where(cell.near, (bottom - top) * tap.mask * scales[0], 0.0)
+        slope_x = tl.where(cell.near, slope_x * tap.mask * scales[1], 0.0)
         _write_share(grad_offset + tap.y_index, slope_y, rows.active, tiling)
         _write_share(grad_offset + tap.x_index, slope_x, rows.active, tiling)
     if wanted[2] > 0:

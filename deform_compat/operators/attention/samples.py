@@ -89,6 +89,25 @@ def random_attention(
     return converted(call, lambda tensor: tensor.to(device))
 
 
+class Heads(NamedTuple):
+    """What the calls of one layer have in common."""
+
+    heads: int
+    depth: int
+    points: tuple[int, ...]
+
+    @classmethod
+    def of(cls, call: AttentionCall) -> Heads:
+        return cls(call.value.shape[2], call.value.shape[3], call.points)
+
+    def sample(self, **options: Any) -> AttentionCall:
+        levels = [(5 - place % 3, 7 - place % 4) for place in range(len(self.points))]
+        return random_attention(**{"levels": levels, **self._asdict(), **options})
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads of {self.depth} channels with points {list(self.points)}"
+
+
 def _pixel_centres(height: int, width: int) -> Tensor:
     y, x = ((torch.arange(n, dtype=torch.float32, device="cpu") + 0.5) / n for n in (height, width))
     return torch.cartesian_prod(y, x).flip(1)

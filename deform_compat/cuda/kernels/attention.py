@@ -1,0 +1,140 @@
+# mypy: allow-untyped-decorators
+"""The attention kernels: DCNv3's tiles, with queries for pixels and heads for groups.
+
+The levels' sizes are read here, so the host never waits for them, and never vouches for them.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from deform_compat.core.arguments import MOST_SIDE
+from deform_compat.cuda.kernels.sampling import (
+    Level,
+    Rows,
+    Sizes,
+    Tap,
+    add_samples,
+    load_float,
+    own_rows,
+    spread_to_image,
+    tap_index,
+    unpack_sizes,
+    write_tap_gradients,
+)
+
+_MOST_SIDE = tl.constexpr(MOST_SIDE)
+# Slices of a larger tensor are aligned at some sizes and not at others.
+_kernel = triton.jit(do_not_specialize_on_alignment=["shapes", "locations", "weights"])
+
+
+@triton.jit
+def _levels_fit(shapes: tl.tensor, sizes: Sizes, ends: tl.constexpr) -> tl.tensor:
+    left = sizes.image_pixels.to(tl.int64)
+    fit = left >= 0
+    for level in tl.static_range(len(ends)):
+        height, width = tl.load(shapes + 2 * level), tl.load(shapes + 2 * level + 1)
+        fit &= (tl.minimum(height, width) >= 0) & (tl.maximum(height, width) <= _MOST_SIDE)
+        left -= height * width
+    return fit & (left == 0)
+
+
+@triton.jit
+def _read_level(
+    shapes: tl.tensor, index: tl.tensor, fit: tl.tensor, sizes: Sizes, ends: tl.constexpr
+) -> tl.tuple:
+    """The level, which is empty unless they all fit, and the number after its last sample."""
+    end = tl.full((), 0, tl.int32)
+    for level in tl.static_range(len(ends)):
+        end = tl.where(index == level, ends[level], end)
+    height = tl.load(shapes + 2 * index, fit, other=0).to(tl.int32)
+    width = tl.load(shapes + 2 * index + 1, fit, other=0).to(tl.int32)
+    return Level(sizes.image_pixels, height, width), end
+
+
+@triton.jit
+def _read_sample(
+    locations: tl.tensor,
+    weights: tl.tensor,
+    rows: Rows,
+    number: tl.tensor,
+    level: Level,
+    tiling: tl.constexpr,
+) -> Tap:
+    """One that does not count, as at NaN, moves to -1, which has neither value nor slope."""
+    index = tap_index(rows, number, tiling)
+    y = load_float(locations + 2 * index + 1, rows.active) * level.height - 0.5
+    x = load_float(locations + 2 * index, rows.active) * level.width - 0.5
+    counts = (y > -1) & (y < level.height) & (x > -1) & (x < level.width)
+    return Tap(
+        tl.where(counts, y, -1.0),
+        tl.where(counts, x, -1.0),
+        tl.where(counts, load_float(weights + index, rows.active), 0.0),
+        2 * index + 1,
+        2 * index,
+        index,
+    )
+
+
+@_kernel
+def attention_forward(
+    value: tl.tensor,
+    shapes: tl.tensor,
+    locations: tl.tensor,
+    weights: tl.tensor,
+    output: tl.tensor,
+    packed_sizes: tl.tuple,
+    ends: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """``ends`` are the running totals of the levels' points."""
+    sizes = unpack_sizes(packed_sizes)
+    rows, index, exists = own_rows(sizes, tiling)
+    fit = _levels_fit(shapes, sizes, ends)
+    total = tl.full(index.shape, 0, tl.float32)
+    number, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)
+    for place in range(len(ends)):
+        level, end = _read_level(shapes, place, fit, sizes, ends)
+        while number < end:
+            tap = _read_sample(locations, weights, rows, number, level, tiling)
+            total = add_samples(total, value + start * tiling.channels, rows, tap, level, tiling)
+            number += 1
+        start += level.height * level.width
+    tl.store(output + index, tl.where(fit, total, float("nan")), exists)
+
+
+@_kernel
+def attention_backward(
+    grad_output: tl.tensor,
+    value: tl.tensor,
+    shapes: tl.tensor,
+    locations: tl.tensor,
+    weights: tl.tensor,
+    grad_value: tl.tensor,
+    grad_locations: tl.tensor,
+    grad_weights: tl.tensor,
+    wanted: tl.tuple,
+    packed_sizes: tl.tuple,
+    ends: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    sizes = unpack_sizes(packed_sizes)
+    rows, index, exists = own_rows(sizes, tiling)
+    fit = _levels_fit(shapes, sizes, ends)
+    grad = load_float(grad_output + index, exists)
+    number, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)
+    for place in range(len(ends)):
+        level, end = _read_level(shapes, place, fit, sizes, ends)
+        first = start * tiling.channels
+        while number < end:
+            tap = _read_sample(locations, weights, rows, number, level, tiling)
+            if wanted[0] > 0:
+                spread_to_image(grad, grad_value + first, rows, tap, level, tiling)
+            if wanted[1] + wanted[2] > 0:
+                write_tap_gradients(
+                    grad, value + first, grad_locations, grad_weights, wanted,
+                    (level.height, level.width), rows, tap, level, True, tiling,
+                )  # fmt: skip
+            number += 1
+        start += level.height * level.width
