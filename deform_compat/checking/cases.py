@@ -1,5 +1,6 @@
 """The calls that ``check`` makes: an operator's own cases, and those that all operators get."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,14 +17,14 @@ NAN_OFFSETS, HUGE_OFFSETS = "NaN offsets", "huge offsets"
 def cases(operator: Operator[Any], dtype: torch.dtype, device: str) -> Iterator[tuple[str, Any]]:
     for name, options in operator.cases.items():
         yield name, operator.sample(dtype=dtype, device=device, **options)
+    typical = functools.partial(operator.sample, **operator.typical, dtype=dtype)
     if dtype in HALF_DTYPES:
-        mixed = operator.sample(dtype=dtype, offset_dtype=torch.float32, device=device)
-        yield "float32 offsets", mixed
-    yield "sliced tensors", converted(operator.sample(dtype=dtype, device=device), _sliced)
-    yield "strided tensors", converted(operator.sample(dtype=dtype, device=device), _strided)
+        yield "float32 offsets", typical(offset_dtype=torch.float32, device=device)
+    yield "sliced tensors", converted(typical(device=device), _sliced)
+    yield "strided tensors", converted(typical(device=device), _strided)
     # Last, since a kernel that mishandles these may take the device down.
     for name, spoil in ((HUGE_OFFSETS, _make_huge), (NAN_OFFSETS, _make_nan)):
-        call = operator.sample(dtype=dtype)
+        call = typical()
         spoil(call[list(operator.roles.values()).index(Role.COORDINATE)])
         yield name, converted(call, lambda tensor: tensor.to(device))
 

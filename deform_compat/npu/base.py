@@ -1,4 +1,4 @@
-"""What the two Ascend back ends share: when they decline, and what reaches their kernels."""
+"""What the Ascend back ends share: when they decline, and what reaches their kernels."""
 
 import math
 from abc import abstractmethod
@@ -9,27 +9,50 @@ from torch import Tensor
 from deform_compat.checking.probe import probe
 from deform_compat.npu.miniature import Miniature
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import converted
+from deform_compat.operators.base import CallT, converted
 from deform_compat.operators.conv import nonfinite
 from deform_compat.operators.conv.call import ConvCall
 
 
-class AscendConv(Backend[ConvCall]):
+class AscendBackend(Backend[CallT]):
     @abstractmethod
-    def limits_exceeded(self, call: ConvCall) -> list[str]:
+    def limits_exceeded(self, call: CallT) -> list[str]:
         """Reasons to decline a call on an NPU that are known without running anything."""
 
+    @abstractmethod
+    def most_elements(self, call: CallT) -> int:
+        """In any tensor that the kernel indexes."""
+
+    @abstractmethod
+    def failed_probes(self, call: CallT) -> list[str]: ...
+
+    def reasons(self, call: CallT) -> list[str]:
+        device = call[0].device
+        if device.type != "npu":
+            return [f"it runs on npu, and the tensors are on {device.type}"]
+        reasons = self.limits_exceeded(call)
+        if 0 in call[0].shape or 0 in call.output_shape:
+            reasons.append("it takes no empty tensors")
+        if self.most_elements(call) >= 2**31:
+            reasons.append("the call is too large for its 32-bit indices")
+        if call.training and torch.are_deterministic_algorithms_enabled():
+            reasons.append("its backward is not deterministic")
+        return reasons or self.failed_probes(call)
+
+
+class AscendConv(AscendBackend[ConvCall]):
     @abstractmethod
     def miniature(self, call: ConvCall) -> Miniature:
         """The layer that the kernel must get right before it is trusted with this call."""
 
-    def reasons(self, call: ConvCall) -> list[str]:
-        device = call.input.device
-        if device.type != "npu":
-            return [f"it runs on npu, and the tensors are on {device.type}"]
-        if reasons := self.limits_exceeded(call) + _shared_limits_exceeded(call):
-            return reasons
-        layer = self.miniature(call)
+    def most_elements(self, call: ConvCall) -> int:
+        batch, channels = call.input.shape[:2]
+        samples = batch * call.taps * math.prod(call.output_size)
+        sampled = samples * max(channels, 3 * call.offset_groups)
+        return max(call.input.numel(), math.prod(call.output_shape), sampled)
+
+    def failed_probes(self, call: ConvCall) -> list[str]:
+        layer, device = self.miniature(call), call.input.device
         key = (device, layer, self.reduced_precision(call))
         return probe(self, key, layer, lambda: [layer.call(device)], backward=call.training)
 
@@ -39,20 +62,6 @@ class AscendConv(Backend[ConvCall]):
     def reduced_precision(self, call: ConvCall) -> bool:
         convolutions = getattr(getattr(torch, "npu", None), "conv", None)
         return bool(getattr(convolutions, "allow_hf32", True))
-
-
-def _shared_limits_exceeded(call: ConvCall) -> list[str]:
-    reasons = []
-    batch, channels = call.input.shape[:2]
-    if 0 in call.input.shape or 0 in call.output_shape:
-        reasons.append("it takes no empty tensors")
-    samples = batch * call.taps * math.prod(call.output_size)
-    sizes = (call.input.shape, call.output_shape, (samples, max(channels, 3 * call.offset_groups)))
-    if max(map(math.prod, sizes)) >= 2**31:
-        reasons.append("the call is too large for its 32-bit indices")
-    if call.training and torch.are_deterministic_algorithms_enabled():
-        reasons.append("its backward is not deterministic")
-    return reasons
 
 
 def for_kernel(call: ConvCall) -> ConvCall:

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from deform_compat.core.dtypes import HALF_DTYPES
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
-from tests.parity.suite import ConvParity
+from tests.parity.suite import AttentionParity, ConvParity
 from tests.support.calls import run
 
 
@@ -65,3 +66,18 @@ class MxDrivingParity(ConvParity):
         shape = {"in_channels": channels, "out_channels": 128, "groups": groups}
         call = random_conv(batch=1, size=(4, 5), device=self.device, **shape)
         (self.check if channels == 512 else self.check_output)(call)
+
+
+class MxDrivingAttentionParity(AttentionParity):
+    """Each test's layer is bent into one that the kernel takes."""
+
+    backend = "mx_driving"
+    device = "npu"
+    dtypes = NpuParity.dtypes
+
+    @staticmethod
+    def random_call(points=4, heads=2, depth=8, **options):
+        points = points if isinstance(points, int) else max(points)
+        return random_attention(
+            points=points, heads=min(heads, 8), depth=depth + -depth % 8, **options
+        )

@@ -7,8 +7,8 @@ import os
 import pytest
 
 from tests.npu import recorded
-from tests.npu.parity import MxDrivingParity, NpuParity
-from tests.parity.suite import AggregateParity, ConvParity
+from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
+from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 def _has_npu():
@@ -37,14 +37,26 @@ class TestPortableAggregate(AggregateParity):
     dtypes = NpuParity.dtypes
 
 
-@pytest.mark.skipif(
-    not os.environ.get("TEST_MX_DRIVING"),
-    reason="importing mx_driving rewires torch: set TEST_MX_DRIVING=1 and run this file alone",
-)
-class TestMxDriving(MxDrivingParity):
+class TestPortableAttention(AttentionParity):
+    backend = "portable"
+    device = "npu"
+    dtypes = NpuParity.dtypes
+
+
+class _WithMxDriving:
     @pytest.fixture(autouse=True)
     def _imported(self):
+        if not os.environ.get("TEST_MX_DRIVING"):
+            pytest.skip("importing mx_driving rewires torch: run alone, with TEST_MX_DRIVING=1")
         importlib.import_module("mx_driving")
+
+
+class TestMxDriving(_WithMxDriving, MxDrivingParity):
+    pass
+
+
+class TestMxDrivingAttention(_WithMxDriving, MxDrivingAttentionParity):
+    pass
 
 
 def test_the_chip_gives_huaweis_recorded_numbers():

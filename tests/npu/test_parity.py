@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.npu.parity import MxDrivingParity, NpuParity
+from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
 
 pytestmark = pytest.mark.stand_in("npu")
 
@@ -25,3 +25,8 @@ class TestEmulated950WithoutHf32(NpuParity):
 @pytest.mark.usefixtures("fused")
 class TestMxDrivingStandIn(MxDrivingParity):
     pass
+
+
+@pytest.mark.usefixtures("fused")
+class TestMxDrivingAttentionStandIn(MxDrivingAttentionParity):
+    dtypes = (torch.float32, torch.bfloat16)

@@ -8,7 +8,9 @@ import torch
 import deform_compat
 from deform_compat.checking.comparison import measure
 from deform_compat.npu.conv import NpuConv
+from deform_compat.npu.mx_driving.attention import MxDrivingAttention
 from deform_compat.npu.mx_driving.conv import MxDrivingConv
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from tests.npu.stand_ins import mx_driving
 from tests.npu.stand_ins.emulator import BACKWARD, FORWARD, GENERATIONS, Emulator
@@ -48,4 +50,11 @@ def test_the_npu_back_end_over_the_emulator_on_cpu_tensors(generation):
 def test_the_mx_driving_back_end_over_its_stand_in_on_cpu_tensors(monkeypatch):
     module = mx_driving.pretend_imported(monkeypatch)
     assert_right_on_a_miniature(MxDrivingConv(), random_conv(in_channels=256, out_channels=64))
+    assert len(module.launches) == 2
+
+
+def test_mx_drivings_attention_over_its_stand_in_on_cpu_tensors(monkeypatch):
+    module = mx_driving.pretend_imported(monkeypatch)
+    differences = measure(MxDrivingAttention(), random_attention(depth=8))
+    assert [difference.ok for difference in differences] == [True] * 4
     assert len(module.launches) == 2

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.core.torch_state import private_autograd
+from deform_compat.npu import mx_driving
 from deform_compat.npu.base import AscendConv, for_kernel
 from deform_compat.npu.miniature import Miniature
 from deform_compat.operators.base import Tensors
@@ -20,6 +18,7 @@ from deform_compat.operators.conv.nonfinite import mark_nan_samples, reach
 from deform_compat.operators.conv.plain import on_lower_edge
 from deform_compat.operators.window import Window
 
+_FUNCTION = "modulated_deform_conv2d"
 # It rejects other kernel sizes. At some channel counts it ignores any other value of the rest.
 _WINDOW = Window(kernel=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(1, 1))
 _CHANNEL_STEP = 64
@@ -36,10 +35,8 @@ class MxDrivingConv(AscendConv):
     name = "mx_driving"
 
     def limits_exceeded(self, call: ConvCall) -> list[str]:
-        if sys.modules.get("mx_driving") is None:
-            return ["the program has not imported mx_driving"]
-        if _fused_kernel() is None:
-            return ["this mx_driving has no modulated_deform_conv2d"]
+        if reasons := mx_driving.missing(_FUNCTION):
+            return reasons
         reasons = [
             f"it needs {name} {needed}, got {pair}"
             for name, pair, needed in zip(Window._fields, call.window, _WINDOW)
@@ -64,12 +61,13 @@ class MxDrivingConv(AscendConv):
         return output if call.bias is None else output.add_(call.bias.reshape(-1, 1, 1))
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        """Its backward is public only through autograd, so this runs the forward again."""
         sent = _for_fused_kernel(call)
-        with private_autograd():
-            leaves = [_leaf(t) for t in (sent.input, sent.offset, sent.weight, sent.mask)]
-            output = _convolve(sent.with_tensors([*leaves[:3], None, leaves[3]]))
-            input, offset, weight, mask = torch.autograd.grad(output, leaves, grad)
+
+        def convolve(*leaves: Tensor) -> Tensor:
+            return _convolve(sent.with_tensors([*leaves[:3], None, leaves[3]]))
+
+        tensors = (sent.input, sent.offset, sent.weight, sent.mask)
+        input, offset, weight, mask = mx_driving.gradients(convolve, tensors, grad)
         bias = grad.sum(dim=(0, 2, 3)) if wanted[3] else None
         return input, offset, weight, bias, mask
 
@@ -84,19 +82,12 @@ def _size_reasons(call: ConvCall) -> list[str]:
         )
     elif per_group % _GROUP_STEP:
         reasons.append(f"it needs a multiple of {_GROUP_STEP} channels per group, got {per_group}")
-    for what, count, most in (
+    return reasons + mx_driving.too_many(
         ("input channels", channels, _MOST_CHANNELS),
         ("images", batch, _LONGEST),
         ("rows", height, _LONGEST),
         ("columns", width, _WIDEST),
-    ):
-        if count > most:
-            reasons.append(f"it takes at most {most} {what}, got {count}")
-    return reasons
-
-
-def _fused_kernel() -> Any:
-    return getattr(sys.modules.get("mx_driving"), "modulated_deform_conv2d", None)
+    )
 
 
 def _for_fused_kernel(call: ConvCall) -> ConvCall:
@@ -110,15 +101,8 @@ def _for_fused_kernel(call: ConvCall) -> ConvCall:
 
 
 def _convolve(sent: ConvCall) -> Tensor:
-    output: Tensor = _fused_kernel()(
-        sent.input, sent.offset, sent.mask, sent.weight, None, *sent.window[1:], sent.groups, 1
-    )
-    return output
-
-
-def _leaf(tensor: Tensor | None) -> Tensor:
-    assert tensor is not None
-    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
+    tensors = (sent.input, sent.offset, sent.mask, sent.weight)
+    return mx_driving.call_kernel(_FUNCTION, *tensors, None, *sent.window[1:], sent.groups, 1)
 
 
 BACKEND = MxDrivingConv()

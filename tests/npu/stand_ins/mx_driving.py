@@ -1,4 +1,4 @@
-"""A stand-in for mx_driving's fused kernel, with the faults that its source shows."""
+"""Stand-ins for mx_driving's fused kernels, with the faults that their source shows."""
 
 import sys
 from types import ModuleType
@@ -13,6 +13,7 @@ from tests.npu.stand_ins.emulator import pull_back, sample
 def pretend_imported(monkeypatch):
     module = ModuleType("mx_driving")
     module.launches = []
+    module.cost = 1  # of attention, on the device's clock
     module.fault = lambda output: output
 
     def modulated_deform_conv2d(
@@ -28,6 +29,21 @@ def pretend_imported(monkeypatch):
         module.launches.append(tuple(x.shape))
         return module.fault(_Fused.apply(steps, groups, x, offset, mask, weight))
 
+    def multi_scale_deformable_attn(value, shapes, starts, locations, weights):
+        """It rounds locations and weights to the value's dtype."""
+        if 0 in (*value.shape, *weights.shape) or value.dtype not in (torch.half, torch.float):
+            raise ValueError("float32 or float16 tensors that are not empty only")
+        if value.shape[3] > 256 or weights.shape[3] * weights.shape[4] > 64:
+            raise ValueError("at most 256 channels and 64 points")
+        assert value.shape[2] <= 8, "the manual's limit"
+        assert value.shape[3] % 8 == 0, "the manual's limit"
+        module.launches.append(tuple(value.shape))
+        device.clock.advance(module.cost)
+        levels = torch.column_stack(device.host_view((shapes.int(), starts.int()))).tolist()
+        samples = (locations.type_as(value), weights.type_as(value))
+        return module.fault(_Attention.apply(levels, value, *samples))
+
+    module.multi_scale_deformable_attn = multi_scale_deformable_attn
     module.modulated_deform_conv2d = modulated_deform_conv2d
     monkeypatch.setitem(sys.modules, "mx_driving", module)
     is_npu = property(lambda tensor: tensor.device.type == "npu")
@@ -69,3 +85,43 @@ class _Fused(torch.autograd.Function):
             grad = sent.view(images, rows, channels, columns).transpose(1, 2)
         gradients = pull_back(ctx.convolve, *device.host_view((ctx.saved_tensors, grad)))
         return (None, None, *_like(gradients, grad))
+
+
+def _attend(levels, value, locations, weights):
+    """Where the kernel could read wild memory, this raises."""
+    _, pixels, _, depth = value.shape
+    assert (locations.abs() < 2**8).all(), "a location that is no address"
+    rows = functional.pad(value.float().transpose(1, 2), (0, 0, 0, 1))  # the last is the outside
+    total = 0
+    for (height, width, start), place, weight in zip(
+        levels,
+        locations.float().transpose(1, 2).unbind(3),
+        weights.float().transpose(1, 2).unbind(3),
+    ):
+        assert 0 <= min(height, width, start) <= start + height * width <= pixels, "a wild level"
+        x, y = (place * torch.tensor([width, height]) - 0.5).unbind(4)
+        counts = (x > -1) & (y > -1) & (x < width) & (y < height)
+        x, y = (torch.where(counts, coordinate, -2) for coordinate in (x, y))
+        weight, left, top = torch.where(counts, weight, 0), x.detach().floor(), y.detach().floor()
+        for row, row_share in ((top, top + 1 - y), (top + 1, y - top)):
+            for column, share in ((left, left + 1 - x), (left + 1, x - left)):
+                inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+                address = torch.where(inside, start + row.long() * width + column.long(), pixels)
+                read = rows.gather(2, address.flatten(2)[..., None].expand(-1, -1, -1, depth))
+                factor = (weight * row_share * share)[..., None]
+                total += (read.view(*x.shape, depth) * factor).sum(dim=3)
+    return total.transpose(1, 2).flatten(2).to(value.dtype).clone()
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, levels, *tensors):
+        ctx.attend = lambda *tensors: _attend(levels, *tensors)
+        ctx.save_for_backward(*tensors)
+        return _like(ctx.attend(*device.host_view(tensors)), tensors[0])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, grad):
+        gradients = pull_back(ctx.attend, *device.host_view((ctx.saved_tensors, grad)))
+        return (None, *_like(gradients, grad))

@@ -1,0 +1,99 @@
+"""mx_driving's attention kernel takes only the calls that it gets right."""
+
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+
+import deform_compat
+from deform_compat.dispatch.routing import choose
+from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.draw import random_grad
+from tests.cuda.support import deterministic_mode
+from tests.npu.stand_ins import device
+from tests.support.calls import assert_matches_reference, ran_on, run, run_with_gradients
+
+pytestmark = pytest.mark.stand_in("npu")
+
+
+def layer(**options):
+    return random_attention(**{"device": "npu", "depth": 8, **options})
+
+
+def why_not_fused(call):
+    return "; ".join(choose(call, forced=None).declined["mx_driving"])
+
+
+@pytest.mark.parametrize(("cost", "winner"), [(1, "mx_driving"), (10_000, "portable")])
+def test_it_is_timed_against_portable_and_the_log_has_the_times(fused, caplog, cost, winner):
+    fused.cost = cost
+    deform_compat.patch()
+    with caplog.at_level("INFO", "deform_compat"):
+        assert_matches_reference(layer(), winner)
+    assert f"runs on {winner}\n  {winner} took " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"dtype": torch.float64}, "no float64"),
+        ({"points": (3, 6, 3)}, "as many points in every level, got [3, 6, 3]"),
+        ({"points": 22}, "at most 64 points in all levels, got 66"),
+        ({"depth": 12}, "multiple of 8 channels per head, got 12"),
+        ({"depth": 264}, "at most 256 channels per head"),
+        ({"heads": 16}, "at most 8 heads"),
+        ({"levels": [(0, 3)]}, "no empty tensors"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_other_call_runs_on_portable(fused, options, reason):
+    assert reason in why_not_fused(layer(**options))
+    assert_matches_reference(layer(**options), "portable")
+    assert fused.launches == []
+
+
+def test_a_call_too_large_for_its_indices(fused):
+    call = layer(batch=1)
+    vast = [t if t.dim() == 2 else t.expand(2**21, *t.shape[1:]) for t in call.tensors]
+    assert "32-bit" in why_not_fused(call.with_tensors(vast))
+
+
+def test_without_the_package_or_its_function(chip, monkeypatch):
+    assert why_not_fused(layer()) == "the program has not imported mx_driving"
+    monkeypatch.setitem(sys.modules, "mx_driving", ModuleType("mx_driving"))
+    assert why_not_fused(layer()) == "this mx_driving has no multi_scale_deformable_attn"
+
+
+def test_deterministic_mode_moves_only_training(fused):
+    with deterministic_mode():
+        assert "not deterministic" in why_not_fused(layer()._replace(training=True))
+        with ran_on("mx_driving"):
+            run(layer())
+
+
+def test_a_call_copies_nothing_from_the_host_and_never_waits(fused):
+    run_with_gradients(layer())
+    call = layer(seed=1)
+    grad = random_grad(call)
+    device.events.clear()
+    with ran_on("mx_driving"):
+        run_with_gradients(call, grad=grad)
+    assert not +device.events
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_a_faulty_backward_moves_only_training(fused):
+    fused.fault = lambda output: 2 * output - output.detach()
+    with pytest.warns(RuntimeWarning, match="mx_driving back end failed its probe for 2 heads"):
+        assert_matches_reference(layer(), "portable")
+    with ran_on("mx_driving"):
+        run(layer())
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_the_probe_finds_x_and_y_exchanged(fused):
+    kernel = fused.multi_scale_deformable_attn
+    fused.multi_scale_deformable_attn = lambda *a: kernel(*a[:3], a[3].flip(-1), a[4])
+    with pytest.warns(RuntimeWarning, match="output is off"), ran_on("portable"):
+        run(layer())
