@@ -1,40 +1,31 @@
-"""Draws the README's chart from a benchmark report."""
+"""Draws the README's chart: python benchmarks/chart.py FIGURES.json docs/model-speed.png.
 
+The figures are those that whole_models.py writes with --json.
+"""
+
+import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-SERIES = {
-    "stock": ("torchvision", "#8c8c8c", "s"),
-    "onnxruntime": ("ONNX Runtime", "#e69f00", "^"),
-    "openvino": ("OpenVINO", "#cc79a7", "v"),
-    "cpu": ("deform_compat, fast=True", "#0072b2", "o"),
-}
-
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    ratios = {
-        (r["layer"], r["contender"]): r["ratio"] for r in report["rows"] if r["pass"] == "forward"
-    }
-    layers = [layer["name"] for layer in report["layers"]]
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    rows, setting = sorted(report["rows"], key=lambda row: row["gain"]), report["environment"]
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots()
-    for name, (label, color, marker) in SERIES.items():
-        values = [ratios[layer, name] for layer in layers]
-        values.append(report["geometric_means"]["forward"][name])
-        axes.plot(values, [*layers, "geometric mean"], marker, color=color, label=label)
+    bars = axes.barh([row["model"] for row in rows], [row["gain"] for row in rows], color="#0072b2")
+    axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.axhline(len(layers) - 0.5, color="black", linewidth=0.4)
-    axes.set_xscale("log")
-    ticks = [1, 2, 5, 10, 20, 50, 100, 200]
-    axes.set_xticks(ticks, [str(tick) for tick in ticks])
-    axes.invert_yaxis()
-    axes.grid(alpha=0.25)
-    setting = report["environment"]
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(
-        f"Forward time as a multiple of conv2d's (lower is better)\n"
+        "Times faster with fast=True than unpatched\n"
         f"{setting['hardware']}, {setting['threads']} threads, {setting['dtype']}"
     )
-    figure.legend(loc="outside upper center", ncols=len(SERIES), frameon=False)
     figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import chart
 import peers
 import torch
 
@@ -38,7 +37,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--forward-only", action="store_true")
     parser.add_argument("--json", type=Path, help="write every measurement here")
-    parser.add_argument("--chart", type=Path, help="draw the model layers' forward times here")
     options = parser.parse_args()
     passes = [FORWARD] if options.forward_only else [FORWARD, TRAINING]
     print(peers.VERSIONS)
@@ -50,8 +48,6 @@ def main() -> None:
         summarise(reports[name])
     if options.json:
         options.json.write_text(json.dumps(reports, indent=1))
-    if options.chart:
-        chart.draw(reports["models"], options.chart)
 
 
 if __name__ == "__main__":

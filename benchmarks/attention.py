@@ -1,0 +1,86 @@
+"""Times attention on the CPU beside the grid_sample form, compiled or not, and a C++ peer.
+
+The peer: pip install --no-build-isolation torch-ms-deform-attn. Scratch memory needs Linux.
+"""
+
+import statistics
+
+import torch
+from memory import MIB, peak_rise
+from torch import Tensor
+from torch_ms_deform_attn import ms_deform_attn
+
+import deform_compat
+from deform_compat.checking.comparison import relative_error
+from deform_compat.cli.benchmarking.contenders import task_of
+from deform_compat.cli.benchmarking.timing import time_tasks
+from deform_compat.operators.attention import ATTENTION
+from deform_compat.operators.attention.call import AttentionCall
+from deform_compat.operators.attention.samples import LAYERS, grid_sample_form
+from deform_compat.operators.base import Contender
+
+
+def peer(call: AttentionCall) -> Contender:
+    """It takes one count of points, so levels that differ are given as several levels of three."""
+    points = call.points[0] if len(set(call.points)) == 1 else 3
+    repeats, pixels = torch.tensor(call.points) // points, call.spatial_shapes.prod(1)
+    shapes = call.spatial_shapes.repeat_interleave(repeats, dim=0)
+    starts = (pixels.cumsum(0) - pixels).repeat_interleave(repeats)
+
+    def function(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return ms_deform_attn(value, shapes, starts, locations, weights)
+
+    by_level = [t.unflatten(3, (-1, points)) for t in (call.locations, call.weights)]
+    return Contender(function, (call.value, *by_level))
+
+
+def contenders(call: AttentionCall) -> dict[str, Contender]:
+    """Each is checked first, so that no wrong result is timed."""
+
+    def ours(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        shapes, points = call.spatial_shapes, call.points
+        return deform_compat.deform_attention(value, shapes, locations, weights, points=points)
+
+    torch.compiler.reset()
+    plain = grid_sample_form(call)
+    found = {
+        "cpu": Contender(ours, plain.tensors),
+        "grid_sample": plain,
+        "compiled": Contender(torch.compile(plain.function, dynamic=False), plain.tensors),
+        "peer": peer(call),
+    }
+    expected = ours(*plain.tensors)
+    for name, (function, tensors) in found.items():
+        if (error := relative_error(function(*tensors), expected)) > 1e-3:
+            raise RuntimeError(f"{name} is off by {error:.2g}")
+    return found
+
+
+def scratch_mib(ours: Contender) -> float:
+    """Of a forward and backward, beyond the output and gradients."""
+    rise, (output, gradients) = peak_rise(task_of(ours, backward=True))
+    return max(rise - sum(t.nbytes for t in (output, *gradients)) / MIB, 0)
+
+
+def main() -> None:
+    print("Our milliseconds, and how many times faster that is than each of the others")
+    gains: dict[tuple[str, str], list[float]] = {}
+    for layer in LAYERS:
+        found = contenders(ATTENTION.benchmark_call(layer))
+        for direction, backward in (("forward", False), ("training", True)):
+            tasks = {name: task_of(one, backward) for name, one in found.items()}
+            if backward:
+                tasks["compiled"]()  # compiles the backward
+            times = {n: t.milliseconds for n, t in time_tasks(tasks, torch.device("cpu")).items()}
+            ours = times.pop("cpu")
+            for name, milliseconds in times.items():
+                gains.setdefault((direction, name), []).append(milliseconds / ours)
+            cells = [f"{name} {milliseconds / ours:5.1f}" for name, milliseconds in times.items()]
+            cells += [f"scratch {scratch_mib(found['cpu']):.0f} MiB"] * backward
+            print(f"{layer.name:26} {direction:8} {ours:8.2f}", *cells, sep="  ", flush=True)
+    for (direction, name), ratios in gains.items():
+        print(f"geometric mean, {direction}: {name} {statistics.geometric_mean(ratios):.1f}")
+
+
+if __name__ == "__main__":
+    main()
