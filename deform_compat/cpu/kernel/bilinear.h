@@ -8,12 +8,15 @@ template <class V>
 INLINE V floor_of(V value) {
   using T = std::decay_t<decltype(value[0])>;
 #if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4 && sizeof(V) == 64) return bits_as<V>(_mm512_floor_ps(bits_as<__m512>(value)));
+  if constexpr (sizeof(T) == 4 && sizeof(V) == 64)
+    return bits_as<V>(_mm512_floor_ps(bits_as<__m512>(value)));
 #endif
 #if defined(__AVX2__)
-  if constexpr (sizeof(T) == 4 && sizeof(V) == 32) return bits_as<V>(_mm256_floor_ps(bits_as<__m256>(value)));
+  if constexpr (sizeof(T) == 4 && sizeof(V) == 32)
+    return bits_as<V>(_mm256_floor_ps(bits_as<__m256>(value)));
 #endif
-  const V truncated = __builtin_convertvector(__builtin_convertvector(value, Vector<int32_t, kLanes<V>>), V);
+  const V truncated =
+      __builtin_convertvector(__builtin_convertvector(value, Vector<int32_t, kLanes<V>>), V);
   return truncated > value ? truncated - 1 : truncated;
 }
 
@@ -43,7 +46,8 @@ struct Slopes {
 
   INLINE Slopes(const T* dots, Block<T> down, Block<T> right) {
     Block<T> sums[4], even[2], odd[2];
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] = load_block(dots + i * kBlock<T>);
+    UNROLL for (int i = 0; i < 4; ++i)
+      sums[i] = load_block(dots + i * kBlock<T>);
     UNROLL for (int i = 0; i < 2; ++i) {
       even[i] = shuffle<Alternate<0>>(sums[2 * i], sums[2 * i + 1]);
       odd[i] = shuffle<Alternate<1>>(sums[2 * i], sums[2 * i + 1]);

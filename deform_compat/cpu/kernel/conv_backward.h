@@ -63,7 +63,8 @@ class ConvBackward {
   void clear_owned_cells() const {
     const i64 blocks = layout_.chunk_blocks;
     for (i64 block = chunks_.begin * blocks; block < chunks_.end * blocks; ++block) {
-      memset(grad_table() + block * layout_.steps.block + owned_.begin * kBlock<T>, 0, owned_.size() * sizeof(Block<T>));
+      memset(grad_table() + block * layout_.steps.block + owned_.begin * kBlock<T>, 0,
+             owned_.size() * sizeof(Block<T>));
     }
   }
 
@@ -119,7 +120,8 @@ class ConvBackward {
     const T* table = static_cast<const T*>(job_.table) + start;
     T* const grads = Scatter ? grad_table() + start : nullptr;
     // Where a sample's top left cell may lie for all four to be this part's.
-    const uint32_t first_owned = owned_.begin, owned_cells = larger(owned_.size() - cells_per_line(job_) - 1, 0);
+    const uint32_t first_owned = owned_.begin,
+                   owned_cells = larger(owned_.size() - cells_per_line(job_) - 1, 0);
     T* const dots = dots_;
     const i64 blocks = OneBlock ? 1 : layout_.span_blocks, block_step = job_.taps * n;
     const i64 tile = job_.tile, end = job_.taps * tile;
@@ -132,11 +134,13 @@ class ConvBackward {
         const Blend<T> blend(samples, at);
         Dots<T, n> sums;
         T* column = first;
-        for (i64 b = 0, cell = i64{first_cell} * n; b < blocks; ++b, column += block_step, cell += steps.block) {
+        for (i64 b = 0, cell = i64{first_cell} * n; b < blocks;
+             ++b, column += block_step, cell += steps.block) {
           const Block<T> grad = load_block(column), value = blend.of(table + cell, steps);
           if (TakeDots) {
             const T *top = table + cell, *bottom = top + steps.down;
-            sums.add(grad, load_block(top), load_block(top + n), load_block(bottom), load_block(bottom + n));
+            sums.add(grad, load_block(top), load_block(top + n), load_block(bottom),
+                     load_block(bottom + n));
           }
           store(column, value);
           if (owned) blend.scatter(grad, grads + cell, steps);
@@ -165,7 +169,8 @@ class ConvBackward {
       DeferredSample<T>& sample = list_->samples(capacity_)[list_->count];
       list_->cells()[list_->count] = cell;
       sample.at = start + b * layout_.steps.block + i64{cell} * kBlock<T>;
-      UNROLL for (int c = 0; c < 4; ++c) sample.weight[c] = tile_.samples.weight[c][at];
+      UNROLL for (int c = 0; c < 4; ++c)
+        sample.weight[c] = tile_.samples.weight[c][at];
       store(sample.grad, load_block(column + b * job_.taps * kBlock<T>));
     }
   }
@@ -177,7 +182,8 @@ class ConvBackward {
     T *y = rows_, *x = y + job_.tile, *mask = x + job_.tile;
     for (i64 tap = 0; tap < job_.taps; ++tap) {
       for (i64 p = 0, at = tap * job_.tile; p < tile_.pixels; p += kBlock<T>, at += kBlock<T>) {
-        const Slopes<T> slopes(dots_ + 4 * at, load_block(samples.down + at), load_block(samples.right + at));
+        const Slopes<T> slopes(dots_ + 4 * at, load_block(samples.down + at),
+                               load_block(samples.right + at));
         const Block<T> scale = load_block(samples.mask + at);
         store(y + p, slopes.y * scale), store(x + p, slopes.x * scale);
         store(mask + p, load_block(samples.valued + at) != 0 ? slopes.value : Block<T>{});

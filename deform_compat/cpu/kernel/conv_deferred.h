@@ -26,7 +26,8 @@ struct alignas(64) DeferredList {
     if (job.pixel_parts == 1 || !job.grad_table) return 0;
     const ConvLayout<T> layout(job);
     const i64 group_chunks = larger(layout.offset_channels / job.chunk, 1);
-    const i64 chunks = divide_up(divide_up(layout.chunks / group_chunks, job.group_parts) * group_chunks, job.cuts);
+    const i64 chunks = divide_up(
+        divide_up(layout.chunks / group_chunks, job.group_parts) * group_chunks, job.cuts);
     return round_up(kDeferredAtOnce + chunks * layout.chunk_blocks * job.taps * job.tile, 16);
   }
 
@@ -44,13 +45,17 @@ struct alignas(64) DeferredList {
   }
 };
 
-INLINE i64 backward_items(const ConvJob& job) { return job.pixel_parts * job.group_parts * job.cuts; }
+INLINE i64 backward_items(const ConvJob& job) {
+  return job.pixel_parts * job.group_parts * job.cuts;
+}
 
 // The cells that lie as far into each image as the part's pixels do.
 template <class T>
 Range owned_cells(const ConvJob& job, i64 part) {
   const i64 plane = job.out_height * job.out_width, cells = cells_per_image(job);
-  const auto cell = [&](i64 pixel) { return pixel / plane * cells + pixel % plane * cells / plane; };
+  const auto cell = [&](i64 pixel) {
+    return pixel / plane * cells + pixel % plane * cells / plane;
+  };
   const Range pixels = PixelPart<T>(job, part).pixels;
   return {cell(pixels.begin), cell(pixels.end)};
 }

@@ -63,16 +63,21 @@ class ConvForward {
       const Samples<T> samples = tile_.samples;
       const Steps steps{8, layout_.steps.down, 0};
       const i64 channel_step = job_.taps * step_;
-      const auto blend = [&](i64 at) { return Blend<T>(samples, at).of(table + i64{samples.cell[at]} * 8, steps); };
+      const auto blend = [&](i64 at) {
+        return Blend<T>(samples, at).of(table + i64{samples.cell[at]} * 8, steps);
+      };
       for (i64 tap = 0; tap < job_.taps; ++tap) {
         T* to = columns + tap * step_;
         for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += 8, to += 8) {
           Block<T> rows[4];
           UNROLL for (int i = 0; i < 4; ++i) {
-            asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(rows[i]) : "v"(blend(at + i + 4)), "v"(blend(at + i)));
+            asm("vcvtne2ps2bf16 %2, %1, %0"
+                : "=v"(rows[i])
+                : "v"(blend(at + i + 4)), "v"(blend(at + i)));
           }
           transpose_runs<T>(rows);
-          UNROLL for (int c = 0; c < 4; ++c) if (c < pairs) store(to + c * channel_step, rows[c]);
+          UNROLL for (int c = 0; c < 4; ++c)
+            if (c < pairs) store(to + c * channel_step, rows[c]);
         }
       }
     }
@@ -106,7 +111,8 @@ class ConvForward {
     const i64 depth = smaller(job_.chunk, layout_.group_channels) / packing * job_.taps;
     const i64 done = chunk * job_.chunk % layout_.group_channels / packing * job_.taps;
     const i64 first_group = layout_.first_group(chunk);
-    const T* weights = static_cast<const T*>(job_.packed_weight ? job_.packed_weight : job_.weight.data);
+    const T* weights =
+        static_cast<const T*>(job_.packed_weight ? job_.packed_weight : job_.weight.data);
     for (i64 g = 0; g < layout_.chunk_groups; ++g) {
       const i64 start = (first_group + g) * layout_.group_outputs;
       const Range rows{larger(start, outputs.begin),
@@ -135,8 +141,12 @@ class ConvForward {
       tile_.locate(layout_.channels_of(block).begin / layout_.offset_channels);
       const i64 left = layout_.span_blocks - block % layout_.span_blocks;
       count = left == 1 ? 1 : smaller(left / 2 * 2, kDepthwiseBlocks);
-      count == 1 ? weigh<1>(block) : count == 2 ? weigh<2>(block) : count == 4 ? weigh<4>(block) : weigh<6>(block);
-      write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end}, sums_);
+      if (count == 1) weigh<1>(block);
+      if (count == 2) weigh<2>(block);
+      if (count == 4) weigh<4>(block);
+      if (count == kDepthwiseBlocks) weigh<kDepthwiseBlocks>(block);
+      write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end},
+                   sums_);
     }
   }
 
@@ -160,11 +170,13 @@ class ConvForward {
             sums[b] += load_block(weight) * blend.of(cell, steps);
           }
         }
-        UNROLL for (int b = 0; b < Blocks; ++b) rows[b][i] = sums[b];
+        UNROLL for (int b = 0; b < Blocks; ++b)
+          rows[b][i] = sums[b];
       }
       for (int b = 0; b < Blocks; ++b) {
         transpose<T>(rows[b]);
-        UNROLL for (int c = 0; c < n; ++c) store(sums_ + (b * n + c) * step_ + first, rows[b][c]);
+        UNROLL for (int c = 0; c < n; ++c)
+          store(sums_ + (b * n + c) * step_ + first, rows[b][c]);
       }
     }
   }
@@ -179,7 +191,8 @@ class ConvForward {
           auto* to = job_.output.as(s) + (image * job_.outputs + row) * plane + pixel;
           const T bias = job_.bias.data ? read<1>(job_.bias.as(s) + row)[0] : 0;
           i64 p = 0;
-          for (; p + kWide<T> <= count; p += kWide<T>) write(to + p, load<kWide<T>>(from + p) + bias);
+          for (; p + kWide<T> <= count; p += kWide<T>)
+            write(to + p, load<kWide<T>>(from + p) + bias);
           for (; p + n <= count; p += n) write(to + p, load<n>(from + p) + bias);
           for (; p < count; ++p) write(to + p, load<1>(from + p) + bias);
           prefetch<decltype(s)>(to, count, count);  // the next tile's

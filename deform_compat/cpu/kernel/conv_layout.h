@@ -90,7 +90,9 @@ class TableWorker {
   static i64 items(const ConvJob& job) { return job.images * bands(job) * block_parts(job); }
 
  protected:
-  static i64 bands(const ConvJob& job) { return smaller(1 + job.height * job.width / 4096, larger(job.height, 1)); }
+  static i64 bands(const ConvJob& job) {
+    return smaller(1 + job.height * job.width / 4096, larger(job.height, 1));
+  }
   static i64 block_parts(const ConvJob& job) { return divide_up(ConvLayout<T>(job).blocks, 4); }
 
   struct Band {
@@ -100,8 +102,8 @@ class TableWorker {
 
   Band band(i64 item) const {
     const i64 count = bands(job_), parts = block_parts(job_);
-    return {part_of(layout_.blocks, item % parts, parts), part_of(job_.height, item / parts % count, count),
-            item / parts / count};
+    return {part_of(layout_.blocks, item % parts, parts),
+            part_of(job_.height, item / parts % count, count), item / parts / count};
   }
 
   T* line_of(void* table, i64 block, i64 image, i64 y) const {
@@ -134,7 +136,8 @@ struct PackTable : TableWorker<T> {
     const i64 line = this->layout_.steps.down;
     for (i64 block = band.blocks.begin; block < band.blocks.end; ++block) {
       const auto clear = [&](i64 y, i64 lines) {
-        memset(this->line_of(job.table, block, band.image, y) - kBlock<T>, 0, lines * line * sizeof(T));
+        memset(this->line_of(job.table, block, band.image, y) - kBlock<T>, 0,
+               lines * line * sizeof(T));
       };
       if (band.rows.begin == 0) clear(-2, 2);
       if (band.rows.end == job.height) clear(job.height, 1);
@@ -159,7 +162,8 @@ struct PackTable : TableWorker<T> {
     const Range channels = this->layout_.channels_of(block);
     const i64 count = channels.size();
     const i64 channel_step = job.input.channel_step, pixel_step = job.input.pixel_step;
-    const S* from = input + image * job.input.image_step + channels.begin * channel_step + y * job.width * pixel_step;
+    const S* from = input + image * job.input.image_step + channels.begin * channel_step +
+                    y * job.width * pixel_step;
     T* to = this->line_of(job.table, block, image, y);
     store(to - n, Block<T>{});
     store(to + job.width * n, Block<T>{});
@@ -169,7 +173,8 @@ struct PackTable : TableWorker<T> {
         rows[c] = c < count ? read<n>(from + c * channel_step + x) : Block<T>{};
       }
       transpose<T>(rows);
-      UNROLL for (int i = 0; i < n; ++i) store(to + (x + i) * n, rows[i]);
+      UNROLL for (int i = 0; i < n; ++i)
+        store(to + (x + i) * n, rows[i]);
     };
     const auto single = [=](i64 x) {
       const S* pixel = from + x * pixel_step;
@@ -208,9 +213,11 @@ struct UnpackTable : TableWorker<T> {
     S* to = grad + (image * job.channels + channels.begin) * plane + y * job.width;
     const auto whole = [=](i64 x) {
       Block<T> rows[n];
-      UNROLL for (int i = 0; i < n; ++i) rows[i] = load_block(from + (x + i) * n);
+      UNROLL for (int i = 0; i < n; ++i)
+        rows[i] = load_block(from + (x + i) * n);
       transpose<T>(rows);
-      UNROLL for (int c = 0; c < n; ++c) if (c < count) write(to + c * plane + x, rows[c]);
+      UNROLL for (int c = 0; c < n; ++c)
+        if (c < count) write(to + c * plane + x, rows[c]);
     };
     const auto single = [=](i64 x) {
       for (i64 c = 0; c < count; ++c) write(to + c * plane + x, load<1>(from + x * n + c));

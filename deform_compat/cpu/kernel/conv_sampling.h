@@ -10,7 +10,9 @@
 
 INLINE i64 cells_per_line(const ConvJob& job) { return job.width + 2; }
 INLINE i64 cells_per_image(const ConvJob& job) { return (job.height + 3) * cells_per_line(job); }
-INLINE i64 cell_of(const ConvJob& job, i64 y, i64 x) { return (y + 2) * cells_per_line(job) + x + 1; }
+INLINE i64 cell_of(const ConvJob& job, i64 y, i64 x) {
+  return (y + 2) * cells_per_line(job) + x + 1;
+}
 
 // A batch of located samples. The last four arrays are filled for the backward only.
 template <class T>
@@ -95,7 +97,8 @@ struct Blend {
   INLINE Blend(const Samples<T>& samples, i64 at) {
     const T* first = samples.weight[0] + at;  // from one pointer, since registers are short
     const i64 step = samples.weight[1] - samples.weight[0];
-    UNROLL for (int corner = 0; corner < 4; ++corner) weight[corner] = first[corner * step];
+    UNROLL for (int corner = 0; corner < 4; ++corner)
+      weight[corner] = first[corner * step];
   }
 
   // The sum starts at zero so that the compiler has one way to fuse it, wherever this is inlined.
@@ -110,6 +113,7 @@ struct Blend {
   INLINE void scatter(Block<T> grad, T* cell, const Steps& steps) const {
     T* const corners[4] = {cell, cell + steps.right, cell + steps.down,
                            cell + steps.down + steps.right};
-    UNROLL for (int c = 0; c < 4; ++c) store(corners[c], load_block(corners[c]) + weight[c] * grad);
+    UNROLL for (int c = 0; c < 4; ++c)
+      store(corners[c], load_block(corners[c]) + weight[c] * grad);
   }
 };

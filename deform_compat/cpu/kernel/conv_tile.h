@@ -78,7 +78,8 @@ class ConvTile {
     const T *window_y = window_y_, *window_x = window_x_;
     const int32_t* first_cell = first_cell_;
     const Rows offsets = rows(job_.offset, group, 2 * taps, gathered_);
-    const Rows masks = job_.mask.data ? rows(job_.mask, group, taps, gathered_ + 2 * taps * job_.tile) : Rows{};
+    const Rows masks =
+        job_.mask.data ? rows(job_.mask, group, taps, gathered_ + 2 * taps * job_.tile) : Rows{};
     for (i64 tap = 0, at = 0; tap < taps; ++tap, at += job_.tile) {
       const T *y = offsets.first + 2 * tap * offsets.step, *x = y + offsets.step;
       const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
@@ -95,7 +96,7 @@ class ConvTile {
   }
 
   Samples<T> samples;
-  bool touches_edge = false;  // whether any sample is not `valued`
+  bool touches_edge = false;   // whether any sample is not `valued`
   i64 pixels = 0, padded = 0;  // padded: up to whole vectors, with samples that nobody uses
 
  private:
@@ -110,7 +111,8 @@ class ConvTile {
       gather(maps, {group * count, (group + 1) * count}, spare, job_.tile);
       return {spare, job_.tile};
     }
-    const T* first = maps.as(T{}) + image_ * maps.image_step + group * count * maps.channel_step + pixel_;
+    const T* first =
+        maps.as(T{}) + image_ * maps.image_step + group * count * maps.channel_step + pixel_;
     // There are too many channels for the hardware to foresee the next tile's.
     for (i64 c = 0; c < count; ++c) prefetch<T>(first + c * maps.channel_step, padded, padded);
     return {first, maps.channel_step};
@@ -118,11 +120,13 @@ class ConvTile {
 
   // From channels_last, in squares. The last of each side overlaps its neighbour.
   template <class S>
-  static void gather_across(const S* from, i64 pixel_step, i64 count, i64 channels, T* to, i64 step) {
+  static void gather_across(const S* from, i64 pixel_step, i64 count, i64 channels, T* to,
+                            i64 step) {
     constexpr int n = kBlock<T>;
     if (count < n || channels < n) {
       for (i64 c = 0; c < channels; ++c) {
-        for (i64 p = 0; p < count; ++p) store(to + c * step + p, read<1>(from + p * pixel_step + c));
+        for (i64 p = 0; p < count; ++p)
+          store(to + c * step + p, read<1>(from + p * pixel_step + c));
       }
       return;
     }
@@ -132,9 +136,11 @@ class ConvTile {
       for (i64 channel = 0; channel < channels; channel += n) {
         const i64 c = smaller(channel, channels - n);
         Block<T> square[n];
-        UNROLL for (int i = 0; i < n; ++i) square[i] = read<n>(from + (p + i) * pixel_step + c);
+        UNROLL for (int i = 0; i < n; ++i)
+          square[i] = read<n>(from + (p + i) * pixel_step + c);
         transpose<T>(square);
-        UNROLL for (int i = 0; i < n; ++i) store(to + (c + i) * step + p, square[i]);
+        UNROLL for (int i = 0; i < n; ++i)
+          store(to + (c + i) * step + p, square[i]);
       }
     }
   }

@@ -44,14 +44,16 @@ class WeightWorker {
     for (i64 c = 0; c < layout_.group_channels; c += count) {
       const i64 channel = group * layout_.group_channels + c, chunk = channel / job_.chunk;
       const i64 row = output - layout_.first_group(chunk) * layout_.group_outputs;
-      body((chunk * layout_.chunk_outputs + row) * layout_.chunk_width, c, channel % job_.chunk, count);
+      body((chunk * layout_.chunk_outputs + row) * layout_.chunk_width, c, channel % job_.chunk,
+           count);
     }
   }
 
   // Of a chunk's channel in such a row.
   i64 place(i64 channel) const {
     const uint32_t within = uint32_t(channel) % uint32_t(layout_.span);
-    const i64 block = uint32_t(channel) / uint32_t(layout_.span) * layout_.span_blocks + within / kBlock<T>;
+    const i64 block =
+        uint32_t(channel) / uint32_t(layout_.span) * layout_.span_blocks + within / kBlock<T>;
     return block * job_.taps * kBlock<T> + within % kBlock<T>;
   }
 
@@ -89,7 +91,8 @@ struct PackForwardWeight : WeightWorker<T> {
     const i64 taps = this->job_.taps;
     for (i64 at = 0; at < this->length_; at += 2 * taps) {
       for (i64 k = 0; k < taps; ++k) {
-        const uint32_t low = bits_as<uint32_t>(row[at + k]), high = bits_as<uint32_t>(row[at + taps + k]);
+        const uint32_t low = bits_as<uint32_t>(row[at + k]),
+                       high = bits_as<uint32_t>(row[at + taps + k]);
         *pairs++ = bits_as<float>(low >> 16 | high);
       }
     }

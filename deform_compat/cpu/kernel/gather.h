@@ -82,7 +82,9 @@ class GatherSums : public QueryWorker<T, kSums> {
         UNROLL for (int c = 0; c < 4; ++c) {
           const S* from = at_distance<S>(base, corners[c * room + at]);
           const T factor = factors[c * room + at];
-          UNROLL for (int v = 0; v < count; ++v) sums[c % chains][v] += factor * read<n>(from + v * n);
+          UNROLL for (int v = 0; v < count; ++v) {
+            sums[c % chains][v] += factor * read<n>(from + v * n);
+          }
         }
       }
       UNROLL for (int v = 0; v < count; ++v) {
@@ -109,7 +111,8 @@ class GatherDots : public QueryWorker<T, kDots> {
       const Range mine = this->start(item, s);
       const i64 step = job.reach ? kQueriesInBlock : mine.size();
       for (i64 query = mine.begin; query < mine.end; query += step) {
-        const i64 block = item / job.query_parts * divide_up(job.queries, kQueriesInBlock) + query / kQueriesInBlock;
+        const i64 block = item / job.query_parts * divide_up(job.queries, kQueriesInBlock) +
+                          query / kQueriesInBlock;
         if (job.reach) job.reach[2 * block] = INT32_MAX, job.reach[2 * block + 1] = -1;
         tile.for_each_in({query, smaller(query + step, mine.end)}, [&] {
           if (job.reach) tile.widen(job.reach + 2 * block);
@@ -137,10 +140,12 @@ class GatherDots : public QueryWorker<T, kDots> {
     tile.for_each_slot([&](i64 at, i64 slot, i64 head) {
       const uintptr_t base = nowhere + head * depth * sizeof(S);
       Vector<T, n> grad[count];
-      UNROLL for (int v = 0; v < count; ++v) grad[v] = read<n>(grads + slot * depth + v * n);
+      UNROLL for (int v = 0; v < count; ++v)
+        grad[v] = read<n>(grads + slot * depth + v * n);
       for (const i64 end = at + taps; at < end; ++at) {
         const S* from[4];
-        UNROLL for (int c = 0; c < 4; ++c) from[c] = at_distance<S>(base, corners[c * room + at]);
+        UNROLL for (int c = 0; c < 4; ++c)
+          from[c] = at_distance<S>(base, corners[c * room + at]);
         Dots<T, n> sums;
         UNROLL for (int v = 0; v < count; ++v) {
           sums.add(grad[v], read<n>(from[0] + v * n), read<n>(from[1] + v * n),
@@ -172,7 +177,8 @@ class GatherDots : public QueryWorker<T, kDots> {
       store(weights + at, counts ? slopes.value : zero);
     }
     const i64 first = tile.first_slot() * job.taps;
-    if (job.grad_positions.data) job.grad_positions.write_run(2 * first, positions, 2 * tile.samples());
+    if (job.grad_positions.data)
+      job.grad_positions.write_run(2 * first, positions, 2 * tile.samples());
     if (job.grad_weights.data) job.grad_weights.write_run(first, weights, tile.samples());
   }
 
@@ -232,15 +238,19 @@ class GatherScatter {
     tile_.for_each_slot([&](i64 at, i64 slot, i64 head) {
       const uintptr_t base = nowhere + head * depth * sizeof(T);
       Vector<T, n> grad[count];
-      UNROLL for (int v = 0; v < count; ++v) grad[v] = read<n>(grads + slot * depth + v * n);
+      UNROLL for (int v = 0; v < count; ++v)
+        grad[v] = read<n>(grads + slot * depth + v * n);
       for (const i64 end = at + taps; at < end; ++at) {
         i64 distances[4];
-        UNROLL for (int c = 0; c < 4; ++c) distances[c] = corners[c * room + at];
+        UNROLL for (int c = 0; c < 4; ++c)
+          distances[c] = corners[c * room + at];
         if (!(distances[0] | distances[1] | distances[2] | distances[3])) continue;
         UNROLL for (int c = 0; c < 4; ++c) {
           T* to = at_distance<T>(base, distances[c]);
           const T factor = factors[c * room + at];
-          UNROLL for (int v = 0; v < count; ++v) store(to + v * n, load<n>(to + v * n) + factor * grad[v]);
+          UNROLL for (int v = 0; v < count; ++v) {
+            store(to + v * n, load<n>(to + v * n) + factor * grad[v]);
+          }
         }
       }
     });

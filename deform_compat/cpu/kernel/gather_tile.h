@@ -93,10 +93,12 @@ class GatherTile {
   // Widens `reach` to the pixels that this tile may touch.
   void widen(int32_t* reach) const {
     int32_t lowest = reach[0], highest = reach[1];
-    const int32_t *rows = cells_, *columns = cells_ + room_, *lines = widths(), *starts = lines + room_;
+    const int32_t *rows = cells_, *columns = cells_ + room_, *lines = widths(),
+                  *starts = lines + room_;
     for (i64 at = 0, end = samples(); at < end; ++at) {
       const int32_t cell = starts[at] + rows[at] * lines[at] + columns[at];
-      const int32_t low = rows[at] < -1 ? INT32_MAX : cell, high = rows[at] < -1 ? -1 : cell + lines[at] + 1;
+      const int32_t low = rows[at] < -1 ? INT32_MAX : cell,
+                    high = rows[at] < -1 ? -1 : cell + lines[at] + 1;
       lowest = low < lowest ? low : lowest, highest = high > highest ? high : highest;
     }
     reach[0] = lowest, reach[1] = highest;
@@ -116,7 +118,8 @@ class GatherTile {
       read_positions_ = positions_, read_weights_ = weights_;
       with_storage<T>(job_.positions.type, [&](auto s) {
         for_each_slot([&](i64 at, i64 slot, i64) {
-          convert<T>(positions_ + 2 * at, job_.positions.as(s) + 2 * (slot * all + first), 2 * taps);
+          convert<T>(positions_ + 2 * at, job_.positions.as(s) + 2 * (slot * all + first),
+                     2 * taps);
         });
       });
       with_storage<T>(job_.weights.type, [&](auto s) {
@@ -130,7 +133,8 @@ class GatherTile {
 
   // In place if it has the arithmetic's type and `whole` vectors can be read, else in `spare`.
   static INLINE const T* run_of(const Stored& tensor, i64 at, i64 count, bool whole, T* spare) {
-    with_storage<T>(tensor.type, [&](auto s) { prefetch<decltype(s)>(tensor.data, at + 2 * count, count); });
+    with_storage<T>(tensor.type,
+                    [&](auto s) { prefetch<decltype(s)>(tensor.data, at + 2 * count, count); });
     if (tensor.type == kFull && whole) return tensor.as(T{}) + at;
     tensor.read_run(spare, at, count);
     return spare;
@@ -156,7 +160,8 @@ class GatherTile {
     constexpr int n = kWide<T>;
     using V = Wide<T>;
     const i64 room = room_, end = samples();
-    const T *positions = read_positions_, *weights = read_weights_, *centers = centers_, *shifts = shifts_;
+    const T *positions = read_positions_, *weights = read_weights_, *centers = centers_,
+            *shifts = shifts_;
     const int32_t* sizes = sizes_;
     int32_t* const cells = cells_;
     T* const factors = factors_;
@@ -206,12 +211,15 @@ class GatherTile {
     const int32_t *sizes = sizes_, *cells = cells_;
     i64* const corners = corners_;
     const uint64_t bytes = job_.heads * job_.depth * item_bytes_, distance = distance_;
-    const auto lengthened = [](const int32_t* from) { return bits_as<Long>(sign_extended<n>(::load<n>(from))); };
+    const auto lengthened = [](const int32_t* from) {
+      return bits_as<Long>(sign_extended<n>(::load<n>(from)));
+    };
     for (i64 at = 0; at < end; at += n) {
       const Long row = lengthened(cells + at), column = lengthened(cells + room + at);
       const Long lines = lengthened(sizes + at), line = lengthened(sizes + room + at);
       const Long cell = lengthened(sizes + 2 * room + at) + short_product<n>(row, line) + column;
-      const Long first = short_product<n>(cell, Long{} + bytes) + distance, down = short_product<n>(line, Long{} + bytes);
+      const Long first = short_product<n>(cell, Long{} + bytes) + distance,
+                 down = short_product<n>(line, Long{} + bytes);
       UNROLL for (int corner = 0; corner < 4; ++corner) {
         const Long pixel = (corner < 2 ? cell : cell + line) + corner % 2;
         auto inside = (row + corner / 2 < lines) & (column + corner % 2 < line);

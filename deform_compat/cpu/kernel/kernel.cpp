@@ -8,7 +8,7 @@
   EXPORT i64 name##_float32(const JobType* job) { return run_items<Worker<float>>(*job); } \
   EXPORT i64 name##_float64(const JobType* job) { return run_items<Worker<double>>(*job); }
 
-#define QUERY(name, function)                                                            \
+#define QUERY(name, function)                                                     \
   EXPORT i64 name##_float32(const ConvJob* job) { return function<float>(*job); } \
   EXPORT i64 name##_float64(const ConvJob* job) { return function<double>(*job); }
 

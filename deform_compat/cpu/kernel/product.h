@@ -58,15 +58,19 @@ __attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 
   T* result = p.result + row * result_step + column;
   Wide<T> sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Wide<T>{};
+    UNROLL for (int v = 0; v < Vectors; ++v)
+      sums[r][v] = Wide<T>{};
     __builtin_prefetch(result + r * result_step, 1);
   }
 #pragma GCC unroll 2
   for (i64 d = p.depth; d > 0; --d, left += depth_step, right += right_step) {
     Wide<T> values[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) values[v] = load<kWide<T>>(right + v * kWide<T>);
+    UNROLL for (int v = 0; v < Vectors; ++v)
+      values[v] = load<kWide<T>>(right + v * kWide<T>);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < Vectors; ++v) multiply_add<Paired, T>(sums[r][v], left[r * row_step], values[v]);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        multiply_add<Paired, T>(sums[r][v], left[r * row_step], values[v]);
+      }
     }
   }
   const bool add = p.add;
@@ -82,7 +86,8 @@ __attribute__((noinline)) void multiply_panel(const Product<T>& p, i64 row, i64 
 template <class T, bool Paired, int Rows = kPanelRows, int Vectors = kPanelVectors>
 INLINE void multiply_sized(const Product<T>& p, i64 row, i64 column, i64 rows, i64 vectors) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_sized<T, Paired, Rows - 1, Vectors>(p, row, column, rows, vectors);
+    if (rows < Rows)
+      return multiply_sized<T, Paired, Rows - 1, Vectors>(p, row, column, rows, vectors);
   }
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) {
@@ -130,17 +135,20 @@ void multiply_column(const Product<T>& p, i64 rows, i64 column, T* spare) {
   for (i64 d = 0; d < depth; ++d) spare[d] = p.right[d * p.right_step + column];
   for (i64 first = 0; first < rows; first += 4) {
     const T* left[4];
-    UNROLL for (int r = 0; r < 4; ++r) left[r] =
-        p.left + smaller(first + r, rows - 1) * p.left_row_step;
+    UNROLL for (int r = 0; r < 4; ++r) {
+      left[r] = p.left + smaller(first + r, rows - 1) * p.left_row_step;
+    }
     Block<T> partial[4] = {};
     T sums[4] = {};
     i64 d = 0;
     for (; d + n <= depth; d += n) {
-      UNROLL for (int r = 0; r < 4; ++r) partial[r] +=
-          load_block(left[r] + d) * load_block(spare + d);
+      UNROLL for (int r = 0; r < 4; ++r) {
+        partial[r] += load_block(left[r] + d) * load_block(spare + d);
+      }
     }
     for (; d < depth; ++d) {
-      UNROLL for (int r = 0; r < 4; ++r) sums[r] += left[r][d] * spare[d];
+      UNROLL for (int r = 0; r < 4; ++r)
+        sums[r] += left[r][d] * spare[d];
     }
     add_lane_sums<T, n>(partial, sums);
     for (i64 r = 0; r < smaller(4, rows - first); ++r) {

@@ -52,10 +52,12 @@ INLINE Vector<uint32_t, N> widened(Vector<uint16_t, N> bits) {
 template <int N>
 INLINE Vector<i64, N> sign_extended(Vector<int32_t, N> value) {
 #if defined(__AVX512F__)
-  if constexpr (N == 8) return bits_as<Vector<i64, N>>(_mm512_cvtepi32_epi64(bits_as<__m256i>(value)));
+  if constexpr (N == 8)
+    return bits_as<Vector<i64, N>>(_mm512_cvtepi32_epi64(bits_as<__m256i>(value)));
 #endif
 #if defined(__AVX2__)
-  if constexpr (N == 4) return bits_as<Vector<i64, N>>(_mm256_cvtepi32_epi64(bits_as<__m128i>(value)));
+  if constexpr (N == 4)
+    return bits_as<Vector<i64, N>>(_mm256_cvtepi32_epi64(bits_as<__m128i>(value)));
 #endif
   return __builtin_convertvector(value, Vector<i64, N>);
 }
@@ -64,10 +66,12 @@ INLINE Vector<i64, N> sign_extended(Vector<int32_t, N> value) {
 template <int N, class V>
 INLINE V short_product(V a, V b) {
 #if defined(__AVX512F__)
-  if constexpr (N == 8) return bits_as<V>(_mm512_mul_epi32(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+  if constexpr (N == 8)
+    return bits_as<V>(_mm512_mul_epi32(bits_as<__m512i>(a), bits_as<__m512i>(b)));
 #endif
 #if defined(__AVX2__)
-  if constexpr (N == 4) return bits_as<V>(_mm256_mul_epi32(bits_as<__m256i>(a), bits_as<__m256i>(b)));
+  if constexpr (N == 4)
+    return bits_as<V>(_mm256_mul_epi32(bits_as<__m256i>(a), bits_as<__m256i>(b)));
 #endif
   return a * b;
 }

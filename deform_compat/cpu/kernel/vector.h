@@ -123,7 +123,8 @@ INLINE void transpose_runs(Block<T>* rows) {
       mixed[2 * i] = shuffle<Zip<Run, 0>>(rows[i], rows[i + Run / 2]);
       mixed[2 * i + 1] = shuffle<Zip<Run, 1>>(rows[i], rows[i + Run / 2]);
     }
-    UNROLL for (int i = 0; i < Run; ++i) rows[i] = mixed[i];
+    UNROLL for (int i = 0; i < Run; ++i)
+      rows[i] = mixed[i];
   }
 }
 
@@ -159,10 +160,13 @@ template <class T, int N>
 INLINE void add_lane_sums(const Vector<T, N> (&four)[4], T* sums) {
   if constexpr (N > kBlock<T>) {
     Vector<T, N / 2> folded[4];
-    UNROLL for (int i = 0; i < 4; ++i) folded[i] = sum_of_halves<T, N>(four[i]);
+    UNROLL for (int i = 0; i < 4; ++i)
+      folded[i] = sum_of_halves<T, N>(four[i]);
     add_lane_sums<T, N / 2>(folded, sums);
   } else if constexpr (N >= 4) {
-    const auto zip = [](auto a, auto b) { return shuffle<Zip<4, 0>>(a, b) + shuffle<Zip<4, 1>>(a, b); };
+    const auto zip = [](auto a, auto b) {
+      return shuffle<Zip<4, 0>>(a, b) + shuffle<Zip<4, 1>>(a, b);
+    };
     const Vector<T, N> front = zip(four[0], four[1]), back = zip(four[2], four[3]);
     const Vector<T, N> total = shuffle<Pairs<0>>(front, back) + shuffle<Pairs<1>>(front, back);
     if constexpr (N == 4) {
@@ -171,6 +175,7 @@ INLINE void add_lane_sums(const Vector<T, N> (&four)[4], T* sums) {
       store(sums, load<4>(sums) + sum_of_halves<T, N>(total));
     }
   } else {
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] += N == 1 ? four[i][0] : four[i][0] + four[i][N - 1];
+    UNROLL for (int i = 0; i < 4; ++i)
+      sums[i] += N == 1 ? four[i][0] : four[i][0] + four[i][N - 1];
   }
 }
