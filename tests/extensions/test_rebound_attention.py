@@ -74,7 +74,7 @@ def test_each_row_whether_it_is_imported_before_or_after(load, row, patch_first)
     deform_compat.patch(fast=patch_first)
     function, kind = load(row), row[2].removeprefix("attention.")
     deform_compat.patch(fast=True)
-    call = random_attention(points=(3, 6, 3) if kind == "with_points" else 4)
+    call = random_attention(batch=1 + patch_first, points=(3, 6, 3) if kind == "with_points" else 4)
     for spell in SPELLINGS[kind]:
         assert_agrees(lambda call, spell=spell: function(*spell(call)), call)
 
@@ -244,6 +244,22 @@ def test_under_autocast_the_result_has_the_originals_dtype(load):
     torch.testing.assert_close(results[1], results[0], rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.parametrize("kind", ["usual", "with_points"])
+def test_a_batch_norm_right_before_it_gets_the_right_gradient(load, kind):
+    """As in D-FINE. For one image, torch's own backward is wrong if the channels come last."""
+    function, call, norm = load(ROWS[kind]), random_attention(batch=1), torch.nn.BatchNorm2d(8)
+    maps = [torch.randn(1, 8, *level, requires_grad=True) for level in LEVELS]
+    normed = [norm(level) for level in maps]
+    value = torch.cat([level.flatten(2).transpose(1, 2) for level in normed], dim=1)
+    deform_compat.patch(fast=True)
+    with ran_on(fast_backend(call)):
+        output = function(*SPELLINGS[kind][0](call._replace(value=value.reshape(1, -1, 2, 4))))
+    *grads, bias = torch.autograd.grad(output.square().sum(), [*normed, norm.bias])
+    torch.testing.assert_close(
+        bias, sum(grad.sum((0, 2, 3)) for grad in grads), rtol=1e-4, atol=1e-4
+    )
+
+
 class Model(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -283,6 +299,18 @@ def test_a_compiled_graph_holds_ours_from_the_first_use_until_unpatch(load, comp
         torch.testing.assert_close(compiled(*TENSORS), expected)
     with left_alone():
         assert_same_bits(compiled(*TENSORS), expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
+def test_a_compiled_backward_of_one_image(load):
+    model, call = Model(load(ROWS["with_points"])), as_leaves(random_attention(batch=1))
+    tensors = (call.value, call.locations, call.weights)
+    expected = torch.autograd.grad(model(*tensors).square().sum(), tensors)
+    deform_compat.patch(fast=True)
+    with ran_on(fast_backend(call)):
+        output = torch.compile(model, backend="aot_eager", fullgraph=True)(*tensors)
+    found = torch.autograd.grad(output.square().sum(), tensors)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_the_real_mmcv(ops):

@@ -72,10 +72,32 @@ def _request(given: Named, channels_first: bool) -> Request | None:
         or not (torch_state.is_dynamo_tracing() or all(map(torch_state.is_plain, tensors)))
     ):
         return None
+    value = given["value"]
+    if value.requires_grad and value.is_cpu and value.dim() == 4 and value.shape[0] == 1:
+        given = {**given, "value": _PixelsLastGradient.apply(value, 3 if channels_first else 1)}
     try:
         return read(given, channels_first)
     except (RuntimeError, IndexError, ZeroDivisionError):
         return None  # the original accepts it, or says why not
+
+
+class _PixelsLastGradient(torch.autograd.Function):
+    """Lays the gradient out as ``grid_sample`` does.
+
+    For one image on a CPU, torch's batch norm misreads ours once it has been reshaped, and gives
+    wrong gradients. D-FINE has one right before its attention.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, pixels: int) -> Tensor:
+        ctx.pixels = pixels
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        moved = grad[0].movedim(ctx.pixels - 1, 2)
+        copy = moved.flatten(0, 1).contiguous()  # a matrix has a much quicker transpose
+        return copy.view(1, *moved.shape).movedim(3, ctx.pixels), None
 
 
 def _dtype(given: Named) -> torch.dtype:
