@@ -10,6 +10,7 @@ from torchvision.ops import deform_conv2d as early_alias
 import deform_compat
 from deform_compat.checking.comparison import measure, relative_error
 from deform_compat.npu.mx_driving.conv import MxDrivingConv
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.conv.stock import arguments_of
 from deform_compat.operators.draw import random_grad
@@ -110,10 +111,15 @@ def test_a_version_without_the_function_is_passed_over(chip, monkeypatch):
     assert "has no modulated_deform_conv2d" in why_not_fused(layer())
 
 
-def test_a_call_copies_nothing_from_the_host_and_never_waits(fused):
-    call = layer(mask=False)
+@pytest.mark.parametrize(
+    "make",
+    [lambda: layer(mask=False), lambda: random_attention(device="npu", depth=8)],
+    ids=["conv", "attention"],
+)
+def test_a_call_copies_nothing_from_the_host_and_never_waits(fused, make):
+    run_with_gradients(make())
+    call = make()
     grad = random_grad(call)
-    run_with_gradients(call, grad=grad)
     device.events.clear()
     with ran_on("mx_driving"):
         run_with_gradients(call, grad=grad)

@@ -9,10 +9,8 @@ import torch
 import deform_compat
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.draw import random_grad
 from tests.cuda.support import deterministic_mode
-from tests.npu.stand_ins import device
-from tests.support.calls import assert_matches_reference, ran_on, run, run_with_gradients
+from tests.support.calls import assert_matches_reference, ran_on, run
 
 pytestmark = pytest.mark.stand_in("npu")
 
@@ -70,16 +68,6 @@ def test_deterministic_mode_moves_only_training(fused):
         assert "not deterministic" in why_not_fused(layer()._replace(training=True))
         with ran_on("mx_driving"):
             run(layer())
-
-
-def test_a_call_copies_nothing_from_the_host_and_never_waits(fused):
-    run_with_gradients(layer())
-    call = layer(seed=1)
-    grad = random_grad(call)
-    device.events.clear()
-    with ran_on("mx_driving"):
-        run_with_gradients(call, grad=grad)
-    assert not +device.events
 
 
 @pytest.mark.usefixtures("_fresh_probes")
