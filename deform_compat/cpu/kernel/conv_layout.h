@@ -27,10 +27,15 @@ struct ConvLayout {
         chunk_blocks(chunk_spans * span_blocks),
         blocks(chunks * chunk_blocks),
         chunk_outputs(chunk_groups * group_outputs),
-        chunk_width(round_up(chunk_blocks * job.taps * kBlock<T>, kWide<T>)),
+        chunk_width(padded_width(chunk_blocks * job.taps * kBlock<T>)),
         chunk(job.chunk),
         steps{kBlock<T>, cells_per_line(job) * kBlock<T>,
               job.images * cells_per_image(job) * kBlock<T>} {}
+
+  // A long row fills whole cache lines, or the product would touch twice as many.
+  static i64 padded_width(i64 width) {
+    return round_up(width, width > 64 ? 64 / sizeof(T) : kWide<T>);
+  }
 
   i64 first_group(i64 chunk_index) const { return chunk_index * chunk / group_channels; }
   i64 packed_size() const { return chunks * chunk_outputs * chunk_width; }
