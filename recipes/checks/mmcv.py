@@ -1,0 +1,31 @@
+"""mmcv's own tests, with CUDA mapped to the CPU. As shipped, most return early without it."""
+
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from recipes.comparison import clone, require
+
+TESTS = "deform_conv modulated_deform_conv ms_deformable_attn deform_roi_pool focal_loss"
+# We lack the softmax focal loss, and finite differences over 1025 channels take minutes.
+CHOSEN = "not softmax and not 1025"
+TO_CPU = {
+    r"torch\.cuda\.is_available\(\)|not IS_CUDA_AVAILABLE": lambda m: str("not" not in m[0]),
+    r"autocast\(enabled=True\)": "torch.autocast('cpu', torch.float16)",
+    r"\.cuda\(\)": ".cpu()",
+    r"'cuda(:0)?'": "'cpu'",
+}
+
+if source := clone("mmcv"):
+    for name in [f"test_{name}.py" for name in TESTS.split()]:
+        command = ["git", "-C", source, "show", f"v{version('mmcv-lite')}:tests/test_ops/{name}"]
+        text = subprocess.check_output(command, text=True)
+        for pattern, replacement in TO_CPU.items():
+            text = re.sub(pattern, replacement, text)
+        Path(name).write_text(text)
+        command = [sys.executable, "-m", "pytest", "-q", name, "-k", CHOSEN]
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        print(result.stdout)
+        require(not result.returncode, f"{name}: {result.stdout.splitlines()[-1]}")

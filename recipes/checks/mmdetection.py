@@ -1,0 +1,88 @@
+import inspect
+from pathlib import Path
+from unittest import mock
+
+import mmdet
+import torch
+import torchvision
+from mmdet.registry import MODELS
+from mmdet.testing import demo_mm_inputs
+from mmdet.utils import register_all_modules
+from mmengine import Config
+
+from recipes.comparison import compare, require
+from recipes.references import for_mmcv, modulated_conv
+
+CONFIGS = (
+    "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco",
+    "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco",
+    "dcn/faster-rcnn_r50_fpn_dpool_1x_coco",
+    "dcnv2/faster-rcnn_r50_fpn_mdpool_1x_coco",
+    "vfnet/vfnet_r50-mdconv-c3-c5_fpn_ms-2x_coco",
+    "dyhead/atss_r50_fpn_dyhead_1x_coco",
+    "deformable_detr/deformable-detr_r50_16xb2-50e_coco",
+)
+BOXES = torch.tensor([[0, 9.0, 11, 50, 40], [0, 30, 20, 85, 52]])
+
+
+def by_roi_align(input, rois, offset, size, scale, ratio, gamma):
+    """Each bin is a box of its own, which is moved by its offset."""
+    corner, extent = rois[:, 1:3, None, None], (rois[:, 3:] - rois[:, 1:3])[:, :, None, None]
+    cell = extent / torch.tensor(size[::-1]).view(2, 1, 1)
+    places = torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy")
+    corner = corner + torch.stack(places) * cell
+    corner = corner if offset is None else corner + gamma * extent * offset
+    bins = torch.cat([torch.zeros_like(corner[:, :1]), corner, corner + cell], 1)
+    # Its plain-PyTorch form has a gradient for the boxes.
+    align = torchvision.ops.roi_align.__globals__["_roi_align"]
+    pooled = inspect.unwrap(align)(
+        input, bins.movedim(1, 3).flatten(0, 2), scale, 1, 1, ratio, True
+    )
+    return pooled.view(len(rois), *size, -1).movedim(3, 1).contiguous()
+
+
+def flat_maps(input, offset, mask, weight, bias, stride, *rest):
+    """DyHead's are larger than the output, and mmcv reads the start of their memory."""
+    rows, columns = [
+        (n - 1) // torch.nn.modules.utils._pair(stride)[0] + 1 for n in input.shape[2:]
+    ]
+    maps = [
+        t.flatten(1)[:, : t.shape[1] * rows * columns].unflatten(1, (-1, rows, columns))
+        for t in (offset, mask)
+    ]
+    return modulated_conv(input, *maps, weight, bias, stride, *rest)
+
+
+def check(name):
+    config = Config.fromfile(Path(mmdet.__file__).parent / ".mim" / "configs" / f"{name}.py").model
+    if "roi_head" in config:
+        config.train_cfg.rpn_proposal.max_per_img = config.test_cfg.rpn.max_per_img = 20
+    config.test_cfg.get("rcnn", config.test_cfg).score_thr = 0
+    model = MODELS.build(config)
+    data = model.data_preprocessor(demo_mm_inputs(1, [[3, 128, 160]], [2]), True)
+    input = data["inputs"]
+    if "pool" in name:
+        layer, maps = model.roi_head.bbox_roi_extractor.roi_layers[0], torch.randn(1, 256, 16, 24)
+        pool = mock.patch.dict(layer.forward.__globals__, deform_roi_pool=by_roi_align)
+        compare(name, layer, lambda: layer(maps, BOXES), pool, counted=False)
+    elif "detr" in name:
+        compare(name, model, lambda: model(**data, mode="tensor"))
+    else:
+        flat = mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", flat_maps)
+        head = model.bbox_head if "vfnet" in name else lambda maps: maps
+        compare(name, model, lambda: head(model.extract_feat(input)), *for_mmcv(), flat)
+    model.zero_grad()
+    loss = model.parse_losses(model.train()(**data, mode="loss"))[0]
+    loss.backward()
+    moved = any(p.grad.any() for k, p in model.named_parameters() if "offset" in k)
+    with torch.no_grad():
+        found = model.eval()(**data, mode="predict")[0].pred_instances
+    require(
+        loss.isfinite() and moved and len(found),
+        f"{name}: loss {loss:.3g}, and {len(found)} boxes predicted",
+    )
+
+
+register_all_modules()
+for name in CONFIGS:
+    check(name)

@@ -1,0 +1,58 @@
+"""Puts torchvision's kernel, or a project's own PyTorch form, where the project calls us."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+import torchvision
+from torch import Tensor
+
+
+def modulated_conv(
+    input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, *window: Any
+) -> Tensor:
+    """The groups, which end ``window``, follow from the tensors."""
+    return torchvision.ops.deform_conv2d(input, offset, weight, bias, *window[:3], mask=mask)
+
+
+def conv(input: Tensor, offset: Tensor, weight: Tensor, *window: Any) -> Tensor:
+    return torchvision.ops.deform_conv2d(input, offset, weight, None, *window[:3])
+
+
+def for_dcn(layer: type) -> Any:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        first, second, third = self.conv_offset_mask(input).chunk(3, dim=1)
+        tensors = input, torch.cat([first, second], 1), third.sigmoid(), self.weight, self.bias
+        return modulated_conv(*tensors, self.stride, self.padding, self.dilation)
+
+    return mock.patch.object(layer, "forward", forward)
+
+
+def for_mmcv() -> list[Any]:
+    return [
+        mock.patch("mmcv.ops.deform_conv.deform_conv2d", conv),
+        mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", modulated_conv),
+    ]
+
+
+def for_attention(function: type, pytorch_form: Callable[..., Tensor]) -> Any:
+    def apply(value: Tensor, shapes: Tensor, starts: Tensor, *rest: Any) -> Tensor:
+        return pytorch_form(value, shapes, *rest[:2])
+
+    return mock.patch.object(function, "apply", apply)
+
+
+def attention_inputs(channels: int = 256) -> dict[str, Tensor]:
+    """For Deformable-DETR's attention layer and its copies."""
+    shapes = torch.tensor([[9, 13], [5, 7], [3, 4], [2, 2]])
+    pixels = shapes.prod(1)
+    return {
+        "query": torch.randn(2, 20, channels),
+        "reference_points": torch.rand(2, 20, 4, 2),
+        "input_flatten": torch.randn(2, int(pixels.sum()), channels),
+        "input_spatial_shapes": shapes,
+        "input_level_start_index": pixels.cumsum(0) - pixels,
+    }
