@@ -48,6 +48,9 @@ def awakened(model: nn.Module) -> nn.Module:
     for name, parameter in model.named_parameters():
         if parameter.dim() == 4 and parameter.shape[1] > 1 and "offset" not in name:
             nn.init.kaiming_normal_(parameter, a=0.5)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.reset_parameters()
     return model
 
 
