@@ -3,6 +3,6 @@
 It imports no torch, so it suits a ``sitecustomize.py``. ``DEFORM_COMPAT`` gives the settings.
 """
 
-from deform_compat import dormant as _dormant
+from deform_compat.dormant import start as _start
 
-_dormant.start(on_by_default=True)
+_start(on_by_default=True)

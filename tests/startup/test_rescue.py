@@ -1,3 +1,4 @@
+import sys
 import textwrap
 
 import pytest
@@ -86,7 +87,8 @@ def test_patch_rescues_after_a_failed_import(run_broken, tmp_path):
         assert torchvision.extension and torchvision.models.resnet18
     """
     warning = run_broken(before, after)
-    assert f"does not load with torch {torch.__version__} (invalid ELF header)" in warning
+    reason = {"linux": "invalid ELF header)", "win32": "[WinError 193]"}.get(sys.platform, "")
+    assert f"does not load with torch {torch.__version__} ({reason}" in warning
 
 
 @pytest.mark.skipif(

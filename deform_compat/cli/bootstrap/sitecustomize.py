@@ -10,10 +10,10 @@ def _start() -> None:
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
     sys.path.insert(0, package_parent)
     try:
-        from deform_compat import dormant
+        from deform_compat.dormant import start
     finally:
         sys.path.remove(package_parent)
-    dormant.start()
+    start()
 
 
 def _hand_over() -> None:
