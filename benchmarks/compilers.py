@@ -15,8 +15,10 @@ from deform_compat.cli.benchmarking.contenders import contenders, task_of
 from deform_compat.cli.benchmarking.timing import Task, time_tasks
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.cpu import builds, library
-from deform_compat.operators.base import OPERATORS
+from deform_compat.dispatch.functions import FUNCTIONS
 from devtools import compilers
+
+OPERATORS = {operator.short_name: operator for operator in FUNCTIONS.values()}
 
 
 def build_both(build: str, folder: Path) -> dict[str, library.Library]:
@@ -45,7 +47,7 @@ def main() -> None:
         "--build", choices=compilers.this_target().builds(), help="default: the best"
     )
     parser.add_argument("--dtype", choices=dtypes, default="float32")
-    parser.add_argument("--operator", choices=[one.short_name for one in OPERATORS.values()])
+    parser.add_argument("--operator", choices=OPERATORS)
     parser.add_argument("--folder", type=Path, help="keep the two libraries here")
     options = parser.parse_args()
     build = options.build or next(iter(library.usable_builds()))

@@ -23,6 +23,11 @@ _FOR_TORCH = (
     "jinja2",
     "fsspec",
 )
+# Wine's own C library lacks crealf. With its C++ library, some runs crash on a corrupt heap.
+_MICROSOFTS_RUNTIME = (
+    *("ucrtbase", "vcruntime140", "vcruntime140_1", "concrt140", "vcomp140"),
+    *("msvcp140", "msvcp140_1", "msvcp140_2", "msvcp140_atomic_wait"),
+)
 
 
 class Emulator:
@@ -36,7 +41,7 @@ class Emulator:
     home_name = "python"
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.home = folder, folder / self.home_name
+        self.home = folder / self.home_name
         self.variables: dict[str, str] = {}
 
     def prepare(self) -> None:
@@ -56,16 +61,18 @@ class Emulator:
         # conda has put its own pip there, on Windows too.
         shutil.rmtree(self.home / f"lib/python{PYTHON}/site-packages")
         target = ["--target", self.home / self.site_packages]
-        self.foreign_pip("install", *target, *packages)
-        self.foreign_pip("install", *target, "--no-deps", *self.torch)
+        self._install(*target, *packages)
+        self._install(*target, "--no-deps", *self.torch)
         self.finish()
         stamp.write_text(wanted)
 
-    def foreign_pip(self, *arguments: object) -> None:
+    def _install(self, *arguments: object) -> None:
         """This machine's pip, choosing wheels for the other."""
         platforms = [f"--platform={name}" for name in self.pip_platforms]
         options = ["--quiet", "--only-binary=:all:", f"--python-version={PYTHON}", *platforms]
-        subprocess.check_call([sys.executable, "-m", "pip", *map(str, arguments), *options])
+        subprocess.check_call(
+            [sys.executable, "-m", "pip", "install", *map(str, arguments), *options]
+        )
 
     def finish(self) -> None:
         raise NotImplementedError
@@ -87,8 +94,8 @@ class Wine(Emulator):
         self.variables = {
             "WINEPREFIX": str(folder / "prefix"),
             "WINEDEBUG": "-all",
-            # Wine's C library lacks crealf, which NumPy needs. The rest stops two download dialogs.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=",
+            # Switched off: two download dialogs, and a debugger that would wait for ever.
+            "WINEDLLOVERRIDES": f"{','.join(_MICROSOFTS_RUNTIME)}=n,b;mscoree,mshtml,winedbg.exe=d",
             "KMP_AFFINITY": "disabled",  # or Intel's OpenMP aborts
             "LC_ALL": "C.UTF-8",  # for file names; Python's pipes are still in cp1252
         }

@@ -86,8 +86,8 @@ def windows(folder: Path, work: Path) -> Iterator[Step]:
     machine = Machine(wine.python(), wine.variables, work)
     yield from _in_emulator(wine, machine, "windows-x86_64")
     yield "threads", lambda: machine.pytest(*_THREADS)
+    yield "embedded Python", lambda: _train_in_embedded_python(wine, machine)
     yield "start-up", lambda: machine.pytest("tests/startup", "tests/cli")
-    yield "sdist in an embedded Python", lambda: _build_in_embedded_python(wine, machine)
 
 
 def arm(folder: Path, work: Path) -> Iterator[Step]:
@@ -102,13 +102,12 @@ def _in_emulator(emulator: Emulator, machine: Machine, target: str) -> Iterator[
     yield "parity", lambda: machine.pytest(*_PARITY)
 
 
-def _build_in_embedded_python(wine: Wine, machine: Machine) -> None:
-    """As in ComfyUI: no compiler, and a ._pth file that hides pip's build environment."""
-    downloads, path_file = wine.folder / "downloads", wine.home / "python._pth"
-    wine.foreign_pip("download", "--dest", downloads, "setuptools", compilers.ZIG)
+def _train_in_embedded_python(wine: Wine, machine: Machine) -> None:
+    """As in ComfyUI. The sdist cannot be tried: zig locks files in a way that Wine 8 lacks."""
+    path_file = wine.home / "python._pth"
     path_file.write_text("Lib\nDLLs\n.\nimport site\n")
     try:
-        machine.install_and_train(_built("*.tar.gz"), "--no-index", "--find-links", downloads)
+        machine.install_and_train(_wheel("windows-x86_64"), "--no-index")
     finally:
         path_file.unlink()
 
@@ -127,7 +126,9 @@ def _commit() -> str:
     return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
 
 
-def _run_system(system: Callable[..., Iterator[Step]], folder: Path, only: str) -> Iterator[str]:
+def _run_system(
+    system: Callable[..., Iterator[Step]], folder: Path, only: list[str]
+) -> Iterator[str]:
     """One line for each step. It goes on after a failure, unless the wheel itself failed."""
     faults = (OSError, RuntimeError, subprocess.CalledProcessError)
     with tempfile.TemporaryDirectory() as temporary:
@@ -137,7 +138,7 @@ def _run_system(system: Callable[..., Iterator[Step]], folder: Path, only: str) 
             shutil.copytree(ROOT / name, work / name)
         try:
             for step, run in system(folder, work):
-                if step != "wheel" and only not in step:
+                if step != "wheel" and not any(word in step for word in only):
                     continue
                 print(f"{system.__name__}: {step}", flush=True)
                 try:
@@ -160,7 +161,9 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=ROOT / ".venv-platforms", help="for the emulated Pythons"
     )
-    parser.add_argument("--only", default="", metavar="WORD", help="the wheel, and steps so named")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="WORD", help="the wheel, and steps so named"
+    )
     options = parser.parse_args()
     if unknown := [name for name in options.systems if name not in systems]:
         parser.error(f"got {unknown[0]!r}, expected {', '.join(systems)}")
