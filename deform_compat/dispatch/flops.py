@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from deform_compat.operators.base import Operator
+from deform_compat.operators.base import Operator, Role
 from deform_compat.operators.conv import CONV, stock
 from deform_compat.startup.import_hook import when_imported
 
@@ -18,7 +18,12 @@ _COUNTER = "torch.utils.flop_counter"
 
 def count_own(operator: Operator[Any]) -> None:
     def flops(arguments: Sequence[Any], wanted: Sequence[bool] | None) -> int:
-        return operator.flops(operator.validate(*operator.split(arguments), sizes=False), wanted)
+        tensors, options = operator.split(arguments)
+        # Old versions lose the dtypes.
+        typed = [
+            t.long() if r is Role.INDEX else t for t, r in zip(tensors, operator.roles.values())
+        ]
+        return operator.flops(operator.validate(typed, options, sizes=False), wanted)
 
     forever = ExitStack()
     _teach(operator.overload, lambda *arguments: flops(arguments, None), forever)

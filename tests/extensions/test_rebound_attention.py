@@ -284,7 +284,7 @@ TENSORS = (CALL.value, CALL.locations, CALL.weights)
 def test_an_exported_graph_holds_the_original(load, capture):
     deform_compat.patch(fast=True)
     graph = str(capture(Model(load(ROWS["with_points"]))))
-    assert "grid_sample" in graph
+    assert "grid_sample" in graph or torch.__version__ < "2.2"  # whose export decomposes it
     assert "ops.deform_compat" not in graph
 
 
@@ -320,13 +320,13 @@ def test_the_real_mmcv(ops):
 
 
 def test_from_the_variable_with_no_torchvision(plant, tmp_path):
-    name = plant_attention(plant, ROWS["method"])
+    name = plant_attention(plant, ROWS["usual"])
     plant("sitecustomize.py", f"import site; site.addsitedir({str(ROOT)!r})")
     path = os.pathsep.join([str(tmp_path), str(ROOT)])
     code = f"""
-        from {name} import MultiScaleDeformableAttention, torch
+        from {name} import multi_scale_deformable_attn_pytorch, torch
         ones = torch.ones(1, 1, 1, 1, 1, 2)
-        MultiScaleDeformableAttention()(ones[0, 0], None, [(1, 1)], None, ones, ones[..., 0], 64)
+        multi_scale_deformable_attn_pytorch(ones[0, 0], [(1, 1)], ones, ones[..., 0])
         import sys, deform_compat
         print(deform_compat.stats(), "torchvision" in sys.modules)
     """

@@ -25,6 +25,7 @@ from deform_compat.startup.names import BACKENDS
 
 Function = Callable[..., Tensor]
 
+_OLD_DYNAMO = bool(torch.__version__ < "2.6")  # it cannot trace the adapter
 _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, name))
 
 
@@ -52,6 +53,8 @@ def _replacement(parameters: str, original: Function, channels_first: bool = Fal
         )
 
     def replacement(*arguments: Any) -> Tensor:
+        if _OLD_DYNAMO and torch_state.is_dynamo_tracing():
+            return original(*arguments)
         given = dict(zip(names, arguments))
         request = _request(given, channels_first)
         if request is not None and agrees(*variant_of(given)) and wins(given, request):
