@@ -34,7 +34,8 @@ def lower(program: Program, example_inputs: Sequence[Any] | Tensor | None = None
                 f"Lowering an ExportedProgram needs torch 2.2 or later, not {torch.__version__}. "
                 f"Pass torch.fx.symbolic_trace(model) and example inputs instead."
             )
-        lowered = decomposition.decompose_program(program, decomposition.table())
+        # Even with no node to replace: coremltools takes only the dialect that this gives.
+        lowered = program.run_decompositions(decomposition.table())
     elif isinstance(program, fx.GraphModule):
         lowered = _lower_copy(program, _as_arguments(example_inputs))
     else:

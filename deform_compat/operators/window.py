@@ -44,9 +44,11 @@ class Window(NamedTuple):
         # Truncating, like the C++ division in torchvision and the extensions.
         return (room // self.stride[axis] if room >= 0 else -(-room // self.stride[axis])) + 1
 
-    def starts(self, axis: int, first: int, count: int, like: Tensor) -> Tensor:
+    def starts(
+        self, axis: int, first: int, count: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
         """Where the windows of ``count`` output pixels begin, from pixel ``first``."""
-        return steps(count, self.stride[axis], like) + (
+        return steps(count, self.stride[axis], dtype, device) + (
             first * self.stride[axis] - self.padding[axis]
         )
 
@@ -110,8 +112,8 @@ class Layer(NamedTuple):
         return {"batch": self.batch, "size": (self.height, self.width), **window}
 
 
-def steps(count: int, step: int, like: Tensor) -> Tensor:
-    return torch.arange(count, device=like.device).to(like.dtype) * step
+def steps(count: int, step: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device).to(dtype) * step
 
 
 def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:

@@ -49,6 +49,33 @@ class Plain(nn.Module):
         return self.deform(x, self.offset(x) * 4)
 
 
+class Usual(nn.Module):
+    """As it is most often written."""
+
+    channels = 4
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2d(4, 18, 3, padding=1)
+        self.deform = torchvision.ops.DeformConv2d(4, 4, 3, padding=1)
+
+    def forward(self, x):
+        return self.deform(x, self.offset(x))
+
+
+class UsualAggregation(nn.Module):
+    channels = 4
+
+    def __init__(self):
+        super().__init__()
+        self.offset, self.mask = nn.Linear(4, 18), nn.Linear(4, 9)
+
+    def forward(self, x):
+        x = x.permute(0, 2, 3, 1)
+        mask = self.mask(x).softmax(-1)
+        return deform_compat.deform_aggregate(x, self.offset(x), mask, kernel_size=3, padding=1)
+
+
 class Modulated(nn.Module):
     """A mask, both kinds of groups, and a window whose height and width differ in every way."""
 
@@ -116,6 +143,32 @@ class Aggregating(nn.Module):
             groups=2,
             offset_scale=1.5,
             remove_center=True,
+        )
+
+
+class Attending(nn.Module):
+    """Each pixel attends around itself in two levels, with offsets in pixels as in DETR."""
+
+    channels = 4
+
+    def __init__(self):
+        super().__init__()
+        self.offset, self.weight = nn.Linear(4, 2 * 6 * 2), nn.Linear(4, 2 * 6)
+
+    def forward(self, x):
+        batch, _, height, width = x.shape
+        levels = x, nn.functional.avg_pool2d(x, 2)
+        value = torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2)
+        queries = x.flatten(2).transpose(1, 2)
+        rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+        reference = torch.stack([columns, rows], dim=2).reshape(-1, 1, 1, 2).float() + 0.5
+        pixels = reference + self.offset(queries).reshape(batch, -1, 2, 6, 2)
+        return deform_compat.deform_attention(
+            value.reshape(batch, -1, 2, 2),
+            [(level.shape[2], level.shape[3]) for level in levels],
+            torch.stack([pixels[..., 0] / width, pixels[..., 1] / height], dim=4),
+            self.weight(queries).reshape(batch, -1, 2, 6).softmax(-1),
+            points=[2, 4],
         )
 
 

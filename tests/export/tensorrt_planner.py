@@ -81,6 +81,7 @@ def patch_first():
     torch_tensorrt = import_torch_tensorrt()
     yield "early name", plan(torch_tensorrt, models.build(models.EarlyName))
     yield "supplied", plan(torch_tensorrt, models.build(models.Supplied))
+    yield "attention", plan(torch_tensorrt, models.build(models.Attending))
     yield "torch.compile", plan_with_torch_compile(models.build(models.Supplied))
 
 

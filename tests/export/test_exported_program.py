@@ -43,8 +43,24 @@ def test_the_aggregation_is_exported_as_plain_operators(strict):
     model = build(models.Aggregating)
     program = export(model, strict)
     assert namespaces(program) == {"aten"}
-    assert lower(program) is program
     assert_same_function(program.module(), model)
+
+
+# coremltools 9.0 has no rule for these. test_runtimes.py has it convert.
+UNKNOWN_TO_CORE_ML = {"__or__", "bitwise_or", "alias"}
+
+
+@pytest.mark.parametrize("kind", [models.Usual, models.UsualAggregation, models.Attending])
+def test_a_lowered_program_suits_core_ml(kind):
+    deform_compat.patch()
+    lowered = lower(export(build(kind), dynamic=False))
+    assert lowered.dialect == "ATEN"
+    names = {
+        str(node.target).split(".")[1] for node in lowered.graph.nodes if "." in str(node.target)
+    }
+    assert "embedding" in names
+    assert not names & UNKNOWN_TO_CORE_ML
+    assert max(getattr(node.meta.get("val"), "ndim", 0) for node in lowered.graph.nodes) == 5
 
 
 def test_saved_programs_load_without_this_package_or_torchvision(tmp_path):

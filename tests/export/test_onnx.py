@@ -158,15 +158,6 @@ def test_half_precision_keeps_float32_coordinates():
     torch.testing.assert_close(actual, model.float()(x.float()).half(), rtol=0, atol=4e-3)
 
 
-@pytest.mark.parametrize("opset", [17, 19])
-def test_openvino_runs_both_forms(opset):
-    openvino = pytest.importorskip("openvino", reason="openvino is not installed")
-    core = openvino.Core()
-    file = core.read_model(exported(legacy, opset, models.Modulated).SerializeToString())
-    compiled = core.compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert_same_function(lambda x: compiled(x.numpy())[0], build(models.Modulated))
-
-
 def test_a_symbolic_of_the_users_wins():
     name = "torchvision::deform_conv2d"
     torch.onnx.register_custom_op_symbolic(name, lambda g, x, *rest: g.op("theirs::Op", x), 1)

@@ -49,7 +49,7 @@ def test_one_engine_is_planned_if_the_import_came_first(imported_first, case):
     assert_one_engine(imported_first[case])
 
 
-@pytest.mark.parametrize("case", ["early name", "supplied", "torch.compile"])
+@pytest.mark.parametrize("case", ["early name", "supplied", "attention", "torch.compile"])
 def test_one_engine_is_planned_if_the_patch_came_first(patched_first, case):
     assert_one_engine(patched_first[case])
 

@@ -3,7 +3,6 @@
 The levels' sizes stay in their tensor, so nothing waits for a device and no graph fixes them.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch.nn import functional
 from deform_compat.core.arguments import MOST_SIDE
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.attention.call import AttentionCall
-from deform_compat.operators.table import Cells
+from deform_compat.operators.table import Cells, both, weighted
 
 
 class Geometry(NamedTuple):
@@ -38,10 +37,12 @@ def plain_form(call: AttentionCall) -> Tensor:
     geometry, table = geometry_of(call), table_of(call.value)
     found = locate(geometry, call.value, call.locations, call.weights)
     first, *rest = (
-        functional.embedding(rows, table) * weight.unsqueeze(4)
-        for rows, weight in zip(found.corners, found.cells.corner_weights(found.weights))
+        weighted(table, rows, weight)
+        for rows, weight in zip(found.corners, found.cells.corner_weights())
     )
-    total: Tensor = (first + rest[0] + rest[1] + rest[2]).sum(dim=3) + geometry.poison
+    # The weights come last. Rare large ones would give each neighbour its own range in int8.
+    samples = (first + rest[0] + rest[1] + rest[2]) * found.weights.unsqueeze(4)
+    total: Tensor = samples.sum(dim=3) + geometry.poison
     return total.flatten(2).to(call.value.dtype)
 
 
@@ -53,8 +54,9 @@ def geometry_of(call: AttentionCall) -> Geometry:
     fits = (absurd + (area.sum() - call.value.shape[1]).abs()) == 0
     table = torch.stack([height, width, area.cumsum(0) - area]) * fits.to(torch.int64)
     columns = [table[:, level : level + 1].expand(3, n) for level, n in enumerate(call.points) if n]
-    table, zero = torch.cat(columns, dim=1), fits.to(working_dtype(call.value.dtype)) * 0
-    return Geometry(table[0], table[1], table[2], zero.masked_fill(fits.logical_not(), math.nan))
+    table = torch.cat(columns, dim=1)
+    poison = (fits.to(working_dtype(call.value.dtype)) - 1).sqrt()  # quantisers fail on a literal
+    return Geometry(table[0], table[1], table[2], poison)
 
 
 def table_of(value: Tensor) -> Tensor:
@@ -66,23 +68,25 @@ def locate(geometry: Geometry, value: Tensor, locations: Tensor, weights: Tensor
     (images, pixels, heads, _), dtype = value.shape, working_dtype(value.dtype)
     height, width = geometry.height.to(dtype), geometry.width.to(dtype)
     y, x = locations[..., 1].to(dtype) * height - 0.5, locations[..., 0].to(dtype) * width - 0.5
-    counts = _both(_both(y > -1, y < height), _both(x > -1, x < width))  # NaN does not
+    counts = both(both(y > -1, y < height), both(x > -1, x < width))  # NaN does not
     ignored = counts.logical_not()
     y, x = y.masked_fill(ignored, -2), x.masked_fill(ignored, -2)
-    top, left = y.detach().floor(), x.detach().floor()
-    rows_in = _both(counts, top > -1), _both(counts, top + 1 < height)
-    columns_in = left > -1, left + 1 < width
-    pixel = geometry.start + top.to(torch.int64) * geometry.width + left.to(torch.int64)
+    top, left = y.floor(), x.detach().floor()
+    row, column = top.to(torch.int64), left.to(torch.int64)
+    # From the integers alone, so that no rounding of the floats can take a row out of the table.
+    rows_in, columns_in = _within(row, geometry.height), _within(column, geometry.width)
+    pixel = geometry.start + row * geometry.width + column
     image = torch.arange(images, device=value.device).reshape(-1, 1, 1, 1) * (pixels + 1)
     head = torch.arange(heads, device=value.device).reshape(-1, 1)
+    outside, from_outside = (image + pixels) * heads + head, (pixel - pixels) * heads
     corners = []
     for down, right in ((0, 0), (0, 1), (1, 0), (1, 1)):
-        inside = _both(rows_in[down], columns_in[right]).to(torch.int64)
-        moved = (pixel + (geometry.width * down + right) - pixels) * inside + pixels
-        corners.append((image + moved) * heads + head)
+        inside = both(rows_in[down], columns_in[right]).to(torch.int64)
+        corners.append((from_outside + (geometry.width * down + right) * heads) * inside + outside)
     cells = Cells(pixel, y - top, x - left)
     return Located(corners, cells, counts, weights.to(dtype).masked_fill(ignored, 0))
 
 
-def _both(first: Tensor, second: Tensor) -> Tensor:
-    return torch.logical_and(first, second)  # not all converters know the operator &
+def _within(pixel: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether the pixel is in the level, and whether the next one is."""
+    return both(pixel > -1, pixel < length), both(pixel > -2, pixel < length - 1)

@@ -1,17 +1,27 @@
 """The convolution as ordinary PyTorch, and the layouts that the portable back end shares."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import Pair
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.table import Samples, read_all
+from deform_compat.operators.table import Axis, Samples, read_in_parts
 from deform_compat.operators.window import steps
 
 
 def plain_form(call: ConvCall) -> Tensor:
-    columns = read_all(image_of(call.input, call.offset_groups), samples_of(call), call.zero_edge)
+    y, x = (
+        Axis(axis.start.permute(1, 2, 0).unsqueeze(3), _in_two_steps(axis.offset))
+        for axis in _axes(call, (0, 0), torch.int64)
+    )
+    image = image_of(call.input, call.offset_groups)
+    mask, plane = _mask_and_plane(call, torch.int64)
+    mask = None if mask is None else _in_two_steps(mask)
+    parts = read_in_parts(image, y, x, mask, plane, call.zero_edge)
+    columns = torch.cat([_sum_of_four(part) for part in parts], dim=3)
     weight = weight_matrices(call, columns.dtype)
     output = torch.bmm(weight, column_matrices(columns, call).transpose(1, 2))
     images, channels, rows, width = call.output_shape
@@ -22,20 +32,33 @@ def plain_form(call: ConvCall) -> Tensor:
     return output.to(call.input.dtype).clone(memory_format=torch.contiguous_format)
 
 
+def _sum_of_four(shares: Tensor) -> Tensor:
+    images, rows, columns, count, depth = shares.shape
+    return shares.reshape(images, rows, columns, 4, count // 4 * depth).sum(dim=3)
+
+
 def positions(call: ConvCall, origin: Pair = (0, 0)) -> tuple[Tensor, Tensor]:
     """y and x as [N, offset_groups, taps, Ho, Wo], in float32 or better.
 
     ``origin`` is the first output pixel, for a call that was cut out of a larger one.
     """
+    y, x = _axes(call, origin, working_dtype(call.input.dtype))
+    return y.offset + y.start, x.offset + x.start
+
+
+def _axes(call: ConvCall, origin: Pair, dtype: torch.dtype) -> tuple[Axis, Axis]:
+    """Offsets as [N, offset_groups, taps, Ho, Wo]. Starts are of rank 3, and in ``dtype``."""
     window, (rows, columns) = call.window, call.output_size
     offset = call.offset.to(working_dtype(call.input.dtype))
-    kh, kw = window.kernel
-    tap_y = steps(kh, window.dilation[0], offset)[:, None].expand(kh, kw).reshape(-1, 1, 1)
-    tap_x = steps(kw, window.dilation[1], offset)[None, :].expand(kh, kw).reshape(-1, 1, 1)
-    base_y = tap_y + window.starts(0, origin[0], rows, offset)[:, None]
-    base_x = tap_x + window.starts(1, origin[1], columns, offset)
+    (kh, kw), kind = window.kernel, (dtype, offset.device)
+    tap_y = steps(kh, window.dilation[0], *kind)[:, None].expand(kh, kw).reshape(-1, 1, 1)
+    tap_x = steps(kw, window.dilation[1], *kind)[None, :].expand(kh, kw).reshape(-1, 1, 1)
+    base_y = tap_y + window.starts(0, origin[0], rows, *kind)[:, None]
+    base_x = tap_x + window.starts(1, origin[1], columns, *kind)
     shape = (offset.shape[0], call.offset_groups, call.taps, rows, columns)
-    return offset[:, 0::2].reshape(shape) + base_y, offset[:, 1::2].reshape(shape) + base_x
+    return Axis(base_y, offset[:, 0::2].reshape(shape)), Axis(
+        base_x, offset[:, 1::2].reshape(shape)
+    )
 
 
 def on_lower_edge(call: ConvCall) -> Tensor:
@@ -53,15 +76,29 @@ def image_of(input: Tensor, groups: int) -> Tensor:
 def samples_of(call: ConvCall, origin: Pair = (0, 0), index: torch.dtype = torch.int64) -> Samples:
     """As [N, Ho, Wo, taps, groups], so that a pixel's values are [taps, C]."""
     y, x = positions(call, origin)
-    mask = None if call.mask is None else _pixels_first(call.mask.to(y.dtype).reshape(y.shape))
-    plane = torch.arange(y.shape[0] * call.offset_groups, device=y.device, dtype=index)
-    return Samples(
-        _pixels_first(y), _pixels_first(x), mask, plane.reshape(-1, 1, 1, 1, call.offset_groups)
-    )
+    mask, plane = _mask_and_plane(call, index)
+    mask = None if mask is None else _pixels_first(mask)
+    return Samples(_pixels_first(y), _pixels_first(x), mask, plane)
+
+
+def _mask_and_plane(call: ConvCall, index: torch.dtype) -> tuple[Tensor | None, Tensor]:
+    images, groups, mask = call.offset.shape[0], call.offset_groups, call.mask
+    if mask is not None:
+        mask = mask.to(working_dtype(call.input.dtype))
+        mask = mask.reshape(images, groups, call.taps, *call.output_size)
+    plane = torch.arange(images * groups, device=call.offset.device, dtype=index)
+    return mask, plane.reshape(-1, 1, 1, 1, groups)
 
 
 def _pixels_first(values: Tensor) -> Tensor:
     return values.permute(0, 3, 4, 2, 1).contiguous()
+
+
+def _in_two_steps(values: Tensor) -> Tensor:
+    """``_pixels_first``, as the two transposes that runtimes have quick kernels for."""
+    images, groups, taps, rows, columns = values.shape
+    channels_last = values.transpose(1, 2).flatten(1, 2).permute(0, 2, 3, 1)
+    return channels_last.reshape(images, rows, columns, taps, groups)
 
 
 def weight_matrices(call: ConvCall, dtype: torch.dtype) -> Tensor:

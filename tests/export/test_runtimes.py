@@ -1,0 +1,136 @@
+"""Lowered programs and ONNX files in other runtimes: python dev.py exports."""
+
+import sys
+
+import pytest
+import torch
+
+import deform_compat
+from deform_compat.export import lower
+from tests.export import models
+from tests.export.models import assert_close, assert_same_function, build, image
+from tests.export.onnx_files import count, legacy
+
+pytestmark = pytest.mark.exports
+KINDS = [models.Modulated, models.Aggregating, models.Attending]
+every_operator = pytest.mark.parametrize("kind", KINDS)
+
+
+@pytest.fixture(autouse=True)
+def _patched():
+    deform_compat.patch()
+
+
+def lowered(model, x, **options):
+    return lower(torch.export.export(model, (x,), **options))
+
+
+def core_ml_operations(program, **options):
+    """Only macOS can run the result."""
+    import coremltools
+
+    target = coremltools.target.iOS17
+    converted = coremltools.convert(program, minimum_deployment_target=target, **options)
+    return list(converted._mil_program.functions["main"].operations)
+
+
+def assert_positions_stay_integers(operations):
+    from coremltools.converters.mil.mil import types
+
+    casts = [op for op in operations if op.op_type == "cast"]
+    assert any(op.op_type == "floor" and op.x.dtype == types.fp16 for op in operations)
+    assert not [op for op in casts if types.is_int(op.x.dtype) and op.dtype.val.startswith("fp")]
+    reads = [op for op in operations if op.op_type == "gather" and op.x.shape[0] > 2**16]
+    assert {op.indices.dtype for op in reads} == {types.int32}
+
+
+@pytest.mark.parametrize("kind", [models.Usual, *KINDS])
+def test_core_ml_converts(kind):
+    model = build(kind)
+    assert_positions_stay_integers(core_ml_operations(lowered(model, image(model, (1, 70, 1000)))))
+
+
+@pytest.mark.parametrize("kind", [models.Modulated, models.Aggregating])
+def test_core_ml_converts_a_traced_fx_graph(kind):
+    import coremltools
+
+    model = build(kind)
+    x = image(model, (1, 70, 1000))
+    traced = torch.jit.trace(lower(torch.fx.symbolic_trace(model), x), x)
+    inputs = [coremltools.TensorType(shape=x.shape)]
+    assert_positions_stay_integers(core_ml_operations(traced, inputs=inputs))
+
+
+@pytest.mark.parametrize("kind", [models.Modulated, models.Aggregating])
+def test_core_ml_converts_free_sizes_in_float32(kind):
+    import coremltools
+
+    model = build(kind)
+    sizes = {axis: torch.export.Dim(f"axis{axis}", min=6, max=999) for axis in (2, 3)}
+    program = lowered(model, image(model), dynamic_shapes=(sizes,))
+    operations = core_ml_operations(program, compute_precision=coremltools.precision.FLOAT32)
+    assert sum(op.op_type == "floor" for op in operations) == 2
+
+
+@every_operator
+@pytest.mark.parametrize("xnnpack", [False, True])
+def test_executorch_runs(xnnpack, kind):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.runtime import Runtime
+
+    model = build(kind)
+    partitioners = [XnnpackPartitioner()] if xnnpack else None
+    edge = to_edge_transform_and_lower(lowered(model, image(model)), partitioner=partitioners)
+    assert ("executorch_call_delegate" in edge.exported_program().graph_module.code) == xnnpack
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    x = 2 * image(model).flip(0)
+    assert_close(program.load_method("forward").execute([x])[0], model(x).detach())
+
+
+@pytest.fixture
+def openvino(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # it would report the import
+    import openvino
+
+    return openvino
+
+
+def in_openvino(openvino, graph):
+    compiled = openvino.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda x: compiled(x.numpy())[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "opset"),
+    [
+        (models.Modulated, 19),
+        *[(k, 17) for k in KINDS],
+    ],
+)
+def test_openvino_runs_an_onnx_file(openvino, kind, opset):
+    model = build(kind)
+    file = legacy(model, opset)
+    assert count(file, "DeformConv") == (opset >= 19)
+    graph = openvino.Core().read_model(file.SerializeToString())
+    assert_same_function(in_openvino(openvino, graph), model)
+
+
+@every_operator
+def test_openvino_runs_a_lowered_program(openvino, kind):
+    model = build(kind)
+    graph = openvino.convert_model(lowered(model, image(model)))
+    assert_same_function(in_openvino(openvino, graph), model, [models.TRACED])
+
+
+@every_operator
+def test_aotinductor_runs(tmp_path, kind):
+    model = build(kind)
+    package = torch._inductor.aoti_compile_and_package(
+        lowered(model, image(model)), package_path=str(tmp_path / "model.pt2")
+    )
+    compiled = torch._inductor.aoti_load_package(package)
+    assert_same_function(compiled, model, [models.TRACED])
+    x = image(model)
+    x[0, 0, 2, 3], x[1, 0, 5, 5] = torch.nan, 1e30  # and so the offsets near them
+    assert torch.equal(compiled(x).isnan()[0], lowered(model, x).module()(x).isnan()[0])
