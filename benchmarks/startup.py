@@ -26,6 +26,7 @@ CASES = {  # name: (the variable, the marker)
     "DEFORM_COMPAT=1": ("1", None),
     "DEFORM_COMPAT=fast,verify,extensions": ("fast,verify,extensions", None),
     "DEFORM_COMPAT=backend=portable": ("backend=portable", None),
+    "DEFORM_COMPAT=report": ("report", None),
     "enable": ("", MARKER),
 }
 # In a virtual environment Python reads each .pth file twice, so this does too.

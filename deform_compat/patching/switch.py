@@ -114,7 +114,7 @@ def _prepared(
 def _arm_report(began: float | None = None) -> None:
     from deform_compat.report import process
 
-    process.arm(began)
+    process.arm(began, [module for module, _, _ in table.FAST])
 
 
 def _start(scope: Scope, wanted: Settings) -> None:
@@ -131,6 +131,8 @@ def _reconcile(wait: bool = False) -> None:
     state.reporting = state.always_reporting or any(
         scope.settings is not None and scope.settings.report for scope in state.scopes
     )
+    if state.reporting and wanted is not None:
+        state.reported = wanted
     try:
         _turn(finder.arm, on=state.settings.extensions)
         _turn(table.arm_for_extensions, on=state.settings.extensions)

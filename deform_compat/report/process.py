@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -26,11 +26,16 @@ class _Process:
 
 
 _this: _Process | None = None
+_rebindable: list[str] = []
 
 
-def arm(began: float | None = None) -> None:
-    """``began`` is when the program did, on ``perf_counter``, if that is known."""
+def arm(began: float | None, rebindable: Sequence[str]) -> None:
+    """``began`` is when the program did, on ``perf_counter``, if that is known.
+
+    ``rebindable`` has the ends of the names of the modules whose attention ``fast`` takes over.
+    """
     global _this
+    _rebindable[:] = rebindable
     if _this is None:
         _this = _Process(perf_counter() if began is None else began)
         atexit.register(_print)
@@ -64,9 +69,12 @@ def _print() -> None:
         with ledger.lock:
             headline, *lines = text.table([*ledger.layers.values()], perf_counter() - _this.began)
     elif "torch" in sys.modules and not (_this.forked or _is_worker() or _is_tool()):
-        headline, *lines = text.nothing_arrived(state.settings, state.reporting)
+        headline, *lines = text.nothing_arrived(state.reported, state.reporting)
     else:
         return
+    if not state.reported.fast:
+        endings = tuple(f".{ending}" for ending in _rebindable)
+        lines += text.not_rebound([name for name in [*sys.modules] if f".{name}".endswith(endings)])
     label = _label() if _this.label is None else _this.label
     report = "\n  ".join([f"deform_compat{label}: {headline}", *lines])
     with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is None or closed

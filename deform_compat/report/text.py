@@ -61,6 +61,10 @@ def nothing_arrived(settings: Settings, still_on: bool) -> list[str]:
     ]
 
 
+def not_rebound(modules: Sequence[str]) -> list[str]:
+    return [f"`fast` is off. It would take over the attention in {name}." for name in modules[:3]]
+
+
 def _rows(layer: Layer) -> Iterator[_Row]:
     def row(shapes: Shapes | None, tallies: Sequence[Tallies]) -> _Row:
         sizes = ["x".join("*" if n < 0 else str(n) for n in shape) for shape in shapes or ()]

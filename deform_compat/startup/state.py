@@ -37,6 +37,7 @@ scopes = [Scope()]  # in the order in which they began; the last one is in force
 settings = DEFAULTS  # that scope's
 installed = False  # whether torchvision's function and operator lead here
 reporting = False  # whether calls go into the report
+reported = DEFAULTS  # the latest settings under which they did
 always_reporting = False  # asked for from outside the program, whose own patch() cannot undo it
 
 counts: "dict[str, int]" = {}  # forward calls per back end, over the life of the process

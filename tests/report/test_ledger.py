@@ -13,7 +13,7 @@ from tests.support.calls import run, run_with_gradients
 @pytest.fixture(autouse=True)
 def _reporting_without_a_word_at_exit(monkeypatch):
     monkeypatch.setattr(process, "note_first_call", lambda settle: None)
-    monkeypatch.setattr(process, "arm", lambda began: None)
+    monkeypatch.setattr(process, "arm", lambda *_: None)
     deform_compat.patch(report=True)
     yield
     ledger.layers.clear()

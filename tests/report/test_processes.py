@@ -98,10 +98,12 @@ def test_ranks_are_labelled_and_their_launcher_is_silent(tmp_path):
 
 
 def test_if_nothing_arrived_it_says_what_to_try():
-    report = reports(run("-c", "import torch", words="report,fast").stderr)[""]
+    code = "import sys, torch; sys.modules['ultralytics.nn.modules.utils'] = type(sys)('')"
+    report = reports(run("-c", code, words="report,extensions").stderr)[""]
     assert report.startswith("no deformable call reached the patch.")
-    assert "Try `extensions`" in report
-    assert "Try `fast`" not in report
+    assert "Try `extensions`" not in report
+    assert "Try `fast`" in report
+    assert "It would take over the attention in ultralytics.nn.modules.utils." in report
 
 
 @pytest.mark.parametrize("code", ["pass", "import importlib.metadata"])  # the second one wakes it
