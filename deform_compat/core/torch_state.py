@@ -112,6 +112,12 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def _reads_storage(function: _Function) -> _Function:
+    """On torch 2.1, Dynamo's weak reference to a storage dangles, and Python crashes at exit."""
+    return hidden_from_dynamo(function) if _TORCH.__version__ < "2.2" else function
+
+
+@_reads_storage
 def traits(t: Any) -> tuple[Any, ...] | None:
     """All that validation and ``is_plain`` look at. It raises for some that are not plain."""
     if type(t) not in _PLAIN_TYPES:
@@ -120,6 +126,7 @@ def traits(t: Any) -> tuple[Any, ...] | None:
     return t.shape, t.dtype, t.is_cpu or t.device, t.is_neg(), memory
 
 
+@_reads_storage
 def missing_bytes(tensor: Tensor) -> int:
     """How far a tensor reaches past its storage, as it does once FSDP or an offloader frees it."""
     if not tensor.is_cpu and tensor.device.type in ("meta", *_LAZY_DEVICES):

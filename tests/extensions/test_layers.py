@@ -11,6 +11,7 @@ import deform_compat
 from deform_compat.operators.aggregate.samples import random_aggregate
 from tests.extensions.helpers import geometry, needs_jit, randomised, wrapped
 from tests.support.calls import assert_same_bits
+from tests.support.processes import run_code
 
 WHOLE_GRAPHS = bool(torch.__version__ >= "2.7")  # older Dynamo breaks at a named tuple's property
 
@@ -137,3 +138,17 @@ def test_compile_traces_a_backward_that_calls_dcnv3(supplied):
 
     held = torch.nn.ParameterList([call.offset, call.mask])
     assert_compiles(lambda x: StandInForInternImages.apply(x, held[0], held[1]), held, call.input)
+
+
+@pytest.mark.slow
+def test_a_program_that_compiled_mmcv_exits_cleanly(ops):
+    """On torch 2.1, Dynamo compiles our frames one by one, and must not meet a storage there."""
+    run_code(
+        """
+        import torch, deform_compat
+        deform_compat.patch(extensions=True)
+        from mmcv.ops import DeformConv2dPack, ModulatedDeformConv2dPack
+        for layer in (DeformConv2dPack(4, 4, 3), ModulatedDeformConv2dPack(4, 4, 3)):
+            torch.compile(layer, backend="aot_eager")(torch.ones(2, 4, 5, 7)).sum().backward()
+        """
+    )
