@@ -53,7 +53,7 @@ def float16_error(model, file, x, keep=()):
     ("exporter", "opset", "size"),
     [
         (legacy, 17, (8, 300)),
-        (legacy, 17, (3000, 2)),
+        slow(legacy, 17, (3000, 2)),
         slow(legacy, 17, (300, 300)),
         slow(legacy, 17, (200, 301)),
         slow(default, 18, (8, 300)),

@@ -33,6 +33,7 @@ def test_events_time_every_call_and_never_wait():
     assert "`fast` is off. It would time native against portable" in report
 
 
+@pytest.mark.slow
 def test_without_events_only_calls_2_4_8_and_so_on_wait():
     seen, row, report = train("no events", 100)
     assert seen["waits"] == 6 * 4  # before and after, in each direction
