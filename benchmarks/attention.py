@@ -35,7 +35,7 @@ def peer(call: AttentionCall) -> Contender:
 
 
 def contenders(call: AttentionCall) -> dict[str, Contender]:
-    """Each is checked first, so that no wrong result is timed."""
+    """Ours is checked against the last two first, so that no wrong result is timed."""
 
     def ours(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
         shapes, points = call.spatial_shapes, call.points
@@ -50,7 +50,8 @@ def contenders(call: AttentionCall) -> dict[str, Contender]:
         "peer": peer(call),
     }
     expected = ours(*plain.tensors)
-    for name, (function, tensors) in found.items():
+    for name in ("compiled", "peer"):
+        function, tensors = found[name]
         if (error := relative_error(function(*tensors), expected)) > 1e-3:
             raise RuntimeError(f"{name} is off by {error:.2g}")
     return found
@@ -58,7 +59,9 @@ def contenders(call: AttentionCall) -> dict[str, Contender]:
 
 def scratch_mib(ours: Contender) -> float:
     """Of a forward and backward, beyond the output and gradients."""
-    rise, (output, gradients) = peak_rise(task_of(ours, backward=True))
+    train = task_of(ours, backward=True)
+    train()  # makes the output's gradient
+    rise, (output, gradients) = peak_rise(train)
     return max(rise - sum(t.nbytes for t in (output, *gradients)) / MIB, 0)
 
 

@@ -23,11 +23,13 @@ def task_of(contender: Contender, backward: bool) -> Task:
         return functools.partial(function, *tensors)
     leaves = [t if t is None else t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
     wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
-    grad = torch.ones_like(function(*tensors))
+    grads: list[Tensor] = []
 
     def train() -> object:
         output = function(*leaves)
-        return output, torch.autograd.grad(output, wanted, grad)
+        if not grads:
+            grads.append(torch.ones_like(output))
+        return output, torch.autograd.grad(output, wanted, grads)
 
     return train
 

@@ -14,6 +14,7 @@ Task = Callable[[], object]
 _ROUNDS = 5
 _SECONDS_PER_TURN = 0.1
 _SECONDS_IN_ALL = 1.5  # a slow contender sits out the later rounds
+_SECONDS_ONCE = 5  # a call this long is not repeated
 _PAUSE = 0.03  # lets the last contender's threads stop spinning
 
 
@@ -27,7 +28,8 @@ def time_tasks(tasks: Mapping[str, Task], device: torch.device) -> dict[str, Tim
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
     for round in range(_ROUNDS):
         for name, task in tasks.items():
-            if len(seconds[name]) >= 2 and sum(seconds[name]) > _SECONDS_IN_ALL:
+            enough = _SECONDS_IN_ALL if len(seconds[name]) >= 2 else _SECONDS_ONCE
+            if sum(seconds[name]) > enough:
                 continue
             time.sleep(_PAUSE)
             first = _time_once(task, device)
@@ -61,5 +63,6 @@ def _scratch(task: Task, device: torch.device) -> int | None:
 
 
 def _summary(seconds: list[float], scratch_bytes: int | None) -> Timing:
-    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+    # Doubled, since quantiles needs two values.
+    low, median, high = statistics.quantiles(seconds * 2, n=4, method="inclusive")
     return Timing(min(seconds) * 1e3, (high - low) / median, scratch_bytes)
