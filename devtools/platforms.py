@@ -20,6 +20,7 @@ from tests.support.processes import ROOT
 Step = tuple[str, Callable[[], object]]
 
 _SECONDS_PER_COMMAND = 3600
+_PATH_FILE = "python._pth"
 _PARITY = ("tests/cpu/test_parity.py", "tests/cpu/test_loading.py")
 _THREADS = ("tests/cpu/test_process_safety.py", "tests/cpu/test_work_splitting.py")
 
@@ -67,7 +68,7 @@ class Machine:
         self.run("-m", "deform_compat", "check")
 
     def pytest(self, *paths: str) -> None:
-        self.run("-m", "pytest", "-q", "-p", "no:cacheprovider", *paths)
+        self.run("-m", "pytest", "-q", "-rf", "-p", "no:cacheprovider", *paths)
 
 
 def linux(folder: Path, work: Path) -> Iterator[Step]:
@@ -84,6 +85,7 @@ def linux(folder: Path, work: Path) -> Iterator[Step]:
 def windows(folder: Path, work: Path) -> Iterator[Step]:
     wine = Wine(folder)
     machine = Machine(wine.python(), wine.variables, work)
+    (wine.home / _PATH_FILE).unlink(missing_ok=True)  # left by a run that was killed
     yield from _in_emulator(wine, machine, "windows-x86_64")
     yield "threads", lambda: machine.pytest(*_THREADS)
     yield "embedded Python", lambda: _train_in_embedded_python(wine, machine)
@@ -104,7 +106,7 @@ def _in_emulator(emulator: Emulator, machine: Machine, target: str) -> Iterator[
 
 def _train_in_embedded_python(wine: Wine, machine: Machine) -> None:
     """As in ComfyUI. The sdist cannot be tried: zig locks files in a way that Wine 8 lacks."""
-    path_file = wine.home / "python._pth"
+    path_file = wine.home / _PATH_FILE
     path_file.write_text("Lib\nDLLs\n.\nimport site\n")
     try:
         machine.install_and_train(_wheel("windows-x86_64"), "--no-index")

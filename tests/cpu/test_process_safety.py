@@ -1,6 +1,6 @@
 """The kernel inside other people's programs."""
 
-import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +19,7 @@ from tests.support.calls import (
 )
 from tests.support.processes import run_code
 
-linux_only = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's /proc")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 
 def test_concurrent_callers(use_threads):
