@@ -79,8 +79,8 @@ class NativeConv(Backend[ConvCall]):
         if call.input.dtype != torch.float16 or _needs_float32(call):
             return None
         return (
-            "native float16 is compared with stock only. torchvision's float16 loses accuracy as "
-            "images grow. Use fast=True to avoid it."
+            "native float16 is compared only with torchvision's own kernel, which loses accuracy "
+            "as images grow. Use fast=True to avoid it."
         )
 
     def owed(self, call: ConvCall, grad: Tensor | None) -> list[tuple[Tensor | None, float]]:

@@ -225,8 +225,8 @@ def test_too_many_pixels():
     call = fake(random_aggregate, batch=1)
     vast = call._replace(input=call.input.expand(2**25, -1, -1, -1))
     assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
-    call = fake(random_attention, batch=1)
-    vast = call._replace(locations=call.locations[:, :1].expand(-1, 2**30, -1, -1, -1))
+    call = fake(random_attention, batch=1, queries=1)
+    vast = call._replace(locations=call.locations.expand(-1, 2**30, -1, -1, -1))
     assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
 
 
