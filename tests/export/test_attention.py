@@ -62,6 +62,8 @@ def test_an_fx_graph_has_one_node_and_lowers():
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("as_tensor", [False, True])
 def test_an_exported_program(strict, as_tensor):
+    if not strict and torch.__version__ < "2.7":
+        pytest.skip("there, torch.tensor pins the sizes that it is given")
     model = Attends(as_tensor)
     sizes = (dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO),)
     program = torch.export.export(model, (image(),), dynamic_shapes=sizes, strict=strict)
@@ -76,5 +78,5 @@ def test_one_compiled_graph_serves_every_size():
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     compiled(image(3, 10, 14))
     with torch._dynamo.config.patch(error_on_recompile=True), ran_on("portable"):
-        output = compiled(image(5, 12, 9))
-    torch.testing.assert_close(output, model(image(5, 12, 9)))
+        output = compiled(image(5, 12, 18))
+    torch.testing.assert_close(output, model(image(5, 12, 18)))

@@ -97,7 +97,8 @@ def test_a_layer_with_a_python_function_is_saved_through_export(ops, supplied, n
     example, file = (torch.randn_like(input),), io.BytesIO()
     with pytest.raises(RuntimeError, match="Could not export Python function call"):
         torch.jit.save(torch.jit.trace(layer, example), io.BytesIO())
-    torch.jit.save(torch.jit.trace(torch.export.export(layer, example).module(), example), file)
+    program = torch.export.export(layer, example, strict=False)  # the default after torch 2.6
+    torch.jit.save(torch.jit.trace(program.module(), example), file)
     file.seek(0)
     expected = layer(input)
     deform_compat.unpatch()

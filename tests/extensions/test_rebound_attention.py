@@ -272,6 +272,13 @@ class Model(torch.nn.Module):
 TENSORS = (CALL.value, CALL.locations, CALL.weights)
 
 
+@pytest.fixture(autouse=True)
+def _forget_dynamos_imports():
+    """It keeps modules in this one's globals by name, and each test loads new ones."""
+    for name in [name for name in globals() if name.startswith("__import_transformers")]:
+        del globals()[name]
+
+
 @pytest.mark.parametrize(
     "capture",
     [
