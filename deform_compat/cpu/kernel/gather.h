@@ -77,6 +77,7 @@ class GatherSums : public QueryWorker<T, kSums> {
     const uintptr_t nowhere = tile.nowhere() + first * sizeof(S);
     tile.for_each_slot([&](i64 at, i64 slot, i64 head) {
       const uintptr_t base = nowhere + head * depth * sizeof(S);
+      tile.template prefetch_below<S>(slot, first, n * count);
       Vector<T, n> sums[chains][count] = {};
       for (const i64 end = at + taps; at < end; ++at) {
         UNROLL for (int c = 0; c < 4; ++c) {
@@ -139,6 +140,7 @@ class GatherDots : public QueryWorker<T, kDots> {
     T* const dots = dots_;
     tile.for_each_slot([&](i64 at, i64 slot, i64 head) {
       const uintptr_t base = nowhere + head * depth * sizeof(S);
+      tile.template prefetch_below<S>(slot, first, n * count);
       Vector<T, n> grad[count];
       UNROLL for (int v = 0; v < count; ++v)
         grad[v] = read<n>(grads + slot * depth + v * n);
@@ -237,6 +239,7 @@ class GatherScatter {
     const uintptr_t nowhere = tile_.nowhere() + first * sizeof(T);
     tile_.for_each_slot([&](i64 at, i64 slot, i64 head) {
       const uintptr_t base = nowhere + head * depth * sizeof(T);
+      tile_.template prefetch_below<T>(slot, first, n * count);
       Vector<T, n> grad[count];
       UNROLL for (int v = 0; v < count; ++v)
         grad[v] = read<n>(grads + slot * depth + v * n);

@@ -5,6 +5,7 @@
 #include "job.h"
 
 constexpr i64 kQueriesInBlock = 16;
+constexpr i64 kRowsAhead = 8;  // further than most samples stray from their query
 
 enum GatherPass { kSums, kDots, kScatter };
 
@@ -39,6 +40,10 @@ class GatherTile {
     image_ = image, heads_ = heads, pixels_ = pixels, item_bytes_ = sizeof(S);
     const S* first = maps + image * job_.pixels * job_.heads * job_.depth;
     distance_ = reinterpret_cast<uintptr_t>(first) - reinterpret_cast<uintptr_t>(nowhere_);
+    maps_ = maps, lead_ = kRowsAhead * job_.tap_table[1] * job_.heads;
+    // The next image's gradient may be another thread's, and fetching it would slow both.
+    const i64 images = Pass == kScatter ? image + 1 : job_.images;
+    fetched_end_ = job_.queries == job_.pixels ? images * job_.pixels * job_.heads : 0;
     if (taps.begin == taps_.begin && taps.end == taps_.end) return;
     taps_ = taps;
     for (i64 at = 0, tap = taps.begin; at < room_; ++at) {
@@ -74,6 +79,15 @@ class GatherTile {
       body(at, slot, head);
       if (++head == heads.end) head = heads.begin, slot += skipped;
     }
+  }
+
+  // Where the queries are the pixels, samples move down the maps with them, but in an order that
+  // the hardware cannot foresee. This fetches some of a slot's channels, a few rows further down.
+  template <class S>
+  INLINE void prefetch_below(i64 slot, i64 first, i64 count) const {
+    if (slot + lead_ >= fetched_end_) return;
+    const i64 start = (slot + lead_) * job_.depth + first;
+    for (i64 c = 0; c < count; c += 64 / sizeof(S)) prefetch<S>(maps_, start + c);
   }
 
   i64 taps() const { return taps_.size(); }
@@ -239,6 +253,8 @@ class GatherTile {
   i64* const corners_;
   T* const nowhere_;
   const T *read_positions_ = nullptr, *read_weights_ = nullptr;
+  const void* maps_ = nullptr;
+  i64 lead_ = 0, fetched_end_ = 0;  // in slots
   Range heads_{}, taps_{}, pixels_{};
   i64 image_ = 0, query_ = 0, head_ = 0, slots_ = 0, item_bytes_ = 0, distance_ = 0;
 };
