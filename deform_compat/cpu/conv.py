@@ -103,6 +103,7 @@ def _run_rounds(job: ConvJob, plan: Plan, dtype: torch.dtype) -> None:
     kernel.ask("start_rounds", job, dtype)
     job.tiles_at_once = 1 if defers else plan.tiles_at_once
     while job.tiles_at_once:
+        kernel.ask("share_cells", job, dtype)
         kernel.run("conv_backward", job, dtype)
         if defers:
             kernel.run("add_deferred", job, dtype)

@@ -42,7 +42,7 @@ class ConvBackward {
         part_of(layout_.chunks / group_chunks, item % channel_parts / job_.cuts, job_.group_parts);
     const Range cut = part_of(groups.size() * group_chunks, cut_, job_.cuts);
     chunks_ = {groups.begin * group_chunks + cut.begin, groups.begin * group_chunks + cut.end};
-    owned_ = owned_cells<T>(job_, part_);
+    owned_ = list_->owned;
     if (job_.grad_table && list_->tiles_done == 0) clear_owned_cells();
     memset(dots_, 0, 4 * job_.taps * job_.tile * sizeof(T));
     const PixelPart<T> part(job_, part_);

@@ -18,6 +18,7 @@ struct DeferredSample {
 // One for each work item, followed by its cells and its samples.
 template <class T>
 struct alignas(64) DeferredList {
+  Range owned;  // its cells in this round
   i64 tiles_done, finished;
   i64 tiles, count, lowest, highest;  // of the last round, with the range of its cells
 
@@ -49,15 +50,27 @@ INLINE i64 backward_items(const ConvJob& job) {
   return job.pixel_parts * job.group_parts * job.cuts;
 }
 
-// The cells that lie as far into each image as the part's pixels do.
+// Before a round, gives each item the cells nearest to the pixels that it is about to do. Fixed
+// borders would defer much of a part that is only a few rows high.
 template <class T>
-Range owned_cells(const ConvJob& job, i64 part) {
+i64 share_cells(const ConvJob& job) {
+  const i64 channel_parts = job.group_parts * job.cuts;
   const i64 plane = job.out_height * job.out_width, cells = cells_per_image(job);
-  const auto cell = [&](i64 pixel) {
-    return pixel / plane * cells + pixel % plane * cells / plane;
+  const auto middle_pixel = [&](i64 item) {
+    const PixelPart<T> part(job, item / channel_parts);
+    const i64 done = DeferredList<T>::of(job, item).tiles_done;
+    const i64 end = smaller(done + job.tiles_at_once, part.tiles);
+    return part.pixels.begin + part.pixels.size() * (done + end) / larger(2 * part.tiles, 1);
   };
-  const Range pixels = PixelPart<T>(job, part).pixels;
-  return {cell(pixels.begin), cell(pixels.end)};
+  for (i64 item = 0; item < backward_items(job); ++item) {
+    Range& owned = DeferredList<T>::of(job, item).owned;
+    owned = {0, job.images * cells};
+    if (item < channel_parts) continue;
+    const i64 above = item - channel_parts, border = (middle_pixel(above) + middle_pixel(item)) / 2;
+    owned.begin = border / plane * cells + border % plane * cells / plane;
+    DeferredList<T>::of(job, above).owned.end = owned.begin;
+  }
+  return 0;
 }
 
 template <class T>
@@ -70,7 +83,7 @@ class AddDeferred {
     constexpr int n = kBlock<T>;
     const i64 channel_parts = job_.group_parts * job_.cuts, line = cells_per_line(job_);
     const i64 capacity = DeferredList<T>::capacity(job_);
-    const Range mine = owned_cells<T>(job_, item / channel_parts);
+    const Range mine = DeferredList<T>::of(job_, item).owned;
     for (i64 other = item % channel_parts; other < items(job_); other += channel_parts) {
       DeferredList<T>& list = DeferredList<T>::of(job_, other);
       if (list.lowest >= mine.end || list.highest + line + 1 < mine.begin) continue;

@@ -34,6 +34,7 @@ EXPORT i64 reach_bytes(const GatherJob* job) {
 }
 
 QUERY(start_rounds, start_rounds)
+QUERY(share_cells, share_cells)
 QUERY(tiles_in_next_round, tiles_in_next_round)
 
 EXPORT i64 multiplies_bfloat16() { return has_bfloat16_products(); }
