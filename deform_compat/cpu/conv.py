@@ -37,9 +37,8 @@ class CpuConv(Backend[ConvCall]):
 
     def forward(self, call: ConvCall) -> Tensor:
         layer, dtype = layer_of(call), working_dtype(call.input.dtype)
-        plan = forward_plan(
-            layer, call.input.dtype == torch.bfloat16 and _multiplies_bfloat16(library())
-        )
+        is_bfloat16 = call.input.dtype == torch.bfloat16
+        plan = forward_plan(layer, bfloat16_method(library()) if is_bfloat16 else Method.COLUMNS)
         job = _job(call, layer, plan)
         output = with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
@@ -117,8 +116,8 @@ def _one_for_each_cut(target: Tensor | None, cuts: int) -> Tensor | None:
 
 
 @functools.cache
-def _multiplies_bfloat16(kernel: Library) -> bool:
-    return bool(kernel.ask("multiplies_bfloat16"))
+def bfloat16_method(kernel: Library) -> Method:
+    return Method(kernel.ask("bfloat16_method"))
 
 
 def _cells(call: ConvCall) -> int:

@@ -45,8 +45,9 @@ class Layer(NamedTuple):
 
 class Method(enum.IntEnum):
     COLUMNS = 0
-    BFLOAT16_PAIRS = 1
-    DEPTHWISE = 2
+    DEPTHWISE = 1
+    BFLOAT16_PAIRS = 2
+    PAIRS_ON_AMX = 3
 
 
 class Plan(NamedTuple):
@@ -106,16 +107,18 @@ def _sized(layer: Layer, chunk: int) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_plan(layer: Layer, in_bfloat16: bool = False) -> Plan:
-    """``in_bfloat16`` lets the product take its factors in that type."""
+def forward_plan(layer: Layer, preferred: Method = Method.COLUMNS) -> Plan:
     chunk = _best_chunk(layer, backward=False, mix_groups=True)
     method = Method.COLUMNS
     spans = layer.channels // layer.groups, layer.channels // layer.offset_groups
     if layer.groups == layer.channels == layer.outputs:
         method, chunk = Method.DEPTHWISE, layer.channels
-    elif in_bfloat16 and math.gcd(chunk, *spans) % 2 == 0:
-        method = Method.BFLOAT16_PAIRS
+    elif math.gcd(chunk, *spans) % 2 == 0:  # the channels can be paired
+        method = preferred
     plan = _sized(layer, chunk)._replace(method=method)
+    has_tiles_to_spare = plan.images * layer.pixels >= 2 * plan.tile * layer.threads
+    if method == Method.PAIRS_ON_AMX and has_tiles_to_spare:
+        plan = plan._replace(tile=2 * plan.tile)  # the unit waits on each pass over the weight
     tiles, threads = ceil_div(plan.images * layer.pixels, plan.tile), layer.threads
     # In a tiny call, such as on a 7x7 map, a nearly empty last vector is much of the work.
     pixels, wide = layer.batch * layer.pixels, layer.vector_bytes // layer.item_bytes

@@ -14,7 +14,8 @@ class ConvForward {
         tile_(job, scratch),
         step_(job.tile),
         columns_(scratch.take<T>(job.method == kDepthwise ? 0 : job.chunk * job.taps * step_)),
-        sums_(scratch.take<T>(larger(layout_.group_outputs, kDepthwiseBlocks * kBlock<T>) * step_)),
+        sums_(scratch.take<T>(
+            larger(layout_.group_outputs + kAmxSide, kDepthwiseBlocks * kBlock<T>) * step_)),
         spare_(scratch.take<T>(job.chunk * job.taps)) {}
   static i64 items(const ConvJob& job) { return job.pixel_parts * job.output_parts; }
 
@@ -46,7 +47,7 @@ class ConvForward {
       tile_.locate(channels.begin / layout_.offset_channels);
       const T* table = static_cast<const T*>(job_.table) + block * layout_.steps.block;
       const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
-      if (job_.method == kBfloat16Pairs) {
+      if (in_pairs(job_)) {
         sample_pairs(table, columns_ + first / 2, channels.size() / 2);
       } else if (channels.size() == kBlock<T>) {
         sample_block<true>(table, columns_ + first, kBlock<T>);
@@ -106,7 +107,7 @@ class ConvForward {
   }
 
   void multiply_chunk(i64 chunk, Range outputs) {
-    const i64 packing = job_.method == kBfloat16Pairs ? 2 : 1;
+    const i64 packing = in_pairs(job_) ? 2 : 1;
     const i64 row_length = layout_.group_channels / packing * job_.taps;
     const i64 depth = smaller(job_.chunk, layout_.group_channels) / packing * job_.taps;
     const i64 done = chunk * job_.chunk % layout_.group_channels / packing * job_.taps;
@@ -122,7 +123,11 @@ class ConvForward {
       const T* columns = columns_ + g * depth * step_;
       const Product<T> product{weight, row_length, 1,     columns, step_,
                                sums_,  step_,      depth, done > 0};
-      if (packing == 2) {
+      if (job_.method == kPairsOnAmx) {
+        if constexpr (sizeof(T) == 4) {
+          AmxProduct(layout_.group_outputs, depth).multiply(product, rows.size(), tile_.padded);
+        }
+      } else if (packing == 2) {
         multiply<T, VECTOR_BYTES == 64 && sizeof(T) == 4>(product, rows.size(), tile_.padded);
       } else {
         const i64 whole =

@@ -1,8 +1,8 @@
 // The convolution's packed buffers, and the copies into and out of them.
 #pragma once
 
+#include "amx.h"
 #include "conv_sampling.h"
-#include "product.h"
 
 // The table is [block of channels][image][cell][lane]. A span is the channels that one chunk
 // and one offset group have in common; its last block is filled up with zeros.
@@ -60,9 +60,10 @@ i64 backward_weight_bytes(const ConvJob& job) {
 // Zero if the forward can read the weight as it is.
 template <class T>
 i64 forward_weight_bytes(const ConvJob& job) {
-  const i64 values = job.outputs * (job.channels / job.groups) * job.taps;
+  const i64 rows = job.outputs + (job.method == kPairsOnAmx ? kAmxSide : 0);
+  const i64 values = rows * (job.channels / job.groups) * job.taps;
   if (job.method == kDepthwise) return ConvLayout<T>(job).blocks * job.taps * kBlock<T> * sizeof(T);
-  if (job.method == kBfloat16Pairs) return values * sizeof(Bfloat16);
+  if (in_pairs(job)) return values * sizeof(Bfloat16);
   return job.weight.type == kFull && job.weight.pixel_step == 1 ? 0 : values * sizeof(T);
 }
 

@@ -80,7 +80,7 @@ struct PackForwardWeight : WeightWorker<T> {
         const i64 first = o / job.chunk * this->layout_.chunk_blocks * taps * kBlock<T>;
         T* to = packed + first + this->place(o % job.chunk);
         for (i64 k = 0; k < taps; ++k) to[k * kBlock<T>] = row[k];
-      } else if (job.method == kBfloat16Pairs) {
+      } else if (in_pairs(job)) {
         if constexpr (sizeof(T) == 4) pair_up(row, packed + o * length / 2);
       }
     }

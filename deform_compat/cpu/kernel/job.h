@@ -38,7 +38,8 @@ struct ConvJob : Job {
   void *table, *grad_table, *packed_weight, *packed_grad_weight, *deferred;
 };
 
-enum ForwardMethod : i64 { kColumns, kBfloat16Pairs, kDepthwise };
+enum ForwardMethod : i64 { kColumns, kDepthwise, kBfloat16Pairs, kPairsOnAmx };
+INLINE bool in_pairs(const ConvJob& job) { return job.method >= kBfloat16Pairs; }
 
 // The aggregation and attention. All tensors are contiguous:
 //   value [image][pixel][head][depth], positions [image][query][head][tap][x, y],

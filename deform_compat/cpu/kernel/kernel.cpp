@@ -37,6 +37,8 @@ QUERY(start_rounds, start_rounds)
 QUERY(share_cells, share_cells)
 QUERY(tiles_in_next_round, tiles_in_next_round)
 
-EXPORT i64 multiplies_bfloat16() { return has_bfloat16_products(); }
+EXPORT i64 bfloat16_method() {
+  return can_use_amx() ? kPairsOnAmx : has_quick_pairs() ? kBfloat16Pairs : kColumns;
+}
 EXPORT int vector_bytes() { return VECTOR_BYTES; }
 EXPORT int job_bytes() { return sizeof(ConvJob) + sizeof(GatherJob); }

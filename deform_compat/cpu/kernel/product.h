@@ -12,15 +12,23 @@ constexpr int kPanelRows = 4, kPanelVectors = 3;
 #endif
 constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320;
 
-// Whether the processor has AVX512-BF16. Asking is slow in a virtual machine.
-inline bool has_bfloat16_products() {
+struct Answer {
+  uint32_t a, b, c, d;
+};
+
+// Zeros in a build that has no use for the answer. Asking is slow in a virtual machine.
+inline Answer ask_processor(uint32_t leaf, uint32_t part) {
+  Answer r{};
 #if defined(__AVX512F__)
-  uint32_t a = 7, b, c = 1, d;
-  asm("cpuid" : "+a"(a), "=b"(b), "+c"(c), "=d"(d));
-  return a >> 5 & 1;
-#else
-  return false;
+  asm("cpuid" : "=a"(r.a), "=b"(r.b), "=c"(r.c), "=d"(r.d) : "a"(leaf), "c"(part));
 #endif
+  return r;
+}
+
+// AVX512-BF16. Intel's processors have it too, but multiply faster in float32.
+inline bool has_quick_pairs() {
+  constexpr uint32_t kStartOfAuthenticAmd = 0x68747541;
+  return ask_processor(0, 0).b == kStartOfAuthenticAmd && ask_processor(7, 1).a >> 5 & 1;
 }
 
 // With Paired, each float of the factors stands for two bfloat16 values, and both products count.

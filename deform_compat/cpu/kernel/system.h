@@ -71,6 +71,23 @@ inline void join_thread(Thread thread) { pthread_join(thread, nullptr); }
 
 #endif
 
+#if defined(__linux__) && defined(__x86_64__)
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux wants to be asked, once for the process, as torch asks before its own bfloat16 products.
+inline bool system_grants_amx() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+#else
+
+inline bool system_grants_amx() { return false; }
+
+#endif
+
 EXPORT i64 source_digest() { return SOURCE_DIGEST; }  // of builds.py, given on the command line
 
 struct Team {
