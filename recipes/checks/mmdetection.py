@@ -66,6 +66,7 @@ def check(name):
         pool = mock.patch.dict(layer.forward.__globals__, deform_roi_pool=by_roi_align)
         compare(name, layer, lambda: layer(maps, BOXES), pool, counted=False)
     elif "detr" in name:
+        torch.nn.init.normal_(model.level_embed)  # until init_weights it is uninitialised memory
         compare(name, model, lambda: model(**data, mode="tensor"))
     else:
         flat = mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", flat_maps)

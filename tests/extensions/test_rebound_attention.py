@@ -173,6 +173,15 @@ def test_a_variant_that_we_lack(load):
         assert_same_bits(function(*arguments, "discrete"), expected)
 
 
+def test_rfdetrs_sampler_is_served_only_at_its_default(load):
+    edit = ("value_spatial_shapes_hw=None", "value_spatial_shapes_hw=None, grid_sample=torch.clone")
+    function, spell = load(ROWS["rfdetr"], edit), SPELLINGS["rfdetr"][0]
+    deform_compat.patch(fast=True)
+    assert_agrees(lambda call: function(*spell(call), grid_sample=torch.clone), CALL)
+    with left_alone():
+        assert function(*spell(CALL), grid_sample=torch.abs).shape == CALL.output_shape
+
+
 def test_a_forced_back_end(load):
     function = load()
     with deform_compat.patched(fast=True, backend="native"), left_alone():

@@ -29,12 +29,16 @@ _OLD_DYNAMO = bool(torch.__version__ < "2.6")  # it cannot trace the adapter
 _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, name))
 
 
-def _replacement(parameters: str, original: Function, channels_first: bool = False) -> Any:
-    found = inspect.signature(original, follow_wrapped=False).parameters.values()
-    names = [p.name for p in found]
-    by_position = all(p.kind == p.POSITIONAL_OR_KEYWORD for p in found)
-    if names != parameters.split() or not by_position or not can_swap_code(original):
+def _replacement(
+    parameters: str, original: Function, channels_first: bool = False, hook: str = ""
+) -> Any:
+    """``hook`` is a last parameter that only some releases have. We serve only its default."""
+    found = inspect.signature(original, follow_wrapped=False).parameters
+    names = parameters.split()
+    by_position = all(p.kind == p.POSITIONAL_OR_KEYWORD for p in found.values())
+    if list(found) not in (names, [*names, hook]) or not by_position or not can_swap_code(original):
         return None
+    has_hook, default = hook in found, found[hook].default if hook in found else None
     verdicts: dict[Variant, bool] = {}
     races: dict[Hashable, bool] = {}
 
@@ -53,7 +57,8 @@ def _replacement(parameters: str, original: Function, channels_first: bool = Fal
         )
 
     def replacement(*arguments: Any) -> Tensor:
-        if _OLD_DYNAMO and torch_state.is_dynamo_tracing():
+        is_hooked = has_hook and arguments[-1] is not default
+        if is_hooked or (_OLD_DYNAMO and torch_state.is_dynamo_tracing()):
             return original(*arguments)
         given = dict(zip(names, arguments))
         request = _request(given, channels_first)
@@ -115,7 +120,9 @@ _USUAL = "value value_spatial_shapes sampling_locations attention_weights"
 
 usual = partial(_replacement, _USUAL)
 with_points = partial(_replacement, f"{_USUAL} num_points_list method")
-rfdetr = partial(_replacement, f"{_USUAL} value_spatial_shapes_hw", channels_first=True)
+rfdetr = partial(
+    _replacement, f"{_USUAL} value_spatial_shapes_hw", channels_first=True, hook="grid_sample"
+)
 method = partial(
     _replacement,
     "self value value_spatial_shapes value_spatial_shapes_list level_start_index "
