@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from deform_compat.dispatch.record import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["deform_aggregate", "deform_attention", "deform_conv2d", "explain", "stats"]
 __all__ += ["is_patched", "patch", "patched", "unpatch"]
 

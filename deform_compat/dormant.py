@@ -24,9 +24,10 @@ WAKERS = frozenset(
         *("pkg_resources", "importlib.metadata", "importlib_metadata"),  # for DCNv3's version
     )
 )
+_OFF = {"0", "false", "no", "off"}
 # A word that is missing here works all the same, with a slower start.
 USUAL_WORDS = {
-    *("1", "true", "yes", "on", "0", "false", "no", "off"),
+    *("1", "true", "yes", "on", *_OFF),
     *("fast", "verify", "extensions", "report"),
     *[f"backend={name}" for name in ("native", "cpu", "triton", "mx_driving", "npu", "portable")],
 }
@@ -41,7 +42,8 @@ def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None
     # Anything but the usual spelling is read at once, so that a mistake gets its warning.
     words = variable.lower().replace(",", " ").split()
     in_use = "deform_compat.startup.state" in sys.modules or not WAKERS.isdisjoint(sys.modules)
-    if in_use or variable.count("=") > 1 or not USUAL_WORDS.issuperset(words):
+    may_disagree = variable.count("=") > 1 or (len(words) > 1 and not _OFF.isdisjoint(words))
+    if in_use or may_disagree or not USUAL_WORDS.issuperset(words):
         wake()
     elif _Alarm not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, _Alarm)

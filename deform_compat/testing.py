@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.comparison import compare, excerpt_grad, mismatch
-from deform_compat.core.torch_state import autocast_off
+from deform_compat.core.private import autocast_off
 from deform_compat.dispatch.autograd import aliases
 from deform_compat.dispatch.functions import FUNCTIONS, IntOrPair
 from deform_compat.dispatch.request import Request, new_request
@@ -96,12 +96,14 @@ def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **k
     request, given = _read(function, args, kwargs)
     if not all(t is None or t.detach().cpu().isfinite().all() for t in given):
         raise ValueError("assert_matches_reference needs finite tensors, but got NaN or infinity")
+    counted = dict(state.counts)
     output = function(*args, **kwargs)
+    is_ours = state.counts != counted
     shape = tuple(request.finish(given[0].new_empty(request.call.output_shape)).shape)
     if output.shape != shape:
         raise AssertionError(f"the output has shape {tuple(output.shape)}, expected {shape}")
     name = getattr(function, "__name__", "the function")
-    if output.numel() and (problem := _compare(name, request.call, given, output)):
+    if output.numel() and (problem := _compare(name, request.call, given, output, is_ours)):
         raise AssertionError(problem)
 
 
@@ -119,12 +121,16 @@ def _read(function: Any, args: Any, kwargs: Any) -> tuple[Request, tuple[Any, ..
     raise max(errors, key=lambda error: isinstance(error, RuntimeError))
 
 
-def _compare(name: str, call: Any, given: tuple[Any, ...], output: Tensor) -> str | None:
+def _compare(
+    name: str, call: Any, given: tuple[Any, ...], output: Tensor, is_ours: bool
+) -> str | None:
     operator = call.operator
     wanted = [t for t in given if t is not None and t.requires_grad and torch.is_grad_enabled()]
     route = choose(call._replace(training=bool(wanted)), state.settings.backend)
     backend = load_backend(operator, route.backend)
-    advice = f"\n{caveat}" if (caveat := backend.caveat(call)) else ""
+    rounding = backend.rounding(call)
+    if not is_ours:  # as torchvision and grid_sample do
+        rounding = rounding._replace(positions=True)
     tensors = operator.in_call_ranks([None if t is None else t.detach() for t in given])
     call = backend.declared(call).with_tensors(tensors)
     data = [t for t, k in zip(given, operator.names) if t is not None and k in operator.data_names]
@@ -138,6 +144,5 @@ def _compare(name: str, call: Any, given: tuple[Any, ...], output: Tensor) -> st
         for t, like in zip(given, tensors)
     ]
     with autocast_off():
-        differences = compare(call, (output, *gradients), grad, backend.reduced_precision(call))
-    problem = mismatch(name, call, differences)
-    return problem and problem + advice
+        differences = compare(call, (output, *gradients), grad, rounding)
+    return mismatch(name, call, differences)

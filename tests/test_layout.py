@@ -9,7 +9,7 @@ import deform_compat
 
 PACKAGE = Path(deform_compat.__file__).parent
 ROWS = [
-    {"__main__", "auto"},
+    {"__main__", "auto", "pyinstaller"},
     {"cli"},
     {"dormant", "testing"},
     {"patching"},
@@ -53,4 +53,4 @@ def test_imports_point_down():
 def test_private_torch_calls_have_one_owner():
     private = re.compile(r"\b(torch|_TORCH)(?!\.ops)(\.\w+)*\._[a-zA-Z]")
     users = {name for name, path in FILES.items() if private.search(path.read_text("utf-8"))}
-    assert not {name for name in users if not name.startswith(("core.torch_", "export."))}
+    assert not {name for name in users if not name.startswith(("core.", "export."))}

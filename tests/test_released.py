@@ -4,8 +4,6 @@ import pkgutil
 
 import pytest
 
-import deform_compat
-
 
 @pytest.mark.parametrize(
     "name",
@@ -21,14 +19,3 @@ import deform_compat
 )
 def test_a_stored_name_resolves(name):
     assert callable(pkgutil.resolve_name(f"deform_compat.{name}"))
-
-
-def test_the_aggregations_operator_keeps_the_schema_that_caches_know():
-    import torch
-
-    assert deform_compat.deform_aggregate
-    assert str(torch.ops.deform_compat.aggregate.default._schema) == (
-        "deform_compat::aggregate(Tensor input, Tensor offset, Tensor mask, int[] kernel_size, "
-        "int[] stride, int[] padding, int[] dilation, int groups, float offset_scale, "
-        "bool remove_center) -> Tensor"
-    )

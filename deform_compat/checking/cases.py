@@ -11,7 +11,7 @@ from torch import Tensor
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.operators.base import Operator, Role, converted
 
-NAN_OFFSETS, HUGE_OFFSETS = "NaN offsets", "huge offsets"
+NAN_OFFSETS = "NaN offsets"
 
 
 def cases(operator: Operator[Any], dtype: torch.dtype, device: str) -> Iterator[tuple[str, Any]]:
@@ -23,7 +23,7 @@ def cases(operator: Operator[Any], dtype: torch.dtype, device: str) -> Iterator[
     yield "sliced tensors", converted(typical(device=device), _sliced)
     yield "strided tensors", converted(typical(device=device), _strided)
     # Last, since a kernel that mishandles these may take the device down.
-    for name, spoil in ((HUGE_OFFSETS, _make_huge), (NAN_OFFSETS, _make_nan)):
+    for name, spoil in (("huge offsets", _make_huge), (NAN_OFFSETS, _make_nan)):
         call = typical()
         spoil(call[list(operator.roles.values()).index(Role.COORDINATE)])
         yield name, converted(call, lambda tensor: tensor.to(device))

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.reference import expected_results
+from deform_compat.checking.tolerances import kink_distance, tolerance
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.core.torch_state import autocast_off
-from deform_compat.operators.backend import Backend
+from deform_compat.core.private import autocast_off
+from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import Call, Excerpt, Tensors, describe, differentiable, whole
-from deform_compat.operators.draw import random_grad
+from deform_compat.operators.draw import Draw, random_grad
 
 
 class Difference(NamedTuple):
@@ -56,7 +57,7 @@ def compare(
     call: Call,
     results: Tensors,
     grad: Tensor | None,
-    reduced_precision: bool = False,
+    rounding: Rounding,
     excerpts: Sequence[Excerpt] = (),
 ) -> list[Difference]:
     """``results`` are the output and, under ``grad``, the gradients. Any of them may be None.
@@ -66,7 +67,7 @@ def compare(
     operator, excerpts = call.operator, excerpts or whole(call)
     grads = [None if grad is None else grad[excerpt.places[0]] for excerpt in excerpts]
     expected = [expected_results(excerpt.call, part) for excerpt, part in zip(excerpts, grads)]
-    distance = operator.kink_distance(call)
+    distance = kink_distance(call, rounding)
     kinks = [] if grad is None else [operator.kinks(e.call, distance) for e in excerpts]
     uncancelled: list[Tensors] = []
     differences = []
@@ -86,9 +87,7 @@ def compare(
         if kinks and name in kinks[0]:
             ignore = _summed(actual, places, [near[name] for near in kinks], torch.bool)
         # Under autocast, a result may be rounded to a coarser dtype than the input's.
-        allowed = max(
-            operator.tolerance(call, reduced_precision, t.dtype) for t in (call[0], actual)
-        )
+        allowed = max(tolerance(call, rounding, t.dtype) for t in (call[0], actual))
         error = relative_error(actual, total, ignore)
         if allowed < error < math.inf:
             # Rounding follows the terms of a sum. On a flat image, say, the sum is far smaller.
@@ -109,16 +108,8 @@ def judge(
     grad: Tensor | None,
     excerpts: Sequence[Excerpt] = (),
 ) -> list[Difference]:
-    """Holds a back end to the reference under the rule that it declares, or to what it owes."""
-    if backend.caveat(call) is None:
-        reduced = backend.reduced_precision(call)
-        return compare(backend.declared(call), results, grad, reduced, excerpts)
-    names = ("output", *(f"grad_{name}" for name in call.operator.names))
-    return [
-        Difference(name, relative_error(actual, expected), allowed)
-        for name, actual, (expected, allowed) in zip(names, results, backend.owed(call, grad))
-        if actual is not None and expected is not None
-    ]
+    """Holds a back end to the reference, under the rule and the rounding that it declares."""
+    return compare(backend.declared(call), results, grad, backend.rounding(call), excerpts)
 
 
 def measure(backend: Backend[Any], call: Call, backward: bool = True) -> list[Difference]:
@@ -133,11 +124,10 @@ def measure(backend: Backend[Any], call: Call, backward: bool = True) -> list[Di
 
 def excerpt_grad(call: Call, excerpts: Sequence[Excerpt]) -> Tensor:
     """Seeded, zero outside the excerpts, and more often positive, so that sums do not cancel."""
-    generator = torch.Generator(device="cpu").manual_seed(0)
+    draw = Draw(0, "cpu")
     grad: Tensor = call[0].new_zeros(call.output_shape)
     for excerpt in excerpts:
-        values = torch.empty(excerpt.call.output_shape, dtype=torch.float32, device="cpu")
-        values.uniform_(-0.5, 1.0, generator=generator)
+        values = draw(excerpt.call.output_shape, torch.float32, 0.75) + 0.25
         grad[excerpt.places[0]].copy_(values.to(grad.dtype))
     return grad
 
@@ -160,8 +150,7 @@ def _summed(like: Tensor, places: list[Any], parts: list[Tensor], dtype: torch.d
 
 def _scrambled(call: Call) -> Call:
     """The same call with a random sign on each value of its first tensor."""
-    generator = torch.Generator(device="cpu").manual_seed(0)
-    signs = torch.randint(2, call[0].shape, generator=generator, device="cpu") * 2 - 1
+    signs = (Draw(2, "cpu")(call[0].shape, torch.float32) > 0) * 2 - 1
     return call.with_tensors([call[0].cpu() * signs, *call.tensors[1:]])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from deform_compat.checking.comparison import Difference, excerpt_grad, judge, mismatch
 from deform_compat.core import torch_state
+from deform_compat.core.private import autocast_off
 from deform_compat.operators.backend import Backend, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors, converted
 from deform_compat.startup import state
@@ -28,7 +28,7 @@ def verify(
     key = str((backend.name, call[0].device, outline, output is None, tuple(wanted)))
     if key in state.dealt_with or 0 in call.output_shape or torch_state.is_capturing_stream():
         return
-    with torch_state.transforms_suspended(), torch.no_grad(), torch_state.autocast_off():
+    with torch_state.transforms_suspended(), torch.no_grad(), autocast_off():
         if not torch_state.is_plain_eager(()):
             return
         call = converted(call, torch_state.untransformed)
@@ -58,7 +58,4 @@ def _measure(
         keeps = output is not None and type(backend).forward_keeping is not Backend.forward_keeping
         kept = run_forward(backend, call, keep=True)[1] if keeps else None
         gradients = run_backward(backend, call, grad, wanted, kept)
-    if (caveat := backend.caveat(call)) and caveat not in state.dealt_with:
-        state.dealt_with.add(caveat)
-        warnings.warn(f"deform_compat: {caveat}", RuntimeWarning, stacklevel=2)
     return judge(backend, call, (output, *gradients), grad, excerpts)

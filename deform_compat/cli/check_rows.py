@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from deform_compat.checking.cases import HUGE_OFFSETS, NAN_OFFSETS, cases
-from deform_compat.checking.comparison import compare, measure
+from deform_compat.checking.cases import NAN_OFFSETS, cases
+from deform_compat.checking.comparison import measure
 from deform_compat.checking.probe import FailedProbe
 from deform_compat.cli.devices import load_torch_npu, present_devices
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
@@ -119,15 +119,6 @@ def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
         row.declined[case] = reasons
         return
     row.failures += [f"{case}: {reason}" for reason in probes]
-    if caveat := backend.caveat(call):
-        if case in (HUGE_OFFSETS, NAN_OFFSETS):
-            return  # stock has no answer to compare with
-        _note(row, caveat)
-        if case == "wide image":
-            error = compare(call, (backend.forward(call),), None)[0].error
-            _note(
-                row, f"At width {call.image_size[1]} it is off from the reference by {error:.1%}."
-            )
     differences = measure(backend, call, backward)
     row.errors[case] = {difference.name: difference.error for difference in differences}
     if wrong := [str(difference) for difference in differences if not difference.ok]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from deform_compat.core.torch_dispatcher import private_device_type
+from deform_compat.core.private import private_device_type
 from deform_compat.startup.import_hook import import_failure
 
 

@@ -14,7 +14,8 @@ def checked(text: str) -> str:
     """Unlike in the variable, a wrong word on the command line is an error."""
     words = Words(text)
     if words.complaint or words.is_silent:
-        raise argparse.ArgumentTypeError(words.complaint or f"no word given. {valid_words()}")
+        complaint = words.complaint or f"no word given. {valid_words()}"
+        raise argparse.ArgumentTypeError(complaint.removeprefix("ignoring "))
     return spelled(words.settings)
 
 

@@ -14,17 +14,18 @@ from deform_compat.core.torch_state import is_compiling, missing_bytes, untraced
 
 Pair = tuple[int, int]
 
-# Far above any real layer. Past them, float32 cannot tell pixels apart, or planning takes minutes.
-MOST_STEP = 2**16  # a kernel's side, its taps, and stride, padding and dilation
-MOST_SIDE = 2**22  # an image's height or width
-MOST_CHANNELS = 2**20
+# Of a padded side, a dilated kernel, taps and channels. A position then fits in 32 bits, even with
+# an offset of 2**30, which leaves any image.
+MOST_SIZE = 2**29
+MOST_STEP = 2**31 - 1  # of a stride or a dilation, as in torchvision
+MOST_POINTS = 2**16  # of a query, or on the side of a pooling's bin
 
 
 class ArgumentTypeError(RuntimeError, TypeError, ValueError, AttributeError):
     """An argument of the wrong type or length. torchvision raises each of these for some."""
 
 
-def as_int(name: str, value: Any, minimum: int, maximum: int = MOST_CHANNELS) -> int:
+def as_int(name: str, value: Any, minimum: int, maximum: int = MOST_SIZE) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
         try:
             value = int(operator.index(value))
@@ -35,7 +36,7 @@ def as_int(name: str, value: Any, minimum: int, maximum: int = MOST_CHANNELS) ->
     return value  # type: ignore[no-any-return]
 
 
-def as_pair(name: str, value: Any, minimum: int) -> Pair:
+def as_pair(name: str, value: Any, minimum: int, maximum: int = MOST_STEP) -> Pair:
     if isinstance(value, (tuple, list)):
         items = value
     elif isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0:
@@ -44,7 +45,7 @@ def as_pair(name: str, value: Any, minimum: int) -> Pair:
         items = (value,)
     if len(items) not in (1, 2):
         raise ArgumentTypeError(f"{name} must be an integer or (height, width), got {value!r}")
-    return as_int(name, items[0], minimum, MOST_STEP), as_int(name, items[-1], minimum, MOST_STEP)
+    return as_int(name, items[0], minimum, maximum), as_int(name, items[-1], minimum, maximum)
 
 
 def check_tensors(

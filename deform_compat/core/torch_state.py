@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from deform_compat.core import private
+
 _TORCH: Any = torch
-_C = _TORCH._C
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_DIFFERENTIATING = (_C._functorch.TransformType.Grad, _C._functorch.TransformType.Jvp)
 _CAPTURING_MODES = {"ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode"}
 _LAZY_DEVICES = ("xla", "lazy", "hpu")  # their tensors stand for computations still to come
-_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_PRE_DISPATCH = private.parse_key("PreDispatch")
+_PYTHON, _BATCHED = private.parse_key("Python"), private.parse_key("Batched")
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
 _DYNAMO_SEES_TRANSFORMS = bool(_TORCH.__version__ >= "2.6")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -27,9 +28,6 @@ is_dynamo_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 is_tracing = _TORCH.jit.is_tracing
 # After a graph break, torch.compile would otherwise trace the back ends themselves.
 hidden_from_dynamo: Callable[[_Function], _Function] = _TORCH.compiler.disable
-is_profiling = _TORCH.autograd._profiler_enabled
-autocast_off = _C._DisableAutocast  # for eager code, on every device at once
-_is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 
 
 def lost_features() -> list[str]:
@@ -64,10 +62,10 @@ def is_exporting() -> bool:
 
 
 def _modes() -> set[str]:
-    if _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+    if private.is_key_included(_PRE_DISPATCH):
         return _CAPTURING_MODES
-    depth = _C._len_torch_dispatch_stack()
-    return {type(_C._get_dispatch_stack_at(level)).__name__ for level in range(depth)}
+    depth = private.count_modes()
+    return {type(private.mode_at(level)).__name__ for level in range(depth)}
 
 
 def is_capturing() -> bool:
@@ -90,10 +88,10 @@ def is_recording() -> bool:
     """Whether anything is capturing or transforming calls."""
     return bool(
         is_compiling()
-        or _C._len_torch_dispatch_stack()
-        or _C._is_tracing()
-        or _C._are_functorch_transforms_active()
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or private.count_modes()
+        or private.tracing_state()
+        or private.are_transforms_active()
+        or private.is_key_included(_PRE_DISPATCH)
     )
 
 
@@ -108,7 +106,7 @@ def is_plain(tensor: Tensor) -> bool:
         tensor.is_meta
         or tensor.is_neg()
         or tensor._is_zerotensor()
-        or (_is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES)
+        or (private.is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES)
     )
 
 
@@ -131,9 +129,9 @@ def missing_bytes(tensor: Tensor) -> int:
     """How far a tensor reaches past its storage, as it does once FSDP or an offloader frees it."""
     if not tensor.is_cpu and tensor.device.type in ("meta", *_LAZY_DEVICES):
         return 0
-    while _is_wrapped(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
-    if type(tensor) not in _PLAIN_TYPES and _C._dispatch_keys(tensor).has(_C.DispatchKey.Python):
+    while private.is_wrapped(tensor):
+        tensor = private.unwrapped(tensor)
+    if type(tensor) not in _PLAIN_TYPES and private.keys_of(tensor).has(_PYTHON):
         return 0  # a wrapper, whose contents are checked when they come to the operator
     if tensor.is_contiguous():
         length = tensor.numel()
@@ -171,8 +169,8 @@ def is_lazy(tensor: Tensor) -> bool:
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether it is a gradient under ``vmap`` or ``is_grads_batched``."""
-    legacy = _C._dispatch_keys(tensor).has(_C._dispatch_key_parse("Batched"))
-    return bool(legacy or (_is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES))
+    legacy = private.keys_of(tensor).has(_BATCHED)
+    return bool(legacy or (private.is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES))
 
 
 def materialised(tensor: Tensor) -> Tensor:
@@ -185,9 +183,9 @@ def materialised(tensor: Tensor) -> Tensor:
 def needs_plain_form(tensors: Iterable[Tensor | None]) -> bool:
     """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
     if is_dynamo_tracing():
-        transforms = _DYNAMO_SEES_TRANSFORMS and _C._are_functorch_transforms_active()
+        transforms = _DYNAMO_SEES_TRANSFORMS and private.are_transforms_active()
         return bool(transforms or forward_ad._current_level >= 0)
-    if _C._are_functorch_transforms_active() and _is_differentiating():
+    if private.are_transforms_active() and _is_differentiating():
         return True
     return forward_ad._current_level >= 0 and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
@@ -197,16 +195,16 @@ def needs_plain_form(tensors: Iterable[Tensor | None]) -> bool:
 
 def _is_differentiating() -> bool:
     """Walks the stack of transforms from the top, which is all that old versions can show."""
-    top = _C._functorch.peek_interpreter_stack()
+    top = private.top_transform()
     if top is None:
         return False
-    if top.key() in _DIFFERENTIATING:
+    if top.key().name in ("Grad", "Jvp"):
         return True
-    layer = _C._functorch.pop_dynamic_layer_stack()
+    layer = private.pop_transform()
     try:
         return _is_differentiating()
     finally:
-        _C._functorch.push_dynamic_layer_stack(layer)
+        private.push_transform(layer)
 
 
 @contextmanager
@@ -214,21 +212,21 @@ def transforms_suspended() -> Iterator[None]:
     """Steps outside ``torch.func``, and outside modes such as ``with torch.device(...)``."""
     layers = []
     try:
-        while _C._functorch.peek_interpreter_stack() is not None:
-            layers.append(_C._functorch.pop_dynamic_layer_stack())
-        with _C.DisableTorchFunction():
+        while private.top_transform() is not None:
+            layers.append(private.pop_transform())
+        with private.function_modes_off():
             yield
     finally:
         for layer in reversed(layers):
-            _C._functorch.push_dynamic_layer_stack(layer)
+            private.push_transform(layer)
 
 
 def untransformed(tensor: Tensor) -> Tensor:
     """The values inside ``torch.func``'s wrappers: under ``vmap``, those of the first entry."""
-    if not _is_wrapped(tensor):
+    if not private.is_wrapped(tensor):
         return tensor.detach()
-    inner = untransformed(_C._functorch.get_unwrapped(tensor))
-    axis = _C._functorch.maybe_get_bdim(tensor)
+    inner = untransformed(private.unwrapped(tensor))
+    axis = private.batch_axis(tensor)
     return inner if axis < 0 else inner.select(axis, 0)
 
 
@@ -286,22 +284,22 @@ def untraced() -> AbstractContextManager[None]:
 def trace_as(tensor: Tensor, source: Tensor) -> None:
     """From here on, ``torch.jit.trace`` takes ``tensor`` for ``source``."""
     if not is_compiling() and is_tracing():
-        _C._set_value_trace(tensor, _C._get_value_trace(source))
+        private.set_traced_value(tensor, private.traced_value(source))
 
 
 @contextmanager
 def _tracing_suspended() -> Iterator[None]:
-    state = _C._get_tracing_state()
-    _C._set_tracing_state(None)
+    state = private.tracing_state()
+    private.set_tracing_state(None)
     try:
         yield
     finally:
-        _C._set_tracing_state(state)
+        private.set_tracing_state(state)
 
 
 @contextmanager
 def private_autograd() -> Iterator[None]:
     """Autograd for our own graphs, even inside a kernel, ``inference_mode`` or a checkpoint."""
-    with torch.inference_mode(False), torch.enable_grad(), autocast_off():
+    with torch.inference_mode(False), torch.enable_grad(), private.autocast_off():
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             yield

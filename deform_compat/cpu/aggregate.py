@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deform_compat.core.arguments import Pair
 from deform_compat.cpu import gather, library
-from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.window import Window
@@ -18,10 +18,9 @@ class CpuAggregate(Backend[AggregateCall]):
 
     def reasons(self, call: AggregateCall) -> list[str]:
         height, width = call.image_size
-        return library.reasons(call) or gather.too_large(height * width)
-
-    def reduced_precision(self, call: AggregateCall) -> bool:
-        return False
+        return library.reasons(call) or library.too_large(
+            height * width, call.input.shape[3], call.taps
+        )
 
     def forward(self, call: AggregateCall) -> Tensor:
         return gather.forward(shape_of(call), call[:3], call.output_shape)
@@ -34,6 +33,7 @@ def shape_of(call: AggregateCall) -> gather.Shape:
     depth, (rows, columns) = call.input.shape[3] // call.groups, call.output_size
     level, origin = _level(call.image_size, call.window, call.remove_center)
     window = {"windowed": 1, "out_width": columns, "scale": call.offset_scale}
+    window["whole_scale"] = whole_scale(call)
     window.update(
         zip(("origin_y", "origin_x", "stride_y", "stride_x"), origin + call.window.stride)
     )

@@ -15,10 +15,8 @@ class CpuAttention(Backend[AttentionCall]):
     name = "cpu"
 
     def reasons(self, call: AttentionCall) -> list[str]:
-        return library.reasons(call) or gather.too_large(call.value.shape[1])
-
-    def reduced_precision(self, call: AttentionCall) -> bool:
-        return False
+        _, pixels, heads, depth = call.value.shape
+        return library.reasons(call) or library.too_large(pixels, heads * depth, sum(call.points))
 
     def forward(self, call: AttentionCall) -> Tensor:
         return gather.forward(shape_of(call), (call.value, *call[2:4]), call.output_shape)
@@ -32,9 +30,9 @@ class CpuAttention(Backend[AttentionCall]):
 def shape_of(call: AttentionCall) -> gather.Shape:
     sizes = read_levels(call.spatial_shapes, call.value)  # so the kernel never sees wrong ones
     levels = [gather.Level(*size, ((0, 0),) * count) for size, count in zip(sizes, call.points)]
-    return gather.Shape(
-        call.locations.shape[1], call.value.shape[2], call.value.shape[3], tuple(levels)
-    )
+    _, _, heads, depth = call.value.shape
+    fields = (("skips_nan", call.skips_nan),)
+    return gather.Shape(call.locations.shape[1], heads, depth, tuple(levels), fields)
 
 
 BACKEND = CpuAttention()

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.cpu import gather
 from deform_compat.cpu.buffers import (
     gradient_buffers,
     image_runs,
@@ -18,7 +17,7 @@ from deform_compat.cpu.buffers import (
     with_huge_pages,
 )
 from deform_compat.cpu.jobs import ConvJob, map_steps
-from deform_compat.cpu.library import Library, library, reasons
+from deform_compat.cpu.library import Library, library, reasons, too_large
 from deform_compat.cpu.plan import Layer, Method, Plan, backward_plan, forward_plan
 from deform_compat.cpu.threads import thread_count
 from deform_compat.operators.backend import Backend
@@ -30,10 +29,8 @@ class CpuConv(Backend[ConvCall]):
     name = "cpu"
 
     def reasons(self, call: ConvCall) -> list[str]:
-        return reasons(call) or gather.too_large(_cells(call))
-
-    def reduced_precision(self, call: ConvCall) -> bool:
-        return False
+        channels = max(call.input.shape[1], call.weight.shape[0])
+        return reasons(call) or too_large(_cells(call), channels, call.taps)
 
     def forward(self, call: ConvCall) -> Tensor:
         layer, dtype = layer_of(call), working_dtype(call.input.dtype)

@@ -44,15 +44,11 @@ class Shape(NamedTuple):
     heads: int
     depth: int
     levels: tuple[Level, ...]
-    window: tuple[tuple[str, Any], ...] = ()  # an aggregation's fields of the job
+    fields: tuple[tuple[str, Any], ...]  # those of the job that only one operator sets
 
     @property
     def work(self) -> int:
         return 4 * self.queries * self.heads * self.depth * sum(len(v.taps) for v in self.levels)
-
-
-def too_large(pixels: int) -> list[str]:
-    return ["one image has about 2**31 pixels or more"] if pixels >= 2**31 - 2**23 else []
 
 
 def forward(shape: Shape, tensors: Sequence[Tensor], output_shape: Sequence[int]) -> Tensor:
@@ -130,7 +126,7 @@ def planned(shape: Shape, images: int, threads: int) -> GatherJob:
         query_parts=min(query_parts, ceil_div(shape.queries, _QUERIES_IN_PART)),
         head_parts=head_parts,
         bands=bands,
-        **dict(shape.window),
+        **dict(shape.fields),
     )
     with torch.inference_mode(False):
         tables = [

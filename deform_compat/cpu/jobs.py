@@ -82,7 +82,7 @@ class GatherJob(Job):
         *_fields(
             ctypes.c_int64,
             "images pixels queries heads depth taps "
-            "windowed out_width origin_y origin_x stride_y stride_x",
+            "windowed out_width origin_y origin_x stride_y stride_x whole_scale skips_nan",
         ),
         ("scale", ctypes.c_double),
         *_fields(ctypes.c_int64, "query_parts head_parts bands"),

@@ -90,6 +90,15 @@ def reasons(call: Call) -> list[str]:
     return [] if _IS_TESTED else _probe(call)
 
 
+def too_large(pixels: int, channels: int, taps: int) -> list[str]:
+    """It has 32 bits for an image's pixels and a pixel's bytes, and holds a tile's taps at once."""
+    if pixels >= 2**30:
+        return ["one image has about 2**30 pixels or more"]
+    if channels >= 2**28:
+        return [f"it takes fewer than 2**28 channels, got {channels}"]
+    return [f"it takes at most 65536 taps, got {taps}"] if taps > 2**16 else []
+
+
 def _probe(call: Call) -> list[str]:
     operator, dtype = call.operator, call[0].dtype
     backend = importlib.import_module(f"deform_compat.cpu.{operator.short_name}").BACKEND

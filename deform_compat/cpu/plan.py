@@ -76,10 +76,8 @@ def _best_chunk(layer: Layer, backward: bool, mix_groups: bool) -> int:
     group_channels = layer.channels // layer.groups
 
     def allowed(chunk: int) -> bool:
-        return (
-            layer.channels % chunk == 0
-            and (offset_channels % chunk == 0 or chunk % offset_channels == 0)
-            and (group_channels % chunk == 0 or (mix_groups and chunk % group_channels == 0))
+        return (offset_channels % chunk == 0 or chunk % offset_channels == 0) and (
+            group_channels % chunk == 0 or (mix_groups and chunk % group_channels == 0)
         )
 
     def cost(chunk: int) -> float:
@@ -91,7 +89,9 @@ def _best_chunk(layer: Layer, backward: bool, mix_groups: bool) -> int:
         misfit = 1 + 0.03 * abs(math.log2(chunk * layer.taps / _CHUNK_VALUES))
         return (filled + product) * misfit
 
-    return min(filter(allowed, range(1, layer.channels + 1)), key=cost)
+    small = [n for n in range(1, math.isqrt(layer.channels) + 1) if layer.channels % n == 0]
+    divisors = [*small, *(layer.channels // n for n in reversed(small))]
+    return min(filter(allowed, divisors), key=cost)
 
 
 def _sized(layer: Layer, chunk: int) -> Plan:

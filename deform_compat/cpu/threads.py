@@ -10,8 +10,6 @@ from pathlib import Path
 
 import torch
 
-from deform_compat.core.torch_dispatcher import LIBRARY_FILE
-
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
 _WORK_PER_THREAD = 1 << 17  # multiplications; less is done before a thread has woken
 
@@ -54,7 +52,12 @@ def _runtime() -> ctypes.CDLL:
         if not (handle := find_loaded("libiomp5md.dll")):
             raise OSError("torch uses another runtime")
         return ctypes.CDLL("libiomp5md.dll", handle=handle)
-    return ctypes.CDLL(LIBRARY_FILE)  # a lookup in a library searches its dependencies too
+    # As the dynamic linker does for torch: first what is global, where a preloaded runtime is.
+    if sys.platform == "linux" and hasattr(everything := ctypes.CDLL(None), "GOMP_parallel"):
+        return everything
+    # A lookup in a library searches its dependencies too.
+    ending = "dylib" if sys.platform == "darwin" else "so"
+    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / f"libtorch_cpu.{ending}"))
 
 
 _FIRST_PROCESS = os.getpid()

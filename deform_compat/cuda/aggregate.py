@@ -8,7 +8,7 @@ from torch import Tensor
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonWindowBackend
 from deform_compat.cuda.tiling import Layer, aggregate_tiling
-from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.backend import in_dtypes_of
 from deform_compat.operators.base import Tensors
@@ -39,7 +39,7 @@ class TritonAggregate(TritonWindowBackend[AggregateCall]):
             tiling,
             *_sampled(call),
             output,
-            call.offset_scale,
+            (call.offset_scale, *launch.packed(whole_scale(call))),
             launch.packed_sizes(call),
         )
         return output
@@ -57,7 +57,7 @@ class TritonAggregate(TritonWindowBackend[AggregateCall]):
             *_sampled(call),
             *buffers,
             launch.packed_flags(wanted),
-            call.offset_scale,
+            (call.offset_scale, *launch.packed(whole_scale(call))),
             launch.packed_sizes(call),
             zero_edge=call.zero_edge,
         )

@@ -23,7 +23,7 @@ class TritonAttention(TritonBackend[AttentionCall]):
         return call.value.shape[0] * max(call.value.shape[1], call.locations.shape[1])
 
     def tiny_call(self, call: AttentionCall) -> AttentionCall:
-        return Heads.of(call).sample(device=call.value.device)
+        return Heads.of(call).sample(device=call.value.device)._replace(skips_nan=call.skips_nan)
 
     def forward(self, call: AttentionCall) -> Tensor:
         from deform_compat.cuda.kernels.attention import attention_forward
@@ -57,7 +57,7 @@ def _start(kernel: Any, call: AttentionCall, *arguments: Any) -> None:
     sizes = launch.packed(images * queries, call.value.shape[1], 0, 0, 1, queries, *[0] * 6)
     programs = ceil_div(images * queries, tiling.tile_pixels) * tiling.blocks
     ends = tuple(itertools.accumulate(call.points))
-    launch.start(kernel, programs, tiling, *arguments, sizes, ends=ends)
+    launch.start(kernel, programs, tiling, *arguments, sizes, ends=ends, skips_nan=call.skips_nan)
 
 
 BACKEND = TritonAttention()

@@ -17,6 +17,7 @@ from deform_compat.operators.base import CallT
 from deform_compat.operators.window import WindowCall
 
 WindowT = TypeVar("WindowT", bound=WindowCall)
+_MOST_TAPS = 2**16  # the probe would take minutes
 
 
 class _Variant(NamedTuple):
@@ -25,7 +26,7 @@ class _Variant(NamedTuple):
     device: torch.device
     layer: Hashable
     dtypes: tuple[Any, ...]
-    zero_edge: bool
+    rule: bool  # the call's zero_edge or skips_nan
 
     def __str__(self) -> str:
         return f"{self.layer} in {dtype_name(self.dtypes[0])}"
@@ -41,9 +42,6 @@ class TritonBackend(Backend[CallT]):
         if self.most_pixels(call) > PIXEL_LIMIT:
             reasons.append("it counts pixels only up to 2**30")
         return reasons or unmet_requirements(call[0].device, call[0].dtype) or self._probe(call)
-
-    def reduced_precision(self, call: CallT) -> bool:
-        return False
 
     @abstractmethod
     def layer(self, call: CallT) -> Hashable:
@@ -62,8 +60,8 @@ class TritonBackend(Backend[CallT]):
         if 0 in call.output_shape:
             return []  # no kernel will run
         dtypes = tuple([None if tensor is None else tensor.dtype for tensor in call.tensors])
-        zero_edge = getattr(call, "zero_edge", True)
-        variant = _Variant(call[0].device, self.layer(call), dtypes, zero_edge)
+        rule = getattr(call, "zero_edge", False) or getattr(call, "skips_nan", False)
+        variant = _Variant(call[0].device, self.layer(call), dtypes, rule)
         return probe(self, variant, variant, lambda: [self._probe_call(call)], call.training)
 
     def _probe_call(self, call: CallT) -> CallT:
@@ -79,7 +77,12 @@ class TritonWindowBackend(TritonBackend[WindowT]):
     def arithmetic(self, call: WindowT) -> str:
         if call.input.dtype in HALF_DTYPES:
             return "half"
-        return "tf32" if self.reduced_precision(call) else "ieee"
+        return "tf32" if self.rounding(call).products else "ieee"
+
+    def reasons(self, call: WindowT) -> list[str]:
+        if call.taps > _MOST_TAPS:
+            return [f"it takes at most {_MOST_TAPS} taps, got {call.taps}"]
+        return super().reasons(call)
 
     def most_pixels(self, call: WindowT) -> int:
         (height, width), (kernel, stride, padding, dilation) = call.image_size, call.window

@@ -11,6 +11,7 @@ from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonWindowBackend
 from deform_compat.cuda.requirements import lacks_tensor_cores
 from deform_compat.cuda.tiling import Layer, Tiling, ceil_div, conv_tiling
+from deform_compat.operators.backend import Rounding
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.samples import random_conv
@@ -29,9 +30,10 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         )
         return Layer(*channels, call.window.kernel, call.taps, *groups, self.arithmetic(call))
 
-    def reduced_precision(self, call: ConvCall) -> bool:
+    def rounding(self, call: ConvCall) -> Rounding:
         # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.
-        return call.input.is_cuda and not torch.version.hip and allows_reduced_matmul("cuda")
+        has_tf32 = call.input.is_cuda and not torch.version.hip
+        return Rounding(products=has_tf32 and allows_reduced_matmul("cuda"))
 
     def yields(self, call: ConvCall) -> bool:
         return lacks_tensor_cores(call.input.device)

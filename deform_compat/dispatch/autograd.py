@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.core.torch_dispatcher import below_autograd
-from deform_compat.core.torch_state import autocast_off, hidden_from_dynamo
+from deform_compat.core.private import autocast_off, below_autograd
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.dispatch import reporting
-from deform_compat.dispatch.routing import Route, choose, load_backend
+from deform_compat.dispatch.gradient_layout import all_laid_out
+from deform_compat.dispatch.routing import Route, backend_for, choose
 from deform_compat.operators.backend import Backend, run_backward, run_forward
 from deform_compat.operators.base import Call, Tensors
 from deform_compat.startup import state
@@ -77,16 +78,21 @@ class Deformable(torch.autograd.Function):
         tensors = [there and t for there, t in zip(outline, outline.operator.from_saved(saved))]
         call = outline.with_tensors(tensors)
         if torch_state.is_batched(grad):
-            return (None, None, None, *wrapped_gradients(backend, call, grad, wanted))
+            return (
+                None,
+                None,
+                None,
+                *all_laid_out(call, wrapped_gradients(backend, call, grad, wanted)),
+            )
         if not torch_state.is_plain_eager((grad, *tensors)):
             backend, kept = RECORDER, None
         elif backend.reasons(call):  # deterministic mode was switched on since the forward
-            backend, kept = load_backend(call.operator, choose(call, ctx.forced).backend), None
+            backend, kept = backend_for(choose(call, ctx.forced).backend, call, ctx.forced), None
         if torch.is_grad_enabled():
             found = _Gradients.apply((backend, outline, wanted, kept), grad, *tensors)
         else:
             found = reported_backward(backend, call, grad, wanted, kept)
-        return (None, None, None, *found)
+        return (None, None, None, *all_laid_out(call, found))
 
 
 # For plain tensors, without the checks for torch.func, which are felt in a tiny call.
@@ -113,7 +119,8 @@ class _Gradients(torch.autograd.Function):
             used = [cotangent is not None for cotangent in cotangents]
             first_order = _traced_gradients(call, grad, used, keep_graph=True)
         wanted = ctx.needs_input_grad[1:]
-        return (None, *_pull_back(first_order, cotangents, sources, wanted, keep_graph))
+        of_grad, *found = _pull_back(first_order, cotangents, sources, wanted, keep_graph)
+        return (None, of_grad, *all_laid_out(call, found))
 
 
 def wrapped_gradients(
@@ -135,6 +142,17 @@ def aliases(values: Iterable[Any]) -> list[Any]:
     return [value.view_as(value) if isinstance(value, Tensor) else value for value in values]
 
 
+def differentiable_output(call: Call) -> Tensor:
+    """The plain form. Where that would be empty, some of torch's own derivatives fail."""
+    if 0 not in call.output_shape:
+        return call.operator.plain_form(call)
+    zero = sum(
+        t.flatten()[:0].sum() for t in call.tensors if t is not None and t.is_floating_point()
+    )
+    output: Tensor = (call[0].new_zeros(call.output_shape) + zero * zero).to(call[0].dtype)
+    return output
+
+
 def _traced_gradients(
     call: Call, grad: Tensor, wanted: Sequence[bool], keep_graph: bool
 ) -> Tensors:
@@ -143,7 +161,7 @@ def _traced_gradients(
             t.detach().requires_grad_() if want and not t.requires_grad else t
             for t, want in zip(aliases(call.tensors), wanted)
         ]
-        output = call.operator.plain_form(call.with_tensors(sources))
+        output = differentiable_output(call.with_tensors(sources))
     return _pull_back([output], [grad], sources, wanted, keep_graph)
 
 

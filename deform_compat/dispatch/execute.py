@@ -16,9 +16,10 @@ from deform_compat.core.torch_state import (
     traceable_autocast_off,
 )
 from deform_compat.dispatch import reporting
-from deform_compat.dispatch.autograd import apply_to_plain, reported_backward
+from deform_compat.dispatch.autograd import apply_to_plain, differentiable_output, reported_backward
+from deform_compat.dispatch.gradient_layout import watched
 from deform_compat.dispatch.record import record
-from deform_compat.dispatch.routing import choose, choose_plain_form, load_backend
+from deform_compat.dispatch.routing import backend_for, choose, choose_plain_form, load_backend
 from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call, Operator, Tensors
 from deform_compat.startup import state
@@ -34,7 +35,7 @@ def execute(call: Call, training: bool = False) -> Tensor:
     if training:
         call = tuple.__new__(type(call), (*call[:-1], True))  # type: ignore[type-var]
     route = choose(call, settings.backend, may_measure=True)
-    backend = load_backend(call.operator, route.backend)
+    backend = backend_for(route.backend, call, settings.backend)
     record(call, route)
     stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
@@ -57,7 +58,7 @@ def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensor
     """For a backward that comes without its forward's back end."""
     call, settings = call._replace(training=True), state.settings
     route = choose(call, settings.backend, may_measure=True, backward_for=wanted)
-    backend = load_backend(call.operator, route.backend)
+    backend = backend_for(route.backend, call, settings.backend)
     if settings.verify:
         verify(backend, call, None, wanted)
     with torch.no_grad():
@@ -70,10 +71,11 @@ def execute_plain_form(operator: Operator[Any], call: Call) -> Tensor:
     if not is_compiling():
         route = choose_plain_form(call, state.settings.backend)
         record(call, route)
+        call = watched(call)
         if state.reporting and not is_capturing():
             stop = reporting.start(call, route.backend, route, backward=False)
     with traceable_autocast_off(call[0].device.type):
-        output = operator.plain_form(call)
+        output = operator.plain_form(call) if is_compiling() else differentiable_output(call)
     if stop:
         stop()
     if not is_compiling() and state.settings.verify:

@@ -129,10 +129,25 @@ def deform_attention(
         ``[N, Q, heads * D]``.
     """
     node = fx_leaf(deform_attention, value, spatial_shapes, locations, weights, points=points)
-    if node is not None:
-        return node
+    return (
+        attend(value, spatial_shapes, locations, weights, points, False) if node is None else node
+    )
+
+
+def attend(
+    value: Tensor,
+    spatial_shapes: Any,
+    locations: Tensor,
+    weights: Tensor,
+    points: Any,
+    skips_nan: bool,
+) -> Tensor:
     locations, weights, points = flat_if_free(locations, weights, points)
-    return run(ATTENTION, (value, as_tensor(spatial_shapes, value), locations, weights), (points,))
+    return run(
+        ATTENTION,
+        (value, as_tensor(spatial_shapes, value), locations, weights),
+        (points, skips_nan),
+    )
 
 
 def explain(

@@ -1,7 +1,7 @@
 """Makes a pair of dispatcher operators from an operator, so that graphs reach the back ends.
 
 Inductor's disk cache outlives this process, and knows them by name alone. So nothing that is
-traced here reads a setting, and a change to a schema, a shape or the backward needs a new name.
+traced here reads a setting, and a change to a schema, a shape or the backward needs a new revision.
 """
 
 from typing import Any
@@ -15,12 +15,14 @@ from deform_compat.dispatch import flops, path
 from deform_compat.dispatch.execute import execute, execute_backward
 from deform_compat.dispatch.request import make_request
 from deform_compat.operators.base import Operator
+from deform_compat.startup.single_copy import keep_modules
 
 _library: Any = torch.library.Library("deform_compat", "FRAGMENT")
+keep_modules()
 
 
 def define(operator: Operator[Any]) -> None:
-    name = operator.short_name
+    name = operator.schema_name
     tensors = [f"Tensor{'?' * (k in operator.optional)} {k}" for k in operator.names]
     schema = ", ".join([*tensors, *(f"{kind} {k}" for k, kind in operator.options.items())])
 
@@ -45,10 +47,14 @@ def define(operator: Operator[Any]) -> None:
         return [tensor.new_empty(tensor.shape) for tensor, want in zip(arguments, wanted) if want]
 
     def entry_by_entry(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
+        def part(argument: Any, axis: Any, entry: int) -> Any:
+            if type(axis) is not int:
+                return argument
+            # select's backward would undo what gradient_layout.py does for one image.
+            return argument.select(axis, entry) if info.batch_size > 1 else argument.squeeze(axis)
+
         outputs = [
-            operator.overload(
-                *[a.select(x, entry) if type(x) is int else a for a, x in zip(arguments, axes)]
-            )
+            operator.overload(*[part(*pair, entry) for pair in zip(arguments, axes)])
             for entry in range(info.batch_size)
         ]
         return torch.stack(outputs), 0

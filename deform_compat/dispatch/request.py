@@ -45,7 +45,7 @@ def make_request(
     if torch_state.is_recording():
         return new_request(operator, tensors, options, in_kernel)
     try:
-        # As bytes, 1.0 differs from 1, and only literals get through.
+        # As bytes, 1.0 differs from 1.
         signature = (operator, marshal.dumps(tuple(options), 2), *map(torch_state.traits, tensors))
         found = _validated.get(signature)
     except (RuntimeError, ValueError):  # not ordinary tensors and options
@@ -54,11 +54,18 @@ def make_request(
         return Request(operator, tuple.__new__(found[0], (*tensors, *found[1])), True, None, None)
     request = new_request(operator, tensors, options, in_kernel)
     unchanged = all(a is b for a, b in zip(tensors, request.call))
-    if unchanged and is_plain_eager(tensors):
+    if unchanged and is_plain_eager(tensors) and _is_literal(options):
         if len(_validated) >= _VALIDATED_LIMIT:
             _validated.clear()
         _validated[signature] = type(request.call), request.call[len(tensors) :]
     return request
+
+
+def _is_literal(option: Any) -> bool:
+    """marshal takes NumPy's values too, but writes their memory without its type or shape."""
+    if type(option) in (tuple, list):
+        return all(map(_is_literal, option))
+    return option is None or type(option) in (int, float, bool, str)
 
 
 def new_request(

@@ -57,11 +57,16 @@ def candidates(operator: Operator[Any], device_type: str, fast: bool) -> tuple[s
     return tuple(name for name in order if serves(operator, name))
 
 
-def reasons(name: str, call: Call) -> list[str]:
+def backend_for(name: str, call: Call, forced: str | None) -> Backend[Any]:
+    backend = load_backend(call.operator, name)
+    return backend.when_forced(call) if forced else backend
+
+
+def reasons(name: str, call: Call, forced: str | None = None) -> list[str]:
     operator = call.operator
     if not serves(operator, name):
         return [f"it has no {operator.name}"]
-    return load_backend(operator, name).reasons(call)
+    return backend_for(name, call, forced).reasons(call)
 
 
 def _names(call: Call, forced: str | None) -> tuple[str, ...]:
@@ -87,7 +92,7 @@ def choose(
             times = _times(call, line, declined, may_measure, backward_for)
             line = [name for name in dict.fromkeys((*(times or ()), *line)) if name not in declined]
     for name in line:
-        why = reasons(name, call)
+        why = reasons(name, call, forced)
         if not why:
             return Route(name, declined, times)
         declined[name] = why

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
+from deform_compat.core.private import autocast_off
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Call
 from deform_compat.startup.import_hook import one_line, warn
@@ -72,7 +73,7 @@ def hold(
         known = _times.get(kind, {})
         if any(backend.name not in known for backend in backends):  # or another thread was first
             steps = {b.name: functools.partial(_steps, b, call, backward_for) for b in backends}
-            with torch.no_grad(), torch_state.autocast_off():
+            with torch.no_grad(), autocast_off():
                 found = race(steps, call[0])
             if min(found.values()) < math.inf:
                 _times[kind] = dict(sorted({**known, **found}.items(), key=lambda item: item[1]))

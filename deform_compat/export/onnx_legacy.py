@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deform_compat.core import private
 from deform_compat.dispatch import path
 from deform_compat.export import decomposition
 from deform_compat.operators.base import OPERATORS, Operator
@@ -25,6 +26,8 @@ _OLDEST_OPSET = 11
 
 
 def attach(registration: Any, undo: ExitStack) -> None:
+    passes = ("onnx_preprocess", "prepare_division_for_onnx", "erase_number_types", "onnx_block")
+    private.require("jit._get_trace_graph", *(f"_C._jit_pass_{name}" for name in passes))
     registry = registration.registry
     groups = registry._registry
 

@@ -9,6 +9,7 @@ from torch.fx import Proxy
 from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors
 from deform_compat.core.torch_state import untraced
 from deform_compat.dispatch.functions import deform_aggregate
+from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, make_request
 from deform_compat.extensions.adapters import WINDOW, Named, Row, window_of
@@ -31,15 +32,18 @@ def backward(given: Named) -> list[Tensor]:
     request = make_request(AGGREGATE, cast(AGGREGATE, tensors, fast=True), options)
     found = gradients(request, given["grad_output"], AGGREGATE.names)
     if "offset_mask" not in given:
-        return [found[k].reshape(given[k].shape).to(given[k].dtype) for k in AGGREGATE.names]
+        return [_like(found[name], given[name]) for name in AGGREGATE.names]
     by_group = (given["group"], -1)
     offset, mask = (found[name].unflatten(3, by_group) for name in ("offset", "mask"))
     if given.get("softmax"):
         mask = logit_gradient(tensors[2].unflatten(3, by_group), mask)
-    input = found["input"].to(given["input"].dtype)
-    packed = torch.cat([offset.to(mask.dtype), mask], 4).flatten(3).to(given["offset_mask"].dtype)
-    padding = given["offset_mask"].shape[3] - packed.shape[3]
-    return [input, torch.nn.functional.pad(packed, (0, padding))]
+    packed = torch.cat([offset.to(mask.dtype), mask], 4).flatten(3)
+    packed = torch.nn.functional.pad(packed, (0, given["offset_mask"].shape[3] - packed.shape[3]))
+    return [_like(found["input"], given["input"]), _like(packed, given["offset_mask"])]
+
+
+def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
+    return laid_out(gradient.reshape(tensor.shape).to(tensor.dtype), tensor, pixel_axes=2)
 
 
 def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

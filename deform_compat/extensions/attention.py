@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from deform_compat.core.arguments import as_int, check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import is_plain_eager, untraced
-from deform_compat.dispatch.functions import deform_attention
+from deform_compat.core.torch_state import is_plain_eager, is_recording, untraced
+from deform_compat.dispatch.functions import attend, deform_attention
+from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, make_request
 from deform_compat.extensions.adapters import Named, Row
@@ -25,20 +26,26 @@ _BUFFERS = ("grad_value", "grad_sampling_loc", "grad_attn_weight")
 
 
 def forward(given: Named) -> Tensor:
-    return deform_attention(*_read(given))
+    value, shapes, locations, weights = _read(given)
+    if isinstance(given["value"], Proxy):  # a graph holds the public function
+        return deform_attention(value, shapes, locations, weights)
+    return attend(value, shapes, locations, weights, points=None, skips_nan=True)
 
 
 def backward(given: Named) -> list[Tensor]:
     """The gradients of the tensors that were given."""
     tensors = _read(given)
-    request = make_request(ATTENTION, tensors, (None,))
+    request = make_request(ATTENTION, tensors, (None, True))
     found = gradients(request, given["grad_output"], _DIFFERENTIABLE)
     if "sampling_loc_attn" not in given:
         pairs = zip(_DIFFERENTIABLE, [given[name] for name in _GIVEN])
-        return [found[name].reshape(like.shape).to(like.dtype) for name, like in pairs]
+        return [laid_out(found[k].reshape(like.shape).to(like.dtype), like, 1) for k, like in pairs]
     logits = logit_gradient(tensors[3].flatten(3), found["weights"].flatten(3))
-    packed = torch.cat([found["locations"].flatten(3), logits], dim=3)
-    return [found["value"], packed.to(given["sampling_loc_attn"].dtype)]
+    packed, like = (
+        torch.cat([found["locations"].flatten(3), logits], dim=3),
+        given["sampling_loc_attn"],
+    )
+    return [laid_out(found["value"], given["value"], 1), laid_out(packed.to(like.dtype), like, 1)]
 
 
 def backward_into_buffers(given: Named) -> None:
@@ -46,8 +53,10 @@ def backward_into_buffers(given: Named) -> None:
     check_tensors(_GIVEN, [given[name] for name in _GIVEN])
     for buffer, name in zip(_BUFFERS, _GIVEN):
         check_like(buffer, given[buffer], given[name])
-    for write, buffer, gradient in zip(("add_", "copy_", "copy_"), _BUFFERS, backward(given)):
-        getattr(given[buffer], write)(gradient)
+    for write, name, gradient in zip(("add_", "copy_", "copy_"), _BUFFERS, backward(given)):
+        buffer = getattr(given[name], write)(gradient)
+        if not gradient.is_contiguous() and not is_recording():  # mmcv hands the buffer on
+            buffer.set_(gradient.copy_(buffer))
 
 
 def _read(given: Named) -> list[Any]:

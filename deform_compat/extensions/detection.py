@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import as_int, as_pair, check_like, check_tensors
+from deform_compat.core.arguments import MOST_POINTS, as_int, as_pair, check_like, check_tensors
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.core.torch_state import is_compiling, untraced
@@ -77,7 +77,7 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
         given[k] for k in ("spatial_scale", "sampling_ratio", "aligned")
     ]
     with untraced():
-        pair = as_pair("the output size", size, 1)
+        pair = as_pair("the output size", size, 1, MOST_POINTS)
     # mmcv refuses a reversed box only on a CPU.
     check_rois(maps, rois, pair, scale, ratio, ordered=aligned and rois.is_cpu)
     with untraced():

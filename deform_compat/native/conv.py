@@ -11,21 +11,24 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import HALF_DTYPES
+from deform_compat.core.private import autocast_off
 from deform_compat.core.torch_dispatcher import dispatch_key
-from deform_compat.core.torch_state import autocast_off, device_type
-from deform_compat.native.kernels import kernel_for, overflows, survives_nan
-from deform_compat.operators.backend import Backend, in_dtypes_of
-from deform_compat.operators.base import Tensors, converted
+from deform_compat.core.torch_state import allows_reduced_matmul, device_type
+from deform_compat.native import widened
+from deform_compat.native.kernels import kernel_for, misses_current_stream, overflows, survives_nan
+from deform_compat.operators.backend import Backend, Rounding
+from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv import nonfinite, stock
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.call import ConvCall, too_long_for_float32
 from deform_compat.operators.conv.plain import on_lower_edge
 from deform_compat.operators.conv.samples import random_conv
-
-_ATOMIC_ROUNDING = 3e-2  # off a CPU, stock adds float16 gradients in no fixed order
 
 
 class NativeConv(Backend[ConvCall]):
     name = "native"
+
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact  # False returns torchvision's values even where they are inaccurate
 
     def reasons(self, call: ConvCall) -> list[str]:
         if stock.unusable:
@@ -33,28 +36,44 @@ class NativeConv(Backend[ConvCall]):
         if error := stock.import_error():
             return [f"torchvision does not import ({error})"]
         device = device_type(call.input)
-        reasons = _dtype_reasons(call) if device == "cpu" else []
+        reasons = self._dtype_reasons(call) if device == "cpu" else []
         if not _has_kernel(stock.FORWARD, device):
             reasons.append(f"this torchvision has no kernel for {device}")
         elif call.training and not _has_kernel(stock.BACKWARD, device):
             reasons.append(f"this torchvision has no backward kernel for {device}")
         if overflows(call):
             reasons.append("the call is too large for torchvision's 32-bit indices")
-        if call.training and device != "cpu" and _must_be_deterministic(call):
+        if self._exact:
+            reasons += too_long_for_float32(call)
+        if device == "cuda" and misses_current_stream(call.input.device):
+            reasons.append("torchvision before 0.29 launches only on the default stream")
+        if call.training and device != "cpu" and self._must_be_deterministic(call):
             reasons.append("torchvision's backward is not deterministic")
         return reasons
 
+    def when_forced(self, call: ConvCall) -> NativeConv:
+        if call.input.dtype == torch.float16:
+            return self if call.fast else _INEXACT
+        return _INEXACT if too_long_for_float32(call) else self
+
     def yields(self, call: ConvCall) -> bool:
-        return _needs_float32(call)
+        return self._needs_float32(call)
+
+    def rounding(self, call: ConvCall) -> Rounding:
+        return Rounding(allows_reduced_matmul(call.input.device.type), positions=True)
 
     def forward(self, call: ConvCall) -> Tensor:
+        if self._needs_float32(call):
+            return widened.forward(call, self.forward)
         if call.input.is_cpu and _offsets_are_safe(call):
             return _forward(call)
         return _guarded_forward(call, keep=False)[0]
 
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor | None]:
         """Keeps the safe offsets, if it had to make them."""
-        return (self.forward(call), None) if call.input.is_cpu else _guarded_forward(call, True)
+        if call.input.is_cpu or self._needs_float32(call):
+            return self.forward(call), None
+        return _guarded_forward(call, keep=True)
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         return self.backward_with(None, call, grad, wanted)
@@ -62,51 +81,53 @@ class NativeConv(Backend[ConvCall]):
     def backward_with(
         self, kept: Any, call: ConvCall, grad: Tensor, wanted: Sequence[bool]
     ) -> Tensors:
-        if not _needs_float32(call):
-            return _backward(_for_backward(call, kept), grad)
-        offset = call.offset if kept is None else kept  # which is in float32 already
-        sent = _for_backward(converted(call._replace(offset=offset), Tensor.float), kept)
-        return in_dtypes_of(call, _backward(sent, grad.float()), wanted)
+        if self._needs_float32(call):
+            return widened.backward(call, grad, wanted, self.backward)
+        return _backward(_for_backward(call, kept), grad)
 
     def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors | None:
         """torch loops over the operator, as it does for stock."""
-        if call.zero_edge or _needs_float32(call):
+        if call.zero_edge or self._needs_float32(call):
             return None
         arguments = stock.arguments_of(_for_backward(call, None))
         return stock.in_call_order(stock.overload(stock.BACKWARD)(grad, *arguments))
 
-    def caveat(self, call: ConvCall) -> str | None:
-        if call.input.dtype != torch.float16 or _needs_float32(call):
-            return None
-        return (
-            "native float16 is compared only with torchvision's own kernel, which loses accuracy "
-            "as images grow. Use fast=True to avoid it."
-        )
+    def _needs_float32(self, call: ConvCall) -> bool:
+        """Off a CPU, half types that torchvision refuses or spoils take its float32 kernel."""
+        return not call.input.is_cpu and bool(self._dtype_reasons(call))
 
-    def owed(self, call: ConvCall, grad: Tensor | None) -> list[tuple[Tensor | None, float]]:
-        """The offsets must be finite: torchvision's kernels get them as they are."""
-        gradients = () if grad is None else _backward(call, grad)
-        allowed = 0.0 if call.input.is_cpu else _ATOMIC_ROUNDING
-        present = [None if t is None else g for g, t in zip(gradients, call.tensors)]
-        return [
-            (_forward(_at_storage_start(call)), 0.0),
-            *((gradient, allowed) for gradient in present),
-        ]
+    def _dtype_reasons(self, call: ConvCall) -> list[str]:
+        dtype = call.input.dtype
+        if dtype not in HALF_DTYPES:
+            return []
+        if dtype == torch.bfloat16:
+            return ["torchvision has no bfloat16 kernel"]
+        if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
+            return ["torchvision needs offset and mask in the input's dtype"]
+        if self._exact:
+            return ["torchvision's float16 coordinates are inaccurate"]
+        if call.input.is_cpu and not cpu_multiplies_float16():
+            return ["this torch has no float16 matrix product on a CPU"]
+        return []
+
+    def _must_be_deterministic(self, call: ConvCall) -> bool:
+        if not torch.are_deterministic_algorithms_enabled():
+            return False
+        # With warn_only, torchvision computes the call, so the default mode owes its bits.
+        owes_bits = not (call.fast or self._needs_float32(call))
+        return not (owes_bits and torch.is_deterministic_algorithms_warn_only_enabled())
 
 
-BACKEND = NativeConv()
+BACKEND, _INEXACT = NativeConv(exact=True), NativeConv(exact=False)
 
 
 def _guarded_forward(call: ConvCall, keep: bool) -> tuple[Tensor, Tensor | None]:
     """The forward tests a coordinate before it makes an address of it. Only NaN slips through."""
-    sent = converted(call, Tensor.float) if _needs_float32(call) else call
-    if survives_nan(sent):
-        output, offset = _forward(_at_storage_start(sent)), None
-    else:
-        offset = nonfinite.finite_and_bounded(sent) if keep else nonfinite.finite(sent)
-        output = _forward(_at_storage_start(sent._replace(offset=offset)))
-        nonfinite.mark_nan_samples(output, call)
-    return output.to(call.input.dtype), offset
+    if survives_nan(call):
+        return _forward(_at_storage_start(call)), None
+    offset = nonfinite.finite_and_bounded(call) if keep else nonfinite.finite(call)
+    output = _forward(_at_storage_start(call._replace(offset=offset)))
+    return nonfinite.mark_nan_samples(output, call), offset
 
 
 def _for_backward(call: ConvCall, offset: Tensor | None) -> ConvCall:
@@ -161,25 +182,6 @@ def _backward(call: ConvCall, grad: Tensor) -> Tensors:
     return input, offset, weight, bias, mask
 
 
-def _needs_float32(call: ConvCall) -> bool:
-    """Off a CPU, half types that torchvision refuses or spoils go through its float32 kernel."""
-    return not call.input.is_cpu and bool(_dtype_reasons(call))
-
-
-def _dtype_reasons(call: ConvCall) -> list[str]:
-    dtype = call.input.dtype
-    if dtype not in HALF_DTYPES:
-        return []
-    if dtype == torch.bfloat16:
-        return ["torchvision has no bfloat16 kernel"]
-    if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
-        return ["torchvision needs offset and mask in the input's dtype"]
-    reasons = ["torchvision's float16 coordinates are inaccurate"] if call.fast else []
-    if call.input.is_cpu and not cpu_multiplies_float16():
-        reasons.append("this torch has no float16 matrix product on a CPU")
-    return reasons
-
-
 @functools.cache
 def cpu_multiplies_float16() -> bool:
     one = torch.ones(1, 1, dtype=torch.float16, device="cpu")
@@ -202,11 +204,3 @@ def _wake_xpu_kernels() -> None:
         call = random_conv(batch=1, device="xpu")
         arguments = stock.arguments_of(call)
         stock.run(stock.BACKWARD, "XPU", stock.run(stock.FORWARD, "XPU", *arguments), *arguments)
-
-
-def _must_be_deterministic(call: ConvCall) -> bool:
-    if not torch.are_deterministic_algorithms_enabled():
-        return False
-    # With warn_only, torchvision computes the call, so the default mode owes its bits.
-    owes_bits = not (call.fast or _needs_float32(call))
-    return not (owes_bits and torch.is_deterministic_algorithms_warn_only_enabled())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from typing import NamedTuple
 
 import torch
@@ -31,6 +33,26 @@ def kernel_for(call: ConvCall) -> Kernel:
     return KERNELS.get(device_type(call.input), _OTHER)
 
 
+def misses_current_stream(device: torch.device) -> bool:
+    """On a side stream the CUDA kernel would race with its inputs, and no graph would record it."""
+    if not (_ignores_streams() and torch.cuda.is_initialized()):
+        return False
+    is_side_stream = torch.cuda.current_stream(device) != torch.cuda.default_stream(device)
+    return bool(is_side_stream or torch.cuda.is_current_stream_capturing())
+
+
+@functools.cache
+def _ignores_streams() -> bool:
+    import torchvision
+
+    return tuple(map(int, re.findall(r"\d+", torchvision.__version__)[:2])) < (0, 29)
+
+
+def images_at_once(call: ConvCall) -> int:
+    batch, most = call.input.shape[0], kernel_for(call).images_at_once
+    return batch if most is None else max(n for n in range(1, most + 1) if batch % n == 0)
+
+
 def overflows(call: ConvCall) -> bool:
     """Whether an index would pass 2**31 in a 32-bit integer."""
     if _is_small(call):
@@ -54,9 +76,8 @@ def _is_small(call: ConvCall) -> bool:
 
 def _largest_indices(call: ConvCall) -> tuple[int, int]:
     """Into the column buffer, and into the input or the offsets."""
-    batch, channels, height, width = call.input.shape
+    _, channels, height, width = call.input.shape
     _, offset_channels, rows, columns = call.offset.shape
-    most = kernel_for(call).images_at_once
-    images = batch if most is None else max(n for n in range(1, most + 1) if batch % n == 0)
+    images = images_at_once(call)
     others = max(offset_channels * rows * columns, channels * height * width)
     return images * channels * call.taps * rows * columns, images * others

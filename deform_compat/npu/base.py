@@ -8,10 +8,10 @@ from torch import Tensor
 
 from deform_compat.checking.probe import probe
 from deform_compat.npu.miniature import Miniature
-from deform_compat.operators.backend import Backend
+from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import CallT, converted
 from deform_compat.operators.conv import nonfinite
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.call import ConvCall, too_long_for_float32
 
 
 class AscendBackend(Backend[CallT]):
@@ -45,6 +45,9 @@ class AscendConv(AscendBackend[ConvCall]):
     def miniature(self, call: ConvCall) -> Miniature:
         """The layer that the kernel must get right before it is trusted with this call."""
 
+    def reasons(self, call: ConvCall) -> list[str]:
+        return super().reasons(call) + too_long_for_float32(call)
+
     def most_elements(self, call: ConvCall) -> int:
         batch, channels = call.input.shape[:2]
         samples = batch * call.taps * math.prod(call.output_size)
@@ -53,15 +56,15 @@ class AscendConv(AscendBackend[ConvCall]):
 
     def failed_probes(self, call: ConvCall) -> list[str]:
         layer, device = self.miniature(call), call.input.device
-        key = (device, layer, self.reduced_precision(call))
+        key = (device, layer, self.rounding(call))
         return probe(self, key, layer, lambda: [layer.call(device)], backward=call.training)
 
     def declared(self, call: ConvCall) -> ConvCall:
         return call._replace(zero_edge=True)
 
-    def reduced_precision(self, call: ConvCall) -> bool:
+    def rounding(self, call: ConvCall) -> Rounding:
         convolutions = getattr(getattr(torch, "npu", None), "conv", None)
-        return bool(getattr(convolutions, "allow_hf32", True))
+        return Rounding(bool(getattr(convolutions, "allow_hf32", True)), positions=True)
 
 
 def for_kernel(call: ConvCall) -> ConvCall:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_memory
-from deform_compat.core.torch_state import autocast_off, is_autocast_enabled, is_profiling
+from deform_compat.core.private import autocast_off, is_profiling
+from deform_compat.core.torch_state import is_autocast_enabled
 from deform_compat.operators.base import Call, CallT, Tensors
 
 
@@ -29,6 +29,13 @@ def in_dtypes_of(call: Call, gradients: Tensors, wanted: Sequence[bool]) -> Tens
     )
 
 
+class Rounding(NamedTuple):
+    """What a back end rounds more coarsely than the dtype demands."""
+
+    products: bool = False  # to TF32 or the like, if the user's settings let it
+    positions: bool = False  # it adds the offset to the pixel's position in floating point
+
+
 class Backend(ABC, Generic[CallT]):
     """One implementation of one operator.
 
@@ -41,6 +48,10 @@ class Backend(ABC, Generic[CallT]):
     def reasons(self, call: CallT) -> list[str]:
         """Why this back end declines the call. No reasons means that it accepts."""
         return []
+
+    def when_forced(self, call: CallT) -> Backend[CallT]:
+        """What ``backend=`` gets for this call."""
+        return self
 
     def yields(self, call: CallT) -> bool:
         """Whether another accelerator kernel is likely to be faster, where nothing is measured."""
@@ -72,17 +83,8 @@ class Backend(ABC, Generic[CallT]):
         """The call under the rule that this back end follows at a kink."""
         return call
 
-    def reduced_precision(self, call: CallT) -> bool:
-        """Whether the user's settings let it round float32 products to TF32 or the like."""
-        return torch_state.allows_reduced_matmul(call[0].device.type)
-
-    def caveat(self, call: CallT) -> str | None:
-        """Why the reference is no measure of this call. ``owed`` is then."""
-        return None
-
-    def owed(self, call: CallT, grad: Tensor | None) -> list[tuple[Tensor | None, float]]:
-        """The output and, under ``grad``, each gradient, with their tolerances."""
-        raise NotImplementedError
+    def rounding(self, call: CallT) -> Rounding:
+        return Rounding()
 
 
 def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
@@ -119,5 +121,4 @@ def _profiled(call: Call, suffix: str) -> AbstractContextManager[Any]:
 
 def _fresh(result: Tensor) -> Tensor:
     """Contiguous, as compiled graphs assume, and no view, which autograd would not let change."""
-    result = result.contiguous()
-    return result if result._base is None else result.detach()
+    return result.contiguous().detach()

@@ -17,9 +17,7 @@ CallT = TypeVar("CallT", bound="Call")
 
 OPERATORS: dict[str, Operator[Any]] = {}  # by name; each adds itself
 
-_ROUNDING = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-_COORDINATE_ROUNDING = 4e-7  # float32, per pixel of the image's longer side
-_REDUCED_PRODUCT = 3e-3  # TF32 and HF32 keep 10 or 11 bits
+_REVISION = 2  # of the dispatcher operators; dispatch/library.py says when it must rise
 
 
 class Role(enum.Enum):
@@ -83,6 +81,9 @@ class Operator(ABC, Generic[CallT]):
         OPERATORS[self.name] = self
         # Old versions of torch.compile cannot read the tables above.
         self.names, self.option_names = tuple(self.roles), tuple(self.options)
+        # For each tensor, how many axes between its batch and its channels count pixels or queries.
+        self.pixel_axes = tuple(sum(x > 0 for x in self.free_axes.get(k, ())) for k in self.names)
+        self.schema_name = f"{self.short_name}_v{_REVISION}"
         self.data_names = tuple(name for name, role in self.roles.items() if role is Role.DATA)
 
     @abstractmethod
@@ -146,13 +147,13 @@ class Operator(ABC, Generic[CallT]):
     def recorded(self, call: CallT) -> Tensor:
         """The call as one dispatcher operator, for whatever watches or compiles it."""
         arguments = [call[index] for index in range(len(self.names))]  # old Dynamo: no .tensors
-        overload = getattr(torch.ops.deform_compat, self.short_name).default  # nor its own fields
+        overload = getattr(torch.ops.deform_compat, self.schema_name).default  # nor its own fields
         output: Tensor = overload(*arguments, *self.options_of(call))
         return output
 
     def recorded_backward(self, call: CallT, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         arguments = [call[index] for index in range(len(self.names))]
-        overload = getattr(torch.ops.deform_compat, self.short_name + "_backward").default
+        overload = getattr(torch.ops.deform_compat, self.schema_name + "_backward").default
         found = overload(grad, list(wanted), *arguments, *self.options_of(call))
         return tuple([found[sum(wanted[:i])] if want else None for i, want in enumerate(wanted)])
 
@@ -173,22 +174,9 @@ class Operator(ABC, Generic[CallT]):
 
     # Checking and timing.
 
-    def extent(self, call: CallT) -> int:
-        """The largest coordinate that matters, in pixels."""
+    def extent(self, call: CallT) -> float:
+        """The largest coordinate, in pixels, that even our own back ends hold in a float."""
         return 0
-
-    def tolerance(self, call: CallT, reduced_precision: bool = False, dtype: Any = None) -> float:
-        dtype = dtype or call[0].dtype
-        if dtype == torch.float64:
-            return _ROUNDING[dtype]
-        allowed = _ROUNDING[dtype] + _COORDINATE_ROUNDING * self.extent(call)
-        return allowed + _REDUCED_PRODUCT if reduced_precision else allowed
-
-    def kink_distance(self, call: CallT) -> float:
-        """How near a whole pixel a coordinate may be and still round to the other side."""
-        return self.extent(call) * (
-            1e-15 if call[0].dtype == torch.float64 else _COORDINATE_ROUNDING
-        )
 
     def kinks(self, call: CallT, distance: float) -> dict[str, Tensor]:
         """By tensor, the gradients that rounding decides: near, but not on, a whole pixel."""

@@ -32,11 +32,14 @@ def bilinear(image: Tensor, y: Tensor, x: Tensor, zero_edge: bool) -> Tensor:
     return total
 
 
-def near_whole_pixels(taps: Iterable[tuple[Tensor, Tensor]], distance: float) -> Tensor:
+def near_whole_pixels(
+    taps: Iterable[tuple[Tensor, Tensor]], offset: Tensor, distance: float
+) -> Tensor:
     """From each tap's y and x as [N, groups, Ho, Wo], to [N, groups * taps * 2, Ho, Wo]."""
     positions = torch.stack([torch.stack(pair, dim=2) for pair in taps], dim=2).detach()
     gap = (positions - positions.round()).abs()
-    close = (gap > 0) & (gap < distance)
+    lost = (offset != 0) & (offset.abs() < 1e-9)  # even in the reference's own sum
+    close = ((gap > 0) & (gap < distance)) | lost.reshape(gap.shape)
     # Both axes, since at the edge of the image one axis decides the other's gradient too.
     return close.any(dim=3, keepdim=True).expand_as(close).flatten(1, 3)
 

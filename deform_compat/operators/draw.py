@@ -1,7 +1,12 @@
-"""Seeded random tensors for probes, checks and benchmarks. The user's random state is untouched."""
+"""Seeded random tensors for probes, checks and benchmarks.
+
+They come from NumPy, since torch refuses to draw under ``vmap``. The user's random state is
+untouched.
+"""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +15,7 @@ from deform_compat.operators.base import Call
 
 class Draw:
     def __init__(self, seed: int, device: torch.device | str) -> None:
-        self._generator = torch.Generator(device="cpu").manual_seed(seed)
+        self._generator = np.random.default_rng(seed)
         self._device = device
 
     def __call__(
@@ -18,7 +23,10 @@ class Draw:
     ) -> Tensor:
         """Uniform within the bound, and rounded if ``whole``."""
         values = torch.empty(shape, dtype=torch.float32, device="cpu")
-        values.uniform_(-bound, bound, generator=self._generator)
+        if values.numel():  # not from_numpy, which torch 2.1 lacks beside NumPy 2
+            drawn = self._generator.random(values.numel(), dtype=np.float32)
+            values.view(-1).copy_(torch.frombuffer(drawn, dtype=torch.float32))
+        values.mul_(2 * bound).sub_(bound)
         return (values.round_() if whole else values).to(dtype).to(self._device)
 
 

@@ -17,16 +17,7 @@ from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import untraced
 
 BORDER = 2
-_FAR = 2.0**30  # an offset that leaves any image, and still fits a 32-bit integer
-
-
-class Samples(NamedTuple):
-    """Where to read the table. All have one shape, or broadcast to it."""
-
-    y: Tensor
-    x: Tensor
-    mask: Tensor | None
-    plane: Tensor  # image * groups + group
+FAR = 2.0**30  # an offset that leaves any image, and still fits a 32-bit integer
 
 
 class Axis(NamedTuple):
@@ -34,6 +25,19 @@ class Axis(NamedTuple):
 
     start: Tensor  # in whole pixels
     offset: Tensor
+
+
+class Samples(NamedTuple):
+    """Where to read the table. All have the offsets' shape, or broadcast to it."""
+
+    y: Axis
+    x: Axis
+    mask: Tensor | None
+    plane: Tensor  # image * groups + group
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.y.offset.shape
 
 
 class Cells(NamedTuple):
@@ -139,11 +143,11 @@ def _split(
     do with NaN, so none of them is used.
     """
     magnitude = offset.abs()
-    offset = offset.masked_fill(magnitude > _FAR, 0)
+    offset = offset.masked_fill(magnitude > FAR, 0)
     whole = offset.floor()
     pixel, rest = whole.to(torch.int64) + start, offset - whole
     past_edge = (pixel + (rest > 0).to(torch.int64) > -1) if zero_edge else (pixel > -2)
-    return pixel, rest, both(magnitude < _FAR, both(past_edge, pixel < length))
+    return pixel, rest, both(magnitude < FAR, both(past_edge, pixel < length))
 
 
 def both(first: Tensor, second: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import MOST_SIDE, MOST_STEP, Pair, as_int, as_pair
+from deform_compat.core.arguments import Pair, as_int, as_pair
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import Call
 
@@ -118,9 +118,9 @@ def steps(count: int, step: int, dtype: torch.dtype, device: torch.device) -> Te
 
 def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
     kernel, dilation = as_pair("kernel_size", kernel, 1), as_pair("dilation", dilation, 1)
-    as_int("the kernel's height times its width", kernel[0] * kernel[1], 1, MOST_STEP)
+    as_int("the kernel's height times its width", kernel[0] * kernel[1], 1)
     for side, step in zip(kernel, dilation):
-        as_int("dilation * (kernel size - 1)", step * (side - 1), 0, 2 * MOST_STEP)
+        as_int("dilation * (kernel size - 1)", step * (side - 1), 0)
     return Window(kernel, as_pair("stride", stride, 1), as_pair("padding", padding, 0), dilation)
 
 
@@ -130,8 +130,8 @@ def check_grid(name: str, found: Sequence[int], input: Sequence[int], window: Wi
     if sizes is None:
         return
     images, rows, columns, batch, height, width = sizes
-    as_int("the input's height", height, 0, MOST_SIDE)
-    as_int("the input's width", width, 0, MOST_SIDE)
+    as_int("the input's height with its padding", height + 2 * window.padding[0], 0)
+    as_int("the input's width with its padding", width + 2 * window.padding[1], 0)
     size = window.output_size(height, width)
     if size[0] <= 0 or size[1] <= 0:
         raise RuntimeError(

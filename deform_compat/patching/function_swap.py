@@ -1,38 +1,74 @@
-"""Swaps torchvision's Python function for ours."""
+"""Swaps torchvision's Python function for a copy of ours that goes by torchvision's name.
 
+Pickle finds a function by its module and name, and insists on finding the same object. So the copy
+pickles as torchvision's, and whichever of the two is out of its place gets a second home, which
+any process can import without us.
+"""
+
+from __future__ import annotations
+
+import functools
 import importlib
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from deform_compat.dispatch.functions import deform_conv2d
 
 HOMES = ("torchvision.ops", "torchvision.ops.deform_conv")
-# Pickle finds a function by its module's name, and insists on finding the same object. So while
-# ours has its place, torchvision's goes by this name, which any process can import without us.
 _SECOND_HOME = "torchvision.ops.__init__"
 
-_displaced: dict[str, Any] = {}
+
+def _new_copy() -> Any:
+    copy = FunctionType(
+        deform_conv2d.__code__, deform_conv2d.__globals__, None, deform_conv2d.__defaults__
+    )
+    del functools.update_wrapper(copy, deform_conv2d).__wrapped__
+    return copy
 
 
-def take_place() -> None:
-    """Also takes the place back from a function that another package put there since."""
-    for name in HOMES:
-        module: Any = importlib.import_module(name)
-        found = module.deform_conv2d
-        if found is not deform_conv2d:
-            _displaced[name], module.deform_conv2d = found, deform_conv2d
+_FIRST = _new_copy()
+_displaced: dict[tuple[str, int], Any] = {}  # by the module and the id of the copy in its place
+_copies = [_FIRST]
+
+
+def take_place(for_good: bool = False) -> None:
+    """Also takes the place back from a function that was put there since.
+
+    That may be a mock, which later puts our first copy back. So another copy takes its place,
+    unless the function came ``for_good``.
+    """
+    modules: list[Any] = [importlib.import_module(name) for name in HOMES]
+    copy = _FIRST
+    for module in modules:
+        found, name = module.deform_conv2d, module.__name__
+        if _is_ours(found):
+            continue
+        is_second = _displaced.get((name, id(_FIRST)), found) is not found
+        if is_second and copy is _FIRST and not for_good:
+            _copies.append(copy := _new_copy())
+        _displaced[name, id(copy)], module.deform_conv2d = found, copy
+        copy.__module__ = name
         if getattr(found, "__module__", None) == name == HOMES[1]:
-            home: Any = sys.modules.setdefault(_SECOND_HOME, ModuleType(_SECOND_HOME))
-            home.deform_conv2d, found.__module__ = found, _SECOND_HOME
+            _move_to_second_home(found)
 
 
 def give_back() -> None:
-    while _displaced:
-        name, original = _displaced.popitem()
-        module: Any = sys.modules[name]
-        if module.deform_conv2d is deform_conv2d:  # a later patch by someone else is theirs to undo
-            module.deform_conv2d = original
-    stock = getattr(sys.modules.pop(_SECOND_HOME, None), "deform_conv2d", None)
-    if stock is not None:
+    """A later patch by someone else is theirs to undo."""
+    stock = getattr(sys.modules.get(_SECOND_HOME), "deform_conv2d", _FIRST)
+    if stock is not _FIRST:
         stock.__module__ = HOMES[1]
+    _move_to_second_home(_FIRST)
+    for name in HOMES:
+        module: Any = sys.modules.get(name)
+        if (name, id(getattr(module, "deform_conv2d", None))) in _displaced:
+            module.deform_conv2d = _displaced.pop((name, id(module.deform_conv2d)))
+
+
+def _is_ours(function: object) -> bool:
+    return any(function is copy for copy in _copies)
+
+
+def _move_to_second_home(function: Any) -> None:
+    home: Any = sys.modules.setdefault(_SECOND_HOME, ModuleType(_SECOND_HOME))
+    home.deform_conv2d, function.__module__ = function, _SECOND_HOME

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from deform_compat.core import torch_dispatcher, torch_state
 from deform_compat.core.arguments import check_like, check_tensors
+from deform_compat.core.private import autocast_off
 from deform_compat.dispatch import path
 from deform_compat.dispatch.execute import execute, execute_backward
 from deform_compat.dispatch.request import Request, cast, make_request
@@ -119,6 +120,6 @@ def _autocast(*arguments: Any) -> Any:
     if casts:
         tensors = cast(CONV, stock.in_call_order(given), fast)
         given = given._replace(**dict(zip(CONV.names, tensors)))
-    with torch_state.autocast_off():
+    with autocast_off():
         output = stock.overload(FORWARD)(*given)
     return output.to(arguments[0].dtype) if casts else output

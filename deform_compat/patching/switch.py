@@ -5,6 +5,7 @@ Each sets a scope's settings, and ``_reconcile`` then makes the process agree wi
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -33,7 +34,7 @@ def patch(
 
     Args:
         fast: take the fastest back end, for other packages' deformable attention too. Without it,
-            torchvision's results stay bit for bit.
+            what torchvision computes rightly stays bit for bit.
         backend: force one back end. A call that it declines raises, with the reasons.
         verify: compare the first call of each shape with the float64 reference.
         extensions: supply the compiled extensions of mmcv, DCNv2, DCNv3, DCNv4, Deformable-DETR
@@ -106,6 +107,8 @@ def _prepared(
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
     # Outside the lock: another thread may be in the same import, on its way to the auto-patch.
     rescue.import_torchvision()
+    import deform_compat.core.private  # noqa: F401 - it raises for a torch that we cannot work with
+
     if report:
         _arm_report()
     return Settings(bool(fast), backend, bool(verify), bool(extensions), bool(report))
@@ -156,16 +159,18 @@ def _turn(part: Callable[[], Callable[[], object]], on: bool) -> None:
         _undo.pop(part)()
 
 
-def _take_place() -> None:
+def _take_place(for_good: bool = False) -> None:
     if state.installed:
         from deform_compat.patching.function_swap import take_place
 
-        take_place()
+        take_place(for_good)
+    elif swap := sys.modules.get("deform_compat.patching.function_swap"):
+        swap.give_back()  # also after a mock has put our function back
 
 
 def _outlast_torchvision_npu() -> Callable[[], object]:
     """Its import swaps the same function, perhaps after importing torchvision itself."""
-    return whenever_imported(["torchvision_npu"], lambda _: _take_place())
+    return whenever_imported(["torchvision_npu"], lambda _: _take_place(for_good=True))
 
 
 def _wait_for_torchvision() -> Callable[[], object]:
@@ -183,11 +188,10 @@ def _wait_for_torchvision() -> Callable[[], object]:
 def _install() -> Callable[[], object]:
     from deform_compat.dispatch import flops
     from deform_compat.export import hooks
-    from deform_compat.patching import function_swap, operator_kernels
+    from deform_compat.patching import operator_kernels
 
     with ExitStack() as undo:  # a failure half way leaves nothing behind
         operator_kernels.register()
-        undo.callback(function_swap.give_back)
         rescue.let_deform_conv_through(undo)
         flops.count_torchvisions(undo)
         hooks.install(undo)

@@ -19,9 +19,6 @@ from deform_compat.portable.tiles import Tile, Tiling
 class PortableAggregate(PortableBackend[AggregateCall]):
     probes = ({}, CASES["realistic width"])
 
-    def reduced_precision(self, call: AggregateCall) -> bool:
-        return False
-
     def forward(self, call: AggregateCall) -> Tensor:
         tiling = _tiling(call)
         output = call.input.new_empty(call.output_shape)

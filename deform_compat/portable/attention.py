@@ -24,9 +24,6 @@ _VALUES_PER_SAMPLE = 48  # coordinates, rows and weights
 class PortableAttention(PortableBackend[AttentionCall]):
     probes = ({"points": (3, 4, 2)}, {**CASES["realistic width"], "queries": 20})
 
-    def reduced_precision(self, call: AttentionCall) -> bool:
-        return False
-
     def forward(self, call: AttentionCall) -> Tensor:
         geometry, output = _geometry(call), call.value.new_empty(call.output_shape)
         by_head = output.unflatten(2, call.value.shape[2:])
@@ -34,7 +31,9 @@ class PortableAttention(PortableBackend[AttentionCall]):
             value = call.value[images, :, heads]
             table = plain.table_of(value)
             for tile in [(images, queries, heads) for queries in query_tiles]:
-                found = plain.locate(geometry, value, call.locations[tile], call.weights[tile])
+                found = plain.locate(
+                    geometry, value, call.locations[tile], call.weights[tile], call.skips_nan
+                )
                 weights = found.cells.corner_weights(found.weights)
                 sums = blend(table, torch.stack(found.corners, -1), weights, sum(call.points))
                 by_head[tile].copy_(sums.view(by_head[tile].shape) + geometry.poison)
@@ -48,7 +47,9 @@ class PortableAttention(PortableBackend[AttentionCall]):
             table = plain.table_of(value)
             grad_table = None if grad_value is None else torch.zeros_like(table)
             for tile in [(images, queries, heads) for queries in query_tiles]:
-                found = plain.locate(geometry, value, call.locations[tile], call.weights[tile])
+                found = plain.locate(
+                    geometry, value, call.locations[tile], call.weights[tile], call.skips_nan
+                )
                 part = grad[tile].to(table.dtype).unsqueeze(3)
                 if grad_table is not None:
                     for rows, weight in zip(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.operators.backend import new_like
+from deform_compat.core.torch_state import allows_reduced_matmul
+from deform_compat.operators.backend import Rounding, new_like
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.conv import plain
 from deform_compat.operators.conv.call import ConvCall
@@ -24,6 +25,9 @@ _LONGEST_SUM = 2**15 - 2  # in a longer one, bmm on an M1 or M2 reads past its o
 class PortableConv(PortableBackend[ConvCall]):
     probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
 
+    def rounding(self, call: ConvCall) -> Rounding:
+        return Rounding(products=allows_reduced_matmul(call.input.device.type))
+
     def forward(self, call: ConvCall) -> Tensor:
         tiling = _tiling(call)
         weight = plain.weight_matrices(call, working_dtype(call.input.dtype))
@@ -34,7 +38,7 @@ class PortableConv(PortableBackend[ConvCall]):
                 samples = _samples(call, images, tile, tiling)
                 columns = Sampler(table, samples, call.image_size).values()
                 product = _product(weight, plain.column_matrices(columns, call).transpose(1, 2))
-                product = product.view(-1, *samples.y.shape[:3])
+                product = product.view(-1, *samples.shape[:3])
                 if call.bias is not None:
                     product += call.bias.reshape(-1, 1, 1, 1)
                 _cut(output, images, tile).copy_(product.transpose(0, 1))
@@ -91,7 +95,7 @@ class _Backward:
         if grad_table is None and self.grad_offset is None and self.grad_mask is None:
             return
         grad_columns = _product(grad.transpose(1, 2), self.weight).unflatten(2, (call.taps, -1))
-        grad_columns = grad_columns.permute(1, 2, 0, 3).reshape(*samples.y.shape, -1)
+        grad_columns = grad_columns.permute(1, 2, 0, 3).reshape(*samples.shape, -1)
         if grad_table is not None:
             sampler.add_table_gradient(grad_columns, grad_table)
         if self.grad_offset is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deform_compat.core.arguments import Pair
-from deform_compat.operators.table import BORDER, Cells, Samples, corner_steps
+from deform_compat.operators.table import BORDER, FAR, Axis, Cells, Samples, corner_steps
 
 _HAS_EMBEDDING_BAG = ("cpu", "cuda")
 
@@ -26,7 +26,7 @@ class Sampler:
         return blend(self._table, self._corner_rows, weights, summed)
 
     def dot(self, values: Tensor, grad: Tensor) -> Tensor:
-        return dot(values, grad, self._samples.y.shape)
+        return dot(values, grad, self._samples.shape)
 
     def position_gradients(self, grad: Tensor, zero_edge: bool) -> tuple[Tensor, Tensor]:
         y, x, mask, plane = self._samples
@@ -75,24 +75,25 @@ def dot(values: Tensor, grad: Tensor, shape: torch.Size) -> Tensor:
     return values.sum(dim=1).view(shape)  # above rank 4, MPS has summed the wrong axis
 
 
-def locate(y: Tensor, x: Tensor, plane: Tensor, size: Pair, keep_edge: bool = False) -> Cells:
+def locate(y: Axis, x: Axis, plane: Tensor, size: Pair, keep_edge: bool = False) -> Cells:
     """``plane`` is each sample's image * groups + group, in the integer dtype to use for rows.
 
     A sample at exactly -1 is outside, unless ``keep_edge`` asks for torchvision's slope there.
     A NaN coordinate gets a row in the border and NaN weights.
     """
-    top, down = _split(y, size[0], keep_edge, plane.dtype)
-    left, right = _split(x, size[1], keep_edge, plane.dtype)
+    top, down = _split(y, size[0], keep_edge)
+    left, right = _split(x, size[1], keep_edge)
     line = size[1] + 2 * BORDER
     first = (plane * (size[0] + 2 * BORDER) + BORDER) * line + BORDER
     return Cells(top * line + left + first, down, right)
 
 
-def _split(
-    coordinate: Tensor, length: int, keep_edge: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _split(axis: Axis, length: int, keep_edge: bool) -> tuple[Tensor, Tensor]:
+    """The pixel at or before each sample, and the distance from there."""
     # Not clamp or threshold, which on some devices turn a NaN into their bound.
-    before = coordinate < -1 if keep_edge else coordinate <= -1
-    coordinate = coordinate.masked_fill(before | (coordinate > length), -BORDER)
-    whole = coordinate.floor()
-    return whole.nan_to_num(-BORDER).to(dtype), coordinate - whole
+    offset = axis.offset.masked_fill(axis.offset.abs() > FAR, -FAR)
+    whole = offset.floor()
+    rest = offset - whole
+    pixel = whole.nan_to_num_(-FAR).to(axis.start.dtype).add_(axis.start)
+    before = pixel < -1 if keep_edge else pixel + (rest > 0) < 0
+    return pixel.masked_fill_(before | (pixel >= length), -BORDER), rest

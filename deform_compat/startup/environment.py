@@ -32,7 +32,7 @@ def from_marker(path: "str | None") -> "Words | None":
 def _understood(text: str, source: str) -> "Words | None":
     words = Words(text)
     if words.complaint:
-        _warn_once(f"in {source}, ignoring {words.complaint}")
+        _warn_once(f"in {source}, {words.complaint}")
     return None if words.is_silent else words
 
 

@@ -43,9 +43,15 @@ def whenever_imported(
 
     That is now for those that are loaded, and then after each load. Returns the cancel.
     """
-    plain = tuple(endings)
-    dotted = tuple(f".{ending}" for ending in plain)
-    watch = _Watch(lambda name: name.endswith(dotted) or name in plain, callback, None)
+    whole = tuple(endings)
+    dotted = tuple(f".{ending}" for ending in whole)
+    return whenever_matched(lambda name: name.endswith(dotted) or name in whole, callback)
+
+
+def whenever_matched(
+    matches: "Callable[[str], bool]", callback: "Callable[[str], object]"
+) -> "Callable[[], None]":
+    watch = _Watch(matches, callback, None)
     _watches.append(watch)
     _take_place()
     for name in tuple(sys.modules):

@@ -3,29 +3,58 @@
 from deform_compat.startup.names import BACKENDS
 from deform_compat.startup.state import Settings
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 ON = ("1", "true", "yes", "on")
 OFF = ("0", "false", "no", "off")
 FLAGS = ("fast", "verify", "extensions", "report")
 
 
 class Words:
-    """What a text asks for. Words that make no sense are left out, and named in ``complaint``."""
+    """What a text asks for. ``complaint`` names the words that make no sense, or disagree."""
 
     def __init__(self, text: str) -> None:
-        words = _split(text)
-        backends = [word for word in words if "=" in word and word in _backend_words()]
-        unknown = [word for word in words if word not in (*ON, *OFF, *FLAGS, *backends)]
-        faults = [f"unknown word {word!r}" for word in unknown]
-        if len(backends) > 1:
-            faults.append(f"more than one back end ({', '.join(backends)})")
-            backends = []
+        said: dict[str, dict[object, str]] = {}  # for each setting: its values, and their words
+        faults, unknown = [], []
+        for word in _split(text):
+            if meaning := _meaning(word):
+                said.setdefault(meaning[0], {}).setdefault(meaning[1], word)
+            else:
+                unknown.append(f"unknown word {word!r}")
+        if unknown:
+            faults.append(f"ignoring {', '.join(unknown)}")
+        self.is_silent = not said  # it says neither on nor off
+        switch = said.pop("on", {})
+        chosen: dict[str, Any] = {}
+        for name, values in said.items():
+            if len(values) == 1:
+                (chosen[name],) = values
+            else:
+                faults.append(
+                    f"{' contradicts '.join(map(repr, values.values()))}, so neither counts"
+                )
+        self.settings = None if self.is_silent or False in switch else Settings(**chosen)
+        others = [w for values in (switch, *said.values()) for v, w in values.items() if v]
+        if False in switch and others:
+            faults.append(
+                f"{switch[False]!r} switches the whole patch off, which contradicts {others[0]!r}. "
+                f"To do without one setting, leave it out or write it as in verify=False"
+            )
+        self.complaint = f"{'. '.join(faults)}. {valid_words()}" if faults else None
 
-        self.complaint = f"{', '.join(faults)}. {valid_words()}" if faults else None
-        self.is_silent = len(words) == len(unknown)  # it says neither on nor off
-        self.settings: Settings | None = None
-        if not self.is_silent and not any(word in OFF for word in words):
-            backend = backends[0].partition("=")[2] if backends else None
-            self.settings = Settings(backend=backend, **{flag: flag in words for flag in FLAGS})
+
+def _meaning(word: str) -> "tuple[str, object] | None":
+    """A setting and its value."""
+    name, equals, value = word.partition("=")
+    if word in (*ON, *OFF):
+        return "on", word in ON
+    if name in FLAGS and (not equals or value in (*ON, *OFF)):
+        return name, value not in OFF
+    if name == "backend" and value in (*BACKENDS, "none"):
+        return name, value if value in BACKENDS else None
+    return None
 
 
 def spelled(settings: "Settings | None") -> str:
@@ -39,15 +68,13 @@ def spelled(settings: "Settings | None") -> str:
 
 
 def valid_words() -> str:
-    return f"Valid words: {', '.join((*ON, *OFF, *FLAGS, *_backend_words()))}"
-
-
-def _backend_words() -> "list[str]":
-    return [f"backend={name}" for name in BACKENDS]
+    backends = [f"backend={name}" for name in BACKENDS]
+    return f"Valid words: {', '.join((*ON, *OFF, *FLAGS, *backends))}"
 
 
 def _split(text: str) -> "list[str]":
-    for separator in ";\"'":  # Windows keeps the quotes of `set NAME="fast"`
-        text = text.replace(separator, ",")
+    for quote in "\"'":  # around a value, or the whole text: Windows keeps those too
+        text = text.replace(quote, " ")
+    text = text.replace(";", ",")
     text = "=".join(part.strip() for part in text.lower().split("="))
     return list(dict.fromkeys(text.replace(",", " ").split()))

@@ -12,7 +12,6 @@ from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.conv import CONV
 from tests.checking.faults import plant
-from tests.semantics.ways import needs_stock_float16
 from tests.startup.broken_torchvision import without_library
 from tests.support.processes import run_python
 
@@ -79,15 +78,11 @@ def test_a_back_end_without_a_backward_has_its_outputs_checked(check, monkeypatc
     assert "outputs only: no backward" in progress
 
 
-@needs_stock_float16
-def test_native_float16_is_held_to_stock_and_its_inaccuracy_shown(check, monkeypatch):
+def test_native_declines_float16_and_says_why(check, monkeypatch):
     monkeypatch.setattr(check_rows, "FLOAT_DTYPES", (torch.float16,))
-    status, _, progress = check()
-    assert status == 0
-    assert "fast=True" in progress
-    assert "off from the reference by" in progress
-    plant(monkeypatch, "deform_conv2d", "native", "output")
-    assert rows(check()[1], "failed") == [("deform_conv2d", "native")]
+    status, report, progress = check()
+    assert (status, rows(report, "declined")) == (0, [("deform_conv2d", "native")])
+    assert "float16 coordinates are inaccurate" in progress
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "meta", "toaster"])

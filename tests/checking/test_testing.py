@@ -78,9 +78,9 @@ def test_wrong_results_fail(spoil, message):
 
 
 @needs_stock_float16
-def test_stock_float16_fails_with_advice():
+def test_stock_float16_fails():
     call = random_conv(dtype=torch.float16, size=(1, 300))
-    with pytest.raises(AssertionError, match="fast=True"):
+    with pytest.raises(AssertionError, match="output is off"):
         assert_matches_reference(early_name, *call.tensors[:3], padding=1)
 
 

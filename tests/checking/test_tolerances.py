@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 
+from deform_compat.checking import tolerances
 from deform_compat.checking.comparison import compare, relative_error
 from deform_compat.checking.reference import expected_output
 from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.backend import Rounding
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import tolerance
 
@@ -17,16 +20,19 @@ from tests.support.calls import tolerance
 @pytest.mark.parametrize("reduced", [False, True])
 def test_an_error_of_twice_the_tolerance_fails_and_half_passes(operator, dtype, reduced):
     call = operator.sample(dtype=dtype)
-    allowed = tolerance(call, reduced)
+    allowed = tolerance(call, Rounding(reduced))
     for share, passes in ((0.5, True), (2, False)):
         output = (expected_output(call) * (1 + share * allowed)).to(dtype)
-        (difference,) = compare(call, (output,), None, reduced)
+        (difference,) = compare(call, (output,), None, Rounding(reduced))
         assert (difference.ok, difference.tolerance) == (passes, pytest.approx(allowed, rel=1e-9))
 
 
-def test_it_grows_with_the_image():
-    call = random_conv(batch=1, size=(2, 1000))
-    assert call.operator.tolerance(call) == pytest.approx(4.2e-4)
+@pytest.mark.parametrize("make", [random_conv, random_aggregate])
+def test_it_grows_with_the_image_only_for_a_kernel_that_rounds_positions(make):
+    call = make(batch=1, size=(2, 1000))
+    assert tolerances.tolerance(call, Rounding(), torch.float32) == 2e-5
+    rounded = tolerances.tolerance(call, Rounding(positions=True), torch.float32)
+    assert rounded == pytest.approx(4.2e-4)
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ from deform_compat.operators import excerpts
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.checking.faults import plant
 from tests.parity.strategies import aggregations, convolutions
 from tests.semantics.ways import each_way, needs_stock_float16
-from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
+from tests.support.calls import as_leaves, assert_same_bits, ran_on, run
 
 each_operator = pytest.mark.parametrize("make", [random_conv, random_aggregate])
 
@@ -179,12 +180,21 @@ def test_it_disturbs_no_results_hooks_counts_or_random_numbers(way, references):
 
 
 @needs_stock_float16
-def test_native_float16_is_held_to_stock_with_one_warning(monkeypatch, references):
-    deform_compat.patch(verify=True)
-    with pytest.warns(RuntimeWarning, match="fast=True") as caught, ran_on("native", 2):
-        [run_with_gradients(random_conv(dtype=torch.float16, size=(1, w))) for w in (300, 301)]
-    assert len(caught) == 1
-    assert not references
-    plant(monkeypatch, CONV, "native", "output")
-    with pytest.raises(AssertionError, match="native back end"):
-        run(random_conv(dtype=torch.float16))
+def test_torchvisions_float16_fails_it():
+    deform_compat.patch(backend="native", verify=True)
+    with pytest.raises(AssertionError, match="native back end gives wrong results"):
+        run(random_conv(dtype=torch.float16, size=(1, 300)))
+
+
+@each_way
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients_on_native(way, references):
+    call = as_leaves(random_conv())
+    grads = torch.stack([random_grad(call), -random_grad(call)])
+
+    def gradients(verify):
+        with deform_compat.patched(verify=verify), ran_on("native"):
+            return torch.autograd.grad(run(call, way), call.tensors, grads, is_grads_batched=True)
+
+    assert_same_bits(gradients(True), gradients(False))
+    assert references

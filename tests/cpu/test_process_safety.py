@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,3 +118,24 @@ def test_it_declines_an_image_beyond_its_cell_numbers():
     input, offset = torch.zeros(1).expand(1, 1, 50000, 50000), torch.zeros(1, 2, 1, 1)
     route = deform_compat.explain(input, offset, torch.ones(1, 1, 1, 1), stride=50000)
     assert (route.backend, list(route.declined)) == ("portable", ["cpu"])
+
+
+@linux_only
+def test_it_takes_a_preloaded_openmp_runtime_as_torch_does():
+    runtime = Path(sys.prefix, "lib", "libiomp5.so")
+    if not runtime.exists():
+        pytest.skip("intel-openmp is not installed")
+    code = """
+        import os, torch, deform_compat
+        from deform_compat.operators.conv.samples import random_conv
+        from tests.support.calls import assert_matches_reference
+
+        deform_compat.patch(fast=True)
+        torch.set_num_threads(3)
+        call = random_conv(in_channels=32, out_channels=32, size=32)
+        torch.ones(1 << 20).sum()  # starts torch's pool
+        before = set(os.listdir("/proc/self/task"))
+        assert_matches_reference(call, "cpu")
+        assert set(os.listdir("/proc/self/task")) == before
+    """
+    run_code(code, env={"LD_PRELOAD": str(runtime)})

@@ -20,6 +20,7 @@ from deform_compat.cuda import conv
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import CASES, random_attention
+from deform_compat.operators.backend import Rounding
 from deform_compat.operators.base import differentiable
 from deform_compat.operators.conv.samples import random_conv
 
@@ -77,7 +78,7 @@ def layer_call(layer, arithmetic, **options):
 
 def launch_all(call, tf32=False, wanted=None):
     backend = load_backend(call.operator, "triton")
-    with mock.patch.object(conv.TritonConv, "reduced_precision", return_value=tf32):
+    with mock.patch.object(conv.TritonConv, "rounding", return_value=Rounding(tf32)):
         backend.backward(call, backend.forward(call), wanted or differentiable(call))
 
 

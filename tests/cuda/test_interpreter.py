@@ -12,6 +12,7 @@ from deform_compat.cuda import aggregate, attention, backend, conv, launch
 from deform_compat.dispatch import routing
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.backend import Rounding
 from deform_compat.operators.conv import stock
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.startup import names
@@ -90,7 +91,7 @@ class TestAttention(_Interpreted, TritonAttentionParity):
 @pytest.mark.usefixtures("_no_probe")
 def test_tf32_operands_are_rounded(monkeypatch):
     """Truncation would take a tenth of a percent off every one of these sums."""
-    monkeypatch.setattr(conv.TritonConv, "reduced_precision", lambda *_: True)
+    monkeypatch.setattr(conv.TritonConv, "rounding", lambda *_: Rounding(products=True))
     call = random_conv(**TINY, spread=0.0, mask=False, bias=False)
     almost_one = 1 - 2**-13
     call.input.fill_(almost_one)

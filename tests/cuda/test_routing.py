@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import torchvision
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import deform_compat
 from deform_compat.checking import probe
 from deform_compat.cuda import backend, conv, launch, requirements
 from deform_compat.dispatch import routing
+from deform_compat.native import kernels
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv import stock
@@ -73,7 +75,7 @@ def route(call):
         (torch.float32, False, "native"),
         (torch.float32, True, "native"),
         (torch.float64, True, "native"),
-        (torch.float16, False, "native"),
+        (torch.float16, False, "triton"),
         (torch.float16, True, "triton"),
         (torch.bfloat16, False, "triton"),
     ],
@@ -88,7 +90,9 @@ def test_a_torchvision_with_no_cuda_kernel(machine, dtype):
     machine.stock_has_cuda = False
     found = run(fake(dtype=dtype), deform_compat.explain)
     assert found.backend == ("portable" if dtype == torch.float64 else "triton")
-    assert found.declined["native"] == ["this torchvision has no kernel for cuda"]
+    assert routing.reasons("native", fake(dtype=dtype)) == [
+        "this torchvision has no kernel for cuda"
+    ]
 
 
 @pytest.mark.parametrize("random_call", [random_conv, random_aggregate, random_attention])
@@ -258,3 +262,24 @@ def test_a_first_call_during_graph_capture_is_declined_for_now(monkeypatch):
         assert "during graph capture" in routing.reasons("triton", random_conv())[0]
     with pytest.raises(pytest.fail.Exception, match="it probed"):
         routing.reasons("triton", random_conv())
+
+
+@pytest.mark.parametrize(
+    ("version", "stream", "capturing", "expected"),
+    [
+        ("0.28.1+cu130", "default", False, "native"),
+        ("0.28.1+cu130", "side", False, "triton"),
+        ("0.16.2", "default", True, "triton"),
+        ("0.29.0", "side", True, "native"),
+    ],
+)
+def test_an_old_torchvision_gets_only_the_default_stream(
+    monkeypatch, version, stream, capturing, expected
+):
+    monkeypatch.setattr(torchvision, "__version__", version)
+    monkeypatch.setattr(kernels, "_ignores_streams", kernels._ignores_streams.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device: "default")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    assert route(fake()).backend == expected

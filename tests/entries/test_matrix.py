@@ -190,3 +190,14 @@ def test_its_flops_are_counted(call):
     with FlopCounterMode(display=False) as backward:
         output.sum().backward()
     assert backward.get_total_flops() == 2 * forward.get_total_flops() > 0
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_second_derivatives_of_an_empty_batch_are_zeros(call, fast):
+    deform_compat.patch(fast=fast)
+    call = as_leaves(call.operator.sample(batch=0))
+    first = gradients_of(run(call), call, create_graph=True)
+    leaves = [t for t, has in zip(call.tensors, differentiable(call)) if has]
+    second = torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)
+    assert_same_bits(second, [torch.zeros_like(leaf) for leaf in leaves])
+    assert not torch.func.grad(lambda first: entries.of_first(call)(first).sum())(call[0]).any()

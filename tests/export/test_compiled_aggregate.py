@@ -62,7 +62,7 @@ def test_one_dynamic_graph_serves_every_size_and_follows_the_settings():
         deform_compat.patch(backend=backend)
         assert_same_as_eager(compiled, random_aggregate(batch=batch, size=size, **OPTIONS))
     assert len(graphs) == 1
-    assert torch.ops.deform_compat.aggregate.default in [
+    assert torch.ops.deform_compat.aggregate_v2.default in [
         node.target for node in graphs[0].graph.nodes
     ]
 
@@ -112,7 +112,7 @@ def test_the_operator_is_registered_properly():
     call = as_leaves(random_aggregate(**OPTIONS))
     arguments = (*call.tensors, *call.window, call.groups, call.offset_scale, call.remove_center)
     assert set(
-        torch.library.opcheck(torch.ops.deform_compat.aggregate.default, arguments).values()
+        torch.library.opcheck(torch.ops.deform_compat.aggregate_v2.default, arguments).values()
     ) == {"SUCCESS"}
 
 

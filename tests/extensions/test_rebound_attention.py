@@ -348,3 +348,52 @@ def test_from_the_variable_with_no_torchvision(plant, tmp_path):
     """
     result = run_code(code, env={"DEFORM_COMPAT": "fast,backend=portable", "PYTHONPATH": path})
     assert result.stdout.strip() == "{'portable': 1} False"
+
+
+def test_a_vectorised_jacobian_of_one_image_behind_a_norm(load):
+    function, call = load(), random_attention(batch=1, queries=2)
+
+    def model(maps):
+        normed = torch.nn.functional.instance_norm(maps)
+        if not deform_compat.is_patched():
+            normed.register_hook(torch.Tensor.contiguous)  # the stand-in falls into torch's trap
+        value = normed.flatten(2).transpose(1, 2).reshape(call.value.shape)
+        return function(*usual(call._replace(value=value)))
+
+    jacobian, maps = torch.autograd.functional.jacobian, torch.randn(1, 8, 1, 89)
+    expected = jacobian(model, maps)
+    deform_compat.patch(fast=True)
+    with ran_on(fast_backend(call)):
+        torch.testing.assert_close(jacobian(model, maps, vectorize=True), expected)
+
+
+def test_checkpoints_are_recomputed_as_they_ran_whatever_is_switched_since(load):
+    function, call = load(), as_leaves(CALL)
+    code, expected = (
+        function.__code__,
+        torch.autograd.grad(function(*usual(call)).sin().sum(), call.value),
+    )
+
+    def forward():
+        return checkpoint(lambda: function(*usual(call)).sin(), use_reentrant=False).sum()
+
+    def assert_recomputed(loss, calls):
+        before = sum(deform_compat.stats().values())
+        torch.testing.assert_close(
+            torch.autograd.grad(loss, call.value, retain_graph=True), expected
+        )
+        assert sum(deform_compat.stats().values()) - before == calls
+
+    before = forward()
+    with deform_compat.patched(fast=True):
+        inside = forward()
+        assert_recomputed(before, 0)
+        with deform_compat.patched(fast=True, backend="native"):
+            forced = forward()
+        assert_recomputed(forced, 0)
+    with left_alone():
+        after = forward()
+    for loss, calls in ((inside, 1), (before, 0), (after, 0), (before + inside + after, 1)):
+        assert_recomputed(loss, calls) if calls == 0 or loss is inside else loss.backward()
+    del inside, loss
+    assert function.__code__ is code

@@ -12,6 +12,7 @@ from deform_compat.checking.comparison import relative_error
 from deform_compat.checking.reference import expected_output
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.dispatch.routing import reasons
+from deform_compat.native import widened
 from deform_compat.operators.conv import CONV, stock
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
@@ -25,6 +26,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.memory import peak_bytes
 
 pytestmark = pytest.mark.stand_in("gadget")
 ALLOCATIONS = ("empty", "empty_strided")
@@ -79,7 +81,7 @@ def test_the_operators_that_a_plain_patch_adds(
         return [t.cpu() for t in (inferred, output, *gradients)], (first, second, third)
 
     expected, stock_operators = counted(early_alias)
-    deform_compat.patch()
+    deform_compat.patch(backend="native" if dtype == torch.float16 else None)
     with ran_on("native", 2):
         actual, ours = counted(None)
     assert_same_bits(actual, expected)
@@ -132,7 +134,7 @@ def test_a_tensor_that_begins_inside_its_storage(stock_kernels, name, dtype):
     tensor = getattr(call, name)
     sliced = call._replace(**{name: torch.cat([tensor[:1] * 0, tensor])[1:]})
     assert relative_error(run(sliced, early_alias), expected) > 0.1
-    deform_compat.patch(verify=dtype == torch.float32)
+    deform_compat.patch(verify=dtype == torch.float32, backend="native")
     with ran_on("native"):
         assert_same_bits(run(sliced).cpu(), expected.cpu())
 
@@ -161,10 +163,34 @@ def test_32_bit_overflow(stock_kernels, like, batch, channels, side, kernel, str
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("offset_dtype", [None, torch.float32], ids=["half", "float32"])
-def test_half_types_go_through_the_float32_kernel(stock_kernels, dtype, offset_dtype):
+@pytest.mark.parametrize("fast", [False, True])
+def test_half_types_go_through_the_float32_kernel(stock_kernels, dtype, offset_dtype, fast):
     kernels = stock_kernels("cuda")
-    deform_compat.patch(fast=True)
+    deform_compat.patch(fast=fast)
     call = random_conv(device="gadget", dtype=dtype, offset_dtype=offset_dtype, size=(2, 600))
     assert_matches_reference(call, "native")
     assert kernels.launches[-2:] == [stock.FORWARD, stock.BACKWARD]
     assert {tensor.dtype for tensor in kernels.given.tensors} == {torch.float32}
+
+
+class TestHalfTypesInPasses(TestNative):
+    dtypes = (torch.bfloat16,)
+
+    @pytest.fixture(autouse=True)
+    def _always_in_passes(self, monkeypatch):
+        monkeypatch.setattr(widened, "_FEW_VALUES", 0)
+
+
+@pytest.mark.parametrize(("batch", "size"), [(1, (24, 50)), (2, (1, 512))])
+def test_float16_takes_no_more_memory_than_stock(stock_kernels, monkeypatch, batch, size):
+    monkeypatch.setattr(widened, "_FEW_VALUES", 2**18)
+    stock_kernels("cuda")
+    shape = {"batch": batch, "size": size, "in_channels": 64, "out_channels": 32}
+    call = random_conv(device="gadget", dtype=torch.float16, **shape)
+    steps = (lambda: run(call, early_alias), lambda: run_with_gradients(call, early_alias))
+    stocks = [peak_bytes(step) for step in steps]
+    deform_compat.patch()
+    with ran_on("native", 2):
+        ours = [peak_bytes(step) for step in steps]
+    assert ours[0] <= stocks[0]
+    assert ours[1] <= stocks[1]

@@ -40,7 +40,7 @@ def test_the_patch_stays_and_unpatch_leaves_theirs(folder, patch_first):
     theirs = importlib.import_module("torchvision_npu").deform_conv2d
     if not patch_first:
         deform_compat.patch()
-    assert in_place() == {deform_compat.deform_conv2d}
+    assert [f.__code__ for f in in_place()] == [deform_compat.deform_conv2d.__code__]
     deform_compat.unpatch()
     assert in_place() == {theirs}
 
@@ -57,6 +57,6 @@ def test_the_auto_patch_when_it_is_the_programs_first_import(folder):
         import deform_compat.auto
         import torchvision_npu, torchvision, deform_compat
 
-        assert torchvision.ops.deform_conv2d is deform_compat.deform_conv2d
+        assert torchvision.ops.deform_conv2d.__code__ is deform_compat.deform_conv2d.__code__
         """
     run_code(code, cwd=folder)

@@ -11,7 +11,9 @@ from hypothesis import given
 import deform_compat
 from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
+from deform_compat.checking.tolerances import kink_distance
 from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
+from deform_compat.dispatch.functions import attend
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
@@ -53,9 +55,9 @@ class _Parity:
     def check_output(self, call):
         with ran_on(self.backend):
             output = run(call)
-        reduced = load_backend(call.operator, self.backend).reduced_precision(call)
+        rounding = load_backend(call.operator, self.backend).rounding(call)
         expected = reference.expected_output(call)
-        assert relative_error(output, expected) <= tolerance(call, reduced)
+        assert relative_error(output, expected) <= tolerance(call, rounding)
         return output.cpu()
 
     def changed(self, tensor, index, value):
@@ -96,6 +98,16 @@ class _WindowParity(_Parity):
     @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
     def test_half_types_keep_float32_coordinates_on_a_wide_image(self, dtype):
         self.check(self.make(dtype=dtype, batch=1, size=(1, 600)))
+
+    @pytest.mark.parametrize("axis", [0, 1])
+    def test_a_long_side_costs_no_precision(self, axis):
+        def pair(along, across):
+            return (across, along) if axis else (along, across)
+
+        call = self.make(batch=1, size=pair(65536, 1), stride=pair(3449, 1))
+        if load_backend(call.operator, self.backend).rounding(call).positions:
+            pytest.skip(f"{self.backend} holds positions in floats, and declines such a side")
+        self.check(call)
 
     @pytest.mark.parametrize("length", [1, 7, 33])
     def test_zero_offsets_take_the_right_hand_derivative(self, length):
@@ -170,13 +182,14 @@ class ConvParity(_WindowParity):
             with ran_on(self.backend):
                 actual = run_with_gradients(call)
             backend = load_backend(call.operator, self.backend)
-            allowed = 2 * tolerance(call, backend.reduced_precision(call))
+            rounding = backend.rounding(call)._replace(positions=True)
+            allowed = 2 * tolerance(call, rounding)
             assert relative_error(actual[0], expected[0]) <= allowed
             for index, (ours, stock) in enumerate(zip(actual[1], expected[1])):
                 is_offset = index == 1
                 if stock is not None and not (is_offset and backend.declared(call).zero_edge):
                     ignore = (
-                        call.operator.kinks(call, call.operator.kink_distance(call))["offset"]
+                        call.operator.kinks(call, kink_distance(call, rounding))["offset"]
                         if is_offset
                         else None
                     )
@@ -206,9 +219,7 @@ class ConvParity(_WindowParity):
         with torch.no_grad():
             actual = backend.backward(call, grad, [True] * 5)[1]
         expected = reference.expected_results(call, grad)[2]
-        assert relative_error(actual, expected) <= call.operator.tolerance(
-            call, backend.reduced_precision(call)
-        )
+        assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
         assert (actual.cpu()[:, :2, 0] == 0).all()
 
 
@@ -254,18 +265,46 @@ class AttentionParity(_Parity):
     def test_whole_pixels_take_the_right_hand_slope_and_the_edge_none(self):
         self.check(self.make(batch=1, levels=[(4, 8)], queries=None, whole=True))
 
-    @each_dtype
-    def test_nan_and_huge_locations_count_for_nothing(self, dtype):
+    def spoilt(self, dtype, locations, weight):
+        """Query n of head n % 2 in image n % 2 gets the nth location."""
         call = self.make(dtype=dtype)
-        for place, value in enumerate([math.nan, math.inf, -math.inf, 6e4, -6e4, 2.0**31, 3e38]):
-            index = (place % 2, place, place % 2, place)
-            value = torch.tensor(value).to(dtype)
+        for place, value in enumerate(locations):
+            index, value = (place % 2, place, place % 2, place), torch.tensor(value).to(dtype)
             call = call._replace(
                 locations=self.changed(call.locations, (*index, place % 2), value),
-                weights=self.changed(call.weights, index, math.nan),
+                weights=self.changed(call.weights, index, weight),
             )
-        before = converted(call, lambda tensor: tensor.cpu().clone()).tensors
+        return call
+
+    @each_dtype
+    def test_huge_locations_count_for_nothing(self, dtype):
+        largest = torch.finfo(dtype).max
+        call = self.spoilt(dtype, [6e4, -6e4, min(2.0**31, largest), min(3e38, largest)], 0.5)
         output, gradients = self.check(call)
+        assert all(t is None or t.cpu().isfinite().all() for t in (output, *gradients))
+
+    @each_dtype
+    @pytest.mark.parametrize(
+        ("locations", "weight"),
+        [([math.nan, math.inf, -math.inf], 0.0), ([0.5, 9.0, -9.0], math.nan)],
+        ids=["location", "weight"],
+    )
+    def test_a_nan_shows_in_its_querys_head(self, dtype, locations, weight):
+        call = self.spoilt(dtype, locations, weight)
+        spoilt = self.check_output(call).isnan().unflatten(2, call.value.shape[2:])
+        assert spoilt.all(dim=3).nonzero().tolist() == [[0, 0, 0], [0, 2, 0], [1, 1, 1]]
+        assert spoilt.sum() == 3 * call.value.shape[3]
+
+    @each_dtype
+    def test_under_the_extensions_rule_it_counts_for_nothing(self, dtype):
+        locations = [math.nan, math.inf, -math.inf, 6e4, -6e4, 2.0**31, 3e38]
+        call = self.spoilt(dtype, locations, math.nan)._replace(skips_nan=True)
+        before = converted(call, lambda tensor: tensor.cpu().clone()).tensors
+
+        def extension(*tensors, points):
+            return attend(*tensors, points, skips_nan=True)
+
+        output, gradients = self.check(call, function=extension)
         assert all(t is None or t.cpu().isfinite().all() for t in (output, *gradients))
         assert not gradients[2].cpu()[0, 0, 0, 0].any()
         assert_same_bits([tensor.cpu() for tensor in call.tensors], list(before))

@@ -1,11 +1,11 @@
 """A program that works without the patch works with it."""
 
-import io
 import os
 import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -104,20 +104,53 @@ def test_a_checkpoint_is_recomputed_whatever_has_changed(way, extras, change):
 
 def test_a_model_that_holds_torchvisions_function_is_saved_for_any_process(tmp_path):
     model = torch.nn.Identity()
-    model.function = early_name
     deform_compat.patch()
-    torch.save(model, tmp_path / "model.pt")
-    assert pickle.loads(pickle.dumps(early_name)) is early_name
+    model.functions = [early_name, torchvision.ops.deform_conv2d]
+    torch.save(model, tmp_path / "patched.pt")
+    assert pickle.loads(pickle.dumps(model.functions)) == model.functions
+    deform_compat.unpatch()
+    torch.save(model, tmp_path / "unpatched.pt")
     load = f"""
         import sys, torch
         sys.modules["deform_compat"] = None
-        function = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False).function
-        import torchvision
-        assert function is torchvision.ops.deform_conv2d
+        import pathlib, torchvision
+        for path in pathlib.Path({str(tmp_path)!r}).iterdir():
+            functions = torch.load(path, weights_only=False).functions
+            assert functions == [torchvision.ops.deform_conv2d] * 2
     """
     run_code(load)
+
+
+@pytest.mark.parametrize("before", [deform_compat.patch, deform_compat.unpatch])
+@pytest.mark.parametrize("inside", ["block", "patch", "unpatch"])
+def test_a_mock_that_has_ended_does_not_come_back(before, inside):
+    before()
+    with mock.patch("torchvision.ops.deform_conv2d"):
+        if inside == "block":
+            with deform_compat.patched():
+                pass
+        else:
+            getattr(deform_compat, inside)()
     deform_compat.unpatch()
-    torch.save(model, io.BytesIO())
+    assert torchvision.ops.deform_conv2d is torchvision.ops.deform_conv.deform_conv2d is early_name
+
+
+def test_a_second_import_after_sys_modules_was_restored():
+    run_code("""
+        import sys, torch, torchvision
+        from unittest import mock
+        early_name = torchvision.ops.deform_conv2d
+        tensors = torch.rand(1, 4, 8, 8), torch.rand(1, 18, 8, 8), torch.rand(4, 4, 3, 3)
+        for backend in ("native", "portable", "native"):
+            with mock.patch.dict(sys.modules):
+                import deform_compat
+                deform_compat.patch(backend=backend)
+                early_name(*tensors, padding=1), torchvision.ops.deform_conv2d(*tensors, padding=1)
+                assert deform_compat.stats() == {backend: 2}
+            assert "deform_compat" not in sys.modules
+        deform_compat.unpatch()
+        assert torchvision.ops.deform_conv2d is early_name
+    """)
 
 
 @each_way

@@ -29,8 +29,10 @@ def test_patch_swaps_both_names():
     assert not deform_compat.is_patched()
     deform_compat.patch()
     assert deform_compat.is_patched()
-    assert torchvision.ops.deform_conv2d is deform_compat.deform_conv2d
-    assert torchvision.ops.deform_conv.deform_conv2d is deform_compat.deform_conv2d
+    assert torchvision.ops.deform_conv2d.__code__ is deform_compat.deform_conv2d.__code__
+    assert (
+        torchvision.ops.deform_conv.deform_conv2d.__code__ is deform_compat.deform_conv2d.__code__
+    )
 
 
 @pytest.mark.parametrize("function", [deform_compat.deform_conv2d, deform_compat.explain])
@@ -124,7 +126,7 @@ def test_an_unknown_back_end_changes_nothing():
 def test_patch_takes_the_place_back_and_unpatch_returns_it(monkeypatch):
     monkeypatch.setattr(torchvision.ops, "deform_conv2d", print)
     with deform_compat.patched():
-        assert torchvision.ops.deform_conv2d is deform_compat.deform_conv2d
+        assert torchvision.ops.deform_conv2d.__code__ is deform_compat.deform_conv2d.__code__
     assert torchvision.ops.deform_conv2d is print
 
 

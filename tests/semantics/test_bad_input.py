@@ -21,7 +21,7 @@ BAD = {
     "stride 0": ({"stride": 0}, "stride must be at least 1.*got 0"),
     "negative padding": ({"padding": (1, -1)}, "padding must be at least 0.*got -1"),
     "dilation 0": ({"dilation": 0}, "dilation must be at least 1.*got 0"),
-    "huge stride": ({"stride": 2**32}, "stride .* at most 65536"),
+    "huge stride": ({"stride": 2**32}, "stride .* at most 2147483647"),
     "no input channels": ({"input": INPUT[:, :0]}, "input has 0 channels.*in_channels"),
     "meta weight": ({"weight": WEIGHT.to("meta")}, "weight is on meta and input is on cpu"),
     "meta bias": ({"bias": BIAS.to("meta")}, "bias is on meta"),

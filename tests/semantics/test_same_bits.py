@@ -1,4 +1,7 @@
-"""Plain ``patch()`` keeps the bits of whatever stock torchvision computes."""
+"""Plain ``patch()`` keeps the bits of what stock torchvision computes rightly.
+
+Only ``backend="native"`` keeps those of its float16.
+"""
 
 import pytest
 import torch
@@ -15,10 +18,10 @@ from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradi
 FLOAT16 = pytest.param(torch.float16, marks=needs_stock_float16)
 
 
-def assert_patch_keeps_bits(compute):
+def assert_patch_keeps_bits(compute, dtype=None):
     deform_compat.unpatch()
     expected = compute()
-    deform_compat.patch()
+    deform_compat.patch(backend="native" if dtype == torch.float16 else None)
     assert_same_bits(compute(), expected)
     assert set(deform_compat.stats()) == {"native"}
 
@@ -30,7 +33,7 @@ def test_outputs_and_gradients(way, dtype):
     @given(convolutions())
     def keeps(options):
         call = random_conv(dtype=dtype, **options)
-        assert_patch_keeps_bits(lambda: run_with_gradients(call, way))
+        assert_patch_keeps_bits(lambda: run_with_gradients(call, way), dtype)
 
     keeps()
 
@@ -59,7 +62,7 @@ def test_tensors_of_one_dtype_under_cpu_autocast(way, dtype):
             output = run(call, way)
         return output, torch.autograd.grad(output, call.tensors, random_grad(call))
 
-    assert_patch_keeps_bits(compute)
+    assert_patch_keeps_bits(compute, dtype)
 
 
 @each_way

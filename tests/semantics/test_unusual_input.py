@@ -12,7 +12,6 @@ from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
 from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.routing import reasons
-from deform_compat.native.conv import cpu_multiplies_float16
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.semantics.ways import attribute, each_swapped_way, each_way, early_name, own_backend
@@ -60,10 +59,23 @@ def test_bfloat16(way, backend):
 
 
 @each_way
-def test_float16_runs_even_where_stock_has_none(way, backend):
-    call = random_conv(dtype=torch.float16, spread=0.0)  # which stock has no need to round
-    with ran_on(backend if cpu_multiplies_float16() else own_backend()):
-        assert error_of(run(call, way), call) <= tolerance(call)
+def test_float16_is_accurate_on_a_wide_image(way, backend):
+    call = random_conv(dtype=torch.float16, batch=1, size=(2, 1024))
+    assert_matches_reference(call, own_backend(), way)
+
+
+@each_way
+def test_a_long_side_leaves_torchvisions_kernel(way, backend):
+    call = random_conv(batch=1, in_channels=1, out_channels=1, size=(1, 65536))
+    assert_matches_reference(call._replace(offset=call.offset * 0 + 0.3), own_backend(), way)
+
+
+@each_swapped_way
+def test_numpy_options_with_the_same_bytes_are_not_confused(way, backend):
+    for padding, pair in ((np.int64(1), (1, 1)), (np.array([1, 0], np.int32), (1, 0))):
+        call = random_conv(size=(9, 9), stride=(1, 3), padding=pair)  # 3 columns either way
+        found = way(*call.tensors[:4], (1, 3), padding, 1, call.mask)
+        assert_same_bits(found, run(call, way))
 
 
 @each_way

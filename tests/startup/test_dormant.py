@@ -36,7 +36,9 @@ def test_it_sleeps_through_unrelated_imports(variable):
     run_code(START.format(variable) + "import json; assert not awake()")
 
 
-@pytest.mark.parametrize("variable", ["fsat", "backend=gpu", "backend=cpu,backend=npu"])
+@pytest.mark.parametrize(
+    "variable", ["fsat", "backend=gpu", "backend=cpu,backend=npu", "fast, no verify"]
+)
 def test_a_mistake_is_reported_at_start_up(variable):
     assert run_code(START.format(variable)).stderr.count("Valid words") == 1
 

@@ -37,7 +37,7 @@ def import_torchvision(monkeypatch):
 
 
 def is_swapped():
-    return torchvision.ops.deform_conv2d is deform_compat.deform_conv2d
+    return torchvision.ops.deform_conv2d.__code__ is deform_compat.deform_conv2d.__code__
 
 
 def test_settings_hold_while_it_waits_and_calls_stay_counted(import_torchvision):

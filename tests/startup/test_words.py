@@ -7,7 +7,7 @@ from deform_compat.startup.words import Words, spelled
     ("text", "meaning"),
     [
         *[(text, "1") for text in ("1", "true", "Yes", " ON ", "1,", ",,1, ,")],
-        *[(text, "0") for text in ("0", "False", "no", "OFF", "fast,0")],
+        *[(text, "0") for text in ("0", "False", "no", "OFF", "0,fast=no")],
         ("fast", "fast"),
         ("1,fast,fast", "fast"),
         (" Extensions , FAST ", "fast,extensions"),
@@ -15,6 +15,9 @@ from deform_compat.startup.words import Words, spelled
         ("fast verify", "fast,verify"),
         ("fast;verify", "fast,verify"),
         ('"fast,verify" ', "fast,verify"),
+        ('fast=True, backend="cpu"', "fast,backend=cpu"),
+        ("fast = 'yes', verify=False, backend=None", "fast"),
+        ("fast=0", "1"),
         ("Backend = Portable, verify", "verify,backend=portable"),
     ],
 )
@@ -39,7 +42,7 @@ def test_empty_text_says_nothing(text):
     assert Words(text).complaint is None
 
 
-@pytest.mark.parametrize("word", ["fats", "backend=gpu", "backend=", "fast=0", "2"])
+@pytest.mark.parametrize("word", ["fats", "backend=gpu", "backend=", "fast=2", "2"])
 def test_an_unknown_word_is_named_and_left_out(word):
     words = Words(f"verify,{word}")
     assert spelled(words.settings) == "verify"
@@ -48,7 +51,16 @@ def test_an_unknown_word_is_named_and_left_out(word):
     assert Words(word).is_silent
 
 
-def test_two_back_ends_force_neither():
-    words = Words("fast,backend=native,backend=portable")
-    assert spelled(words.settings) == "fast"
-    assert "more than one back end" in words.complaint
+@pytest.mark.parametrize(
+    ("text", "meaning", "cause"),
+    [
+        ("fast,backend=native,backend=cpu", "fast", "'backend=native' contradicts 'backend=cpu'"),
+        ("fast, verify, fast=False", "verify", "'fast' contradicts 'fast=false'"),
+        ("fast, no verify", "0", "'no' switches the whole patch off, which contradicts 'fast'"),
+        ("1,0", "0", "'0' switches the whole patch off, which contradicts '1'"),
+    ],
+)
+def test_a_contradiction_is_named(text, meaning, cause):
+    words = Words(text)
+    assert spelled(words.settings) == meaning
+    assert cause in words.complaint

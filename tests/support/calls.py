@@ -8,18 +8,25 @@ import torch
 import deform_compat
 from deform_compat.checking.comparison import compare
 from deform_compat.dispatch.routing import load_backend
+from deform_compat.operators.backend import Rounding
 from deform_compat.operators.base import differentiable
 from deform_compat.operators.draw import random_grad
 
+EXACT = Rounding()
 
-def tolerance(call, reduced_precision=False):
+
+def tolerance(call, rounding=EXACT):
     """In literals, so that loosening the product's does not loosen the tests."""
     dtype = call[0].dtype
     if dtype == torch.float64:
         return 1e-10
-    longest = max(getattr(call, "image_size", None) or call.spatial_shapes.flatten().tolist())
-    rounding = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]
-    return rounding + 4e-7 * longest + (3e-3 if reduced_precision else 0)
+    if hasattr(call, "spatial_shapes"):
+        longest = max(call.spatial_shapes.flatten().tolist())
+    else:
+        is_rounded = rounding.positions or getattr(call, "offset_scale", 1) not in (1, 2)
+        longest = max(call.image_size) if is_rounded else 0
+    by_dtype = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]
+    return by_dtype + 4e-7 * longest + (3e-3 if rounding.products else 0)
 
 
 def run(call, function=None):
@@ -68,16 +75,17 @@ def assert_matches_reference(call, backend, function=None, grad=None, wanted=Non
     for tensor, gradient, want in zip(call.tensors, gradients, wanted or differentiable(call)):
         assert (gradient is not None) == (tensor is not None and want)
     implementation = load_backend(call.operator, backend)
-    reduced = implementation.reduced_precision(call)
-    assert_close_to(implementation.declared(call), output, grad, gradients, reduced)
+    assert_close_to(
+        implementation.declared(call), output, grad, gradients, implementation.rounding(call)
+    )
     return output, gradients
 
 
-def assert_close_to(call, output, grad, gradients, reduced_precision=False):
+def assert_close_to(call, output, grad, gradients, rounding=EXACT):
     """To the reference."""
-    differences = compare(call, (output, *gradients), grad, reduced_precision)
+    differences = compare(call, (output, *gradients), grad, rounding)
     assert len(differences) == sum(t is not None and t.numel() > 0 for t in (output, *gradients))
-    assert not [str(d) for d in differences if not d.error <= tolerance(call, reduced_precision)]
+    assert not [str(d) for d in differences if not d.error <= tolerance(call, rounding)]
 
 
 def assert_same_bits(actual, expected):

@@ -1,6 +1,7 @@
 """What is timed for a layer. The first contender is the yardstick."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.routing import load_backend, reasons
 from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call, Contender
+from deform_compat.operators.conv import CONV, stock
 from deform_compat.startup.names import BACKENDS
 
 
@@ -39,7 +41,7 @@ def contenders(call: Call, backward: bool) -> dict[str, Contender]:
     call = call._replace(training=backward)
     found = call.operator.yardsticks(call)
     for name in BACKENDS:
-        if not reasons(name, call):
+        if not reasons(name, call, forced=name):
             function = _stock if name == "native" else functools.partial(_backend, name)
             found["stock" if name == "native" else name] = Contender(
                 functools.partial(function, call), call.tensors
@@ -47,8 +49,11 @@ def contenders(call: Call, backward: bool) -> dict[str, Contender]:
     return found
 
 
-def _stock(call: Call, *tensors: Tensor) -> Tensor:
-    return call.operator.exported(call.with_tensors(tensors))
+def _stock(call: Any, *tensors: Tensor) -> Tensor:
+    call = call.with_tensors(tensors)
+    if call.input.dtype == torch.bfloat16:
+        return CONV.exported(call)
+    return stock.overload(stock.FORWARD)(*stock.arguments_of(call))  # type: ignore[no-any-return]
 
 
 def _backend(name: str, call: Call, *tensors: Tensor) -> Tensor:

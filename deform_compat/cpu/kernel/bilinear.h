@@ -1,4 +1,4 @@
-// The derivatives of a bilinear sample, for all operators.
+// Where a bilinear sample lies, and its derivatives, for all operators.
 #pragma once
 
 #include "storage.h"
@@ -19,6 +19,31 @@ INLINE V floor_of(V value) {
       __builtin_convertvector(__builtin_convertvector(value, Vector<int32_t, kLanes<V>>), V);
   return truncated > value ? truncated - 1 : truncated;
 }
+
+// A comparison's result, in lanes of the width that selects among `Like`.
+template <class Like, class Mask>
+INLINE auto as_mask_of(Mask mask) {
+  return __builtin_convertvector(mask, decltype(Like{} < Like{}));
+}
+
+// One coordinate of some samples. No float holds a position, so a large image loses no precision.
+template <class V>
+struct Coordinate {
+  using Integers = Vector<int32_t, kLanes<V>>;
+  Integers pixel;  // at or before the sample
+  V rest;
+
+  // A NaN or huge offset lands before any image.
+  INLINE Coordinate(Integers start, V offset) {
+    const V far = V{} + (1 << 30);
+    offset = ((offset > -far) & (offset < far)) ? offset : -far;
+    const V whole = floor_of(offset);
+    pixel = start + __builtin_convertvector(whole, Integers), rest = offset - whole;
+  }
+
+  INLINE Integers reaches(Integers length) const { return (pixel >= -1) & (pixel < length); }
+  INLINE Integers on_edge() const { return (pixel == -1) & as_mask_of<Integers>(rest == 0); }
+};
 
 // The dot products of a sample's gradient with the four terms of
 //   value = a + right * b + down * c + right * down * d,

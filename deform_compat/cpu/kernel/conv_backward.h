@@ -63,8 +63,8 @@ class ConvBackward {
   void clear_owned_cells() const {
     const i64 blocks = layout_.chunk_blocks;
     for (i64 block = chunks_.begin * blocks; block < chunks_.end * blocks; ++block) {
-      memset(grad_table() + block * layout_.steps.block + owned_.begin * kBlock<T>, 0,
-             owned_.size() * sizeof(Block<T>));
+      memset(grad_table() + block * layout_.steps.block + owned_.begin * layout_.lanes, 0,
+             owned_.size() * layout_.lanes * sizeof(T));
     }
   }
 
@@ -100,8 +100,11 @@ class ConvBackward {
     tile_.locate(group);
     with_flag(job_.grad_table, [&](auto scatter) {
       with_flag(dots, [&](auto take_dots) {
+        if (layout_.is_thin()) {
+          return this->template visit_samples<scatter, take_dots, true, true>(start, columns);
+        }
         with_flag(layout_.span_blocks == 1, [&](auto one_block) {
-          this->template visit_samples<scatter, take_dots, one_block>(start, columns);
+          this->template visit_samples<scatter, take_dots, one_block, false>(start, columns);
         });
       });
     });
@@ -112,11 +115,18 @@ class ConvBackward {
     }
   }
 
-  template <bool Scatter, bool TakeDots, bool OneBlock>
+  template <bool Scatter, bool TakeDots, bool OneBlock, bool Thin>
   __attribute__((noinline)) void visit_samples(i64 start, T* columns) const {
     constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
-    const Steps steps{n, layout_.steps.down, layout_.steps.block};
+    const Steps steps{Thin ? layout_.lanes : n, layout_.steps.down, layout_.steps.block};
+    Block<T> lane{};
+    for (int i = 0; i < n; ++i) lane[i] = i;
+    const auto own = lane < T(steps.right);
+    // A NaN in the next cells must not reach the dot products.
+    const auto corner = [&](const T* at) {
+      return Thin ? (own ? load_block(at) : Block<T>{}) : load_block(at);
+    };
     const T* table = static_cast<const T*>(job_.table) + start;
     T* const grads = Scatter ? grad_table() + start : nullptr;
     // Where a sample's top left cell may lie for all four to be this part's.
@@ -134,16 +144,17 @@ class ConvBackward {
         const Blend<T> blend(samples, at);
         Dots<T, n> sums;
         T* column = first;
-        for (i64 b = 0, cell = i64{first_cell} * n; b < blocks;
+        for (i64 b = 0, cell = first_cell * steps.right; b < blocks;
              ++b, column += block_step, cell += steps.block) {
           const Block<T> grad = load_block(column), value = blend.of(table + cell, steps);
           if (TakeDots) {
             const T *top = table + cell, *bottom = top + steps.down;
-            sums.add(grad, load_block(top), load_block(top + n), load_block(bottom),
-                     load_block(bottom + n));
+            sums.add(grad, corner(top), corner(top + steps.right), corner(bottom),
+                     corner(bottom + steps.right));
           }
           store(column, value);
-          if (owned) blend.scatter(grad, grads + cell, steps);
+          if (owned && Thin) blend.scatter_thin(grad, grads + cell, steps);
+          if (owned && !Thin) blend.scatter(grad, grads + cell, steps);
         }
         if (TakeDots) sums.add_to(dots + 4 * at);
       }
@@ -168,7 +179,7 @@ class ConvBackward {
     for (i64 b = 0; b < layout_.span_blocks; ++b, ++list_->count) {
       DeferredSample<T>& sample = list_->samples(capacity_)[list_->count];
       list_->cells()[list_->count] = cell;
-      sample.at = start + b * layout_.steps.block + i64{cell} * kBlock<T>;
+      sample.at = start + b * layout_.steps.block + cell * layout_.lanes;
       UNROLL for (int c = 0; c < 4; ++c)
         sample.weight[c] = tile_.samples.weight[c][at];
       store(sample.grad, load_block(column + b * job_.taps * kBlock<T>));

@@ -82,7 +82,7 @@ class AddDeferred {
   void run(i64 item) const {
     constexpr int n = kBlock<T>;
     const i64 channel_parts = job_.group_parts * job_.cuts, line = cells_per_line(job_);
-    const i64 capacity = DeferredList<T>::capacity(job_);
+    const i64 capacity = DeferredList<T>::capacity(job_), lanes = ConvLayout<T>(job_).lanes;
     const Range mine = DeferredList<T>::of(job_, item).owned;
     for (i64 other = item % channel_parts; other < items(job_); other += channel_parts) {
       DeferredList<T>& list = DeferredList<T>::of(job_, other);
@@ -94,8 +94,12 @@ class AddDeferred {
         UNROLL for (int corner = 0; corner < 4; ++corner) {
           const i64 step = corner / 2 * line + corner % 2;
           if (cells[i] + step < mine.begin || cells[i] + step >= mine.end) continue;
-          T* to = static_cast<T*>(job_.grad_table) + sample.at + step * n;
-          store(to, load_block(to) + sample.weight[corner] * load_block(sample.grad));
+          T* to = static_cast<T*>(job_.grad_table) + sample.at + step * lanes;
+          if (lanes == n) {
+            store(to, load_block(to) + sample.weight[corner] * load_block(sample.grad));
+          } else {
+            for (i64 c = 0; c < lanes; ++c) to[c] += sample.weight[corner] * sample.grad[c];
+          }
         }
       }
     }

@@ -62,10 +62,10 @@ class ConvForward {
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) {
       const Samples<T> samples = tile_.samples;
-      const Steps steps{8, layout_.steps.down, 0};
+      const Steps steps = layout_.steps;
       const i64 channel_step = job_.taps * step_;
       const auto blend = [&](i64 at) {
-        return Blend<T>(samples, at).of(table + i64{samples.cell[at]} * 8, steps);
+        return Blend<T>(samples, at).of(table + samples.cell[at] * steps.right, steps);
       };
       for (i64 tap = 0; tap < job_.taps; ++tap) {
         T* to = columns + tap * step_;
@@ -89,14 +89,14 @@ class ConvForward {
   __attribute__((noinline)) void sample_block(const T* table, T* columns, i64 channels) const {
     constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
-    const Steps steps{n, layout_.steps.down, 0};
+    const Steps steps{Full ? n : layout_.lanes, layout_.steps.down, 0};
     const i64 channel_step = job_.taps * step_;
     for (i64 tap = 0; tap < job_.taps; ++tap) {
       T* to = columns + tap * step_;
       for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += n, to += n) {
         Block<T> rows[n];
         UNROLL for (int i = 0; i < n; ++i) {
-          rows[i] = Blend<T>(samples, at + i).of(table + i64{samples.cell[at + i]} * n, steps);
+          rows[i] = Blend<T>(samples, at + i).of(table + samples.cell[at + i] * steps.right, steps);
         }
         transpose<T>(rows);
         UNROLL for (int c = 0; c < n; ++c) {
@@ -159,7 +159,7 @@ class ConvForward {
   __attribute__((noinline)) void weigh(i64 block) const {
     constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
-    const Steps steps{n, layout_.steps.down, layout_.steps.block};
+    const Steps steps{Blocks > 1 ? n : layout_.lanes, layout_.steps.down, layout_.steps.block};
     const i64 taps = job_.taps, tile = job_.tile;
     const T* table = static_cast<const T*>(job_.table) + block * steps.block;
     const T* weights = static_cast<const T*>(job_.packed_weight) + block * taps * n;
@@ -169,7 +169,7 @@ class ConvForward {
         Block<T> sums[Blocks] = {};
         for (i64 tap = 0, at = first + i; tap < taps; ++tap, at += tile) {
           const Blend<T> blend(samples, at);
-          const T* cell = table + i64{samples.cell[at]} * n;
+          const T* cell = table + samples.cell[at] * steps.right;
           const T* weight = weights + tap * n;
           UNROLL for (int b = 0; b < Blocks; ++b, cell += steps.block, weight += taps * n) {
             sums[b] += load_block(weight) * blend.of(cell, steps);

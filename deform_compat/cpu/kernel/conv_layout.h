@@ -5,14 +5,15 @@
 #include "conv_sampling.h"
 
 // The table is [block of channels][image][cell][lane]. A span is the channels that one chunk
-// and one offset group have in common; its last block is filled up with zeros.
+// and one offset group have in common; its last block is filled up with zeros. A span of half a
+// block or less is thin: its cells have only its own lanes, so a load brings the next cells' too.
 // The backward's packed weights are [chunk][output][block][tap][lane].
 template <class T>
 struct ConvLayout {
   i64 group_channels, group_outputs, offset_channels;
   i64 span, span_blocks, chunks, chunk_spans, chunk_groups, chunk_blocks, blocks;
   i64 chunk_outputs, chunk_width;
-  i64 chunk;
+  i64 chunk, lanes;
   Steps steps;
 
   explicit ConvLayout(const ConvJob& job)
@@ -29,8 +30,10 @@ struct ConvLayout {
         chunk_outputs(chunk_groups * group_outputs),
         chunk_width(padded_width(chunk_blocks * job.taps * kBlock<T>)),
         chunk(job.chunk),
-        steps{kBlock<T>, cells_per_line(job) * kBlock<T>,
-              job.images * cells_per_image(job) * kBlock<T>} {}
+        lanes(2 * span <= kBlock<T> ? span : kBlock<T>),
+        steps{lanes, cells_per_line(job) * lanes, job.images * cells_per_image(job) * lanes} {}
+
+  bool is_thin() const { return lanes < kBlock<T>; }
 
   // A long row fills whole cache lines, or the product would touch twice as many.
   static i64 padded_width(i64 width) {
@@ -49,7 +52,7 @@ struct ConvLayout {
 template <class T>
 i64 table_bytes(const ConvJob& job) {
   const ConvLayout<T> layout(job);
-  return layout.blocks * layout.steps.block * sizeof(T);
+  return (layout.blocks * layout.steps.block + kBlock<T>)*sizeof(T);  // with the last load's rest
 }
 
 template <class T>
@@ -114,7 +117,7 @@ class TableWorker {
 
   T* line_of(void* table, i64 block, i64 image, i64 y) const {
     const i64 cell = image * cells_per_image(job_) + cell_of(job_, y, 0);
-    return static_cast<T*>(table) + block * layout_.steps.block + cell * kBlock<T>;
+    return static_cast<T*>(table) + block * layout_.steps.block + cell * layout_.lanes;
   }
 
   // Calls whole(x) for blocks that cover a row, the last one overlapping, or single(x) if too few.
@@ -142,7 +145,7 @@ struct PackTable : TableWorker<T> {
     const i64 line = this->layout_.steps.down;
     for (i64 block = band.blocks.begin; block < band.blocks.end; ++block) {
       const auto clear = [&](i64 y, i64 lines) {
-        memset(this->line_of(job.table, block, band.image, y) - kBlock<T>, 0,
+        memset(this->line_of(job.table, block, band.image, y) - this->layout_.lanes, 0,
                lines * line * sizeof(T));
       };
       if (band.rows.begin == 0) clear(-2, 2);
@@ -171,6 +174,14 @@ struct PackTable : TableWorker<T> {
     const S* from = input + image * job.input.image_step + channels.begin * channel_step +
                     y * job.width * pixel_step;
     T* to = this->line_of(job.table, block, image, y);
+    if (this->layout_.is_thin()) {
+      for (i64 c = 0; c < count; ++c) {
+        to[c - count] = to[job.width * count + c] = 0;
+        for (i64 x = 0; x < job.width; ++x)
+          store(to + x * count + c, read<1>(from + c * channel_step + x * pixel_step));
+      }
+      return;
+    }
     store(to - n, Block<T>{});
     store(to + job.width * n, Block<T>{});
     const auto whole = [=](i64 x) {
@@ -225,9 +236,10 @@ struct UnpackTable : TableWorker<T> {
       UNROLL for (int c = 0; c < n; ++c)
         if (c < count) write(to + c * plane + x, rows[c]);
     };
+    const i64 lanes = this->layout_.lanes;
     const auto single = [=](i64 x) {
-      for (i64 c = 0; c < count; ++c) write(to + c * plane + x, load<1>(from + x * n + c));
+      for (i64 c = 0; c < count; ++c) write(to + c * plane + x, load<1>(from + x * lanes + c));
     };
-    this->cover_row(true, whole, single);
+    this->cover_row(lanes == n, whole, single);
   }
 };

@@ -41,19 +41,20 @@ class Locator {
         width_(job.width),
         line_(cells_per_line(job)),
         // Under torchvision's rule the backward reads the image at exactly -1, for the slope.
-        lowest_(Backward && !job.zero_edge ? T(-1) : T(-1) + kEpsilon / 2) {}
+        skips_edge_(Backward && !job.zero_edge ? 0 : -1) {}
 
-  // Only coordinates known to be near the image become integers. NaN gives NaN weights.
-  INLINE void locate(i64 at, Block<T> y, Block<T> x, Block<T> mask, Indices<T> first_cell) {
+  // A NaN offset gives NaN weights.
+  INLINE void locate(i64 at, Indices<T> top, Indices<T> left, Block<T> offset_y, Block<T> offset_x,
+                     Block<T> mask, Indices<T> first_cell) {
     const Block<T> zero{};
-    const auto near = (y >= lowest_) & (y < height_) & (x >= lowest_) & (x < width_);
-    const Block<T> undefined = ((y != y) | (x != x)) ? zero + T(__builtin_nan("")) : zero;
-    y = near ? y : zero - 2;
-    x = near ? x : zero - 1;
-    const Block<T> top = floor_of(y), left = floor_of(x);
-    const Block<T> down = y - top + undefined, right = x - left;
-    const Indices<T> row = __builtin_convertvector(top, Indices<T>) + 2;
-    store(to_.cell + at, first_cell + row * line_ + __builtin_convertvector(left, Indices<T>) + 1);
+    const Indices<T> none{};
+    const Coordinate<Block<T>> y(top, offset_y), x(left, offset_x);
+    const Indices<T> edge = y.on_edge() | x.on_edge();
+    const Indices<T> near =
+        y.reaches(none + height_) & x.reaches(none + width_) & ~(edge & skips_edge_);
+    const auto undefined = (offset_y != offset_y) | (offset_x != offset_x);
+    const Block<T> down = undefined ? zero + T(__builtin_nan("")) : y.rest, right = x.rest;
+    store(to_.cell + at, first_cell + ((y.pixel + 2) & near) * line_ + ((x.pixel + 1) & near));
     const Block<T> upper = (1 - down) * mask, lower = down * mask;
     store(to_.weight[0] + at, upper * (1 - right));
     store(to_.weight[1] + at, upper * right);
@@ -63,9 +64,8 @@ class Locator {
       store(to_.down + at, down);
       store(to_.right + at, right);
       store(to_.mask + at, mask);
-      const auto on_edge = near & ((y == -1) | (x == -1));
-      store(to_.valued + at, on_edge ? zero : zero + 1);
-      on_edge_ |= on_edge;
+      store(to_.valued + at, as_mask_of<Block<T>>(near & edge) ? zero : zero + 1);
+      on_edge_ |= near & edge;
     }
   }
 
@@ -76,12 +76,9 @@ class Locator {
   }
 
  private:
-  static constexpr T kEpsilon = sizeof(T) == 4 ? __FLT_EPSILON__ : __DBL_EPSILON__;
   const Samples<T> to_;
-  const T height_, width_;
-  const int32_t line_;
-  const T lowest_;
-  decltype(Block<T>{} < 0) on_edge_{};
+  const int32_t height_, width_, line_, skips_edge_;
+  Indices<T> on_edge_{};
 };
 
 // Distances in a table, in values.
@@ -108,6 +105,14 @@ struct Blend {
       sum += weight[c] * load_block(cell + c / 2 * steps.down + c % 2 * steps.right);
     }
     return sum;
+  }
+
+  // A whole block would spill into the next cells, which may be another thread's.
+  INLINE void scatter_thin(Block<T> grad, T* cell, const Steps& steps) const {
+    UNROLL for (int c = 0; c < 4; ++c) {
+      T* corner = cell + c / 2 * steps.down + c % 2 * steps.right;
+      for (i64 lane = 0; lane < steps.right; ++lane) corner[lane] += weight[c] * grad[lane];
+    }
   }
 
   INLINE void scatter(Block<T> grad, T* cell, const Steps& steps) const {

@@ -10,8 +10,8 @@ class ConvTile {
       : samples(scratch, job.taps * job.tile),
         job_(job),
         plane_(job.out_height * job.out_width),
-        window_y_(scratch.take<T>(job.tile)),
-        window_x_(scratch.take<T>(job.tile)),
+        window_y_(scratch.take<int32_t>(job.tile)),
+        window_x_(scratch.take<int32_t>(job.tile)),
         first_cell_(scratch.take<int32_t>(job.tile)),
         gathered_(scratch.take<T>(3 * job.taps * job.tile)) {}
 
@@ -75,19 +75,18 @@ class ConvTile {
     located_ = group;
     Locator<T, Backward> locator(job_, samples);
     const i64 taps = job_.taps, end = padded;
-    const T *window_y = window_y_, *window_x = window_x_;
-    const int32_t* first_cell = first_cell_;
+    const int32_t *window_y = window_y_, *window_x = window_x_, *first_cell = first_cell_;
     const Rows offsets = rows(job_.offset, group, 2 * taps, gathered_);
     const Rows masks =
         job_.mask.data ? rows(job_.mask, group, taps, gathered_ + 2 * taps * job_.tile) : Rows{};
     for (i64 tap = 0, at = 0; tap < taps; ++tap, at += job_.tile) {
       const T *y = offsets.first + 2 * tap * offsets.step, *x = y + offsets.step;
       const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
-      const T tap_y = tap / job_.kernel_width * job_.dilation_y;
-      const T tap_x = tap % job_.kernel_width * job_.dilation_x;
+      const int32_t tap_y = tap / job_.kernel_width * job_.dilation_y;
+      const int32_t tap_x = tap % job_.kernel_width * job_.dilation_x;
       for (i64 p = 0; p < end; p += kBlock<T>) {
-        locator.locate(at + p, load_block(window_y + p) + tap_y + load_block(y + p),
-                       load_block(window_x + p) + tap_x + load_block(x + p),
+        locator.locate(at + p, load<kBlock<T>>(window_y + p) + tap_y,
+                       load<kBlock<T>>(window_x + p) + tap_x, load_block(y + p), load_block(x + p),
                        mask ? load_block(mask + p) : Block<T>{} + 1,
                        load<kBlock<T>>(first_cell + p));
       }
@@ -147,8 +146,7 @@ class ConvTile {
 
   const ConvJob& job_;
   const i64 plane_;
-  T *const window_y_, *const window_x_;
-  int32_t* const first_cell_;
+  int32_t *const window_y_, *const window_x_, *const first_cell_;
   T* const gathered_;
   i64 image_ = 0, pixel_ = 0, located_ = -1;
 };

@@ -20,7 +20,8 @@ class GatherTile {
         room_(round_up(larger(kSamplesAtOnce, job.taps) + kWide<T>, 16) | 16),
         positions_(scratch.take<T>(2 * room_)),
         weights_(scratch.take<T>(room_)),
-        centers_(scratch.take<T>(2 * room_)),
+        centers_(scratch.take<int32_t>(2 * room_)),
+        whole_shifts_(scratch.take<int32_t>(2 * room_)),
         shifts_(scratch.take<T>(2 * room_)),
         sizes_(scratch.take<int32_t>(3 * room_)),
         factors_(scratch.take<T>(4 * room_)),
@@ -30,7 +31,7 @@ class GatherTile {
     if (scratch.failed()) return;
     memset(positions_, 0, 2 * room_ * sizeof(T));
     memset(weights_, 0, room_ * sizeof(T));
-    memset(centers_, 0, 2 * room_ * sizeof(T));
+    memset(centers_, 0, 2 * room_ * sizeof(int32_t));
     memset(nowhere_, 0, job.heads * job.depth * sizeof(T));
   }
 
@@ -49,7 +50,10 @@ class GatherTile {
     for (i64 at = 0, tap = taps.begin; at < room_; ++at) {
       const i64* row = job_.tap_table + 5 * tap;
       for (int i = 0; i < 3; ++i) sizes_[i * room_ + at] = row[i];
-      shifts_[at] = row[3], shifts_[room_ + at] = row[4];
+      for (int axis = 0; axis < 2; ++axis) {
+        whole_shifts_[axis * room_ + at] = job_.whole_scale * row[3 + axis];
+        shifts_[axis * room_ + at] = job_.whole_scale ? 0 : row[3 + axis];
+      }
       if (++tap == taps.end) tap = taps.begin;
     }
   }
@@ -158,8 +162,8 @@ class GatherTile {
     i64 y = query_ / job_.out_width, x = query_ % job_.out_width;
     for (i64 at = 0, slots = heads_.end - head_; at < samples(); slots = heads_.size()) {
       const i64 end = smaller(at + slots * taps_.size(), samples());
-      const Wide<T> center_y = Wide<T>{} + T(job_.origin_y + y * job_.stride_y);
-      const Wide<T> center_x = Wide<T>{} + T(job_.origin_x + x * job_.stride_x);
+      const Integers center_y = Integers{} + int32_t(job_.origin_y + y * job_.stride_y);
+      const Integers center_x = Integers{} + int32_t(job_.origin_x + x * job_.stride_x);
       for (i64 i = at; i < end; i += kWide<T>) {
         store(centers_ + i, center_y), store(centers_ + room_ + i, center_x);
       }
@@ -174,9 +178,9 @@ class GatherTile {
     constexpr int n = kWide<T>;
     using V = Wide<T>;
     const i64 room = room_, end = samples();
-    const T *positions = read_positions_, *weights = read_weights_, *centers = centers_,
-            *shifts = shifts_;
-    const int32_t* sizes = sizes_;
+    const T *positions = read_positions_, *weights = read_weights_, *shifts = shifts_;
+    const int32_t *sizes = sizes_, *centers = centers_, *whole_shifts = whole_shifts_;
+    const bool skips_nan = job_.skips_nan;
     int32_t* const cells = cells_;
     T* const factors = factors_;
     const T scale = job_.scale;
@@ -184,36 +188,44 @@ class GatherTile {
     for (i64 at = 0; at < end; at += n) {
       const V a = ::load<n>(positions + 2 * at), b = ::load<n>(positions + 2 * at + n);
       V x = shuffle<Alternate<0>>(a, b), y = shuffle<Alternate<1>>(a, b);
-      const V height = __builtin_convertvector(::load<n>(sizes + at), V);
-      const V width = __builtin_convertvector(::load<n>(sizes + room + at), V);
-      V weight = ::load<n>(weights + at), outside = zero - 2;
+      const Integers rows = ::load<n>(sizes + at), columns = ::load<n>(sizes + room + at);
+      V weight = ::load<n>(weights + at), counts = zero + 1, down, right;
+      Integers top, left;
       if constexpr (Windowed) {
-        y = ::load<n>(centers + at) + scale * (::load<n>(shifts + at) + y);
-        x = ::load<n>(centers + room + at) + scale * (::load<n>(shifts + room + at) + x);
+        const auto coordinate = [&](i64 i, V offset) {
+          return Coordinate<V>(::load<n>(centers + i) + ::load<n>(whole_shifts + i),
+                               scale * (::load<n>(shifts + i) + offset));
+        };
+        const Coordinate<V> row = coordinate(at, y), column = coordinate(room + at, x);
+        const Integers near =
+            row.reaches(rows) & column.reaches(columns) & ~(row.on_edge() | column.on_edge());
+        top = near ? row.pixel : Integers{} - 2, left = column.pixel & near;
+        down = ((y != y) | (x != x)) ? zero + T(__builtin_nan("")) : row.rest, right = column.rest;
       } else {
+        const V height = __builtin_convertvector(rows, V),
+                width = __builtin_convertvector(columns, V);
+        const V undefined = (y - y) + (x - x);  // NaN unless both are finite
         y = y * height - T(0.5), x = x * width - T(0.5);
-      }
-      const auto near = (y > -1) & (y < height) & (x > -1) & (x < width);
-      const V top = near ? floor_of(near ? y : zero) : outside, left = floor_of(near ? x : zero);
-      V down = near ? y - top : zero;
-      const V right = near ? x - left : zero;
-      if constexpr (Windowed) {
-        down = ((y != y) | (x != x)) ? zero + T(__builtin_nan("")) : down;
-      } else {
-        weight = near ? weight : zero;
+        const auto near = (y > -1) & (y < height) & (x > -1) & (x < width);
+        const V row = floor_of(near ? y : zero - 2), column = floor_of(near ? x : zero);
+        top = __builtin_convertvector(row, Integers),
+        left = __builtin_convertvector(column, Integers);
+        down = near ? y - row : zero, right = near ? x - column : zero,
+        counts = near ? counts : zero;
+        weight = skips_nan ? (near ? weight : zero) : weight + undefined;
       }
       if constexpr (Pass == kDots) {
         store(factors + at, down), store(factors + room + at, right);
         store(factors + 2 * room + at, weight);
-        store(factors + 3 * room + at, Windowed ? zero + 1 : near ? zero + 1 : zero);
+        store(factors + 3 * room + at, counts);
       } else {
         const V upper = (1 - down) * weight, lower = down * weight;
         store(factors + at, upper * (1 - right)), store(factors + room + at, upper * right);
         store(factors + 2 * room + at, lower * (1 - right));
         store(factors + 3 * room + at, lower * right);
       }
-      store(cells + at, __builtin_convertvector(top, Integers));
-      store(cells + room + at, __builtin_convertvector(left, Integers));
+      store(cells + at, top);
+      store(cells + room + at, left);
     }
   }
 
@@ -246,7 +258,9 @@ class GatherTile {
 
   const GatherJob& job_;
   const i64 room_;
-  T *const positions_, *const weights_, *const centers_, *const shifts_;
+  T *const positions_, *const weights_;
+  int32_t *const centers_, *const whole_shifts_;
+  T* const shifts_;
   int32_t* const sizes_;
   T* const factors_;
   int32_t* const cells_;  // each sample's row, then each one's column

@@ -50,6 +50,8 @@ struct GatherJob : Job {
   //   origin + pixel * stride + scale * (the tap's + the given one).
   // In attention it is the given one times its level's size, less a half.
   i64 windowed, out_width, origin_y, origin_x, stride_y, stride_x;
+  i64 whole_scale;  // the scale if it is a whole number, which keeps the taps in integers; else 0
+  i64 skips_nan;    // in attention, a sample that is NaN or off its level counts for nothing
   double scale;
   i64 query_parts;        // work items along each image's queries
   i64 head_parts, bands;  // for the value's gradient: work items along its heads and its pixels

@@ -27,7 +27,7 @@ _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask"])
 def _read_tap(
     offset: tl.tensor,
     mask: tl.tensor,
-    offset_scale: tl.tensor,
+    scales: tl.tuple,
     rows: Rows,
     number: tl.tensor,
     sizes: Sizes,
@@ -42,11 +42,14 @@ def _read_tap(
     center_x = sizes.dilation_x * (tiling.kernel_width - 1) // 2
     from_center_y = place % tiling.kernel_height * sizes.dilation_y - center_y
     from_center_x = place // tiling.kernel_height * sizes.dilation_x - center_x
-    y = (load_float(offset + 2 * index + 1, rows.active) + from_center_y) * offset_scale
-    x = (load_float(offset + 2 * index, rows.active) + from_center_x) * offset_scale
+    # A whole scale keeps the taps in integers. Otherwise it is zero.
+    whole_scale = (scales[1] >> 1) - 1
+    moves = (whole_scale == 0).to(tl.int32)
     return Tap(
-        y + (rows.top + center_y),
-        x + (rows.left + center_x),
+        rows.top + center_y + whole_scale * from_center_y,
+        rows.left + center_x + whole_scale * from_center_x,
+        (load_float(offset + 2 * index + 1, rows.active) + moves * from_center_y) * scales[0],
+        (load_float(offset + 2 * index, rows.active) + moves * from_center_x) * scales[0],
         load_float(mask + index, rows.active),
         2 * index + 1,
         2 * index,
@@ -60,7 +63,7 @@ def aggregate_forward(
     offset: tl.tensor,
     mask: tl.tensor,
     output: tl.tensor,
-    offset_scale: tl.tensor,
+    scales: tl.tuple,
     packed_sizes: tl.tuple,
     tiling: tl.constexpr,
 ) -> None:
@@ -68,7 +71,7 @@ def aggregate_forward(
     rows, index, exists = own_rows(sizes, tiling)
     total = tl.full(index.shape, 0, tl.float32)
     for number in range(tiling.taps):
-        tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
+        tap = _read_tap(offset, mask, scales, rows, number, sizes, tiling)
         total = add_samples(total, image, rows, tap, sizes, tiling)
     tl.store(output + index, total, exists)
 
@@ -83,7 +86,7 @@ def aggregate_backward(
     grad_offset: tl.tensor,
     grad_mask: tl.tensor,
     wanted: tl.tuple,
-    offset_scale: tl.tensor,
+    scales: tl.tuple,
     packed_sizes: tl.tuple,
     zero_edge: tl.constexpr,
     tiling: tl.constexpr,
@@ -92,11 +95,11 @@ def aggregate_backward(
     rows, index, exists = own_rows(sizes, tiling)
     grad = load_float(grad_output + index, exists)
     for number in range(tiling.taps):
-        tap = _read_tap(offset, mask, offset_scale, rows, number, sizes, tiling)
+        tap = _read_tap(offset, mask, scales, rows, number, sizes, tiling)
         if wanted[0] > 0:
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
         if wanted[1] + wanted[2] > 0:
             write_tap_gradients(
-                grad, image, grad_offset, grad_mask, wanted, (offset_scale, offset_scale),
+                grad, image, grad_offset, grad_mask, wanted, (scales[0], scales[0]),
                 rows, tap, sizes, zero_edge, tiling,
             )  # fmt: skip

@@ -9,7 +9,6 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deform_compat.core.arguments import MOST_SIDE
 from deform_compat.cuda.kernels.sampling import (
     Level,
     Rows,
@@ -23,6 +22,7 @@ from deform_compat.cuda.kernels.sampling import (
     unpack_sizes,
     write_tap_gradients,
 )
+from deform_compat.operators.attention.levels import MOST_SIDE
 
 _MOST_SIDE = tl.constexpr(MOST_SIDE)
 # Slices of a larger tensor are aligned at some sizes and not at others.
@@ -60,17 +60,28 @@ def _read_sample(
     rows: Rows,
     number: tl.tensor,
     level: Level,
+    skips_nan: tl.constexpr,
     tiling: tl.constexpr,
 ) -> Tap:
-    """One that does not count, as at NaN, moves to -1, which has neither value nor slope."""
+    """One that is off its level moves to -1, which has neither value nor slope."""
     index = tap_index(rows, number, tiling)
-    y = load_float(locations + 2 * index + 1, rows.active) * level.height - 0.5
-    x = load_float(locations + 2 * index, rows.active) * level.width - 0.5
-    counts = (y > -1) & (y < level.height) & (x > -1) & (x < level.width)
+    given_y = load_float(locations + 2 * index + 1, rows.active)
+    given_x = load_float(locations + 2 * index, rows.active)
+    weight = load_float(weights + index, rows.active)
+    y, x = given_y * level.height - 0.5, given_x * level.width - 0.5
+    near = (y > -1) & (y < level.height) & (x > -1) & (x < level.width)
+    if skips_nan:
+        weight = tl.where(near, weight, 0.0)
+    else:
+        finite = (tl.abs(given_y) < float("inf")) & (tl.abs(given_x) < float("inf"))
+        weight = tl.where(finite, weight, float("nan"))
+    origin = tl.zeros_like(rows.pixel)
     return Tap(
-        tl.where(counts, y, -1.0),
-        tl.where(counts, x, -1.0),
-        tl.where(counts, load_float(weights + index, rows.active), 0.0),
+        origin,
+        origin,
+        tl.where(near, y, -1.0),
+        tl.where(near, x, -1.0),
+        weight,
         2 * index + 1,
         2 * index,
         index,
@@ -86,6 +97,7 @@ def attention_forward(
     output: tl.tensor,
     packed_sizes: tl.tuple,
     ends: tl.constexpr,
+    skips_nan: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
     """``ends`` are the running totals of the levels' points."""
@@ -97,7 +109,7 @@ def attention_forward(
     for place in range(len(ends)):
         level, end = _read_level(shapes, place, fit, sizes, ends)
         while number < end:
-            tap = _read_sample(locations, weights, rows, number, level, tiling)
+            tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
             total = add_samples(total, value + start * tiling.channels, rows, tap, level, tiling)
             number += 1
         start += level.height * level.width
@@ -117,6 +129,7 @@ def attention_backward(
     wanted: tl.tuple,
     packed_sizes: tl.tuple,
     ends: tl.constexpr,
+    skips_nan: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
     sizes = unpack_sizes(packed_sizes)
@@ -128,7 +141,7 @@ def attention_backward(
         level, end = _read_level(shapes, place, fit, sizes, ends)
         first = start * tiling.channels
         while number < end:
-            tap = _read_sample(locations, weights, rows, number, level, tiling)
+            tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
             if wanted[0] > 0:
                 spread_to_image(grad, grad_value + first, rows, tap, level, tiling)
             if wanted[1] + wanted[2] > 0:

@@ -42,11 +42,11 @@ def _read_tap(
     plane = (group * tiling.taps + number) * area
     mask_index = plane + (rows.pixel - rows.batch_index * area)
     y_index = mask_index + plane
-    y = rows.top + number // tiling.kernel_width * sizes.dilation_y
-    x = rows.left + number % tiling.kernel_width * sizes.dilation_x
     return Tap(
-        y + load_float(offset + y_index, rows.active),
-        x + load_float(offset + y_index + area, rows.active),
+        rows.top + number // tiling.kernel_width * sizes.dilation_y,
+        rows.left + number % tiling.kernel_width * sizes.dilation_x,
+        load_float(offset + y_index, rows.active),
+        load_float(offset + y_index + area, rows.active),
         rows.active.to(tl.float32) if mask is None else load_float(mask + mask_index, rows.active),
         y_index,
         y_index + area,

@@ -11,6 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from deform_compat.operators.table import FAR
+
+_FAR = tl.constexpr(FAR)
+
 
 class Sizes(NamedTuple):
     """All that may change without a new compilation."""
@@ -53,7 +57,9 @@ class Rows(NamedTuple):
 class Tap(NamedTuple):
     """Where each row samples for one tap, and where the offset and mask for that are stored."""
 
-    y: tl.tensor
+    top: tl.tensor  # in whole pixels, so that a large image loses no precision
+    left: tl.tensor
+    y: tl.tensor  # from there
     x: tl.tensor
     mask: tl.tensor
     y_index: tl.tensor
@@ -65,6 +71,7 @@ class Cell(NamedTuple):
     """The four pixels around a position. Corners count along the top and then along the bottom."""
 
     near: tl.tensor  # whether any of them counts
+    on_edge: tl.tensor  # whether a coordinate is exactly -1
     index: tl.tensor  # of the top left pixel's channels, [rows, run_channels]
     steps: tl.tuple  # from there to each corner
     inside: tl.tuple  # whether each corner is in the image, [rows, run_channels]
@@ -132,22 +139,27 @@ def load_float(pointer: tl.tensor, readable: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _split(start: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """The pixel at or before a sample, and the distance from there. NaN is before any image."""
+    offset = tl.where(tl.abs(offset) < _FAR, offset, -_FAR)
+    whole = tl.floor(offset)
+    return start + whole.to(tl.int32), offset - whole
+
+
+@triton.jit
 def _cell(
     rows: Rows, tap: Tap, sizes: Sizes, with_edge: tl.constexpr, tiling: tl.constexpr
 ) -> Cell:
     """``with_edge`` takes in a coordinate of exactly -1, which has a slope but no value."""
-    if with_edge:  # noqa: SIM108
-        near = (tap.y >= -1) & (tap.x >= -1)
-    else:
-        near = (tap.y > -1) & (tap.x > -1)
-    # NaN fails every comparison, so neither it nor a huge value ever becomes an integer.
-    near = near & (tap.y < sizes.height) & (tap.x < sizes.width) & rows.active
-    y = tl.where(near, tap.y, 0.0)
-    x = tl.where(near, tap.x, 0.0)
-    top = tl.floor(y).to(tl.int32)
-    left = tl.floor(x).to(tl.int32)
-    down = y - tl.floor(y)
-    across = x - tl.floor(x)
+    top, down = _split(tap.top, tap.y)
+    left, across = _split(tap.left, tap.x)
+    on_edge = ((top == -1) & (down == 0)) | ((left == -1) & (across == 0))
+    near = (top >= -1) & (top < sizes.height) & (left >= -1) & (left < sizes.width) & rows.active
+    if not with_edge:
+        near &= ~on_edge
+    top, left = tl.where(near, top, 0), tl.where(near, left, 0)
+    # This also keeps Triton from blending in the product's layout, once in every warp.
+    down, across = tl.where(near, down, 0.0), tl.where(near, across, 0.0)
     pixel = rows.batch_index * sizes.image_pixels + top * sizes.width + left
     line = sizes.width.to(tl.int64) * tiling.channels
     has_top = (near & (top >= 0))[:, None] & rows.present
@@ -156,6 +168,7 @@ def _cell(
     has_right = (left + 1 < sizes.width)[:, None]
     return Cell(
         near,
+        on_edge,
         pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel,
         (0, tiling.channels, line, line + tiling.channels),
         (has_top & has_left, has_top & has_right, has_bottom & has_left, has_bottom & has_right),
@@ -231,7 +244,7 @@ def write_tap_gradients(
         _write_share(grad_offset + tap.x_index, slope_x, rows.active, tiling)
     if wanted[2] > 0:
         value = top * cell.weights_y[0] + bottom * cell.weights_y[1]
-        value = _nan_if_undefined(tl.where((tap.y == -1) | (tap.x == -1), 0.0, value), tap)
+        value = _nan_if_undefined(tl.where(cell.on_edge, 0.0, value), tap)
         _write_share(grad_mask + tap.mask_index, value, rows.active, tiling)
 
 

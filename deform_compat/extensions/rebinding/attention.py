@@ -18,7 +18,7 @@ from deform_compat.dispatch.routing import serves
 from deform_compat.extensions.adapters import Named
 from deform_compat.extensions.rebinding import contest
 from deform_compat.extensions.rebinding.spellings import TENSORS, Variant, read, variant_of
-from deform_compat.extensions.rebinding.swap import can_swap_code
+from deform_compat.extensions.rebinding.swap import CodeSwap
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.startup import state
 from deform_compat.startup.names import BACKENDS
@@ -30,13 +30,16 @@ _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, na
 
 
 def _replacement(
-    parameters: str, original: Function, channels_first: bool = False, hook: str = ""
+    parameters: str, swap: object, channels_first: bool = False, hook: str = ""
 ) -> Any:
     """``hook`` is a last parameter that only some releases have. We serve only its default."""
+    if not isinstance(swap, CodeSwap):
+        return None
+    original: Function = swap.original
     found = inspect.signature(original, follow_wrapped=False).parameters
     names = parameters.split()
     by_position = all(p.kind == p.POSITIONAL_OR_KEYWORD for p in found.values())
-    if list(found) not in (names, [*names, hook]) or not by_position or not can_swap_code(original):
+    if list(found) not in (names, [*names, hook]) or not by_position:
         return None
     has_hook, default = hook in found, found[hook].default if hook in found else None
     verdicts: dict[Variant, bool] = {}
@@ -58,12 +61,20 @@ def _replacement(
 
     def replacement(*arguments: Any) -> Tensor:
         is_hooked = has_hook and arguments[-1] is not default
-        if is_hooked or (_OLD_DYNAMO and torch_state.is_dynamo_tracing()):
+        is_traced = torch_state.is_dynamo_tracing()
+        served = swap.is_on and state.settings.backend not in _WITHOUT_ATTENTION
+        may_be_recomputed = not is_traced and torch_state.has_saved_tensor_hooks()
+        if may_be_recomputed:
+            served = swap.history.is_served(served)
+        if is_hooked or not served or (_OLD_DYNAMO and is_traced):
             return original(*arguments)
         given = dict(zip(names, arguments))
         request = _request(given, channels_first)
         if request is not None and agrees(*variant_of(given)) and wins(given, request):
-            return compute(request).to(_dtype(given))
+            output = compute(request)
+            if may_be_recomputed:
+                swap.outlast(output)
+            return output.to(_dtype(given))
         return original(*arguments)
 
     return replacement
@@ -74,38 +85,15 @@ def _request(given: Named, channels_first: bool) -> Request | None:
     if (
         not all(isinstance(tensor, Tensor) for tensor in tensors)
         or given.get("method", "default") != "default"
-        or state.settings.backend in _WITHOUT_ATTENTION
         or torch_state.is_exporting()
         or torch_state.needs_plain_form(tensors)
         or not (torch_state.is_dynamo_tracing() or all(map(torch_state.is_plain, tensors)))
     ):
         return None
-    value = given["value"]
-    if value.requires_grad and value.is_cpu and value.dim() == 4 and value.shape[0] == 1:
-        given = {**given, "value": _PixelsLastGradient.apply(value, 3 if channels_first else 1)}
     try:
         return read(given, channels_first)
     except (RuntimeError, IndexError, ZeroDivisionError):
         return None  # the original accepts it, or says why not
-
-
-class _PixelsLastGradient(torch.autograd.Function):
-    """Lays the gradient out as ``grid_sample`` does.
-
-    For one image on a CPU, torch's batch norm misreads ours once it has been reshaped, and gives
-    wrong gradients. D-FINE has one right before its attention.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, pixels: int) -> Tensor:
-        ctx.pixels = pixels
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        moved = grad[0].movedim(ctx.pixels - 1, 2)
-        copy = moved.flatten(0, 1).contiguous()  # a matrix has a much quicker transpose
-        return copy.view(1, *moved.shape).movedim(3, ctx.pixels), None
 
 
 def _dtype(given: Named) -> torch.dtype:

@@ -16,7 +16,7 @@ from deform_compat.dispatch.routing import choose, load_backend
 from deform_compat.extensions.adapters import Named
 from deform_compat.extensions.rebinding.spellings import TENSORS, Variant, read, write
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.operators.backend import run_forward
+from deform_compat.operators.backend import Rounding, run_forward
 from deform_compat.operators.base import Call, converted
 from deform_compat.operators.draw import random_grad
 from deform_compat.startup.import_hook import one_line, warn
@@ -63,7 +63,7 @@ def _differences(
     value, locations, weights = torch.autograd.grad(output, (call[0], *call[2:4]), grad)
     results = (output.detach(), value, None, locations, weights)
     with torch.no_grad():
-        differences = compare(read(given, channels_first).call, results, grad)
+        differences = compare(read(given, channels_first).call, results, grad, Rounding())
     return [str(difference) for difference in differences if not difference.ok]
 
 

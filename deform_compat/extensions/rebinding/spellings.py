@@ -40,7 +40,7 @@ def read(given: Named, channels_first: bool) -> Request:
     if locations.dim() == 5 and points is None:
         points = [locations.shape[3] // shapes.shape[0]] * shapes.shape[0]
     locations, weights, points = flat_if_free(locations, weights, points)
-    return make_request(ATTENTION, (value, shapes, locations, weights), (points,))
+    return make_request(ATTENTION, (value, shapes, locations, weights), (points, False))
 
 
 def write(call: AttentionCall, variant: Variant, channels_first: bool) -> Named:

@@ -56,12 +56,13 @@ class MxDrivingAttention(AscendBackend[AttentionCall]):
 
         return probe(self, (device, layer), layer, calls, backward=call.training)
 
-    def reduced_precision(self, call: AttentionCall) -> bool:
-        return False
-
     def forward(self, call: AttentionCall) -> Tensor:
         levels = _levels(call)
-        return _attention(levels)(*_for_kernel(call)).add_(levels.poison).to(call.value.dtype)
+        output = _attention(levels)(*_for_kernel(call)).add_(levels.poison)
+        if not call.skips_nan:  # the kernel passes over such samples
+            undefined = (call.locations * 0).flatten(3).sum(dim=3) + (call.weights * 0).sum(dim=3)
+            output.unflatten(2, (call.value.shape[2], -1)).add_(undefined.unsqueeze(3))
+        return output.to(call.value.dtype)
 
     def backward(self, call: AttentionCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
         attend = _attention(_levels(call))

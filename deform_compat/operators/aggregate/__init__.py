@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from deform_compat.operators.aggregate import samples
-from deform_compat.operators.aggregate.call import AggregateCall, validate
+from deform_compat.operators.aggregate.call import AggregateCall, validate, whole_scale
 from deform_compat.operators.aggregate.plain import plain_form
 from deform_compat.operators.aggregate.reference import reference, tap_positions
 from deform_compat.operators.base import Contender, Excerpt, Operator, Role, in_float64
@@ -48,11 +48,18 @@ class Aggregate(Operator[AggregateCall]):
         sums = 1 if wanted is None else (wanted[0] or wanted[1]) + wanted[2]
         return sums * 2 * math.prod(call.output_shape) * call.taps
 
-    def extent(self, call: AggregateCall) -> int:
-        return max(call.image_size)
+    def extent(self, call: AggregateCall) -> float:
+        """A product with the scale is rounded, unless that is a whole power of two."""
+        if whole_scale(call) and math.frexp(abs(call.offset_scale))[0] == 0.5:
+            return 0
+        (kh, kw), _, _, (dh, dw) = call.window
+        offset = call.offset.detach().cpu().float().abs().nan_to_num()
+        reach = max(kh * dh, kw * dw) / 2 + (float(offset.max()) if offset.numel() else 0)
+        return min(abs(call.offset_scale) * reach, max(call.image_size))
 
     def kinks(self, call: AggregateCall, distance: float) -> dict[str, Tensor]:
-        close = near_whole_pixels(tap_positions(in_float64(call)), distance)
+        call = in_float64(call)
+        close = near_whole_pixels(tap_positions(call), call.offset.permute(0, 3, 1, 2), distance)
         return {"offset": close.permute(0, 2, 3, 1)}
 
     def excerpts(self, call: AggregateCall) -> list[Excerpt]:

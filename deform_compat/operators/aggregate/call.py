@@ -57,6 +57,13 @@ class AggregateCall(NamedTuple):
         return (self.input.shape[0], *self.output_size, self.input.shape[3])
 
 
+def whole_scale(call: AggregateCall) -> int:
+    """``offset_scale`` if it is a whole number, so that taps can be added as integers; else 0."""
+    (kh, kw), _, _, (dh, dw) = call.window
+    scale = call.offset_scale
+    return int(scale) if scale == int(scale) and abs(scale) * max(kh * dh, kw * dw) <= 2**29 else 0
+
+
 def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AggregateCall:
     input, offset, mask = tensors
     kernel, stride, padding, dilation, groups, offset_scale, remove_center = options

@@ -5,19 +5,16 @@ from torch import Tensor
 
 from deform_compat.core.arguments import Pair
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.table import Axis, Samples, read_in_parts
 from deform_compat.operators.window import steps
 
 
 def plain_form(call: AggregateCall) -> Tensor:
-    axes = []
-    for center, tap, offset in _terms(call, (0, 0), torch.int64):
-        tap, offset = tap.unsqueeze(1), offset.transpose(3, 4)
-        if call.offset_scale == 1:
-            axes.append(Axis(center + tap, offset))
-        else:
-            axes.append(Axis(center, (offset + tap.to(offset.dtype)) * call.offset_scale))
+    axes = [
+        Axis(axis.start.transpose(-1, -2), axis.offset.transpose(3, 4))
+        for axis in axes_of(call, (0, 0), torch.int64)
+    ]
     mask, plane = (part.transpose(3, 4) for part in _mask_and_plane(call, torch.int64))
     image = image_of(call.input, call.groups)
     total, *rest = (
@@ -34,19 +31,8 @@ def _sum_of_taps(shares: Tensor, call: AggregateCall) -> Tensor:
     return shares.reshape(*shares.shape[:3], count, call.input.shape[3]).sum(dim=3)
 
 
-def positions(call: AggregateCall, origin: Pair = (0, 0)) -> tuple[Tensor, Tensor]:
-    """y and x as [N, Ho, Wo, groups, taps]."""
-    y, x = (
-        (offset + tap) * call.offset_scale + center
-        for center, tap, offset in _terms(call, origin, working_dtype(call.input.dtype))
-    )
-    return y, x
-
-
-def _terms(
-    call: AggregateCall, origin: Pair, dtype: torch.dtype
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For y and x: the windows' centres and the taps' distances in ``dtype``, and the offsets."""
+def axes_of(call: AggregateCall, origin: Pair, dtype: torch.dtype) -> list[Axis]:
+    """y and x. Offsets are [N, Ho, Wo, groups, taps], and starts are integers of ``dtype``."""
     window, (rows, columns) = call.window, call.output_size
     offset = call.offset.to(working_dtype(call.input.dtype))
     (kh, kw), (dh, dw), kind = window.kernel, window.dilation, (dtype, offset.device)
@@ -60,10 +46,15 @@ def _terms(
     base_y = (window.starts(0, origin[0], rows, *kind) + center_y).reshape(-1, 1, 1, 1)
     base_x = (window.starts(1, origin[1], columns, *kind) + center_x).reshape(-1, 1, 1)
     shape = (offset.shape[0], rows, columns, call.groups, call.taps)
-    return [
-        (base_y, tap_y, offset[..., 1::2].reshape(shape)),
-        (base_x, tap_x, offset[..., 0::2].reshape(shape)),
-    ]
+    scale, whole = call.offset_scale, whole_scale(call)
+    axes = []
+    for base, tap, pairs in (
+        (base_y, tap_y, offset[..., 1::2]),
+        (base_x, tap_x, offset[..., 0::2]),
+    ):
+        moved = pairs.reshape(shape) if whole else pairs.reshape(shape) + tap.to(offset.dtype)
+        axes.append(Axis(base + tap * whole, moved if scale == 1 else moved * scale))
+    return axes
 
 
 def image_of(input: Tensor, groups: int) -> Tensor:
@@ -76,7 +67,8 @@ def samples_of(
     call: AggregateCall, origin: Pair = (0, 0), index: torch.dtype = torch.int64
 ) -> Samples:
     """As [N, Ho, Wo, groups, taps], so that those to be summed are adjacent."""
-    return Samples(*positions(call, origin), *_mask_and_plane(call, index))
+    y, x = axes_of(call, origin, index)
+    return Samples(y, x, *_mask_and_plane(call, index))
 
 
 def _mask_and_plane(call: AggregateCall, index: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from deform_compat.operators import window
 from deform_compat.operators.aggregate.call import AggregateCall, validate
-from deform_compat.operators.aggregate.plain import positions
+from deform_compat.operators.aggregate.plain import axes_of
 from deform_compat.operators.base import Contender
 from deform_compat.operators.draw import Draw
 from deform_compat.operators.window import Layer
@@ -51,7 +51,7 @@ def random_aggregate(
 def grid_sample_form(call: AggregateCall) -> Contender:
     """The usual stand-in for the DCNv3 kernel, with its layouts and grid prepared beforehand."""
     height, width = call.image_size
-    y, x = positions(call)
+    y, x = (axis.start + axis.offset for axis in axes_of(call, (0, 0), torch.int64))
     grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], dim=-1)
 
     def by_group(values: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Attention(Operator[AttentionCall]):
         "locations": Role.COORDINATE,
         "weights": Role.COORDINATE,
     }
-    options: ClassVar = {"points": "int[]"}
+    options: ClassVar = {"points": "int[]", "skips_nan": "bool"}
     free_axes: ClassVar = {
         "value": {0: "batch", 1: "pixels"},
         "locations": _QUERIES,
@@ -46,11 +46,11 @@ class Attention(Operator[AttentionCall]):
     prepare = staticmethod(spellings.prepare)
 
     def options_of(self, call: AttentionCall) -> tuple[Any, ...]:
-        return (call.points,)
+        return call.points, call.skips_nan
 
     def read(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         shapes = levels.as_tensor(named["spatial_shapes"], named["value"])
-        return super().read({**named, "spatial_shapes": shapes})
+        return super().read({"skips_nan": False, **named, "spatial_shapes": shapes})
 
     def flops(self, call: AttentionCall, wanted: Sequence[bool] | None = None) -> int:
         """The weighted sums over each query's samples."""

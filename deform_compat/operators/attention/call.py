@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import MOST_STEP, as_int, check_dtypes, check_rank
+from deform_compat.core.arguments import MOST_POINTS, as_int, check_dtypes, check_rank
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.attention.levels import VALUE_AXES, check_once
@@ -27,6 +27,7 @@ class AttentionCall(NamedTuple):
     locations: Tensor  # [N, Q, heads, samples, 2], as (x, y) from 0 to 1
     weights: Tensor  # [N, Q, heads, samples]
     points: tuple[int, ...]  # each level's share of the samples
+    skips_nan: bool  # the extensions' rule: a NaN location or an outside weight counts for nothing
     fast: bool = True
     training: bool = False
 
@@ -49,6 +50,7 @@ class AttentionCall(NamedTuple):
 
 def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AttentionCall:
     value, shapes, locations, weights = tensors
+    counts, skips_nan = options
     check_rank("value", value, VALUE_AXES)
     check_rank("locations", locations, "[batch, queries, heads, sum of points, 2]")
     check_rank("weights", weights, "[batch, queries, heads, sum of points]")
@@ -58,13 +60,13 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
             f"spatial_shapes must hold an integer (height, width) for each level, got "
             f"{dtype_name(shapes.dtype)} values in shape {tuple(shapes.shape)}"
         )
-    points = tuple([as_int("points", count, 0, MOST_STEP) for count in options[0]])
+    points = tuple([as_int("points", count, 0, MOST_POINTS) for count in counts])
     if len(points) != shapes.shape[0]:
         raise RuntimeError(
             f"spatial_shapes has {shapes.shape[0]} levels, but locations or points have "
             f"{len(points)}"
         )
-    samples = as_int("the sum of points", sum(points), 1, MOST_STEP)
+    samples = as_int("the sum of points", sum(points), 1, MOST_POINTS)
     if tuple(locations.shape[2:]) != (value.shape[2], samples, 2):
         raise RuntimeError(
             f"locations ends in the sizes {tuple(locations.shape[2:])}, expected value's "
@@ -74,7 +76,7 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
         raise _weights_mismatch(weights, locations)
     if sizes:
         _check_sizes(value, shapes, locations, weights)
-    return AttentionCall(value, shapes, locations, weights, points, True, False)
+    return AttentionCall(value, shapes, locations, weights, points, skips_nan, True, False)
 
 
 def _check_sizes(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> None:

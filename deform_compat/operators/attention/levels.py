@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.core.arguments import MOST_SIDE, ArgumentTypeError, Pair, as_int, check_rank
+from deform_compat.core.arguments import ArgumentTypeError, Pair, as_int, check_rank
 
 VALUE_AXES = "[batch, pixels of all levels, heads, channels]"
+MOST_SIDE = 2**22  # past it, a float32 location cannot tell pixels apart
 _MOST_REMEMBERED = 4096
 _checked: set[tuple[Any, ...]] = set()
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deform_compat.core.arguments import MOST_SIDE
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.attention.call import AttentionCall
+from deform_compat.operators.attention.levels import MOST_SIDE
 from deform_compat.operators.table import Cells, both, weighted
 
 
@@ -30,12 +30,12 @@ class Located(NamedTuple):
     corners: list[Tensor]  # rows of ``table_of``, in the order of Cells.corner_weights
     cells: Cells
     counts: Tensor  # whether it is near enough to its level
-    weights: Tensor  # zero where it does not count
+    weights: Tensor
 
 
 def plain_form(call: AttentionCall) -> Tensor:
     geometry, table = geometry_of(call), table_of(call.value)
-    found = locate(geometry, call.value, call.locations, call.weights)
+    found = locate(geometry, call.value, call.locations, call.weights, call.skips_nan)
     first, *rest = (
         weighted(table, rows, weight)
         for rows, weight in zip(found.corners, found.cells.corner_weights())
@@ -64,10 +64,13 @@ def table_of(value: Tensor) -> Tensor:
     return functional.pad(value.to(working_dtype(value.dtype)), (0, 0, 0, 0, 0, 1)).flatten(0, 2)
 
 
-def locate(geometry: Geometry, value: Tensor, locations: Tensor, weights: Tensor) -> Located:
+def locate(
+    geometry: Geometry, value: Tensor, locations: Tensor, weights: Tensor, skips_nan: bool
+) -> Located:
     (images, pixels, heads, _), dtype = value.shape, working_dtype(value.dtype)
     height, width = geometry.height.to(dtype), geometry.width.to(dtype)
-    y, x = locations[..., 1].to(dtype) * height - 0.5, locations[..., 0].to(dtype) * width - 0.5
+    given_y, given_x = locations[..., 1].to(dtype), locations[..., 0].to(dtype)
+    y, x = given_y * height - 0.5, given_x * width - 0.5
     counts = both(both(y > -1, y < height), both(x > -1, x < width))  # NaN does not
     ignored = counts.logical_not()
     y, x = y.masked_fill(ignored, -2), x.masked_fill(ignored, -2)
@@ -84,7 +87,10 @@ def locate(geometry: Geometry, value: Tensor, locations: Tensor, weights: Tensor
         inside = both(rows_in[down], columns_in[right]).to(torch.int64)
         corners.append((from_outside + (geometry.width * down + right) * heads) * inside + outside)
     cells = Cells(pixel, y - top, x - left)
-    return Located(corners, cells, counts, weights.to(dtype).masked_fill(ignored, 0))
+    if skips_nan:
+        return Located(corners, cells, counts, weights.to(dtype).masked_fill(ignored, 0))
+    undefined = (given_y - given_y) + (given_x - given_x)  # NaN unless both are finite
+    return Located(corners, cells, counts, weights.to(dtype) + undefined.detach())
 
 
 def _within(pixel: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:

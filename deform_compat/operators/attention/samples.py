@@ -85,7 +85,7 @@ def random_attention(
     sizes = shapes.flip(1).repeat_interleave(torch.tensor(counts, device="cpu"), dim=0).clamp(min=1)
     locations = centres[:, :, None, None] + draw((*shape, 2), torch.float32, spread, whole) / sizes
     value = draw((batch, int(shapes.prod(dim=1).sum()), heads, depth), dtype)
-    call = validate((value, shapes, locations.to(exact), draw(shape, exact)), (counts,))
+    call = validate((value, shapes, locations.to(exact), draw(shape, exact)), (counts, False))
     return converted(call, lambda tensor: tensor.to(device))
 
 

@@ -21,7 +21,7 @@ def in_call_ranks(tensors: Sequence[Any]) -> tuple[Any, ...]:
 def prepare(
     tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., AttentionCall]
 ) -> tuple[AttentionCall, None]:
-    points = options[0]
+    points, skips_nan = options
     if points is None:
         with untraced():
             points = _points_of(tensors[2], tensors[3])
@@ -31,7 +31,7 @@ def prepare(
         raise ArgumentTypeError(
             f"points must be a list with a count for each level, got {points!r}"
         )
-    return validate(in_call_ranks(tensors), (points,)), None
+    return validate(in_call_ranks(tensors), (points, skips_nan)), None
 
 
 def flat_if_free(locations: Any, weights: Any, points: Any) -> tuple[Any, Any, Any]:

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.core.torch_state import is_compiling
+from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.operators import base
 from deform_compat.operators.base import Contender, Excerpt, Operator, Role, Tensors
 from deform_compat.operators.bilinear import near_whole_pixels
 from deform_compat.operators.conv import samples, spellings, stock
-from deform_compat.operators.conv.call import ConvCall, validate
+from deform_compat.operators.conv.call import ConvCall, too_long_for_float32, validate
 from deform_compat.operators.conv.plain import plain_form
 from deform_compat.operators.conv.reference import reference, tap_positions
 from deform_compat.operators.excerpts import window_excerpts
@@ -94,8 +94,14 @@ class Conv(Operator[ConvCall]):
             return plain_form(call)
         dtype = call.input.dtype
         mixed = any(t is not None and t.dtype != dtype for t in call.tensors)
+        if state.settings.backend == "native" and not (mixed or dtype == torch.bfloat16):
+            return _as_stock(call)
         # torchvision's own kernel may get this call, and would refuse or spoil it.
-        if dtype in HALF_DTYPES and (mixed or call.fast or dtype == torch.bfloat16):
+        with untraced():
+            is_too_long = too_long_for_float32(call)
+        if is_too_long:
+            return plain_form(call)
+        if dtype in HALF_DTYPES:
             return _as_stock(base.converted(call, Tensor.float)).to(dtype)
         return _as_stock(call)
 
@@ -113,11 +119,9 @@ class Conv(Operator[ConvCall]):
     def from_saved(self, saved: Sequence[Any]) -> Tensors:
         return stock.in_call_order(saved)
 
-    def extent(self, call: ConvCall) -> int:
-        return max(call.image_size)
-
     def kinks(self, call: ConvCall, distance: float) -> dict[str, Tensor]:
-        return {"offset": near_whole_pixels(tap_positions(base.in_float64(call)), distance)}
+        call = base.in_float64(call)
+        return {"offset": near_whole_pixels(tap_positions(call), call.offset, distance)}
 
     def excerpts(self, call: ConvCall) -> list[Excerpt]:
         return window_excerpts(call, 1, tap_positions)

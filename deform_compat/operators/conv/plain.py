@@ -37,17 +37,11 @@ def _sum_of_four(shares: Tensor) -> Tensor:
     return shares.reshape(images, rows, columns, 4, count // 4 * depth).sum(dim=3)
 
 
-def positions(call: ConvCall, origin: Pair = (0, 0)) -> tuple[Tensor, Tensor]:
-    """y and x as [N, offset_groups, taps, Ho, Wo], in float32 or better.
+def _axes(call: ConvCall, origin: Pair, dtype: torch.dtype) -> tuple[Axis, Axis]:
+    """Offsets as [N, offset_groups, taps, Ho, Wo]. Starts are of rank 3, and in ``dtype``.
 
     ``origin`` is the first output pixel, for a call that was cut out of a larger one.
     """
-    y, x = _axes(call, origin, working_dtype(call.input.dtype))
-    return y.offset + y.start, x.offset + x.start
-
-
-def _axes(call: ConvCall, origin: Pair, dtype: torch.dtype) -> tuple[Axis, Axis]:
-    """Offsets as [N, offset_groups, taps, Ho, Wo]. Starts are of rank 3, and in ``dtype``."""
     window, (rows, columns) = call.window, call.output_size
     offset = call.offset.to(working_dtype(call.input.dtype))
     (kh, kw), kind = window.kernel, (dtype, offset.device)
@@ -63,7 +57,7 @@ def _axes(call: ConvCall, origin: Pair, dtype: torch.dtype) -> tuple[Axis, Axis]
 
 def on_lower_edge(call: ConvCall) -> Tensor:
     """In the offset's shape: True for both axes of a sample with a coordinate of exactly -1."""
-    y, x = positions(call)
+    y, x = (axis.start + axis.offset for axis in _axes(call, (0, 0), torch.int32))
     return ((y == -1) | (x == -1)).flatten(1, 2).repeat_interleave(2, dim=1)
 
 
@@ -75,10 +69,13 @@ def image_of(input: Tensor, groups: int) -> Tensor:
 
 def samples_of(call: ConvCall, origin: Pair = (0, 0), index: torch.dtype = torch.int64) -> Samples:
     """As [N, Ho, Wo, taps, groups], so that a pixel's values are [taps, C]."""
-    y, x = positions(call, origin)
+    y, x = (
+        Axis(axis.start.permute(1, 2, 0).unsqueeze(3), _pixels_first(axis.offset))
+        for axis in _axes(call, origin, index)
+    )
     mask, plane = _mask_and_plane(call, index)
     mask = None if mask is None else _pixels_first(mask)
-    return Samples(_pixels_first(y), _pixels_first(x), mask, plane)
+    return Samples(y, x, mask, plane)
 
 
 def _mask_and_plane(call: ConvCall, index: torch.dtype) -> tuple[Tensor | None, Tensor]:

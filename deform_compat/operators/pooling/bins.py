@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deform_compat.core.arguments import Pair
-from deform_compat.core.torch_state import autocast_off
+from deform_compat.core.private import autocast_off
 
 _TILE = 2**21  # elements of the pixels that are gathered at once
 _TILE_SIDE = 16  # samples of one bin

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import (
-    MOST_STEP,
+    MOST_POINTS,
     Pair,
     as_int,
     as_pair,
@@ -80,7 +80,7 @@ def aligned(
     gamma: float,
 ) -> Layout:
     """mmcv's: aligned RoIAlign, with each bin shifted by ``gamma * offset`` box sizes."""
-    size = as_pair("the output size", size, 1)
+    size = as_pair("the output size", size, 1, MOST_POINTS)
     check_rois(input, rois, size, scale, ratio)
     corners = rois.detach()[:, 1:].to(working_dtype(input.dtype)) * scale - 0.5
     start, extent = _y_first(corners[:, :2]), _y_first(corners[:, 2:] - corners[:, :2])
@@ -115,7 +115,7 @@ def position_sensitive(
         "group_size": groups,
         "part_size": parts,
     }
-    size, ratio, groups, parts = (as_int(name, n, 1, MOST_STEP) for name, n in named.items())
+    size, ratio, groups, parts = (as_int(name, n, 1, MOST_POINTS) for name, n in named.items())
     check_rois(input, rois, (size, size), scale, ratio)
     if input.shape[1] != as_int("output_dim", channels, 0) * groups**2:
         raise RuntimeError(

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import MOST_STEP, Pair, as_int, check_dtypes, check_rank
+from deform_compat.core.arguments import MOST_POINTS, Pair, as_int, check_dtypes, check_rank
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import is_plain_eager, untraced
 
@@ -19,7 +19,7 @@ def check_rois(
     """A bin has ``ratio`` samples a side, or one per pixel. ``ordered`` refuses a reversed box."""
     check_rank("input", maps, "[batch, channels, height, width]")
     check_dtypes(("input",), (maps,))
-    as_int("the samples on a bin's side", ratio, -MOST_STEP, MOST_STEP)
+    as_int("the samples on a bin's side", ratio, -MOST_POINTS, MOST_POINTS)
     if not 0 <= scale < math.inf:
         raise RuntimeError(f"spatial_scale must be finite and not negative, got {scale}")
     with untraced():

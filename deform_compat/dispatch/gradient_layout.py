@@ -1,0 +1,72 @@
+"""Keeps our gradients out of a trap in torch's batch norm and instance norm.
+
+For one image on a CPU, their backward misreads a gradient that has its channels last and was
+reshaped from a list of pixels. So a gradient that may get there leaves us with its pixels last,
+as ``grid_sample``'s does. That takes a copy, which most models are spared by a linear layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from deform_compat.core import torch_state
+from deform_compat.operators.base import Call, Tensors
+
+# These nodes make a new gradient, whose layout owes nothing to the one that they get.
+_NEW_LAYOUT = ("Addmm", "Mm", "Bmm", "Linear", "Convolution", "Softmax", "NativeLayerNorm")
+_MOST_NODES = 64
+
+
+def laid_out(gradient: Tensor, tensor: Tensor, pixel_axes: int) -> Tensor:
+    """``tensor``'s gradient. So many of its axes, after the batch's, count pixels or queries."""
+    return _pixels_last(gradient, pixel_axes) if _is_at_risk(tensor, pixel_axes) else gradient
+
+
+def all_laid_out(call: Call, gradients: Sequence[Tensor | None]) -> Tensors:
+    return tuple(
+        None if gradient is None else laid_out(gradient, tensor, axes)
+        for gradient, tensor, axes in zip(gradients, call.tensors, call.operator.pixel_axes)
+    )
+
+
+def watched(call: Call) -> Call:
+    """For a call whose gradients are left to autograd."""
+    tensors = list(call.tensors)
+    for index, (tensor, axes) in enumerate(zip(tensors, call.operator.pixel_axes)):
+        if tensor is not None and tensor.requires_grad and _is_at_risk(tensor, axes):
+            tensors[index] = alias = tensor.view_as(tensor)
+            if alias.requires_grad:
+                alias.register_hook(lambda g, axes=axes: g if g is None else _pixels_last(g, axes))
+    return call.with_tensors(tensors)
+
+
+def _pixels_last(gradient: Tensor, pixel_axes: int) -> Tensor:
+    pixels = gradient.shape[1 : 1 + pixel_axes].numel()
+    matrix = gradient.reshape(pixels, gradient.shape[1 + pixel_axes :].numel())
+    return matrix.t().contiguous().t().view(gradient.shape)  # a matrix has the quickest transpose
+
+
+def _is_at_risk(tensor: Tensor, pixel_axes: int) -> bool:
+    if not pixel_axes or not tensor.is_cpu or tensor.shape[0] != 1:
+        return False
+    if torch_state.is_dynamo_tracing():
+        return True
+    nodes: list[Any] = [tensor.grad_fn]
+    for _ in range(_MOST_NODES):
+        if not nodes:
+            return False
+        node = nodes.pop()
+        name = "" if node is None else node.name()
+        if "BatchNorm" in name or isinstance(node, BackwardCFunction):
+            return True
+        if not name.startswith(_NEW_LAYOUT):
+            earlier = [one for one, _ in getattr(node, "next_functions", ()) if one is not None]
+            # A captured graph's input may come from anywhere.
+            if (not earlier or name.endswith("Error")) and torch_state.is_recording():
+                return True
+            nodes += earlier
+    return True

@@ -1,0 +1,9 @@
+"""What a frozen program needs that PyInstaller cannot see in its imports."""
+
+from PyInstaller.utils.hooks import collect_dynamic_libs, collect_submodules
+
+# Most modules are imported by name, on first use.
+hiddenimports = collect_submodules("deform_compat", lambda name: "pyinstaller" not in name)
+binaries = collect_dynamic_libs("deform_compat", search_patterns=["_kernel_*"])
+# Triton and TorchScript read source, and the supplied extensions are loaded from their files.
+module_collection_mode = "pyz+py"

@@ -1,0 +1,111 @@
+"""For one image on a CPU, torch's norms misread some layouts of their output's gradient."""
+
+import copy
+from importlib import import_module
+
+import pytest
+import torch
+from torch import nn
+
+import deform_compat
+from deform_compat.checking.reference import expected_output
+from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.samples import random_attention
+from tests.entries import entries
+from tests.support.calls import as_leaves, run
+
+CALLS = {
+    "attention": random_attention(batch=1, levels=[(6, 7)], queries=None, depth=8),
+    "aggregate": random_aggregate(batch=1, size=(6, 7), channels=16),
+}
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def assert_true_gradients(call, name, entry, make_norm=nn.BatchNorm2d, between=lambda t: t):
+    """The norm's output is added to the named tensor. ``clone`` keeps the reference's safe."""
+    given = getattr(call, name)
+    channels = given.numel() // 42
+    norm = make_norm(channels, affine=True)
+    maps = torch.randn(1, channels, 6, 7, generator=torch.Generator().manual_seed(0))
+
+    def gradients(norm, maps, function, safe):
+        normed = norm(maps.requires_grad_())
+        if safe:
+            normed.register_hook(lambda grad: grad.contiguous())
+        pixels = between(normed.flatten(2).transpose(1, 2)).view(given.shape)
+        output = function(
+            call._replace(**{name: pixels if name in ("value", "input") else given + pixels / 99})
+        )
+        return torch.autograd.grad(output.square().sum(), (maps, norm.weight, norm.bias))
+
+    expected = gradients(copy.deepcopy(norm), maps.clone(), expected_output, safe=True)
+    for found, true in zip(gradients(norm, maps, entry, safe=False), expected):
+        torch.testing.assert_close(found, true, rtol=0, atol=1e-3 * float(true.abs().max()))
+
+
+@each_call
+@pytest.mark.parametrize("make_norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize("entry", entries.ROUTED)
+def test_by_every_entry(call, make_norm, entry):
+    assert_true_gradients(call, call._fields[0], entry, make_norm)
+
+
+@each_call
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_through_a_copy_and_for_every_tensor(call, backend):
+    deform_compat.patch(backend=backend)
+    for name in set(call.operator.names) - {"spatial_shapes"}:
+        assert_true_gradients(call, name, run, between=torch.Tensor.contiguous)
+
+
+@each_call
+def test_under_torch_func(call):
+    def gradient(function, safe):
+        def loss(maps):
+            normed = nn.functional.instance_norm(maps)
+            if safe:
+                normed.register_hook(lambda grad: grad.contiguous())
+            first = normed.flatten(2).transpose(1, 2).view(call[0].shape)
+            return function(call.with_tensors([first, *call.tensors[1:]])).square().sum()
+
+        return torch.func.grad(loss)(torch.linspace(0, 99, 672).sin().view(1, 16, 6, 7))
+
+    expected = gradient(expected_output, safe=True)
+    torch.testing.assert_close(gradient(run, safe=False), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("into_buffers", [False, True])
+def test_through_a_projects_own_function(into_buffers):
+    deform_compat.patch(extensions=True)
+    if into_buffers:
+        pytest.importorskip("mmcv", reason="mmcv-lite is not installed")
+        function = import_module(
+            "mmcv.ops.multi_scale_deform_attn"
+        ).MultiScaleDeformableAttnFunction
+    else:
+        extension = import_module("MultiScaleDeformableAttention")
+
+        class function(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *arguments):
+                ctx.save_for_backward(*arguments[:5])
+                return extension.ms_deform_attn_forward(*arguments)
+
+            @staticmethod
+            def backward(ctx, grad):
+                value, *rest = extension.ms_deform_attn_backward(*ctx.saved_tensors, grad, 1)
+                return value, None, None, *rest, None
+
+    def entry(call):
+        samples = [tensor.unsqueeze(3) for tensor in (call.locations, call.weights)]
+        return function.apply(call.value, call.spatial_shapes, torch.tensor([0]), *samples, 1)
+
+    assert_true_gradients(CALLS["attention"], "value", entry, between=torch.Tensor.contiguous)
+
+
+@each_call
+def test_a_linear_layer_between_spares_the_copy(call):
+    normed = nn.BatchNorm2d(16)(torch.randn(1, 16, 6, 7)).flatten(2).transpose(1, 2)
+    first = nn.Linear(16, 16)(normed).view(call[0].shape)
+    output = run(as_leaves(call).with_tensors([first, *call.tensors[1:]]))
+    assert torch.autograd.grad(output.sum(), first)[0].is_contiguous()
