@@ -28,7 +28,7 @@ BUILDS = list(TARGET.builds()) if TARGET else ["baseline"] if COMPILER else []
 PREFIX = "deform_compat.cpu._kernel_"
 
 
-class BuildPlainLibraries(build_ext):
+class BuildCtypesLibraries(build_ext):
     """The kernel is loaded with ctypes and uses nothing of Python's, so its name has no version."""
 
     def get_ext_filename(self, fullname: str) -> str:
@@ -68,7 +68,7 @@ class WheelForAnyPython(bdist_wheel):
 
 setup(
     cmdclass={
-        "build_ext": BuildPlainLibraries,
+        "build_ext": BuildCtypesLibraries,
         "build_py": BuildWithStartupFile,
         "bdist_wheel": WheelForAnyPython,
     },

@@ -12,12 +12,12 @@ from torch_ms_deform_attn import ms_deform_attn
 
 import deform_compat
 from deform_compat.checking.comparison import relative_error
+from deform_compat.cli.benchmarking.baselines import Contender, grid_sample_attention
 from deform_compat.cli.benchmarking.contenders import task_of
+from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.cli.benchmarking.timing import time_tasks
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.call import AttentionCall
-from deform_compat.operators.attention.samples import LAYERS, grid_sample_form
-from deform_compat.operators.base import Contender
 
 
 def peer(call: AttentionCall) -> Contender:
@@ -42,14 +42,14 @@ def contenders(call: AttentionCall) -> dict[str, Contender]:
         return deform_compat.deform_attention(value, shapes, locations, weights, points=points)
 
     torch.compiler.reset()
-    plain = grid_sample_form(call)
+    usual = grid_sample_attention(call)
     found = {
-        "cpu": Contender(ours, plain.tensors),
-        "grid_sample": plain,
-        "compiled": Contender(torch.compile(plain.function, dynamic=False), plain.tensors),
+        "cpu": Contender(ours, usual.tensors),
+        "grid_sample": usual,
+        "compiled": Contender(torch.compile(usual.function, dynamic=False), usual.tensors),
         "peer": peer(call),
     }
-    expected = ours(*plain.tensors)
+    expected = ours(*usual.tensors)
     for name in ("compiled", "peer"):
         function, tensors = found[name]
         if (error := relative_error(function(*tensors), expected)) > 1e-3:
@@ -68,8 +68,8 @@ def scratch_mib(ours: Contender) -> float:
 def main() -> None:
     print("Our milliseconds, and how many times faster that is than each of the others")
     gains: dict[tuple[str, str], list[float]] = {}
-    for layer in LAYERS:
-        found = contenders(ATTENTION.benchmark_call(layer))
+    for layer, options in MODELS["attention"].items():
+        found = contenders(ATTENTION.sample(**options))
         for direction, backward in (("forward", False), ("training", True)):
             tasks = {name: task_of(one, backward) for name, one in found.items()}
             if backward:
@@ -80,7 +80,7 @@ def main() -> None:
                 gains.setdefault((direction, name), []).append(milliseconds / ours)
             cells = [f"{name} {milliseconds / ours:5.1f}" for name, milliseconds in times.items()]
             cells += [f"scratch {scratch_mib(found['cpu']):.0f} MiB"] * backward
-            print(f"{layer.name:26} {direction:8} {ours:8.2f}", *cells, sep="  ", flush=True)
+            print(f"{layer:26} {direction:8} {ours:8.2f}", *cells, sep="  ", flush=True)
     for (direction, name), ratios in gains.items():
         print(f"geometric mean, {direction}: {name} {statistics.geometric_mean(ratios):.1f}")
 

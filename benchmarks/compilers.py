@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from deform_compat.cli.benchmarking.contenders import contenders, task_of
+from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.cli.benchmarking.timing import Task, time_tasks
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.cpu import builds, library
@@ -60,15 +61,15 @@ def main() -> None:
             continue
         print(f"\n{operator.name:28} forward  forward+backward")
         rows = []
-        for layer in operator.benchmarks["models"]:
-            call = operator.benchmark_call(layer, dtype=dtypes[options.dtype], device="cpu")
+        for layer, sizes in MODELS[operator.short_name].items():
+            call = operator.sample(**sizes, dtype=dtypes[options.dtype], device="cpu")
             rows.append([])
             for backward in (False, True):
                 task = task_of(contenders(call, backward)["cpu"], backward)
                 tasks = {name: functools.partial(run_on, k, task) for name, k in kernels.items()}
                 times = time_tasks(tasks, torch.device("cpu"))
                 rows[-1].append(times["zig"].milliseconds / times["gcc"].milliseconds)
-            print("{:28} {:7.2f} {:17.2f}".format(layer.name, *rows[-1]), flush=True)
+            print("{:28} {:7.2f} {:17.2f}".format(layer, *rows[-1]), flush=True)
         means = map(statistics.geometric_mean, zip(*rows))
         print("{:28} {:7.2f} {:17.2f}".format("geometric mean", *means))
 

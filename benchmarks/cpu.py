@@ -10,9 +10,9 @@ from typing import Any
 import peers
 import torch
 
+from deform_compat.cli.benchmarking.layers import MODELS, OTHER
 from deform_compat.cli.benchmarking.report import FORWARD, TRAINING, run_benchmark
 from deform_compat.operators.conv import CONV
-from deform_compat.operators.conv.samples import MODEL_LAYERS, OTHER_LAYERS
 
 
 def summarise(report: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ def main() -> None:
     passes = [FORWARD] if options.forward_only else [FORWARD, TRAINING]
     print(peers.VERSIONS)
     reports = {}
-    for name, layers in (("models", MODEL_LAYERS), ("other", OTHER_LAYERS)):
+    for name, layers in (("models", MODELS["conv"]), ("other", OTHER["conv"])):
         reports[name] = run_benchmark(
             CONV, layers, torch.device("cpu"), torch.float32, passes, sys.stdout, peers.peer_tasks
         )

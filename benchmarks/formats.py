@@ -5,10 +5,10 @@ import statistics
 import torch
 
 from deform_compat.cli.benchmarking.contenders import channels_last, contenders, task_of
+from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.cli.benchmarking.timing import time_tasks
 from deform_compat.operators.base import converted
 from deform_compat.operators.conv import CONV
-from deform_compat.operators.conv.samples import MODEL_LAYERS
 
 FORMATS = {
     "float32": torch.Tensor.float,
@@ -22,8 +22,8 @@ def main() -> None:
     # Without the processor's instructions for a half type, conv2d takes minutes in it.
     slow = {"float16"} | (set() if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {"bfloat16"})
     ratios: dict[str, list[float]] = {}
-    for layer in MODEL_LAYERS:
-        call, tasks = CONV.benchmark_call(layer), {}
+    for layer, options in MODELS["conv"].items():
+        call, tasks = CONV.sample(**options), {}
         for name, convert in FORMATS.items():
             found = contenders(converted(call, convert), backward=False)
             tasks[name] = task_of(found["cpu"], backward=False)
@@ -32,7 +32,7 @@ def main() -> None:
         times = {n: t.milliseconds for n, t in time_tasks(tasks, torch.device("cpu")).items()}
         row = {f"{n}/conv2d": times[n] / times[f"conv2d {n}"] for n in FORMATS if n not in slow}
         row |= {f"{n}/float32": times[n] / times["float32"] for n in FORMATS if n != "float32"}
-        print(f"{layer.name:22}", *(f"{n} {ratio:.2f}" for n, ratio in row.items()), flush=True)
+        print(f"{layer:22}", *(f"{n} {ratio:.2f}" for n, ratio in row.items()), flush=True)
         for name, ratio in row.items():
             ratios.setdefault(name, []).append(ratio)
     for name, found_ratios in ratios.items():

@@ -1,4 +1,4 @@
-"""Tests the triton back end on this GPU, then times it against stock torchvision and its targets.
+"""Tests the triton back end on this GPU, then times it against torchvision and its targets.
 
 Run it from a clone: python benchmarks/gpu.py. Unknown options go to `deform-compat bench`.
 The exit status is 0 if the tests pass and float16 meets every target.

@@ -1,12 +1,14 @@
 """Puts off the auto-patch until a program imports something that it concerns.
 
 Every Python process in the environment pays for what runs at start-up, and each module costs a
-third of a millisecond. So this one stands alone, and installed ``.pth`` files import it by name.
+third of a millisecond. So this one needs only the names. Installed ``.pth`` files import it.
 """
 
 import os
 import sys
 import time
+
+from deform_compat.names import FOREIGN, OFF, WATCH, WORDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,23 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # A module's whole name or its last part, since projects keep extensions inside their packages.
-WAKERS = frozenset(
-    (
-        *("torch", "torchvision", "torchvision_npu"),
-        *("mmcv", "dcn_v2", "_ext", "DCN", "DCNv2", "DCNv3", "DCNv4"),
-        *("deform_conv_ext", "deform_conv_cuda", "MultiScaleDeformableAttention"),
-        *("groundingdino", "detrex", "detectron2", "dcn"),
-        *("transformers", "ultralytics", "rfdetr", "dinov3"),
-        *("pkg_resources", "importlib.metadata", "importlib_metadata"),  # for DCNv3's version
-    )
-)
-_OFF = {"0", "false", "no", "off"}
-# A word that is missing here works all the same, with a slower start.
-USUAL_WORDS = {
-    *("1", "true", "yes", "on", *_OFF),
-    *("fast", "verify", "extensions", "report"),
-    *[f"backend={name}" for name in ("native", "cpu", "triton", "mx_driving", "npu", "portable")],
-}
+WAKERS = {row.ending if row.action == WATCH else row.ending.partition(".")[0] for row in FOREIGN}
 _waiting: "list[tuple[str | None, bool, str]]" = []
 _began = time.perf_counter()
 
@@ -39,11 +25,11 @@ def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None
     """Called by ``deform_compat.pth``, ``deform_compat.auto`` and ``deform-compat run``."""
     variable = os.environ.get("DEFORM_COMPAT", "")
     _waiting.append((marker_path, on_by_default, variable))
-    # Anything but the usual spelling is read at once, so that a mistake gets its warning.
+    # Anything but the usual form is read at once, so that a mistake gets its warning.
     words = variable.lower().replace(",", " ").split()
-    in_use = "deform_compat.startup.state" in sys.modules or not WAKERS.isdisjoint(sys.modules)
-    may_disagree = variable.count("=") > 1 or (len(words) > 1 and not _OFF.isdisjoint(words))
-    if in_use or may_disagree or not USUAL_WORDS.issuperset(words):
+    in_use = "deform_compat.settings.state" in sys.modules or not WAKERS.isdisjoint(sys.modules)
+    may_disagree = variable.count("=") > 1 or (len(words) > 1 and not set(OFF).isdisjoint(words))
+    if in_use or may_disagree or not set(WORDS).issuperset(words):
         wake()
     elif _Alarm not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, _Alarm)
@@ -53,7 +39,7 @@ def wake() -> None:
     requests = _waiting.copy()
     _waiting.clear()
     for marker_path, on_by_default, variable in requests:
-        from deform_compat.startup import environment, state
+        from deform_compat.settings import environment, state
 
         words = environment.asked_for(marker_path, variable)
         settings = words.settings if words else state.Settings() if on_by_default else None

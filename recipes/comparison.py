@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import deform_compat
-from deform_compat.startup.words import FLAGS
+from deform_compat.settings.words import FLAGS
 
 # In float32. A sample that rounding moves across a pixel's edge gets another slope.
 _OUTPUT_LIMIT, _GRADIENT_LIMIT = 1e-4, 1e-2

@@ -8,6 +8,7 @@ os.environ.pop("DEFORM_COMPAT", None)
 
 import deform_compat
 
+pytest_plugins = ["tests.stand_ins.plugin"]
 pytest.register_assert_rewrite("tests.support", "tests.parity.suite")
 
 settings.register_profile(

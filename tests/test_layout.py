@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import deform_compat
+from deform_compat.operators.base import Operator
 
 PACKAGE = Path(deform_compat.__file__).parent
 ROWS = [
@@ -13,13 +14,16 @@ ROWS = [
     {"cli"},
     {"dormant", "testing"},
     {"patching"},
+    {"rebinding"},
     {"extensions", "export"},
     {"dispatch"},
     {"native", "cpu", "cuda", "npu", "portable"},
     {"checking", "report"},
     {"operators"},
     {"core"},
-    {"startup"},
+    {"settings"},
+    {"process"},
+    {"names"},
 ]
 FILES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
@@ -54,3 +58,18 @@ def test_private_torch_calls_have_one_owner():
     private = re.compile(r"\b(torch|_TORCH)(?!\.ops)(\.\w+)*\._[a-zA-Z]")
     users = {name for name, path in FILES.items() if private.search(path.read_text("utf-8"))}
     assert not {name for name in users if not name.startswith(("core.", "export."))}
+
+
+def test_shared_code_names_no_vendor():
+    vendor = re.compile(r"(?<![a-z])npu|ascend|mx_driving|huawei", re.IGNORECASE)
+    named = [name for name, path in FILES.items() if vendor.search(path.read_text("utf-8"))]
+    assert [name for name in named if name.partition(".")[0] != "npu"] == ["names"]
+
+
+def test_no_field_of_a_call_is_read_by_number():
+    numbered = re.compile(r"\b(call|wanted|self|tensors|given|options|window)\[-?[\d:]+\]")
+    assert not [name for name, path in FILES.items() if numbered.search(path.read_text("utf-8"))]
+
+
+def test_an_operator_stays_small():
+    assert sum(map(callable, vars(Operator).values())) <= 12

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.operators.base import Operator, Role, converted
+from deform_compat.operators.base import Operator, Role, by_name, converted
 
 NAN_OFFSETS = "NaN offsets"
 
@@ -25,7 +25,7 @@ def cases(operator: Operator[Any], dtype: torch.dtype, device: str) -> Iterator[
     # Last, since a kernel that mishandles these may take the device down.
     for name, spoil in (("huge offsets", _make_huge), (NAN_OFFSETS, _make_nan)):
         call = typical()
-        spoil(call[list(operator.roles.values()).index(Role.COORDINATE)])
+        spoil(next(t for k, t in by_name(call).items() if operator.roles[k] is Role.COORDINATE))
         yield name, converted(call, lambda tensor: tensor.to(device))
 
 

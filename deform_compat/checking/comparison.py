@@ -13,8 +13,8 @@ from deform_compat.checking.reference import expected_results
 from deform_compat.checking.tolerances import kink_distance, tolerance
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.private import autocast_off
-from deform_compat.operators.backend import Backend, Rounding
-from deform_compat.operators.base import Call, Excerpt, Tensors, describe, differentiable, whole
+from deform_compat.operators.backend import Backend, Rounding, run_backward
+from deform_compat.operators.base import Call, Crop, Gradients, describe, differentiable, whole
 from deform_compat.operators.draw import Draw, random_grad
 
 
@@ -55,80 +55,66 @@ def relative_error(
 
 def compare(
     call: Call,
-    results: Tensors,
+    results: Gradients,
     grad: Tensor | None,
     rounding: Rounding,
-    excerpts: Sequence[Excerpt] = (),
+    crops: Sequence[Crop] = (),
 ) -> list[Difference]:
-    """``results`` are the output and, under ``grad``, the gradients. Any of them may be None.
+    """``results`` may have the "output" and, under ``grad``, any gradients.
 
-    With ``excerpts``, ``grad`` must be zero outside them.
+    With ``crops``, ``grad`` must be zero outside them.
     """
-    operator, excerpts = call.operator, excerpts or whole(call)
-    grads = [None if grad is None else grad[excerpt.places[0]] for excerpt in excerpts]
-    expected = [expected_results(excerpt.call, part) for excerpt, part in zip(excerpts, grads)]
-    distance = kink_distance(call, rounding)
-    kinks = [] if grad is None else [operator.kinks(e.call, distance) for e in excerpts]
-    uncancelled: list[Tensors] = []
+    crops, distance = crops or whole(call), kink_distance(call, rounding)
+    grads = [None if grad is None else grad[crop.places.get("output", ...)] for crop in crops]
+    expected = [expected_results(crop.call, part) for crop, part in zip(crops, grads)]
+    kinks = [] if grad is None else [call.operator.kinks(crop.call, distance) for crop in crops]
+    uncancelled: list[Gradients] = []
     differences = []
-    for index, (name, actual) in enumerate(zip(("", *operator.names), results)):
-        if actual is None or actual.numel() == 0 or expected[0][index] is None:
+    for name, actual in results.items():
+        if actual.numel() == 0:
             continue
-        places = [excerpt.places[index] for excerpt in excerpts]
-        parts: list[Any] = [values[index] for values in expected]
-        ignore = None
+        places = [crop.places.get(name, ...) for crop in crops]
+        parts = [values[name] for values in expected]
+        near = [one[name] for one in kinks if name in one]
         if places == [...]:
-            total = parts[0]
-        elif index == 0:
+            (total,) = parts
+        elif name == "output":
             actual = torch.cat([actual[place].cpu().flatten() for place in places])
             total = torch.cat([part.flatten() for part in parts])
         else:
             total = _summed(actual, places, parts, working_dtype(actual.dtype))
-        if kinks and name in kinks[0]:
-            ignore = _summed(actual, places, [near[name] for near in kinks], torch.bool)
+        ignore = _summed(actual, places, near, torch.bool) if near else None
         # Under autocast, a result may be rounded to a coarser dtype than the input's.
-        allowed = max(tolerance(call, rounding, t.dtype) for t in (call[0], actual))
+        allowed = max(tolerance(call, rounding, t.dtype) for t in (call.input, actual))
         error = relative_error(actual, total, ignore)
         if allowed < error < math.inf:
             # Rounding follows the terms of a sum. On a flat image, say, the sum is far smaller.
-            scrambled = (_scrambled(excerpt.call) for excerpt in excerpts)
+            scrambled = (_scrambled(crop.call) for crop in crops)
             uncancelled = uncancelled or list(map(expected_results, scrambled, grads))
-            terms: list[Any] = [values[index] for values in uncancelled]
-            scale = max(_largest(part.nan_to_num(0, 0, 0)) for part in terms)
+            scale = max(_largest(values[name].nan_to_num(0, 0, 0)) for values in uncancelled)
             lenient = relative_error(actual, total, ignore, scale)
             error = lenient if lenient <= allowed else error
-        differences.append(Difference(f"grad_{name}" if index else "output", error, allowed))
+        differences.append(Difference(name if name == "output" else f"grad_{name}", error, allowed))
     return differences
 
 
-def judge(
-    backend: Backend[Any],
-    call: Call,
-    results: Tensors,
-    grad: Tensor | None,
-    excerpts: Sequence[Excerpt] = (),
-) -> list[Difference]:
-    """Holds a back end to the reference, under the rule and the rounding that it declares."""
-    return compare(backend.declared(call), results, grad, backend.rounding(call), excerpts)
-
-
 def measure(backend: Backend[Any], call: Call, backward: bool = True) -> list[Difference]:
-    """Runs a back end directly, and judges it."""
+    """Runs a back end directly, and holds it to the rule and the rounding that it declares."""
     grad = random_grad(call) if backward else None
     with torch.no_grad(), autocast_off():
         output, kept = backend.forward_keeping(call)
-        wanted = differentiable(call)
-        gradients = () if grad is None else backend.backward_with(kept, call, grad, wanted)
-        return judge(backend, call, (output, *gradients), grad)
+        results = {"output": output}
+        if grad is not None:
+            results |= run_backward(backend, call, grad, differentiable(call), kept)
+        return compare(backend.declared(call), results, grad, backend.rounding(call))
 
 
-def excerpt_grad(call: Call, excerpts: Sequence[Excerpt]) -> Tensor:
-    """Seeded, zero outside the excerpts, and more often positive, so that sums do not cancel."""
-    draw = Draw(0, "cpu")
-    grad: Tensor = call[0].new_zeros(call.output_shape)
-    for excerpt in excerpts:
-        values = draw(excerpt.call.output_shape, torch.float32, 0.75) + 0.25
-        grad[excerpt.places[0]].copy_(values.to(grad.dtype))
+def crop_grad(call: Call, crops: Sequence[Crop]) -> Tensor:
+    """Seeded, zero outside the crops, and more often positive, so that sums do not cancel."""
+    draw, grad = Draw(0, "cpu"), call.input.new_zeros(call.output_shape)
+    for crop in crops:
+        values = draw(crop.call.output_shape, torch.float32, 0.75) + 0.25
+        grad[crop.places.get("output", ...)].copy_(values.to(grad.dtype))
     return grad
 
 
@@ -150,8 +136,9 @@ def _summed(like: Tensor, places: list[Any], parts: list[Tensor], dtype: torch.d
 
 def _scrambled(call: Call) -> Call:
     """The same call with a random sign on each value of its first tensor."""
-    signs = (Draw(2, "cpu")(call[0].shape, torch.float32) > 0) * 2 - 1
-    return call.with_tensors([call[0].cpu() * signs, *call.tensors[1:]])
+    signs = (Draw(2, "cpu")(call.input.shape, torch.float32) > 0) * 2 - 1
+    input, *others = call.tensors
+    return call.with_tensors([input.cpu() * signs, *others])
 
 
 def _largest(values: Tensor) -> float:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from deform_compat.checking.comparison import measure
-from deform_compat.core.torch_state import is_capturing_stream, is_out_of_memory, is_plain_eager
+from deform_compat.core.device import device_named
+from deform_compat.core.torch_state import is_ordinary_eager, is_out_of_memory
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
-from deform_compat.startup.import_hook import one_line
-from deform_compat.startup.locks import Lock
+from deform_compat.process.import_hook import one_line
+from deform_compat.process.locks import Lock
 
 
 class FailedProbe(str):
@@ -28,6 +29,7 @@ _lock = Lock()
 
 def probe(
     backend: Backend[CallT],
+    device: torch.device,
     key: Hashable,
     subject: object,
     tiny_calls: Callable[[], Sequence[CallT]],
@@ -39,20 +41,19 @@ def probe(
     ``subject`` prints as what is being proved, such as "1x1 kernels in float32".
     The ``last_resort`` declines only for a gross fault, and not for want of a probe.
     """
-    key = (type(backend), key, backward)
+    key = (type(backend), device, key, backward)
     if key not in _verdicts:
-        if not is_plain_eager(()) or is_capturing_stream():
+        if not is_ordinary_eager(()) or device_named(device.type).is_capturing():
             unproved = f"it has had no probe for {subject}, and none can run during graph capture"
             return [] if last_resort else [unproved]
         # The backward stays on this thread: autograd's own may be waiting for the lock.
         with _lock, torch.autograd.set_multithreading_enabled(False):
             if key not in _verdicts:
                 failure = _first_failure(backend, tiny_calls, backward, _GROSS_ERROR * last_resort)
-                _verdicts[key] = failure and FailedProbe(
-                    f"failed its probe for {subject}: {failure}"
-                )
+                said = f"failed its probe for {subject}: {failure}"
+                _verdicts[key] = FailedProbe(said) if failure else None
                 if failure:
-                    _warn_once(backend.name, _verdicts[key])
+                    _warn_once(backend.name, said)
     verdict = _verdicts[key]
     return [verdict] if verdict else []
 
@@ -75,14 +76,11 @@ def _warn_once(name: str, verdict: str | None) -> None:
 
 
 def _first_failure(
-    backend: Backend[CallT],
-    tiny_calls: Callable[[], Sequence[CallT]],
-    backward: bool,
-    forgiven: float,
+    backend: Backend[CallT], calls: Callable[[], Sequence[CallT]], backward: bool, forgiven: float
 ) -> str | None:
     try:
         with torch.inference_mode(False):
-            for call in tiny_calls():
+            for call in calls():
                 for difference in measure(backend, call, backward):
                     if not (difference.ok or difference.error <= forgiven):
                         return str(difference)

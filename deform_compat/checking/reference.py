@@ -6,23 +6,27 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.torch_state import private_autograd
-from deform_compat.operators.base import Call, Tensors, converted, differentiable, in_float64
+from deform_compat.operators.base import (
+    Call,
+    Gradients,
+    by_name,
+    converted,
+    differentiable,
+    in_float64,
+)
 
 
 def expected_output(call: Call) -> Tensor:
     return call.operator.reference(in_float64(call))
 
 
-def expected_results(call: Call, grad: Tensor | None) -> Tensors:
-    """The output and, under ``grad``, the gradients."""
+def expected_results(call: Call, grad: Tensor | None) -> Gradients:
+    """The "output" and, under ``grad``, the gradients."""
     if grad is None:
-        return expected_output(call), *[None] * len(call.tensors)
+        return {"output": expected_output(call)}
     with private_autograd():
-        call, wanted = (
-            converted(in_float64(call), lambda t: t.detach().clone()),
-            differentiable(call),
-        )
-        leaves = [tensor.requires_grad_() for tensor, want in zip(call.tensors, wanted) if want]
+        call = converted(in_float64(call), lambda tensor: tensor.detach().clone())
+        leaves = {name: by_name(call)[name].requires_grad_() for name in differentiable(call)}
         output = expected_output(call)
-        found = iter(torch.autograd.grad(output, leaves, grad.detach().cpu().double()))
-    return output.detach(), *(next(found) if want else None for want in wanted)
+        found = torch.autograd.grad(output, list(leaves.values()), grad.detach().cpu().double())
+    return {"output": output.detach(), **dict(zip(leaves, found))}

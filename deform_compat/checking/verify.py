@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.checking.comparison import Difference, excerpt_grad, judge, mismatch
+from deform_compat.checking.comparison import Difference, compare, crop_grad, mismatch
 from deform_compat.core import torch_state
+from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.operators.backend import Backend, run_backward, run_forward
-from deform_compat.operators.base import Call, Tensors, converted
-from deform_compat.startup import state
+from deform_compat.operators.base import Call, Wanted, converted
+from deform_compat.settings import state
 
 
-def verify(
-    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Sequence[bool] = ()
-) -> None:
+def verify(backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted = ()) -> None:
     """Checks ``output`` if there is one, and the gradients that are ``wanted``.
 
     A shape stays new until it passes, so a call that cannot be checked leaves it to the next.
     """
     outline = converted(call, lambda tensor: (tensor.shape, tensor.dtype))
-    key = str((backend.name, call[0].device, outline, output is None, tuple(wanted)))
-    if key in state.dealt_with or 0 in call.output_shape or torch_state.is_capturing_stream():
+    key = str((backend.name, call.input.device, outline, output is None, tuple(wanted)))
+    if key in state.dealt_with or 0 in call.output_shape or device_of(call.input).is_capturing():
         return
     with torch_state.transforms_suspended(), torch.no_grad(), autocast_off():
-        if not torch_state.is_plain_eager(()):
+        if not torch_state.is_ordinary_eager(()):
             return
         call = converted(call, torch_state.untransformed)
-        if not torch_state.is_plain_eager(call.tensors):
+        if not torch_state.is_ordinary_eager(call.tensors):
             return
         if not all(tensor is None or _is_finite(tensor) for tensor in call.tensors):
             return  # back ends may differ in how far a NaN spreads
@@ -48,14 +46,13 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 def _measure(
-    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Sequence[bool]
+    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted
 ) -> list[Difference]:
-    excerpts = call.operator.excerpts(backend.declared(call))
-    grad = None
-    gradients: Tensors = ()
-    if any(wanted):
-        grad = excerpt_grad(call, excerpts)
-        keeps = output is not None and type(backend).forward_keeping is not Backend.forward_keeping
-        kept = run_forward(backend, call, keep=True)[1] if keeps else None
-        gradients = run_backward(backend, call, grad, wanted, kept)
-    return judge(backend, call, (output, *gradients), grad, excerpts)
+    declared, results = backend.declared(call), {} if output is None else {"output": output}
+    crops, grad, kept = call.operator.crops(declared), None, None
+    if wanted:
+        if results and type(backend).forward_keeping is not Backend.forward_keeping:
+            _, kept = run_forward(backend, call, keep=True)
+        grad = crop_grad(call, crops)
+        results |= run_backward(backend, call, grad, wanted, kept)
+    return compare(declared, results, grad, backend.rounding(call), crops)

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from deform_compat.startup.names import OPERATORS
+from deform_compat.names import OPERATORS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,31 +40,39 @@ def _shape(text: str) -> list[int]:
     return [_positive(size) for size in sizes]
 
 
-def _layers(operator: Any, arguments: argparse.Namespace) -> list[Any]:
-    from deform_compat.operators.window import Layer
+def _layers(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    from deform_compat.cli.benchmarking import layers
 
+    operator = arguments.operator
     names = ("out_channels", "kernel", "stride", "groups", "offset_groups")
     given = {name: value for name in names if (value := getattr(arguments, name))}
-    sets = operator.benchmarks
-    if arguments.channels_last and arguments.operator != "conv":
-        raise ValueError(f"--channels-last is for conv; {operator.name} has only that layout")
+    if arguments.channels_last and operator != "conv":
+        raise ValueError(f"--channels-last is for conv; {operator} has only that layout")
     if arguments.shape:
-        if not isinstance(sets["models"][0], Layer):
-            raise ValueError(f"--shape does not describe a layer of {operator.name}")
-        batch, channels, height, width = arguments.shape
-        name = "x".join(map(str, arguments.shape))
-        layer = Layer(name, batch, channels, channels, height, width)._replace(**given)
+        batch, channels, *size = arguments.shape
+        outputs = given.pop("out_channels", channels)
         for field in ("groups", "offset_groups"):
-            if channels % getattr(layer, field):
+            if channels % given.get(field, 1):
                 raise ValueError(f"--{field.replace('_', '-')} must divide the {channels} channels")
-        if layer.out_channels % layer.groups:
-            raise ValueError(f"--groups must divide the {layer.out_channels} output channels")
-        layers = [layer]
+        if outputs % given.get("groups", 1):
+            raise ValueError(f"--groups must divide the {outputs} output channels")
+        if operator == "conv":
+            layer = layers.conv(batch, channels, outputs, *size, **given)
+        elif operator == "aggregate":
+            given.pop("offset_groups", None)
+            layer = layers.aggregate(batch, channels, *size, **given)
+        else:
+            raise ValueError(f"--shape does not describe a layer of {operator}")
+        found = {"x".join(map(str, arguments.shape)): layer}
     elif given:
         raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --shape")
+    elif operator not in layers.MODELS:
+        raise ValueError(f"{operator} has no benchmark")
     else:
-        layers = list(sets.get(arguments.layers) or [one for some in sets.values() for one in some])
-    return [layer._replace(batch=arguments.batch or layer.batch) for layer in layers]
+        models, other = layers.MODELS[operator], layers.OTHER.get(operator, {})
+        sets = {"models": models, "other": other or models, "all": models | other}
+        found = sets[arguments.layers]
+    return {name: {**one, "batch": arguments.batch or one["batch"]} for name, one in found.items()}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -77,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
     operator = next(one for one in FUNCTIONS.values() if one.short_name == arguments.operator)
     dtype = getattr(torch, arguments.dtype)
     try:
-        layers = _layers(operator, arguments)
+        layers = _layers(arguments)
     except ValueError as error:
         print(f"deform-compat bench: {error}", file=sys.stderr)
         return 2

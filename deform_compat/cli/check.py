@@ -7,13 +7,11 @@ import json
 import platform
 import sys
 import warnings
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import metadata
 from typing import Any
 
 from deform_compat import __version__
-
-_PACKAGES = ("torch", "torchvision", "triton", "torch_npu", "mx_driving")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         action="append",
         metavar="D",
-        help="such as cpu, cuda or npu:1; may be repeated (default: every device present)",
+        help="such as cpu, cuda or cuda:1; may be repeated (default: every device present)",
     )
     parser.add_argument(
         "--json", action="store_true", help="print one JSON document, with progress on stderr"
@@ -45,12 +43,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _versions() -> dict[str, str]:
-    found = {name: version for name in _PACKAGES if (version := installed_version(name))}
+    found = installed_versions("torch", "torchvision")
     return {"deform_compat": __version__, "Python": platform.python_version(), **found}
 
 
-def installed_version(name: str) -> str | None:
-    return next((found.version for found in metadata.distributions(name=name)), None)
+def installed_versions(*names: str) -> dict[str, str]:
+    """Of these and of the devices' packages. Importing them would be slow, or change the routes."""
+    with suppress(Exception):  # torch does not import
+        from deform_compat.cli.devices import known_devices
+
+        names += tuple(name for device in known_devices() for name in device.packages)
+    found = ((name, next(iter(metadata.distributions(name=name)), None)) for name in names)
+    return {name: package.version for name, package in found if package}
 
 
 def _fill(report: dict[str, Any], requested: list[str] | None) -> None:

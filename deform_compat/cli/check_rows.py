@@ -12,13 +12,14 @@ import torch
 from deform_compat.checking.cases import NAN_OFFSETS, cases
 from deform_compat.checking.comparison import measure
 from deform_compat.checking.probe import FailedProbe
-from deform_compat.cli.devices import load_torch_npu, present_devices
+from deform_compat.cli.devices import load_plugin, present_devices
+from deform_compat.core.device import device_named
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Operator
-from deform_compat.startup.import_hook import import_failure, one_line
+from deform_compat.process.import_hook import import_failure, one_line
 
 
 @dataclass
@@ -66,7 +67,7 @@ def resolve_devices(requested: list[str] | None) -> tuple[dict[str, str], list[s
         found = {d: hardware for d, hardware in present.items() if name in (d, d.partition(":")[0])}
         # Some, such as xla, work without being listed.
         if not found and (error := _cannot_hold(torch.float32, name)):
-            error = (name.startswith("npu") and load_torch_npu()) or error
+            error = load_plugin(device_named(name.partition(":")[0])) or error
             complaints.append(f"device {name!r} is absent ({error}); found {', '.join(present)}")
         else:
             devices.update(found or {name: ""})
@@ -81,9 +82,10 @@ def check_device(device: str) -> Iterator[Row]:
         for fast in (False, True)
         for name in candidates(operator, kind, fast)
     }
-    # Importing mx_driving rewires torch, so the others are checked before that.
-    for operator, name in sorted(pairs, key=lambda pair: pair[1] == "mx_driving"):
-        absent = import_failure(name) if name == "mx_driving" else None
+    # Such an import may rewire torch, so the others are checked before it.
+    opt_in = device_named(kind).opt_in
+    for operator, name in sorted(pairs, key=lambda pair: not set(opt_in).isdisjoint(pair)):
+        absent = import_failure(name) if name in opt_in else None
         for dtype in FLOAT_DTYPES:
             row = Row(device, operator.name, name, dtype_name(dtype))
             if reason := absent or _cannot_hold(dtype, device):

@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 
-from deform_compat.startup import environment, marker
-from deform_compat.startup.words import spelled
+from deform_compat.settings import environment, marker
+from deform_compat.settings.words import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,5 +34,5 @@ def cannot(action: str, path: str, error: OSError, settings: str) -> int:
 
 def mention_override(stored: str) -> None:
     words = environment.from_variable()
-    if words is not None and spelled(words.settings) != stored:
-        print(f"But DEFORM_COMPAT={spelled(words.settings)} is set here, and overrides that.")
+    if words is not None and as_text(words.settings) != stored:
+        print(f"But DEFORM_COMPAT={as_text(words.settings)} is set here, and overrides that.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from deform_compat.startup import marker
+from deform_compat.settings import marker
 
 
 def obstacle() -> str | None:

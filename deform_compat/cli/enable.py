@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from deform_compat.cli import disable, embedded
-from deform_compat.startup import marker
-from deform_compat.startup.words import Words, spelled, valid_words
+from deform_compat.settings import marker
+from deform_compat.settings.words import Words, as_text, valid_words
 
 HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
 
@@ -16,7 +16,7 @@ def checked(text: str) -> str:
     if words.complaint or words.is_silent:
         complaint = words.complaint or f"no word given. {valid_words()}"
         raise argparse.ArgumentTypeError(complaint.removeprefix("ignoring "))
-    return spelled(words.settings)
+    return as_text(words.settings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

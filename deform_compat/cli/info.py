@@ -11,17 +11,13 @@ from pathlib import Path
 
 import deform_compat
 from deform_compat.cli import embedded
-from deform_compat.cli.check import installed_version
+from deform_compat.cli.check import installed_versions
 from deform_compat.patching import rescue
-from deform_compat.startup import environment, marker
-from deform_compat.startup.import_hook import import_failure
-from deform_compat.startup.words import spelled
+from deform_compat.process.import_hook import import_failure
+from deform_compat.settings import environment, marker
+from deform_compat.settings.words import as_text
 
-# Only their versions are read, since importing them is slow or changes the routes.
-_COMPANIONS = (
-    *("numpy", "triton", "torch_npu", "torchvision_npu", "mx_driving"),
-    *("mmcv", "mmcv-lite", "mmcv-full", "onnx", "onnxscript", "torch_tensorrt"),
-)
+_COMPANIONS = ("numpy", "mmcv", "mmcv-lite", "mmcv-full", "onnx", "onnxscript", "torch_tensorrt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,14 +60,14 @@ def _versions() -> Iterator[str]:
     home = str(getattr(function, "__module__", None))
     if function is not None and home.partition(".")[0] not in ("torchvision", "deform_compat"):
         yield f"torchvision.ops.deform_conv2d was replaced by {home}; patch() takes the place back"
-    for name in _COMPANIONS:
-        if version := installed_version(name):
-            yield f"{name} {version}"
+    for name, version in installed_versions(*_COMPANIONS).items():
+        yield f"{name} {version}"
 
 
 def _imported(name: str) -> str:
     if error := import_failure(name):
-        return f"{name} {installed_version(name) or ''}".strip() + f" does not import: {error}"
+        release = " ".join(filter(None, (name, installed_versions(name).get(name))))
+        return f"{release} does not import: {error}"
     return f"{name} {sys.modules[name].__version__}"
 
 
@@ -85,8 +81,8 @@ def _auto_patch() -> Iterator[str]:
         yield "off: no deform_compat.pth is installed here, so only `run` and `auto` switch it on"
     else:
         yield "on" if words and words.settings else "off"
-    yield f"{environment.VARIABLE}: {spelled(variable.settings) if variable else 'not set'}"
-    yield f"enable: {spelled(stored.settings)}, in {path}" if stored else "enable: not set"
+    yield f"{environment.VARIABLE}: {as_text(variable.settings) if variable else 'not set'}"
+    yield f"enable: {as_text(stored.settings)}, in {path}" if stored else "enable: not set"
     yield from environment.complaints
 
 
@@ -98,17 +94,18 @@ def _extensions() -> Iterator[str]:
 
 
 def _lost_features() -> Iterator[str]:
-    from deform_compat.core import torch_state
+    from deform_compat.core import old_torch
     from deform_compat.export import hooks
 
-    yield from [*torch_state.lost_features(), *hooks.lost_features()] or ["none"]
+    yield from [*old_torch.lost_features(), *hooks.lost_features()] or ["none"]
 
 
 def _devices() -> Iterator[str]:
-    from deform_compat.cli.devices import load_torch_npu, present_devices
+    from deform_compat.cli.devices import known_devices, load_plugin, present_devices
 
-    if error := load_torch_npu():
-        yield f"torch_npu does not import: {error}"
+    for known in known_devices():
+        if error := load_plugin(known):
+            yield f"{known.plugin} does not import: {error}"
     for device, hardware in present_devices().items():
         yield f"{device} {hardware}".strip()
 

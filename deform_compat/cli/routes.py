@@ -15,11 +15,12 @@ from deform_compat.operators.base import Operator
 
 def describe_routes(device: str, forced: str | None) -> Iterator[str]:
     for operator in FUNCTIONS.values():
-        modes: list[tuple[str, bool, str | None]] = [("", operator.sample().fast, None)]
-        if not modes[0][1]:
+        always_fast = operator.sample().fast
+        modes: list[tuple[str, bool, str | None]] = [("", always_fast, None)]
+        if not always_fast:
             modes.append((", fast", True, None))
         if forced and serves(operator, forced):
-            modes.append((f", backend={forced}", modes[0][1], forced))
+            modes.append((f", backend={forced}", always_fast, forced))
         for title, fast, backend in modes:
             yield f"{device}, {operator.name}{title}"
             for dtype in FLOAT_DTYPES:

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from deform_compat.cli import embedded, enable
-from deform_compat.startup import environment, marker
-from deform_compat.startup.words import spelled
+from deform_compat.settings import environment, marker
+from deform_compat.settings.words import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,4 +56,4 @@ def run(arguments: argparse.Namespace) -> int:
 def _inherited(marker_path: str | None) -> str:
     """The environment's settings if they are on. Being asked to run the patch outranks an off."""
     words = environment.asked_for(marker_path)
-    return spelled(words.settings) if words and words.settings else "1"
+    return as_text(words.settings) if words and words.settings else "1"

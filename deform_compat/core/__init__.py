@@ -1,1 +1,1 @@
-"""Checks on arguments, and the only private calls into torch outside ``export/``."""
+"""What everything above needs of torch: argument checks, devices, and its private parts."""

@@ -52,6 +52,7 @@ def check_tensors(
     names: Sequence[str], tensors: Sequence[Any], optional: Collection[str] = ()
 ) -> None:
     """Each is a dense tensor with its memory, on the device of the first."""
+    (first_name, *_), (first, *_) = names, tensors
     for name, tensor in zip(names, tensors):
         if tensor is None and name in optional:
             continue
@@ -64,10 +65,10 @@ def check_tensors(
         if not is_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
             kind = "nested" if tensor.is_nested else tensor.layout
             raise RuntimeError(f"{name} must be a dense tensor, got a {kind} one")
-        if tensor.device != tensors[0].device:
+        if tensor.device != first.device:
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {name} is on {tensor.device} "
-                f"and {names[0]} is on {tensors[0].device}. Was the model moved or loaded in part?"
+                f"and {first_name} is on {first.device}. Was the model moved or loaded in part?"
             )
     if not is_compiling():
         check_memory(names, tensors)
@@ -94,10 +95,10 @@ def check_rank(name: str, tensor: Tensor, layout: str) -> None:
 
 def check_dtypes(names: Sequence[str], tensors: Sequence[Any]) -> None:
     """The first holds the data. The others are coordinates, which may be float32 beside a half."""
-    data = tensors[0]
+    (data_name, *_), (data, *_) = names, tensors
     if data.dtype not in FLOAT_DTYPES:
         raise RuntimeError(
-            f"{names[0]} must be float32, float64, float16 or bfloat16, got "
+            f"{data_name} must be float32, float64, float16 or bfloat16, got "
             f"{dtype_name(data.dtype)}. Convert it with .float()."
         )
     for name, tensor in zip(names, tensors):

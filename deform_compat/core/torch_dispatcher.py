@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import has_torch_function
 
-from deform_compat.core import private
+from deform_compat.core import old_torch, private
 from deform_compat.core.torch_state import hidden_from_dynamo
 
 _BELOW_BACKEND_SELECT = private.keys_after(private.parse_key("BackendSelect"))
@@ -65,6 +65,4 @@ def call_device_kernel(overload: Any, arguments: tuple[Any, ...]) -> Any:
     each = [private.keys_of(tensor) for tensor in arguments if isinstance(tensor, torch.Tensor)]
     keys = functools.reduce(operator.or_, each) & _BELOW_BACKEND_SELECT
     with private.function_modes_off():
-        if hasattr(overload, "redispatch"):
-            return overload.redispatch(keys, *arguments)
-        return overload._op_dk(keys.highestPriorityTypeId(), *arguments)
+        return old_torch.redispatch(overload, keys, arguments)

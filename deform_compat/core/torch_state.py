@@ -1,4 +1,4 @@
-"""Questions about torch's state and tensors, most of which need its private interfaces."""
+"""Questions about torch's state and tensors."""
 
 from __future__ import annotations
 
@@ -11,52 +11,35 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from deform_compat.core import private
+from deform_compat.core import old_torch, private
+from deform_compat.core.device import device_of
+from deform_compat.core.old_torch import constant_under_dynamo as constant_under_dynamo
+from deform_compat.core.old_torch import is_autocast_enabled as is_autocast_enabled
+from deform_compat.core.old_torch import is_compiling as is_compiling
+from deform_compat.core.old_torch import is_dynamo_tracing as is_dynamo_tracing
 
 _TORCH: Any = torch
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _CAPTURING_MODES = {"ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode"}
-_LAZY_DEVICES = ("xla", "lazy", "hpu")  # their tensors stand for computations still to come
 _PRE_DISPATCH = private.parse_key("PreDispatch")
 _PYTHON, _BATCHED = private.parse_key("Python"), private.parse_key("Batched")
-_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
-_DYNAMO_SEES_TRANSFORMS = bool(_TORCH.__version__ >= "2.6")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-is_dynamo_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 is_tracing = _TORCH.jit.is_tracing
 # After a graph break, torch.compile would otherwise trace the back ends themselves.
 hidden_from_dynamo: Callable[[_Function], _Function] = _TORCH.compiler.disable
-
-
-def lost_features() -> list[str]:
-    """What does not work on this torch, one line each."""
-    if _TORCH.__version__ >= "2.2":
-        return []
-    return ["torch.compile breaks its graph at deform_conv2d, as it does without the patch"]
-
-
-def constant_under_dynamo(function: _Function) -> _Function:
-    """``torch.compile`` calls it while tracing, and keeps the result."""
-    # Old versions store that result in a global of this name, which must not be the function's.
-    function.__code__ = function.__code__.replace(co_name=f"_deform_compat_{function.__name__}")
-    marked: _Function = _TORCH.compiler.assume_constant_result(function)
-    return marked
 
 
 @constant_under_dynamo
 def is_exporting() -> bool:
     """Whether the graph being captured is one to be saved and run without this package.
 
-    ``torch.compiler.is_exporting`` is missing before 2.7, and later says yes to a compile too.
+    Dynamo would take ``torch.compiler.is_exporting`` for a yes in a compile too.
     """
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
     translator = getattr(getattr(dynamo, "tls", None), "current_tx", None)
-    if is_tracing() or getattr(translator, "export", False):
-        return True
-    # Before that flag, only an export set the one behind is_compiling().
-    if getattr(torch.compiler, "_is_exporting_flag", not translator and is_compiling()):
+    is_strict = getattr(translator, "export", False)
+    if is_tracing() or is_strict or old_torch.is_export_flag_set(bool(translator)):
         return True
     return not (translator or is_compiling()) and "ProxyTorchDispatchMode" in _modes()  # make_fx
 
@@ -95,43 +78,38 @@ def is_recording() -> bool:
     )
 
 
-def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+def is_ordinary_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors are ordinary memory and nothing is recording calls."""
-    return not is_recording() and all(tensor is None or is_plain(tensor) for tensor in tensors)
+    return not is_recording() and all(tensor is None or is_ordinary(tensor) for tensor in tensors)
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     """The dispatcher must deal with the others before a kernel can read them."""
-    return type(tensor) in _PLAIN_TYPES and not (
+    return type(tensor) in _ORDINARY_TYPES and not (
         tensor.is_meta
         or tensor.is_neg()
         or tensor._is_zerotensor()
-        or (private.is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES)
+        or (private.is_wrapped(tensor) and not device_of(tensor).is_lazy)
     )
 
 
-def _reads_storage(function: _Function) -> _Function:
-    """On torch 2.1, Dynamo's weak reference to a storage dangles, and Python crashes at exit."""
-    return hidden_from_dynamo(function) if _TORCH.__version__ < "2.2" else function
-
-
-@_reads_storage
+@old_torch.reads_storage
 def traits(t: Any) -> tuple[Any, ...] | None:
-    """All that validation and ``is_plain`` look at. It raises for some that are not plain."""
-    if type(t) not in _PLAIN_TYPES:
+    """All that validation and ``is_ordinary`` look at. It raises for some that are not plain."""
+    if type(t) not in _ORDINARY_TYPES:
         return t if t is None else (type(t),)
     memory = t.untyped_storage().nbytes(), t.storage_offset(), t.stride(), not t.data_ptr()
     return t.shape, t.dtype, t.is_cpu or t.device, t.is_neg(), memory
 
 
-@_reads_storage
+@old_torch.reads_storage
 def missing_bytes(tensor: Tensor) -> int:
     """How far a tensor reaches past its storage, as it does once FSDP or an offloader frees it."""
-    if not tensor.is_cpu and tensor.device.type in ("meta", *_LAZY_DEVICES):
+    if not tensor.is_cpu and (tensor.is_meta or device_of(tensor).is_lazy):
         return 0
     while private.is_wrapped(tensor):
         tensor = private.unwrapped(tensor)
-    if type(tensor) not in _PLAIN_TYPES and private.keys_of(tensor).has(_PYTHON):
+    if type(tensor) not in _ORDINARY_TYPES and private.keys_of(tensor).has(_PYTHON):
         return 0  # a wrapper, whose contents are checked when they come to the operator
     if tensor.is_contiguous():
         length = tensor.numel()
@@ -147,43 +125,23 @@ def missing_bytes(tensor: Tensor) -> int:
         return 0
 
 
-def device_type(tensor: Tensor) -> str:
-    """``tensor.device.type``, which is slow enough to matter in a tiny call on a CPU."""
-    return "cpu" if tensor.is_cpu else tensor.device.type
-
-
-def is_capturing_stream() -> bool:
-    """Whether a CUDA or NPU graph is being recorded, which a copy to the host would break."""
-    return any(
-        hasattr(module, "is_current_stream_capturing")
-        and module.is_initialized()
-        and module.is_current_stream_capturing()
-        for module in (_TORCH.cuda, getattr(_TORCH, "npu", _TORCH))
-    )
-
-
-def is_lazy(tensor: Tensor) -> bool:
-    """Whether its device collects operators into a graph, which a wait would cut in two."""
-    return tensor.device.type in _LAZY_DEVICES
-
-
 def is_batched(tensor: Tensor) -> bool:
     """Whether it is a gradient under ``vmap`` or ``is_grads_batched``."""
     legacy = private.keys_of(tensor).has(_BATCHED)
-    return bool(legacy or (private.is_wrapped(tensor) and tensor.device.type not in _LAZY_DEVICES))
+    return bool(legacy or (private.is_wrapped(tensor) and not device_of(tensor).is_lazy))
 
 
 def materialised(tensor: Tensor) -> Tensor:
     """Below the dispatcher: without its subclass, or the laziness that a kernel cannot read."""
     if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return (tensor if type(tensor) in _PLAIN_TYPES else tensor.as_subclass(Tensor)).resolve_neg()
+    return (tensor if type(tensor) in _ORDINARY_TYPES else tensor.as_subclass(Tensor)).resolve_neg()
 
 
-def needs_plain_form(tensors: Iterable[Tensor | None]) -> bool:
+def needs_decomposition(tensors: Iterable[Tensor | None]) -> bool:
     """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
     if is_dynamo_tracing():
-        transforms = _DYNAMO_SEES_TRANSFORMS and private.are_transforms_active()
+        transforms = old_torch.DYNAMO_READS_OUR_CODE and private.are_transforms_active()
         return bool(transforms or forward_ad._current_level >= 0)
     if private.are_transforms_active() and _is_differentiating():
         return True
@@ -230,19 +188,6 @@ def untransformed(tensor: Tensor) -> Tensor:
     return inner if axis < 0 else inner.select(axis, 0)
 
 
-def is_autocast_enabled(device_type: str) -> bool:
-    if _AUTOCAST_TAKES_DEVICE and device_type in ("cpu", "cuda"):
-        return torch.is_autocast_enabled(device_type)
-    if _AUTOCAST_TAKES_DEVICE:
-        available = torch.amp.is_autocast_available(device_type)
-        return available and torch.is_autocast_enabled(device_type)
-    if device_type == "cpu":
-        return torch.is_autocast_cpu_enabled()
-    if device_type == "cuda":
-        return torch.is_autocast_enabled()
-    return bool(getattr(getattr(torch, device_type, None), "is_autocast_enabled", bool)())
-
-
 def traceable_autocast_off(device_type: str) -> AbstractContextManager[Any]:
     if is_autocast_enabled(device_type):
         return torch.autocast(device_type, enabled=False)
@@ -250,7 +195,7 @@ def traceable_autocast_off(device_type: str) -> AbstractContextManager[Any]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS, the CPU's allocator and older torch_npu raise a bare RuntimeError."""
+    """The CPU's allocator and several devices raise a bare RuntimeError."""
     said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return said or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
 
@@ -262,18 +207,6 @@ def has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
-
-
-def allows_reduced_matmul(device_type: str) -> bool:
-    """Whether torch may compute a float32 matrix product in TF32, HF32 or bfloat16."""
-    if device_type == "npu":
-        matmul = getattr(getattr(torch, "npu", None), "matmul", None)
-        return bool(getattr(matmul, "allow_hf32", False))
-    library: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
-    try:
-        return library.matmul.fp32_precision not in ("none", "ieee")
-    except (AttributeError, AssertionError):  # before torch 2.9
-        return torch.get_float32_matmul_precision() != "highest"
 
 
 def untraced() -> AbstractContextManager[None]:

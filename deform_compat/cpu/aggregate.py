@@ -1,32 +1,11 @@
 """The cpu back end's aggregation."""
 
 import functools
-from collections.abc import Sequence
-
-from torch import Tensor
 
 from deform_compat.core.arguments import Pair
-from deform_compat.cpu import gather, library
+from deform_compat.cpu import gather
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
-from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Tensors
 from deform_compat.operators.window import Window
-
-
-class CpuAggregate(Backend[AggregateCall]):
-    name = "cpu"
-
-    def reasons(self, call: AggregateCall) -> list[str]:
-        height, width = call.image_size
-        return library.reasons(call) or library.too_large(
-            height * width, call.input.shape[3], call.taps
-        )
-
-    def forward(self, call: AggregateCall) -> Tensor:
-        return gather.forward(shape_of(call), call[:3], call.output_shape)
-
-    def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        return tuple(gather.backward(shape_of(call), call[:3], grad, wanted))
 
 
 def shape_of(call: AggregateCall) -> gather.Shape:
@@ -51,4 +30,4 @@ def _level(size: Pair, window: Window, remove_center: bool) -> tuple[gather.Leve
     return gather.Level(*size, tuple(taps)), (y - ph, x - pw)
 
 
-BACKEND = CpuAggregate()
+BACKEND = gather.GatherBackend(shape_of)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from deform_compat.operators.backend import new_like
+from deform_compat.operators.backend import new_gradients
+from deform_compat.operators.base import Call, Gradients, Wanted
 
 _HUGE_PAGE = 2 << 20
 _FRESH_BYTES = 32 << 20  # from this size on, Linux's allocator never reuses memory
@@ -32,21 +33,17 @@ def scratch(size: int) -> Tensor | None:
     return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu")) if size else None
 
 
-def gradient_buffers(
-    tensors: Sequence[Tensor | None], wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    return [None if t is None else with_huge_pages(t) for t in map(new_like, tensors, wanted)]
+def gradient_buffers(call: Call, wanted: Wanted) -> Gradients:
+    return {name: with_huge_pages(buffer) for name, buffer in new_gradients(call, wanted).items()}
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """Faulting a new buffer in by small pages can take longer than computing it."""
     if sys.platform == "linux" and tensor.nbytes >= _FRESH_BYTES:
         skipped = -tensor.data_ptr() % _HUGE_PAGE
-        span = (
-            ctypes.c_void_p(tensor.data_ptr() + skipped),
-            ctypes.c_size_t((tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE),
-        )
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+        start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+        length = ctypes.c_size_t((tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
     return tensor
 
 

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.cpu.buffers import (
-    gradient_buffers,
-    image_runs,
-    part_of,
-    scratch,
-    with_huge_pages,
-)
+from deform_compat.cpu import buffers
+from deform_compat.cpu.buffers import image_runs, part_of, scratch
 from deform_compat.cpu.jobs import ConvJob, map_steps
 from deform_compat.cpu.library import Library, library, reasons, too_large
-from deform_compat.cpu.plan import Layer, Method, Plan, backward_plan, forward_plan
+from deform_compat.cpu.plan import Method, Plan, Problem, backward_plan, forward_plan
 from deform_compat.cpu.threads import thread_count
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
 
 
@@ -37,7 +31,7 @@ class CpuConv(Backend[ConvCall]):
         is_bfloat16 = call.input.dtype == torch.bfloat16
         plan = forward_plan(layer, bfloat16_method(library()) if is_bfloat16 else Method.COLUMNS)
         job = _job(call, layer, plan)
-        output = with_huge_pages(call.input.new_empty(call.output_shape))
+        output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
         if packed is not None:
             job.point_at(
@@ -50,20 +44,20 @@ class CpuConv(Backend[ConvCall]):
             library().run("conv_forward", job, dtype)
         return output
 
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        dtype = working_dtype(call.input.dtype)
-        grad_input, grad_offset, grad_weight, _, grad_mask = gradient_buffers(call.tensors, wanted)
-        grad_bias = grad.sum(dim=(0, 2, 3), dtype=dtype) if wanted[3] or call.groups > 1 else None
-        if any(wanted[:3]) or wanted[4]:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
+        found, mix_groups = buffers.gradient_buffers(call, set(wanted) - {"bias"}), False
+        sums = {}
+        if "bias" in wanted or call.groups > 1:
+            sums["bias"] = grad.sum(dim=(0, 2, 3), dtype=working_dtype(call.input.dtype))
             # A chunk of several groups multiplies by zeros, which would spread a NaN among them.
-            mix_groups = grad_bias is not None and bool(grad_bias.isfinite().all())
-            _run_backward(call, grad, mix_groups, grad_input, grad_offset, grad_weight, grad_mask)
-        grad_bias = None if grad_bias is None else grad_bias.to(call.input.dtype)
-        return grad_input, grad_offset, grad_weight, grad_bias, grad_mask
+            mix_groups = bool(sums["bias"].isfinite().all())
+        if found:
+            _run_backward(call, grad, mix_groups, found)
+        return found | sums
 
 
-def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, *buffers: Tensor | None) -> None:
-    grad_input, grad_offset, grad_weight, grad_mask = buffers
+def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, found: Gradients) -> None:
+    grad_input, grad_offset, grad_weight, _, grad_mask = map(found.get, call.operator.names)
     layer, dtype, kernel = layer_of(call), working_dtype(call.input.dtype), library()
     plan = backward_plan(layer, mix_groups)
     job = _job(call, layer, plan)
@@ -80,8 +74,8 @@ def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, *buffers: Tens
     for images in image_runs(layer.batch, plan.images):
         _load_images(job, call, images)
         targets = part_of(grad_offset, images), part_of(grad_mask, images)
-        copies = [_one_for_each_cut(target, plan.cuts) for target in targets]
-        job.point_at(grad=_readable(grad, images), grad_offset=copies[0], grad_mask=copies[1])
+        for_offset, for_mask = copies = [_one_for_each_cut(target, plan.cuts) for target in targets]
+        job.point_at(grad=_readable(grad, images), grad_offset=for_offset, grad_mask=for_mask)
         _run_rounds(job, plan, dtype)
         if grad_input is not None:
             job.point_at(grad_input=part_of(grad_input, images))
@@ -122,11 +116,11 @@ def _cells(call: ConvCall) -> int:
     return (call.image_size[0] + 3) * (call.image_size[1] + 2)
 
 
-def layer_of(call: ConvCall) -> Layer:
+def layer_of(call: ConvCall) -> Problem:
     batch, channels = call.input.shape[:2]
     outputs, pixels = call.weight.shape[0], call.output_size[0] * call.output_size[1]
     work = batch * pixels * call.taps * channels * (outputs // call.groups + 8)
-    return Layer(
+    return Problem(
         batch=batch,
         channels=channels,
         outputs=outputs,
@@ -141,14 +135,16 @@ def layer_of(call: ConvCall) -> Layer:
     )
 
 
-def _job(call: ConvCall, layer: Layer, plan: Plan) -> ConvJob:
+def _job(call: ConvCall, layer: Problem, plan: Plan) -> ConvJob:
     job = ConvJob(
         **plan._asdict(), threads=layer.threads, taps=layer.taps, zero_edge=call.zero_edge
     )
-    job.channels, job.outputs, job.groups, job.offset_groups = layer[1:5]
+    job.channels, job.outputs = layer.channels, layer.outputs
+    job.groups, job.offset_groups = layer.groups, layer.offset_groups
     (job.height, job.width), (job.out_height, job.out_width) = call.image_size, call.output_size
-    (job.kernel_height, job.kernel_width), (job.stride_y, job.stride_x) = call.window[:2]
-    (job.pad_y, job.pad_x), (job.dilation_y, job.dilation_x) = call.window[2:]
+    kernel, stride, padding, dilation = call.window
+    (job.kernel_height, job.kernel_width), (job.stride_y, job.stride_x) = kernel, stride
+    (job.pad_y, job.pad_x), (job.dilation_y, job.dilation_x) = padding, dilation
     weight = call.weight
     if not weight.is_contiguous(memory_format=torch.channels_last):
         weight = weight.contiguous()

@@ -6,24 +6,20 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
-from deform_compat.cpu.buffers import (
-    ceil_div,
-    gradient_buffers,
-    image_runs,
-    part_of,
-    scratch,
-    with_huge_pages,
-)
+from deform_compat.cpu import buffers
+from deform_compat.cpu.buffers import ceil_div, image_runs, part_of, scratch
 from deform_compat.cpu.jobs import GatherJob
-from deform_compat.cpu.library import library
+from deform_compat.cpu.library import library, reasons, too_large
 from deform_compat.cpu.threads import thread_count
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Call, CallT, Gradients, Wanted, differentiable
 
 _COPIED_VALUES = 1 << 21  # in one run of images, where tensors must be copied
 _LONGEST_ITEM = 1 << 30  # multiplications: a fraction of a second, so that Ctrl-C is seen
@@ -51,45 +47,59 @@ class Shape(NamedTuple):
         return 4 * self.queries * self.heads * self.depth * sum(len(v.taps) for v in self.levels)
 
 
-def forward(shape: Shape, tensors: Sequence[Tensor], output_shape: Sequence[int]) -> Tensor:
-    """``tensors`` are the value, positions and weights."""
-    output = with_huge_pages(tensors[0].new_empty(output_shape))
-    for job, images in _jobs(shape, tensors, copies=False):
-        job.point_at(output=part_of(output, images))
-        library().run("gather_sums", job, working_dtype(output.dtype))
-    return output
+class GatherBackend(Backend[CallT]):
+    name = "cpu"
+
+    def __init__(self, shape_of: Callable[[CallT], Shape]) -> None:
+        self._shape_of = shape_of
+
+    def reasons(self, call: CallT) -> list[str]:
+        images, *_, channels = call.output_shape
+        pixels = call.input.numel() // max(images * channels, 1)
+        return reasons(call) or too_large(pixels, channels, getattr(call, "taps", 0))
+
+    def forward(self, call: CallT) -> Tensor:
+        output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
+        for job, images in _jobs(self._shape_of(call), _floats(call), copies=False):
+            job.point_at(output=part_of(output, images))
+            library().run("gather_sums", job, working_dtype(output.dtype))
+        return output
+
+    def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
+        found = buffers.gradient_buffers(call, wanted)
+        grad_value, grad_positions, grad_weights = map(found.get, differentiable(call))
+        dtype = working_dtype(grad.dtype)
+        widened = grad_value is not None and grad.dtype in HALF_DTYPES
+        for job, images in _jobs(self._shape_of(call), (*_floats(call), grad), copies=widened):
+            target = total = part_of(grad_value, images)
+            if target is not None and widened:
+                total = target.new_empty(target.shape, dtype=dtype)
+            banded = total is not None and job.bands > 1
+            job.point_at(
+                grad_value=total,
+                grad_positions=part_of(grad_positions, images),
+                grad_weights=part_of(grad_weights, images),
+                reach=scratch(library().ask("reach_bytes", job)) if banded else None,
+            )
+            if grad_positions is not None or grad_weights is not None or banded:
+                library().run("gather_dots", job, dtype)
+            if target is not None and total is not None:
+                library().run("gather_scatter", job, dtype)
+                if widened:
+                    target.copy_(total)
+            del job, total  # before the next run's are made
+        return found
 
 
-def backward(
-    shape: Shape, tensors: Sequence[Tensor], grad: Tensor, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    found = grad_value, grad_positions, grad_weights = gradient_buffers(tensors, wanted)
-    dtype, widened = working_dtype(grad.dtype), wanted[0] and grad.dtype in HALF_DTYPES
-    for job, images in _jobs(shape, (*tensors, grad), copies=widened):
-        target = total = part_of(grad_value, images)
-        if target is not None and widened:
-            total = target.new_empty(target.shape, dtype=dtype)
-        banded = total is not None and job.bands > 1
-        job.point_at(
-            grad_value=total,
-            grad_positions=part_of(grad_positions, images),
-            grad_weights=part_of(grad_weights, images),
-            reach=scratch(library().ask("reach_bytes", job)) if banded else None,
-        )
-        if wanted[1] or wanted[2] or banded:
-            library().run("gather_dots", job, dtype)
-        if target is not None and total is not None:
-            library().run("gather_scatter", job, dtype)
-            if widened:
-                target.copy_(total)
-        del job, total  # before the next run's are made
-    return found
+def _floats(call: Call) -> list[Tensor]:
+    """The value, positions and weights."""
+    return [tensor for tensor in call.tensors if tensor.is_floating_point()]
 
 
 def _jobs(
     shape: Shape, tensors: Sequence[Tensor], copies: bool
 ) -> Iterator[tuple[GatherJob, slice | None]]:
-    batch = step = tensors[0].shape[0]
+    batch = step = min(map(len, tensors))
     if copies or not all(tensor.is_contiguous() for tensor in tensors):
         step = max(_COPIED_VALUES * batch // max(tensor.numel() for tensor in tensors), 1)
     for images in image_runs(batch, step):
@@ -129,10 +139,10 @@ def planned(shape: Shape, images: int, threads: int) -> GatherJob:
         **dict(shape.fields),
     )
     with torch.inference_mode(False):
-        tables = [
+        tap_table, band_table = [
             torch.tensor(rows, device="cpu") for rows in (taps, band_rows(shape.levels, bands))
         ]
-    job.point_at(tap_table=tables[0], band_table=tables[1])
+    job.point_at(tap_table=tap_table, band_table=band_table)
     return job
 
 
@@ -164,15 +174,9 @@ def band_rows(levels: Sequence[Level], bands: int) -> list[tuple[int, int, int, 
         area, count = pixels[level + 1] - pixels[level], taps[level + 1] - taps[level]
         return pixels[level] + area * (share - taps[level] * bands) // (count * bands)
 
+    def row(first: int, end: int) -> tuple[int, int, int, int]:
+        low, high = bisect.bisect_right(pixels, first) - 1, bisect.bisect_left(pixels, end)
+        return (first, end, taps[low], taps[high]) if first < end else (first, end, 0, 0)
+
     edges = [0, *map(edge, range(1, bands)), pixels[-1]]
-    return [
-        (
-            first,
-            end,
-            taps[bisect.bisect_right(pixels, first) - 1],
-            taps[bisect.bisect_left(pixels, end)],
-        )
-        if first < end
-        else (first, end, 0, 0)
-        for first, end in zip(edges, edges[1:])
-    ]
+    return list(map(row, edges, edges[1:]))

@@ -82,8 +82,8 @@ def library() -> Library:
 
 def reasons(call: Call) -> list[str]:
     """Those that hold for every operator. Each back end adds its own limits of size."""
-    if call[0].device.type != "cpu":
-        return [f"it needs CPU tensors, got {call[0].device.type}"]
+    if call.input.device.type != "cpu":
+        return [f"it needs CPU tensors, got {call.input.device.type}"]
     loaded = _load()
     if isinstance(loaded, str):
         return [loaded]
@@ -100,7 +100,7 @@ def too_large(pixels: int, channels: int, taps: int) -> list[str]:
 
 
 def _probe(call: Call) -> list[str]:
-    operator, dtype = call.operator, call[0].dtype
+    operator, dtype = call.operator, call.input.dtype
     backend = importlib.import_module(f"deform_compat.cpu.{operator.short_name}").BACKEND
 
     def tiny_calls() -> list[Call]:
@@ -110,4 +110,6 @@ def _probe(call: Call) -> list[str]:
             for options in ({}, operator.typical)
         ]
 
-    return probe(backend, dtype, f"{operator.name} in {dtype_name(dtype)}", tiny_calls)
+    return probe(
+        backend, call.input.device, dtype, f"{operator.name} in {dtype_name(dtype)}", tiny_calls
+    )

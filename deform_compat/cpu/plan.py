@@ -20,7 +20,7 @@ _ROUNDS = 16  # at least, in a backward, so that a part that must pause loses li
 _LONGEST_ITEM = 1 << 27  # cycles: a fraction of a second, so that Ctrl-C is seen
 
 
-class Layer(NamedTuple):
+class Problem(NamedTuple):
     batch: int
     channels: int
     outputs: int
@@ -65,13 +65,13 @@ class Plan(NamedTuple):
     tiles_at_once: int = 1
 
 
-def _lanes(layer: Layer, chunk: int) -> int:
+def _lanes(layer: Problem, chunk: int) -> int:
     """A chunk's channels, with the zeros that fill its blocks."""
     span = min(chunk, layer.channels // layer.offset_groups)
     return chunk // span * ceil_div(span, layer.block) * layer.block
 
 
-def _best_chunk(layer: Layer, backward: bool, mix_groups: bool) -> int:
+def _best_chunk(layer: Problem, backward: bool, mix_groups: bool) -> int:
     offset_channels = layer.channels // layer.offset_groups
     group_channels = layer.channels // layer.groups
 
@@ -94,7 +94,7 @@ def _best_chunk(layer: Layer, backward: bool, mix_groups: bool) -> int:
     return min(filter(allowed, divisors), key=cost)
 
 
-def _sized(layer: Layer, chunk: int) -> Plan:
+def _sized(layer: Problem, chunk: int) -> Plan:
     chunks, lanes = layer.channels // chunk, _lanes(layer, chunk)
     table_size = chunks * lanes * layer.cells
     tile = _TILE_BYTES // layer.item_bytes
@@ -107,7 +107,7 @@ def _sized(layer: Layer, chunk: int) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_plan(layer: Layer, preferred: Method = Method.COLUMNS) -> Plan:
+def forward_plan(layer: Problem, preferred: Method = Method.COLUMNS) -> Plan:
     chunk = _best_chunk(layer, backward=False, mix_groups=True)
     method = Method.COLUMNS
     spans = layer.channels // layer.groups, layer.channels // layer.offset_groups
@@ -139,7 +139,7 @@ def forward_plan(layer: Layer, preferred: Method = Method.COLUMNS) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def backward_plan(layer: Layer, mix_groups: bool) -> Plan:
+def backward_plan(layer: Problem, mix_groups: bool) -> Plan:
     """Of the splits that are about the quickest, the one with the fewest copies."""
     plan = _sized(layer, _best_chunk(layer, backward=True, mix_groups=mix_groups))
     chunks, pixels = layer.channels // plan.chunk, plan.images * layer.pixels
@@ -154,11 +154,8 @@ def backward_plan(layer: Layer, mix_groups: bool) -> Plan:
         share = ceil_div(ceil_div(groups, group_parts) * (chunks // groups), cuts) / chunks
         per_pixel = share * (2 * layer.cycles_per_pixel + layer.taps * layer.channels)
         copied = (pixel_parts - 1) * weights + (cuts > 1) * cuts * offsets
-        deferred = (
-            min((pixel_parts - 1) * 4 * math.sqrt(layer.pixels), pixels)
-            * layer.taps
-            * layer.channels
-        )
+        near_borders = min((pixel_parts - 1) * 4 * math.sqrt(layer.pixels), pixels)
+        deferred = near_borders * layer.taps * layer.channels
         cycles = per_pixel * pixels / pixel_parts + (2 * copied + deferred) / layer.threads
         at_once = max(int(_LONGEST_ITEM / (per_pixel * plan.tile)), 1)
         if pixel_parts > 1:
@@ -168,4 +165,5 @@ def backward_plan(layer: Layer, mix_groups: bool) -> Plan:
 
     splits = [split(count) for count in range(1, layer.threads + 1)]
     quickest = min(cycles for cycles, _, _ in splits)
-    return min((copied, plan) for cycles, copied, plan in splits if cycles <= 1.03 * quickest)[1]
+    _, best = min((copied, plan) for cycles, copied, plan in splits if cycles <= 1.03 * quickest)
+    return best

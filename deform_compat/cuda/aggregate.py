@@ -1,23 +1,23 @@
 """The triton back end for ``deform_aggregate``."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonWindowBackend
-from deform_compat.cuda.tiling import Layer, aggregate_tiling
+from deform_compat.cuda.tiling import Specialization, aggregate_tiling
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.backend import in_dtypes_of
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.base import Gradients, Wanted
 
 
 class TritonAggregate(TritonWindowBackend[AggregateCall]):
-    def layer(self, call: AggregateCall) -> Layer:
+    def layer(self, call: AggregateCall) -> Specialization:
         channels, kernel = call.input.shape[3], call.window.kernel
-        return Layer(channels, channels, kernel, call.taps, 1, call.groups, self.arithmetic(call))
+        return Specialization(
+            channels, channels, kernel, call.taps, 1, call.groups, self.arithmetic(call)
+        )
 
     def sample_like(self, call: AggregateCall, **options: Any) -> AggregateCall:
         return random_aggregate(
@@ -44,24 +44,24 @@ class TritonAggregate(TritonWindowBackend[AggregateCall]):
         )
         return output
 
-    def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: AggregateCall, grad: Tensor, wanted: Wanted) -> Gradients:
         from deform_compat.cuda.kernels.aggregate import aggregate_backward
 
         tiling = aggregate_tiling(self.layer(call))
-        buffers = launch.sampling_gradients(call.tensors, wanted, tiling)
+        buffers, flags = launch.sampling_gradients(call, wanted, tiling)
         launch.start(
             aggregate_backward,
             launch.pixel_tiles(call, tiling) * tiling.blocks,
             tiling,
             launch.vector_loadable(grad),
             *_sampled(call),
-            *buffers,
-            launch.packed_flags(wanted),
+            *buffers.values(),
+            flags,
             (call.offset_scale, *launch.packed(whole_scale(call))),
             launch.packed_sizes(call),
             zero_edge=call.zero_edge,
         )
-        return in_dtypes_of(call, buffers, wanted)
+        return buffers
 
 
 def _sampled(call: AggregateCall) -> tuple[Tensor, Tensor, Tensor]:

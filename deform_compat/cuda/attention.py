@@ -1,18 +1,16 @@
 """The triton back end for ``deform_attention``."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonBackend
-from deform_compat.cuda.tiling import Layer, Tiling, aggregate_tiling, ceil_div
+from deform_compat.cuda.tiling import Specialization, Tiling, aggregate_tiling, ceil_div
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.samples import Heads
-from deform_compat.operators.backend import in_dtypes_of
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.base import Gradients, Tensors, Wanted
 
 
 class TritonAttention(TritonBackend[AttentionCall]):
@@ -32,23 +30,25 @@ class TritonAttention(TritonBackend[AttentionCall]):
         _start(attention_forward, call, *_sampled(call), output)
         return output
 
-    def backward(self, call: AttentionCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: AttentionCall, grad: Tensor, wanted: Wanted) -> Gradients:
         from deform_compat.cuda.kernels.attention import attention_backward
 
-        flags = (wanted[0], *wanted[2:])
-        buffers = launch.sampling_gradients((call.value, *call.tensors[2:]), flags, _tiling(call))
-        tensors = (launch.vector_loadable(grad), *_sampled(call), *buffers)
-        _start(attention_backward, call, *tensors, launch.packed_flags(flags))
-        return in_dtypes_of(call, (buffers[0], None, *buffers[1:]), wanted)
+        buffers, flags = launch.sampling_gradients(call, wanted, _tiling(call))
+        tensors = (launch.vector_loadable(grad), *_sampled(call), *buffers.values())
+        _start(attention_backward, call, *tensors, flags)
+        return buffers
 
 
 def _tiling(call: AttentionCall) -> Tiling:
     channels, heads = call.output_shape[2], call.value.shape[2]
-    return aggregate_tiling(Layer(channels, channels, (1, 1), sum(call.points), 1, heads, "ieee"))
+    return aggregate_tiling(
+        Specialization(channels, channels, (1, 1), sum(call.points), 1, heads, "ieee")
+    )
 
 
 def _sampled(call: AttentionCall) -> Tensors:
-    return launch.vector_loadable(call.value), *(t.contiguous() for t in call.tensors[1:])
+    value, *others = call.tensors
+    return launch.vector_loadable(value), *(tensor.contiguous() for tensor in others)
 
 
 def _start(kernel: Any, call: AttentionCall, *arguments: Any) -> None:

@@ -23,13 +23,12 @@ _MOST_TAPS = 2**16  # the probe would take minutes
 class _Variant(NamedTuple):
     """All that selects the compiled kernels."""
 
-    device: torch.device
     layer: Hashable
     dtypes: tuple[Any, ...]
     rule: bool  # the call's zero_edge or skips_nan
 
     def __str__(self) -> str:
-        return f"{self.layer} in {dtype_name(self.dtypes[0])}"
+        return f"{self.layer} in {dtype_name(next(iter(self.dtypes)))}"
 
 
 class TritonBackend(Backend[CallT]):
@@ -41,7 +40,9 @@ class TritonBackend(Backend[CallT]):
             reasons.append("its backward adds atomically, so it is not deterministic")
         if self.most_pixels(call) > PIXEL_LIMIT:
             reasons.append("it counts pixels only up to 2**30")
-        return reasons or unmet_requirements(call[0].device, call[0].dtype) or self._probe(call)
+        return (
+            reasons or unmet_requirements(call.input.device, call.input.dtype) or self._probe(call)
+        )
 
     @abstractmethod
     def layer(self, call: CallT) -> Hashable:
@@ -61,8 +62,9 @@ class TritonBackend(Backend[CallT]):
             return []  # no kernel will run
         dtypes = tuple([None if tensor is None else tensor.dtype for tensor in call.tensors])
         rule = getattr(call, "zero_edge", False) or getattr(call, "skips_nan", False)
-        variant = _Variant(call[0].device, self.layer(call), dtypes, rule)
-        return probe(self, variant, variant, lambda: [self._probe_call(call)], call.training)
+        variant = _Variant(self.layer(call), dtypes, rule)
+        device, calls = call.input.device, lambda: [self._probe_call(call)]
+        return probe(self, device, variant, variant, calls, call.training)
 
     def _probe_call(self, call: CallT) -> CallT:
         tiny = self.tiny_call(call)

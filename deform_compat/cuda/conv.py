@@ -1,21 +1,22 @@
 """The triton back end for ``deform_conv2d``."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import allows_reduced_matmul
+from deform_compat.core.device import device_of
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonWindowBackend
 from deform_compat.cuda.requirements import lacks_tensor_cores
-from deform_compat.cuda.tiling import Layer, Tiling, ceil_div, conv_tiling
+from deform_compat.cuda.tiling import Specialization, ceil_div, conv_tiling
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.base import Gradients, Tensors, Wanted, by_name
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.samples import random_conv
 
+_SAMPLED = ("input", "offset", "mask")  # one kernel gives their gradients
 # The backward takes as many images at once as fit this, which is about a large GPU's L2 cache.
 _SCRATCH_BYTES = 32 * 2**20
 # Enough to fill a large GPU several times. More would only add to the weight more often.
@@ -23,17 +24,15 @@ _WEIGHT_GRADIENT_PROGRAMS = 1024
 
 
 class TritonConv(TritonWindowBackend[ConvCall]):
-    def layer(self, call: ConvCall) -> Layer:
-        channels, groups = (
-            (call.input.shape[1], call.weight.shape[0]),
-            (call.groups, call.offset_groups),
-        )
-        return Layer(*channels, call.window.kernel, call.taps, *groups, self.arithmetic(call))
+    def layer(self, call: ConvCall) -> Specialization:
+        channels = call.input.shape[1], call.weight.shape[0]
+        groups, kernel = (call.groups, call.offset_groups), call.window.kernel
+        return Specialization(*channels, kernel, call.taps, *groups, self.arithmetic(call))
 
     def rounding(self, call: ConvCall) -> Rounding:
         # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.
         has_tf32 = call.input.is_cuda and not torch.version.hip
-        return Rounding(products=has_tf32 and allows_reduced_matmul("cuda"))
+        return Rounding(products=has_tf32 and device_of(call.input).reduces_matmul())
 
     def yields(self, call: ConvCall) -> bool:
         return lacks_tensor_cores(call.input.device)
@@ -68,75 +67,58 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         )
         return output
 
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        want_input, want_offset, want_weight, want_bias, want_mask = (
-            bool(want) and tensor is not None for want, tensor in zip(wanted, call.tensors)
-        )
-        layer = self.layer(call)
-        weight = launch.channels_last(call.weight)
-        grad_weight = launch.gradient_buffer(weight, want_weight, summed=True)
-        sampling = _SamplingGradients(call, layer, (want_input, want_offset, want_mask))
-        if want_weight or any(sampling.wanted):
-            for images in _batch_slices(call):
-                part = _images_of(call, images)
-                tensors = (launch.channels_last(grad[images]), *_sampled(part))
-                if want_weight:
-                    _add_weight_gradient(part, layer, tensors, grad_weight)
-                if any(sampling.wanted):
-                    sampling.compute(part, images, (*tensors, weight))
-                del tensors  # before the next slice's copies are made
-        grad_input, grad_offset, grad_mask = sampling.results(call)
-        return (
-            grad_input,
-            grad_offset,
-            _channels_first(grad_weight, weight.dtype) if want_weight else None,
-            grad.sum((0, 2, 3), dtype=torch.float32).to(grad.dtype) if want_bias else None,
-            grad_mask,
-        )
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
+        layer, weight = self.layer(call), launch.channels_last(call.weight)
+        shared = not conv_tiling("conv_backward", layer).run_is_offset_group
+        grad_weight = launch.gradient_buffer(weight, "weight" in wanted, summed=True)
+        found = {
+            name: launch.gradient_buffer(
+                by_name(call).get(name, call.offset), name in wanted, summed
+            )
+            for name, summed in zip(_SAMPLED, (False, shared, shared))
+        }
+        for images in _batch_slices(call) if set(wanted) - {"bias"} else ():
+            part = _images_of(call, images)
+            tensors = (launch.channels_last(grad[images]), *_sampled(part))
+            if "weight" in wanted:
+                _add_weight_gradient(part, layer, tensors, grad_weight)
+            if any(name in wanted for name in _SAMPLED):
+                buffers = {
+                    k: buffer[images] if k in wanted else buffer for k, buffer in found.items()
+                }
+                _sampling_gradients(part, layer, (*tensors, weight), buffers, wanted)
+            del tensors  # before the next slice's copies are made
+        if "weight" in wanted:
+            by_channel = grad_weight.permute(0, 3, 1, 2)
+            found["weight"] = by_channel.to(weight.dtype, memory_format=torch.contiguous_format)
+        if "bias" in wanted:
+            found["bias"] = grad.sum((0, 2, 3), dtype=torch.float32)
+        return found
 
 
-class _SamplingGradients:
-    """The gradients of input, offset and mask, which one kernel fills in a few images at a time."""
+def _sampling_gradients(
+    part: ConvCall, layer: Specialization, tensors: Tensors, buffers: Gradients, wanted: Wanted
+) -> None:
+    from deform_compat.cuda.kernels.conv import conv_backward
 
-    def __init__(self, call: ConvCall, layer: Layer, wanted: tuple[bool, bool, bool]) -> None:
-        self.wanted = wanted
-        self._tiling: Tiling = conv_tiling("conv_backward", layer)
-        shared = not self._tiling.run_is_offset_group
-        self._input = launch.gradient_buffer(call.input, wanted[0], summed=False)
-        self._offset = launch.gradient_buffer(call.offset, wanted[1], shared)
-        self._mask = launch.gradient_buffer(
-            call.offset if call.mask is None else call.mask, wanted[2], shared
-        )
-
-    def compute(self, part: ConvCall, images: slice, tensors: Tensors) -> None:
-        from deform_compat.cuda.kernels.conv import conv_backward
-
-        tiling, (want_input, want_offset, want_mask) = self._tiling, self.wanted
-        grad_image = launch.gradient_buffer(part.input.permute(0, 2, 3, 1), want_input, summed=True)
-        launch.start(
-            conv_backward,
-            launch.pixel_tiles(part, tiling) * tiling.bundles * tiling.blocks,
-            tiling,
-            *tensors,
-            grad_image,
-            self._offset[images] if want_offset else self._offset,
-            self._mask[images] if want_mask else self._mask,
-            launch.packed_flags(self.wanted),
-            launch.packed_sizes(part),
-            zero_edge=part.zero_edge,
-        )
-        if want_input:
-            self._input[images].copy_(grad_image.permute(0, 3, 1, 2))
-
-    def results(self, call: ConvCall) -> Tensors:
-        buffers = (self._input, self._offset, self._mask)
-        return tuple(
-            buffer.to(tensor.dtype) if want and tensor is not None else None
-            for buffer, tensor, want in zip(buffers, (*call.tensors[:2], call.mask), self.wanted)
-        )
+    tiling = conv_tiling("conv_backward", layer)
+    image = launch.gradient_buffer(part.input.permute(0, 2, 3, 1), "input" in wanted, summed=True)
+    launch.start(
+        conv_backward,
+        launch.pixel_tiles(part, tiling) * tiling.bundles * tiling.blocks,
+        tiling,
+        *(*tensors, image, buffers["offset"], buffers["mask"]),
+        launch.packed_flags([name in wanted for name in _SAMPLED]),
+        launch.packed_sizes(part),
+        zero_edge=part.zero_edge,
+    )
+    if "input" in wanted:
+        buffers["input"].copy_(image.permute(0, 3, 1, 2))
 
 
-def _add_weight_gradient(part: ConvCall, layer: Layer, tensors: Tensors, total: Tensor) -> None:
+def _add_weight_gradient(
+    part: ConvCall, layer: Specialization, tensors: Tensors, total: Tensor
+) -> None:
     from deform_compat.cuda.kernels.conv import conv_weight_gradient
 
     tiling = conv_tiling("conv_weight_gradient", layer)
@@ -151,10 +133,6 @@ def _add_weight_gradient(part: ConvCall, layer: Layer, tensors: Tensors, total: 
 def _sampled(call: ConvCall) -> Tensors:
     mask = None if call.mask is None else call.mask.contiguous()
     return launch.channels_last(call.input), call.offset.contiguous(), mask
-
-
-def _channels_first(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
 
 
 def _batch_slices(call: ConvCall) -> Iterator[slice]:

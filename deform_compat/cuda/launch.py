@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.cuda.tiling import Tiling, ceil_div
+from deform_compat.operators.base import Call, Gradients, Wanted, by_name, differentiable
 from deform_compat.operators.window import WindowCall
 
 # Pixels are counted in 32 bits, less the one that packing takes. Elements are counted in 64.
@@ -18,7 +19,7 @@ _VECTOR_BYTES = 16
 
 def start(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
     """On the device of the first argument, and on that device's current stream."""
-    device = arguments[0].device
+    device = next(iter(arguments)).device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernel[(programs,)](
             *arguments,
@@ -77,8 +78,12 @@ def gradient_buffer(tensor: Tensor, wanted: bool, summed: bool) -> Tensor:
 
 
 def sampling_gradients(
-    tensors: Sequence[Any], wanted: Sequence[bool], tiling: Tiling
-) -> tuple[Tensor, ...]:
-    """Buffers for the gradients of an image, its offsets and its mask."""
-    shared = not tiling.run_is_offset_group
-    return tuple(map(gradient_buffer, tensors, wanted, (True, shared, shared)))
+    call: Call, wanted: Wanted, tiling: Tiling
+) -> tuple[Gradients, tuple[float, ...]]:
+    """Buffers for the gradients of an image, its offsets and its mask, and a flag for each."""
+    names, tensors, shared = differentiable(call), by_name(call), not tiling.run_is_offset_group
+    sums = zip(names, (True, shared, shared))
+    buffers = {
+        name: gradient_buffer(tensors[name], name in wanted, summed) for name, summed in sums
+    }
+    return buffers, packed_flags([name in wanted for name in names])

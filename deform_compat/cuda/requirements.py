@@ -9,8 +9,6 @@ import re
 
 import torch
 
-from deform_compat.startup.names import OPERATORS
-
 _OLDEST_TRITON = (3, 6)
 _OLDEST_GPU, _OLDEST_BFLOAT16_GPU = (7, 0), (8, 0)  # NVIDIA's compute capabilities
 
@@ -37,8 +35,7 @@ def triton_problem() -> str | None:
         version = importlib.import_module("triton").__version__
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
             return f"it needs Triton {_dotted(_OLDEST_TRITON)} or later, found {version}"
-        for operator in OPERATORS:
-            importlib.import_module(f"deform_compat.cuda.kernels.{operator}")
+        importlib.import_module("deform_compat.cuda.kernels.sampling")
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             return "Triton is not installed"

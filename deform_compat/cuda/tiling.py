@@ -20,7 +20,7 @@ _SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side
 _BUNDLE_CHANNELS, _BUNDLE_OUTPUTS = 32, 64
 
 
-class Layer(NamedTuple):
+class Specialization(NamedTuple):
     """What a call has in common with all calls that run the same compiled kernels."""
 
     channels: int
@@ -105,7 +105,7 @@ def ceil_div(total: int, part: int) -> int:
 
 
 @functools.cache
-def conv_tiling(kernel: str, layer: Layer) -> Tiling:
+def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
     limits = _LIMITS[kernel][layer.arithmetic]
     if layer.channels // layer.offset_groups % 4 or layer.channels // layer.groups % 4:
         # With no vector loads, each value needs an address of its own.
@@ -122,14 +122,14 @@ def conv_tiling(kernel: str, layer: Layer) -> Tiling:
 
 
 @functools.cache
-def aggregate_tiling(layer: Layer) -> Tiling:
+def aggregate_tiling(layer: Specialization) -> Tiling:
     tiling = _cut(layer, 1, _AGGREGATE_LIMITS, 1)
     # Short runs mean many positions for each value, and positions take registers too.
     cost = tiling.block_runs * max(tiling.run_channels, 8)
     return tiling._replace(tile_pixels=max(_AGGREGATE_TILE // cost, 1))
 
 
-def _cut(layer: Layer, bundle_groups: int, limits: Limits, shortest: int) -> Tiling:
+def _cut(layer: Specialization, bundle_groups: int, limits: Limits, shortest: int) -> Tiling:
     group_channels, group_outputs = layer.channels // layer.groups, layer.outputs // layer.groups
     bundle_channels, bundle_outputs = bundle_groups * group_channels, bundle_groups * group_outputs
     depth = layer.channels // layer.offset_groups

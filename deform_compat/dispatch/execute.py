@@ -16,13 +16,17 @@ from deform_compat.core.torch_state import (
     traceable_autocast_off,
 )
 from deform_compat.dispatch import reporting
-from deform_compat.dispatch.autograd import apply_to_plain, differentiable_output, reported_backward
+from deform_compat.dispatch.autograd import (
+    apply_to_ordinary,
+    differentiable_output,
+    reported_backward,
+)
 from deform_compat.dispatch.gradient_layout import watched
 from deform_compat.dispatch.record import record
-from deform_compat.dispatch.routing import backend_for, choose, choose_plain_form, load_backend
+from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_forward
-from deform_compat.operators.base import Call, Operator, Tensors
-from deform_compat.startup import state
+from deform_compat.operators.base import Call, Gradients, Operator, Wanted, requiring_grad
+from deform_compat.settings import state
 
 
 def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
@@ -30,23 +34,22 @@ def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def execute(call: Call, training: bool = False) -> Tensor:
-    """For plain tensors. In ``training`` the result joins the autograd graph."""
+    """For ordinary tensors. In ``training`` the result joins the autograd graph."""
     settings = state.settings
     if training:
-        call = tuple.__new__(type(call), (*call[:-1], True))  # type: ignore[type-var]
+        call = call._replace(training=True)
     route = choose(call, settings.backend, may_measure=True)
     backend = backend_for(route.backend, call, settings.backend)
     record(call, route)
     stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
-        output: Tensor = apply_to_plain(backend, settings.backend, call, *call.tensors)
+        output: Tensor = apply_to_ordinary(backend, settings.backend, call, *call.tensors)
     else:
-        output = run_forward(backend, call, keep=False)[0]
+        output, _ = run_forward(backend, call, keep=False)
     if stop:
         stop()
     if settings.verify:
-        wanted = [training and t is not None and t.requires_grad for t in call.tensors]
-        verify(backend, call, output, wanted)
+        verify(backend, call, output, requiring_grad(call) if training else ())
     return output
 
 
@@ -54,7 +57,7 @@ execute_hidden = hidden_from_dynamo(execute)  # for callers that Dynamo may be w
 
 
 @hidden_from_dynamo
-def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
     """For a backward that comes without its forward's back end."""
     call, settings = call._replace(training=True), state.settings
     route = choose(call, settings.backend, may_measure=True, backward_for=wanted)
@@ -65,17 +68,17 @@ def execute_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> Tensor
         return reported_backward(backend, call, grad, wanted, None, route)
 
 
-def execute_plain_form(operator: Operator[Any], call: Call) -> Tensor:
+def execute_decomposition(operator: Operator[Any], call: Call) -> Tensor:
     """For ``torch.func`` and forward-mode autograd."""
     stop = None
     if not is_compiling():
-        route = choose_plain_form(call, state.settings.backend)
+        route = choose_decomposition(call, state.settings.backend)
         record(call, route)
         call = watched(call)
         if state.reporting and not is_capturing():
             stop = reporting.start(call, route.backend, route, backward=False)
-    with traceable_autocast_off(call[0].device.type):
-        output = operator.plain_form(call) if is_compiling() else differentiable_output(call)
+    with traceable_autocast_off(call.input.device.type):
+        output = operator.decomposition(call) if is_compiling() else differentiable_output(call)
     if stop:
         stop()
     if not is_compiling() and state.settings.verify:

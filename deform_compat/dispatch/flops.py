@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,21 +10,32 @@ from typing import Any
 
 import torch
 
-from deform_compat.operators.base import Operator, Role
-from deform_compat.operators.conv import CONV, stock
-from deform_compat.startup.import_hook import when_imported
+from deform_compat.core import old_torch
+from deform_compat.native import torchvision_op
+from deform_compat.native.torchvision_op import BACKWARD, FORWARD
+from deform_compat.operators.base import Call, Operator, Role, Wanted, requiring_grad, split
+from deform_compat.operators.conv import CONV
+from deform_compat.process.import_hook import when_imported
 
 _COUNTER = "torch.utils.flop_counter"
 
 
+def _flops(call: Call, wanted: Wanted | None) -> int:
+    """Of the forward, or of the backward for the gradients that are ``wanted``."""
+    factors = [set(names.split()) for names in call.operator.factors]
+    products = 1 if wanted is None else sum(not names.isdisjoint(wanted) for names in factors)
+    return products * call.operator.flops(call)
+
+
 def count_own(operator: Operator[Any]) -> None:
-    def flops(arguments: Sequence[Any], wanted: Sequence[bool] | None) -> int:
-        tensors, options = operator.split(arguments)
+    def flops(arguments: Sequence[Any], flags: Sequence[bool] | None) -> int:
+        wanted = None if flags is None else list(itertools.compress(operator.names, flags))
+        tensors, options = split(operator, arguments)
         # Old versions lose the dtypes.
         typed = [
             t.long() if r is Role.INDEX else t for t, r in zip(tensors, operator.roles.values())
         ]
-        return operator.flops(operator.validate(typed, options, sizes=False), wanted)
+        return _flops(operator.validate(typed, options, sizes=False), wanted)
 
     forever = ExitStack()
     _teach(operator.overload, lambda *arguments: flops(arguments, None), forever)
@@ -32,14 +44,14 @@ def count_own(operator: Operator[Any]) -> None:
 
 def count_torchvisions(undo: ExitStack) -> None:
     def flops(arguments: Sequence[Any], backward: bool) -> int:
-        given = stock.Arguments(*arguments)
+        given = torchvision_op.Arguments(*arguments)
         call = CONV.validate(given.tensors, (*given.window, False, False), sizes=False)
         # Its backward is not told which gradients are wanted.
-        wanted = [t is not None and t.requires_grad for t in call.tensors]
-        return CONV.flops(call, (wanted if any(wanted) else [True] * 5) if backward else None)
+        return _flops(call, (requiring_grad(call) or CONV.names) if backward else None)
 
-    _teach(stock.overload(stock.FORWARD), lambda *arguments: flops(arguments, False), undo)
-    _teach(stock.overload(stock.BACKWARD), lambda _, *arguments: flops(arguments, True), undo)
+    forward, backward = map(torchvision_op.overload, (FORWARD, BACKWARD))
+    _teach(forward, lambda *arguments: flops(arguments, False), undo)
+    _teach(backward, lambda _, *arguments: flops(arguments, True), undo)
 
 
 def _teach(overload: Any, flops: Callable[..., int], undo: ExitStack) -> None:
@@ -50,8 +62,7 @@ def _teach(overload: Any, flops: Callable[..., int], undo: ExitStack) -> None:
         )
 
     def add() -> None:
-        counter = vars(sys.modules[_COUNTER])
-        formulas = counter.get("flop_registry") or counter["flop_mapping"]
+        formulas = old_torch.flop_formulas(vars(sys.modules[_COUNTER]))
         if formulas.setdefault(overload.overloadpacket, formula) is formula:
             undo.callback(formulas.pop, overload.overloadpacket, None)
 

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, Union
 
 import torch  # noqa: F401 - torch 2.1 looks up the scriptable twin's names in this module
 from torch import Tensor
 
-from deform_compat.core.torch_state import needs_plain_form
+from deform_compat.core.torch_state import needs_decomposition
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.library import define
 from deform_compat.dispatch.path import fx_leaf, run
-from deform_compat.dispatch.request import make_request
-from deform_compat.dispatch.routing import Route, choose, choose_plain_form
+from deform_compat.dispatch.request import Request, new_request
+from deform_compat.dispatch.routing import Route, choose, choose_decomposition
+from deform_compat.native import scriptable, torchvision_op
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.levels import as_tensor
-from deform_compat.operators.attention.spellings import flat_if_free
+from deform_compat.operators.attention.normalize import flat_if_free
 from deform_compat.operators.base import Operator
-from deform_compat.operators.conv import CONV, scriptable, stock
-from deform_compat.startup import state
+from deform_compat.operators.conv import CONV
+from deform_compat.settings import state
 
 IntOrPair = Union[int, Sequence[int]]
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
@@ -129,9 +131,9 @@ def deform_attention(
         ``[N, Q, heads * D]``.
     """
     node = fx_leaf(deform_attention, value, spatial_shapes, locations, weights, points=points)
-    return (
-        attend(value, spatial_shapes, locations, weights, points, False) if node is None else node
-    )
+    if node is not None:
+        return node
+    return attend(value, spatial_shapes, locations, weights, points, skips_nan=False)
 
 
 def attend(
@@ -143,35 +145,39 @@ def attend(
     skips_nan: bool,
 ) -> Tensor:
     locations, weights, points = flat_if_free(locations, weights, points)
-    return run(
-        ATTENTION,
-        (value, as_tensor(spatial_shapes, value), locations, weights),
-        (points, skips_nan),
-    )
+    tensors = value, as_tensor(spatial_shapes, value), locations, weights
+    return run(ATTENTION, tensors, (points, skips_nan))
 
 
-def explain(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: IntOrPair = (1, 1),
-    padding: IntOrPair | str = (0, 0),
-    dilation: IntOrPair = (1, 1),
-    mask: Tensor | None = None,
-) -> Route:
-    """The route that ``deform_conv2d`` would take now, without running the convolution.
+def explain(*args: Any, **kwargs: Any) -> Route:
+    """The route that a call would take now, without running it.
 
-    ``.backend`` names the back end. ``.declined`` maps each one ahead of it to its reasons.
+    It takes any operator's arguments, which the operator's function may precede. ``.backend`` names
+    the back end. ``.declined`` maps each one ahead of it to its reasons.
     """
-    tensors, settings = (input, offset, weight, bias, mask), state.settings
-    call = make_request(CONV, tensors, (stride, padding, dilation, False, settings.fast)).call
-    chooser = choose_plain_form if needs_plain_form(call.tensors) else choose
-    return chooser(call._replace(training=needs_grad(call.tensors)), settings.backend)
+    function, *rest = args or [None]
+    request, _ = read_call(function, rest if callable(function) else args, kwargs)
+    call = request.call
+    chooser = choose_decomposition if needs_decomposition(call.tensors) else choose
+    return chooser(call._replace(training=needs_grad(call.tensors)), state.settings.backend)
+
+
+def read_call(function: Any, args: Any, kwargs: Any) -> tuple[Request, tuple[Any, ...]]:
+    """As a call of that function, or else of the first that takes it, with the tensors as given."""
+    errors: list[Exception] = []
+    for candidate in [one for one in FUNCTIONS if one is function] or FUNCTIONS:
+        try:
+            bound = inspect.signature(candidate).bind(*args, **kwargs)
+            bound.apply_defaults()
+            tensors, options = FUNCTIONS[candidate].bind(bound.arguments)
+            return new_request(FUNCTIONS[candidate], tensors, options), tensors
+        except (TypeError, RuntimeError) as error:
+            errors.append(error)
+    raise max(errors, key=lambda error: isinstance(error, RuntimeError))
 
 
 def _prepare_scriptable() -> Callable[..., Any]:
-    stock.import_error()
+    torchvision_op.import_error()
     return scriptable.deform_conv2d
 
 

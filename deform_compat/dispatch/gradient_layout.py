@@ -7,14 +7,13 @@ as ``grid_sample``'s does. That takes a copy, which most models are spared by a 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from deform_compat.core import torch_state
-from deform_compat.operators.base import Call, Tensors
+from deform_compat.operators.base import Call, Gradients, Tensors
 
 # These nodes make a new gradient, whose layout owes nothing to the one that they get.
 _NEW_LAYOUT = ("Addmm", "Mm", "Bmm", "Linear", "Convolution", "Softmax", "NativeLayerNorm")
@@ -26,10 +25,11 @@ def laid_out(gradient: Tensor, tensor: Tensor, pixel_axes: int) -> Tensor:
     return _pixels_last(gradient, pixel_axes) if _is_at_risk(tensor, pixel_axes) else gradient
 
 
-def all_laid_out(call: Call, gradients: Sequence[Tensor | None]) -> Tensors:
+def all_laid_out(call: Call, found: Gradients) -> Tensors:
+    """In the order of the call's tensors, for autograd."""
     return tuple(
-        None if gradient is None else laid_out(gradient, tensor, axes)
-        for gradient, tensor, axes in zip(gradients, call.tensors, call.operator.pixel_axes)
+        laid_out(found[name], tensor, axes) if name in found else None
+        for name, tensor, axes in zip(call.operator.names, call.tensors, call.operator.pixel_axes)
     )
 
 

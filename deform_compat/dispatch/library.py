@@ -4,18 +4,20 @@ Inductor's disk cache outlives this process, and knows them by name alone. So no
 traced here reads a setting, and a change to a schema, a shape or the backward needs a new revision.
 """
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from deform_compat.core import old_torch
 from deform_compat.core.arguments import check_like
 from deform_compat.core.torch_state import hidden_from_dynamo, materialised
 from deform_compat.dispatch import flops, path
 from deform_compat.dispatch.execute import execute, execute_backward
 from deform_compat.dispatch.request import make_request
-from deform_compat.operators.base import Operator
-from deform_compat.startup.single_copy import keep_modules
+from deform_compat.operators.base import Operator, split
+from deform_compat.process.single_copy import keep_modules
 
 _library: Any = torch.library.Library("deform_compat", "FRAGMENT")
 keep_modules()
@@ -27,21 +29,22 @@ def define(operator: Operator[Any]) -> None:
     schema = ", ".join([*tensors, *(f"{kind} {k}" for k, kind in operator.options.items())])
 
     def autograd(*arguments: Any) -> Tensor:
-        return path.from_autograd_key(make_request(operator, *operator.split(arguments)))
+        return path.from_autograd_key(make_request(operator, *split(operator, arguments)))
 
     def forward(*arguments: Any) -> Tensor:
-        request = make_request(operator, *operator.split(arguments), in_kernel=True)
+        request = make_request(operator, *split(operator, arguments), in_kernel=True)
         with torch.no_grad():
             return request.finish(execute(request.call))
 
     def backward(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-        call = make_request(operator, *operator.split(arguments), in_kernel=True).call
-        check_like("grad", grad, call[0], call.output_shape)
-        return [g for g in execute_backward(call, materialised(grad), wanted) if g is not None]
+        call = make_request(operator, *split(operator, arguments), in_kernel=True).call
+        check_like("grad", grad, call.input, call.output_shape)
+        names = list(itertools.compress(operator.names, wanted))
+        return list(execute_backward(call, materialised(grad), names).values())
 
     def output_like(*arguments: Any) -> Any:
-        call = operator.validate(*operator.split(arguments), sizes=False)
-        return arguments[0].new_empty(call.output_shape)
+        call = operator.validate(*split(operator, arguments), sizes=False)
+        return call.input.new_empty(call.output_shape)
 
     def gradients_like(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
         return [tensor.new_empty(tensor.shape) for tensor, want in zip(arguments, wanted) if want]
@@ -61,14 +64,13 @@ def define(operator: Operator[Any]) -> None:
 
     _library.define(f"{name}({schema}) -> Tensor")
     _library.define(f"{name}_backward(Tensor grad, bool[] wanted, {schema}) -> Tensor[]")
-    packets = [getattr(torch.ops.deform_compat, name + end) for end in ("", "_backward")]
-    operator.overload, operator.backward_overload = packets[0].default, packets[1].default
+    operator.overload = getattr(torch.ops.deform_compat, name).default
+    operator.backward_overload = getattr(torch.ops.deform_compat, f"{name}_backward").default
     # Dynamo must not trace a kernel that runs between two of its graphs.
     _library.impl(name, hidden_from_dynamo(autograd), "Autograd")
     _library.impl(name, hidden_from_dynamo(forward), "CompositeExplicitAutograd")
     _library.impl(name, output_like, "Meta")
     _library.impl(f"{name}_backward", hidden_from_dynamo(backward), "CompositeExplicitAutograd")
     _library.impl(f"{name}_backward", gradients_like, "Meta")
-    if hasattr(torch.library, "register_vmap"):  # before that, torch loops by itself and warns
-        torch.library.register_vmap(operator.overload, entry_by_entry, lib=_library)
+    old_torch.register_vmap(operator.overload, entry_by_entry, _library)
     flops.count_own(operator)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,15 +11,21 @@ from torch.fx import Proxy
 
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_like
-from deform_compat.core.torch_state import is_plain_eager, needs_plain_form, traceable_autocast_off
+from deform_compat.core.torch_state import (
+    is_ordinary_eager,
+    needs_decomposition,
+    traceable_autocast_off,
+)
 from deform_compat.dispatch import execute
-from deform_compat.dispatch.autograd import RECORDER, Deformable, wrapped_gradients
+from deform_compat.dispatch.autograd import Deformable, batched_gradients
 from deform_compat.dispatch.execute import needs_grad
+from deform_compat.dispatch.graphs import RECORDER, recorded, recorded_backward
 from deform_compat.dispatch.request import Request, make_request, new_request
-from deform_compat.operators.base import OPERATORS, Operator
+from deform_compat.native import interop
+from deform_compat.operators.base import OPERATORS, Gradients, Operator, Wanted, split
 
 # The operators that the legacy ONNX exporter has been taught. It is then given those, because its
-# optimiser crashes on a plain form inside an autograd function such as InternImage's.
+# optimiser crashes on a decomposition inside an autograd function such as InternImage's.
 known_to_legacy_onnx: set[str] = set()
 
 
@@ -29,19 +35,19 @@ def run(operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any])
 
 def compute(request: Request) -> Tensor:
     operator, call = request.operator, request.call
-    tensors = [*call][: len(operator.names)]
-    if needs_plain_form(tensors):
-        return request.finish(execute.execute_plain_form(operator, call))
-    if request.plain:
+    input, *_ = tensors = [*call][: len(operator.names)]
+    if needs_decomposition(tensors):
+        return request.finish(execute.execute_decomposition(operator, call))
+    if request.is_ordinary:
         return request.finish(execute.execute_hidden(call, needs_grad(tensors)))
     traced = not torch_state.is_dynamo_tracing() and torch_state.is_tracing()
     for_legacy_onnx = (
         traced and operator.name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
     )
     # The casts are made already, and torchvision's own rule would undo those of fast=True.
-    with traceable_autocast_off(tensors[0].device.type):
+    with traceable_autocast_off(input.device.type):
         if not torch_state.is_exporting() or for_legacy_onnx:
-            output = operator.recorded(call)
+            output = recorded(operator, call)
         else:
             output = _exported(operator.name, *tensors, *operator.options_of(call))
     return request.finish(output)
@@ -51,43 +57,44 @@ def compute(request: Request) -> Tensor:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
 def _exported(name: str, *arguments: Any) -> Tensor:
     operator = OPERATORS[name]
-    return operator.exported(new_request(operator, *operator.split(arguments)).call)
+    call = new_request(operator, *split(operator, arguments)).call
+    return (interop.exported if interop.is_torchvisions(operator) else operator.decomposition)(call)
 
 
 def from_autograd_key(request: Request) -> Tensor:
     """For a call that came as a dispatcher operator. If it is watched, it goes on down as one."""
     call = request.call
-    if needs_plain_form(call.tensors):
+    if needs_decomposition(call.tensors):
         return compute(request)
-    if request.plain:
+    if request.is_ordinary:
         return request.finish(execute.execute(call, needs_grad(call.tensors)))
     if needs_grad(call.tensors):
         return request.finish(Deformable.apply(RECORDER, None, call, *call.tensors))
     return request.finish(RECORDER.forward(call))
 
 
-def gradients(request: Request, grad: Any, names: Collection[str]) -> dict[str, Tensor]:
-    """Those of the named tensors, for callers with their own autograd, such as the extensions."""
+def gradients(request: Request, grad: Any, wanted: Wanted) -> Gradients:
+    """For callers with their own autograd, such as the extensions."""
     operator, call = request.operator, request.call
     with torch_state.untraced():
-        check_like("grad_output", grad, call[0], call.output_shape)
-    wanted = [name in names for name in operator.names]
+        check_like("grad_output", grad, call.input, call.output_shape)
     if not torch_state.is_compiling() and torch_state.is_batched(grad):
-        found = wrapped_gradients(RECORDER, call, grad, wanted)
-    elif request.plain and is_plain_eager((grad,)):
-        found = execute.execute_backward(call, grad, wanted)
-    else:
-        found = operator.recorded_backward(call, grad, wanted)
-    return {name: g for name, g in zip(operator.names, found) if g is not None}
+        return batched_gradients(RECORDER, call, grad, wanted)
+    if request.is_ordinary and is_ordinary_eager((grad,)):
+        return execute.execute_backward(call, grad, wanted)
+    return recorded_backward(operator, call, grad, wanted)
 
 
 def decomposed(
     operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True
 ) -> Tensor:
-    """The call as plain operators, for a graph that will run elsewhere."""
+    """The call as standard operators, for a graph that will run elsewhere."""
     request = new_request(operator, tensors, options, sizes=sizes)
-    with traceable_autocast_off(tensors[0].device.type):
-        return request.finish(operator.decomposition(request.call))
+    call = request.call
+    if interop.is_torchvisions(operator):
+        call = call._replace(zero_edge=True)  # the same output, with no second copy of the image
+    with traceable_autocast_off(call.input.device.type):
+        return request.finish(operator.decomposition(call))
 
 
 def fx_leaf(function: Any, *arguments: Any, **keywords: Any) -> Tensor | None:

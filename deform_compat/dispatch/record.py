@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from deform_compat.startup import state
+from deform_compat.settings import state
 
 if TYPE_CHECKING:
     from deform_compat.dispatch.routing import Route
@@ -21,7 +21,7 @@ def stats() -> dict[str, int]:
 
 
 def record(call: Call, route: Route) -> None:
-    data = call[0]
+    data = call.input
     key = (type(call), data.is_cpu or data.device, data.dtype, route.backend, *route.declined)
     with state.counting:
         state.counts[route.backend] = state.counts.get(route.backend, 0) + 1

@@ -1,4 +1,4 @@
-"""Enters calls in the report. Probes, trials and ``verify`` call back ends without coming here."""
+"""Enters calls in the report. Probes, autotuning and ``verify`` do not come here."""
 
 from __future__ import annotations
 
@@ -7,59 +7,51 @@ from collections.abc import Iterator
 
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.dispatch.routing import Route, candidates, choose
-from deform_compat.operators.base import Call
+from deform_compat.operators.base import Call, layer_of
 from deform_compat.report import clocks, ledger, process
-from deform_compat.startup import state
+from deform_compat.settings import state
 
 
 def start(call: Call, backend: str, route: Route | None, backward: bool) -> clocks.Stop | None:
     """Counts the call and starts its clock. Call the result, if any, when the back end returns."""
-    shapes = tuple(call[0].shape), tuple(call.output_shape)
-    size = math.prod(shapes[1])
+    shapes = tuple(call.input.shape), tuple(call.output_shape)
+    size = math.prod(call.output_shape)
     with ledger.lock:
         if not ledger.layers:
             process.note_first_call(clocks.settle)
-        layer = _layer_of(call, backend)
+        layer = _entry_of(call, backend)
         tally = layer.tallies(shapes)[backward]
         tally.count(size)
     if layer.notes is None and route is not None:
         layer.notes = list(_notes(call, route))
-    return clocks.start(tally, size, call[0])
+    return clocks.start(tally, size, call.input)
 
 
-def _layer_of(call: Call, backend: str) -> ledger.Layer:
-    operator, data = call.operator, call[0]
+def _entry_of(call: Call, backend: str) -> ledger.Entry:
+    operator, data = call.operator, call.input
     kernel = call.window.kernel if hasattr(call, "window") else ()
     broad_kind = (operator, data.dtype, backend, data.device)
-    fixed_sizes = [
-        tensor.shape[axis]
-        for name, tensor in zip(operator.names, call.tensors)
-        if tensor is not None
-        for free in [operator.free_axes.get(name, ())]
-        for axis in range(tensor.dim())
-        if axis not in free and axis - tensor.dim() not in free
-    ]
 
-    def make(exact: bool) -> ledger.Layer:
+    def make(exact: bool) -> ledger.Entry:
         name = f"{operator.short_name} {'x'.join(map(str, kernel)) if exact else '(others)'}"
-        return ledger.Layer(name.strip(), dtype_name(data.dtype), backend, str(data.device))
+        return ledger.Entry(name.strip(), dtype_name(data.dtype), backend, str(data.device))
 
-    return ledger.layer_for((*broad_kind, kernel, *fixed_sizes), broad_kind, make)
+    return ledger.layer_for((*broad_kind, layer_of(call)), broad_kind, make)
 
 
 def _notes(call: Call, route: Route) -> Iterator[str]:
-    subject = f"{call.operator.short_name} in {dtype_name(call[0].dtype)}"
+    subject = f"{call.operator.short_name} in {dtype_name(call.input.dtype)}"
     for name, why in route.declined.items():
         yield f"{name} declined {subject}: {'; '.join(why)}"
     if call.fast or state.settings.backend or route.backend == "portable":
         return
-    if call[0].is_cpu:
+    if call.input.is_cpu:
         other = choose(call._replace(fast=True), None).backend
         if other != route.backend:
             yield f"`fast` is off. It would move {subject} from {route.backend} to {other}."
         return
-    # Only a trial can tell, and to ask a back end whether it accepts would run its probe.
-    line = candidates(call.operator, call[0].device.type, True)
+    # Only autotuning can tell, and to ask a back end whether it accepts would run its probe.
+    line = candidates(call.operator, call.input.device.type, True)
     if rivals := [name for name in line if name != route.backend and name not in route.declined]:
         yield (
             f"`fast` is off. It would time {route.backend} against {' and '.join(rivals)} "

@@ -12,11 +12,12 @@ from torch import Tensor
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_tensors
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.core.torch_state import device_type, is_autocast_enabled, is_plain_eager
+from deform_compat.core.torch_state import is_autocast_enabled, is_ordinary_eager
+from deform_compat.native import interop
 from deform_compat.operators.base import Operator
 
 # Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls.
-_validated: dict[tuple[Any, ...], tuple[type[Any], tuple[Any, ...]]] = {}
+_validated: dict[tuple[Any, ...], tuple[type[Any], tuple[Any, ...], str]] = {}
 _VALIDATED_LIMIT = 4096
 _CAST = (torch.float32, *HALF_DTYPES)
 
@@ -26,13 +27,13 @@ class Request(NamedTuple):
 
     operator: Operator[Any]  # old versions of torch.compile cannot ask the call
     call: Any
-    plain: bool  # ordinary tensors, and nothing is recording
+    is_ordinary: bool  # ordinary tensors, and nothing is recording
     result_dtype: torch.dtype | None  # if autocast changed the tensors
-    leftover: Any  # the operator's
+    epilogue: Any  # what the operator's normalize() left to do
 
     def finish(self, output: Tensor) -> Tensor:
-        if self.leftover is not None:
-            output = self.operator.finish(output, self.leftover)
+        if self.epilogue is not None:
+            output = self.epilogue.apply(output)
         if self.result_dtype is not None and output.dtype != self.result_dtype:
             output = output.to(self.result_dtype)
         return output
@@ -50,14 +51,19 @@ def make_request(
         found = _validated.get(signature)
     except (RuntimeError, ValueError):  # not ordinary tensors and options
         return new_request(operator, tensors, options, in_kernel)
-    if found is not None and (in_kernel or not is_autocast_enabled(device_type(tensors[0]))):
-        return Request(operator, tuple.__new__(found[0], (*tensors, *found[1])), True, None, None)
+    if found is not None:
+        call_type, fields, device_type = found
+        if in_kernel or not is_autocast_enabled(device_type):
+            return Request(
+                operator, tuple.__new__(call_type, (*tensors, *fields)), True, None, None
+            )
     request = new_request(operator, tensors, options, in_kernel)
     unchanged = all(a is b for a, b in zip(tensors, request.call))
-    if unchanged and is_plain_eager(tensors) and _is_literal(options):
+    if unchanged and is_ordinary_eager(tensors) and _is_literal(options):
         if len(_validated) >= _VALIDATED_LIMIT:
             _validated.clear()
-        _validated[signature] = type(request.call), request.call[len(tensors) :]
+        call = request.call
+        _validated[signature] = type(call), call[len(tensors) :], call.input.device.type
     return request
 
 
@@ -76,23 +82,24 @@ def new_request(
     sizes: bool = True,
 ) -> Request:
     check_tensors(operator.names, tensors, operator.optional)
-    result_dtype, fast = None, operator.is_fast(options)
+    (input, *_), result_dtype = tensors, None
+    fast = "fast" not in operator.option_names or options[operator.option_names.index("fast")]
     if in_kernel:
         tensors = [None if t is None else torch_state.materialised(t) for t in tensors]
-    elif is_autocast_enabled(tensors[0].device.type) and (
-        fast or not operator.stock_skips_autocast(tensors)
+    elif is_autocast_enabled(input.device.type) and (
+        fast or not interop.skips_autocast(operator, tensors)
     ):
-        result_dtype, tensors = tensors[0].dtype, cast(operator, tensors, fast)
+        result_dtype, tensors = input.dtype, cast(operator, tensors, fast)
     # To Dynamo, comparing sizes would pin them. The operator in its graph compares them later.
-    if torch_state.is_dynamo_tracing() and not torch_state.needs_plain_form(tensors):
+    if torch_state.is_dynamo_tracing() and not torch_state.needs_decomposition(tensors):
         sizes = False
 
     def validate(tensors: Sequence[Any], options: Sequence[Any]) -> Any:
         with torch_state.untraced():
             return operator.validate(tensors, options, sizes)
 
-    call, leftover = operator.prepare(tensors, options, validate)
-    return Request(operator, call, in_kernel or is_plain_eager(tensors), result_dtype, leftover)
+    call, epilogue = operator.normalize(tensors, options, validate)
+    return Request(operator, call, in_kernel or is_ordinary_eager(tensors), result_dtype, epilogue)
 
 
 def cast(operator: Operator[Any], tensors: Sequence[Any], fast: bool) -> list[Any]:
@@ -100,7 +107,8 @@ def cast(operator: Operator[Any], tensors: Sequence[Any], fast: bool) -> list[An
 
     Coordinates are never rounded down. Like autocast itself, it leaves float64 and integers alone.
     """
-    dtype = tensors[0].dtype if fast and tensors[0].dtype in HALF_DTYPES else torch.float32
+    input, *_ = tensors
+    dtype = input.dtype if fast and input.dtype in HALF_DTYPES else torch.float32
     targets = [dtype if k in operator.data_names else torch.float32 for k in operator.names]
     return [
         t.to(target) if t is not None and t.dtype in _CAST and t.dtype != dtype else t

@@ -1,6 +1,6 @@
 """Chooses the back end for a call: the first in line with no reason to decline.
 
-The line is the device's row in the table of names, until a trial has timed that kind of call.
+The line is the device's order, until autotuning has timed that kind of call.
 """
 
 from __future__ import annotations
@@ -11,23 +11,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deform_compat.core.torch_state import device_type
-from deform_compat.dispatch import trials
+from deform_compat import names
+from deform_compat.core.device import device_named
+from deform_compat.dispatch import autotune
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Call, Operator, describe
-from deform_compat.startup import names
+from deform_compat.operators.base import Call, Operator, Wanted, describe
 
 
 @dataclass
 class Route:
-    """The back end that takes a call, why those ahead of it declined, and any trial's times."""
+    """The back end that takes a call, why those ahead of it declined, and any measured times."""
 
     backend: str
     declined: dict[str, list[str]]
     times: dict[str, float] | None = None  # in milliseconds, the shortest first
 
     def __str__(self) -> str:
-        return f"runs on {self.backend}{trials.listed(self.times)}{_list_reasons(self.declined)}"
+        return f"runs on {self.backend}{autotune.listed(self.times)}{_list_reasons(self.declined)}"
 
 
 def _list_reasons(declined: dict[str, list[str]]) -> str:
@@ -51,9 +51,8 @@ def _module(operator: Operator[Any], name: str) -> str:
 
 @functools.cache
 def candidates(operator: Operator[Any], device_type: str, fast: bool) -> tuple[str, ...]:
-    order = names.ORDER.get(device_type, names.OTHER_DEVICES)
-    if fast:
-        order = names.FAST_ORDER.get(device_type, order)
+    device = device_named(device_type)
+    order = (fast and device.fast_order) or device.order
     return tuple(name for name in order if serves(operator, name))
 
 
@@ -70,21 +69,18 @@ def reasons(name: str, call: Call, forced: str | None = None) -> list[str]:
 
 
 def _names(call: Call, forced: str | None) -> tuple[str, ...]:
-    return (forced,) if forced else candidates(call.operator, device_type(call[0]), call.fast)
+    return (forced,) if forced else candidates(call.operator, call.input.device.type, call.fast)
 
 
 def choose(
-    call: Call,
-    forced: str | None,
-    may_measure: bool = False,
-    backward_for: Sequence[bool] | None = None,
+    call: Call, forced: str | None, may_measure: bool = False, backward_for: Wanted | None = None
 ) -> Route:
     """``backward_for`` has the wanted gradients of a backward that comes without its forward."""
     declined: dict[str, list[str]] = {}
     times = None
     if forced:
         line: Sequence[str] = (forced,)
-    elif call[0].is_cpu:
+    elif call.input.is_cpu:
         line = candidates(call.operator, "cpu", call.fast)
     else:
         line = _fixed_order(call)
@@ -112,13 +108,13 @@ def _times(
     line: Sequence[str],
     declined: dict[str, list[str]],
     may_measure: bool,
-    backward_for: Sequence[bool] | None,
+    backward_for: Wanted | None,
 ) -> dict[str, float] | None:
-    """For this kind of call. A back end that accepts and has no time yet brings on a trial."""
-    kind = trials.kind_of(call, backward_for is not None)
-    times = trials.recorded(kind)
+    """For this kind of call. A back end that accepts and has no time yet brings on autotuning."""
+    kind = autotune.kind_of(call, backward_for is not None)
+    times = autotune.recorded(kind)
     untimed = [name for name in line if name not in (times or ())]
-    if not untimed or not (times or may_measure) or not trials.can_time(call):
+    if not untimed or not (times or may_measure) or not autotune.can_time(call):
         return times
     declined.update({name: why for name in untimed if (why := reasons(name, call))})
     if not may_measure or len(declined) == len(untimed):
@@ -127,10 +123,10 @@ def _times(
     if len(accepting) == 1:
         return times
     backends = [load_backend(call.operator, name) for name in accepting]
-    return trials.hold(kind, backends, call, backward_for)
+    return autotune.tune(kind, backends, call, backward_for)
 
 
-def choose_plain_form(call: Call, forced: str | None) -> Route:
+def choose_decomposition(call: Call, forced: str | None) -> Route:
     """Only portable has a form that ``torch.func`` and forward-mode autograd can see through."""
     asked = _names(call, forced)
     why = "it cannot run under torch.func or forward-mode autograd"

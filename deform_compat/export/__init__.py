@@ -1,4 +1,4 @@
-"""Deformable models as plain operators, for runtimes that know nothing of them."""
+"""Deformable models as standard operators, for runtimes that know nothing of them."""
 
 from deform_compat.export.hooks import force_decomposition
 from deform_compat.export.lowering import lower

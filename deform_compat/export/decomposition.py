@@ -14,8 +14,9 @@ from torch import Tensor
 
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.path import decomposed
-from deform_compat.operators.base import Operator
-from deform_compat.operators.conv import CONV, stock
+from deform_compat.native import torchvision_op
+from deform_compat.operators.base import Operator, split
+from deform_compat.operators.conv import CONV
 
 Parts = tuple[Operator[Any], Sequence[Any], Sequence[Any]]  # with its tensors and its options
 
@@ -29,27 +30,31 @@ def is_wanted_in_onnx(opset: int) -> bool:
     return forced.get() or opset < _FIRST_OPSET_WITH_NODE
 
 
-def readers() -> dict[Any, Callable[..., Parts]]:
-    """For each dispatcher operator that a graph may hold, what its arguments mean."""
+def readers() -> dict[Any, tuple[Sequence[str], Callable[..., Parts]]]:
+    """For each dispatcher operator that a graph may hold: its arguments, and what they mean."""
 
     def own(operator: Operator[Any], *arguments: Any) -> Parts:
-        return operator, *operator.split(arguments)
+        return operator, *split(operator, arguments)
 
     def torchvisions(*arguments: Any) -> Parts:
-        given = stock.Arguments(*arguments)
+        given = torchvision_op.Arguments(*arguments)
         return CONV, given.tensors, (*given.window, False, False)
 
     import torchvision  # noqa: F401 - it defines the operator
 
-    found = {op.overload: functools.partial(own, op) for op in FUNCTIONS.values()}
-    return {stock.overload(stock.FORWARD): torchvisions, **found}
+    found = {
+        op.overload: ((*op.names, *op.options), functools.partial(own, op))
+        for op in FUNCTIONS.values()
+    }
+    theirs = torchvision_op.overload(torchvision_op.FORWARD)
+    return {theirs: (torchvision_op.Arguments._fields, torchvisions), **found}
 
 
 def table() -> dict[Any, Callable[..., Tensor]]:
     def decomposition(read: Callable[..., Parts]) -> Callable[..., Tensor]:
         return lambda *arguments: decomposed(*read(*arguments))
 
-    return {overload: decomposition(read) for overload, read in readers().items()}
+    return {overload: decomposition(read) for overload, (_, read) in readers().items()}
 
 
 def stand_ins(

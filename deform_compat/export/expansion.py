@@ -42,12 +42,12 @@ def expand(calls: dict[fx.Node, tuple[Sequence[Any], dict[str, Any]]]) -> None:
     pieces: dict[str, fx.Graph] = {}  # tracing takes a second or two, and models repeat a layer
     for node, (positional, keywords) in calls.items():
         operator, tensors, options = _parts(node.target, positional, keywords)
-        sources = _parts(node.target, node.args, node.kwargs)[1]
+        _, sources, _ = _parts(node.target, node.args, node.kwargs)
         given = {k: t for k, t in zip(operator.names, tensors) if t is not None}
         key = repr((operator, options, [(k, t.shape, t.dtype, t.device) for k, t in given.items()]))
         if key not in pieces:
             pieces[key] = _trace(operator, given, options)
-        _replace(node, pieces[key], [pair for pair in zip(sources, tensors) if pair[1] is not None])
+        _replace(node, pieces[key], [(s, t) for s, t in zip(sources, tensors) if t is not None])
 
 
 def _replace(node: fx.Node, piece: fx.Graph, sources: Sequence[tuple[Any, Tensor]]) -> None:
@@ -70,10 +70,10 @@ def _parts(target: Any, positional: Sequence[Any], keywords: Any) -> Parts:
     if operator := _function_of(target):
         bound = inspect.signature(target).bind(*positional, **keywords)
         bound.apply_defaults()
-        return operator, *operator.read(bound.arguments)
+        return operator, *operator.bind(bound.arguments)
     overload = _overload_of(target)
-    named = [keywords[argument.name] for argument in overload._schema.arguments[len(positional) :]]
-    return decomposition.readers()[overload](*positional, *named)
+    names, read = decomposition.readers()[overload]
+    return read(*positional, *[keywords[name] for name in names[len(positional) :]])
 
 
 def _trace(operator: Operator[Any], given: dict[str, Tensor], options: Sequence[Any]) -> fx.Graph:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deform_compat.export import decomposition, onnx_default, onnx_foreign, onnx_legacy, tensorrt
-from deform_compat.startup.import_hook import when_imported
-from deform_compat.startup.locks import Lock
+from deform_compat.process.import_hook import when_imported
+from deform_compat.process.locks import Lock
 
 
 class _Seam(NamedTuple):
@@ -88,7 +88,7 @@ def _release() -> None:
 
 @contextmanager
 def force_decomposition() -> Iterator[None]:
-    """ONNX files exported in this block hold plain operators in place of ``DeformConv``.
+    """ONNX files exported in this block hold standard operators in place of ``DeformConv``.
 
     It serves both exporters at every opset, with or without ``patch()``.
     """

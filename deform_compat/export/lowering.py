@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
+from deform_compat.core import old_torch
 from deform_compat.dispatch.functions import deform_conv2d
 from deform_compat.export import decomposition
 from deform_compat.export.expansion import expand, is_deformable
@@ -18,7 +19,7 @@ Program = TypeVar("Program")
 
 
 def lower(program: Program, example_inputs: Sequence[Any] | Tensor | None = None) -> Program:
-    """A program that computes the same with plain ATen operators for its deformable layers.
+    """A program that computes the same with core ATen operators for its deformable layers.
 
     Its other nodes stay as they are, and so does the program that was passed in.
 
@@ -29,7 +30,7 @@ def lower(program: Program, example_inputs: Sequence[Any] | Tensor | None = None
     """
     lowered: Any
     if isinstance(program, torch.export.ExportedProgram):
-        if not hasattr(program, "run_decompositions"):
+        if not old_torch.CAPTURES_WHOLE_GRAPHS:
             raise RuntimeError(
                 f"Lowering an ExportedProgram needs torch 2.2 or later, not {torch.__version__}. "
                 f"Pass torch.fx.symbolic_trace(model) and example inputs instead."
@@ -100,14 +101,21 @@ class _ExampleRun(fx.Interpreter):
         return _ExampleRun(layer, self._found).run(*bound.args)
 
 
+def _has_hooks(layer: Any) -> bool:
+    with (
+        layer.register_forward_pre_hook(print) as before,
+        layer.register_forward_hook(print) as after,
+    ):
+        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
+
+
 def _open_layer(node: fx.Node, layer: Any) -> None:
     """A tracer may keep ``DeformConv2d`` whole, as ``create_feature_extractor`` does."""
     from torchvision.ops import DeformConv2d
 
     if isinstance(layer, fx.GraphModule):
         return
-    has_hooks = layer._forward_pre_hooks or layer._forward_hooks
-    if type(layer).forward is DeformConv2d.forward and not has_hooks:
+    if type(layer).forward is DeformConv2d.forward and not _has_hooks(layer):
         tensors = {**dict(zip(("input", "offset", "mask"), node.args)), **node.kwargs}
         with node.graph.inserting_before(node):
             for name in ("weight", "bias"):

@@ -8,14 +8,10 @@ from typing import Any
 import torch
 
 from deform_compat.export.decomposition import forced
+from deform_compat.names import SUPPLY, foreign
 
 # Each function's name, and the extension that it calls.
-_EXTENSIONS = {
-    "DCNv3Function": "DCNv3",
-    "DeformConv2dFunction": "mmcv._ext",
-    "ModulatedDeformConv2dFunction": "mmcv._ext",
-    "_DCNv2": "_ext",
-}
+_EXTENSIONS = {name: row.module for row in foreign(SUPPLY) for name in row.function.split()}
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -38,12 +34,8 @@ def hide_symbolics(undo: ExitStack) -> None:
     """
     for function in torch.autograd.Function.__subclasses__():
         extension, real = _EXTENSIONS.get(function.__name__), vars(function).get("symbolic")
-        if (
-            extension
-            and real
-            and not isinstance(real, _HiddenWhenForced)
-            and _is_supplied(extension)
-        ):
+        is_shown = real and not isinstance(real, _HiddenWhenForced)
+        if extension and is_shown and _is_supplied(extension):
             undo.callback(setattr, function, "symbolic", real)
             function.symbolic = _HiddenWhenForced(real)  # type: ignore[attr-defined]
 

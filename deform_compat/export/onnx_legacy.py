@@ -26,18 +26,22 @@ _OLDEST_OPSET = 11
 
 
 def attach(registration: Any, undo: ExitStack) -> None:
-    passes = ("onnx_preprocess", "prepare_division_for_onnx", "erase_number_types", "onnx_block")
+    passes = ("erase_number_types", "onnx_block")
     private.require("jit._get_trace_graph", *(f"_C._jit_pass_{name}" for name in passes))
     registry = registration.registry
-    groups = registry._registry
 
     def detach(name: str) -> None:
-        registry.unregister(name, _VERSION)
-        if not groups[name]._functions:  # an empty group garbles the exporter's error
-            del groups[name]
+        """The exporter garbles its error for an operator that has had a symbolic. We give it."""
 
-    for overload, read in decomposition.readers().items():
-        symbolic = functools.partial(_symbolic, overload, read)
+        def refuse(g: Any, *_: Any) -> None:
+            raise _TORCH.onnx.errors.UnsupportedOperatorError(name, g.opset, None)
+
+        registry.unregister(name, _VERSION)
+        registry.register(name, _VERSION, refuse, custom=True)
+
+    for overload, (names, read) in decomposition.readers().items():
+        symbolic = functools.partial(_symbolic, names, read)
+        registry.unregister(overload.name(), _VERSION)
         registry.register(overload.name(), _VERSION, symbolic, custom=True)
         undo.callback(detach, overload.name())
     path.known_to_legacy_onnx.update(OPERATORS.keys() - _NODES.keys())
@@ -60,13 +64,14 @@ def _deform_conv_node(g: Any, call: Any, values: dict[str, Any]) -> Any:
 _NODES = {"deform_conv2d": _deform_conv_node}  # the operators that ONNX has
 
 
-def _symbolic(overload: Any, read: Callable[..., decomposition.Parts], g: Any, *values: Any) -> Any:
+def _symbolic(
+    names: Sequence[str], read: Callable[..., decomposition.Parts], g: Any, *values: Any
+) -> Any:
+    tensor_names = {name for operator in OPERATORS.values() for name in operator.names}
     # A tensor comes with what the tracer saw, in case the exporter's shape inference knows less.
     arguments = [
-        (value, seen) if "Tensor" in str(argument.type) else _constant(value)
-        for argument, value, seen in zip(
-            overload._schema.arguments, values, g.original_node.inputs()
-        )
+        (value, seen) if name in tensor_names else _constant(value)
+        for name, value, seen in zip(names, values, g.original_node.inputs())
     ]
     operator, pairs, options = read(*arguments)
     for name, option in zip(operator.options, options):
@@ -76,7 +81,7 @@ def _symbolic(overload: Any, read: Callable[..., decomposition.Parts], g: Any, *
                 f"computes it. Convert it with int()."
             )
     given = {name: pair for name, pair in zip(operator.names, pairs) if pair is not None}
-    examples, inputs = _examples(operator, given), {name: pair[0] for name, pair in given.items()}
+    examples, inputs = _examples(operator, given), {k: value for k, (value, _) in given.items()}
     if operator.name in _NODES and not decomposition.is_wanted_in_onnx(g.opset):
         call = operator.validate([examples.get(k) for k in operator.names], options, sizes=False)
         return _NODES[operator.name](g, call, inputs)
@@ -133,8 +138,6 @@ def _trace(operator: Operator[Any], examples: dict[str, Tensor], options: Sequen
 
     tensors = tuple(examples.values())
     graph, _ = _TORCH.jit._get_trace_graph(function, tensors)  # it outlives torch.jit.trace
-    _TORCH._C._jit_pass_onnx_preprocess(graph)
-    _TORCH._C._jit_pass_prepare_division_for_onnx(graph)
     _TORCH._C._jit_pass_erase_number_types(graph)
     for node in graph.nodes():
         for value in node.outputs():

@@ -13,8 +13,8 @@ from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, make_request
 from deform_compat.extensions.adapters import WINDOW, Named, Row, window_of
+from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.aggregate import AGGREGATE
-from deform_compat.operators.softmax import logit_gradient, softmax
 
 GEOMETRY = f"{WINDOW} group group_channels offset_scale"
 
@@ -33,10 +33,11 @@ def backward(given: Named) -> list[Tensor]:
     found = gradients(request, given["grad_output"], AGGREGATE.names)
     if "offset_mask" not in given:
         return [_like(found[name], given[name]) for name in AGGREGATE.names]
+    _, _, weights = tensors
     by_group = (given["group"], -1)
     offset, mask = (found[name].unflatten(3, by_group) for name in ("offset", "mask"))
     if given.get("softmax"):
-        mask = logit_gradient(tensors[2].unflatten(3, by_group), mask)
+        mask = logit_gradient(weights.unflatten(3, by_group), mask)
     packed = torch.cat([offset.to(mask.dtype), mask], 4).flatten(3)
     packed = torch.nn.functional.pad(packed, (0, given["offset_mask"].shape[3] - packed.shape[3]))
     return [_like(found["input"], given["input"]), _like(packed, given["offset_mask"])]
@@ -53,7 +54,8 @@ def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         if not isinstance(input, Proxy):  # torch.fx knows no shapes
             _check_channels(input, groups, as_int("group_channels", given["group_channels"], 0))
     if "offset_mask" in given:
-        height, width = as_pair("kernel", window[0], 1)
+        kernel, *_ = window
+        height, width = as_pair("kernel", kernel, 1)
         offset, mask = _unpack(given["offset_mask"], groups, height * width - (1 if center else 0))
         mask = (softmax(mask) if given.get("softmax") else mask).flatten(3)
     else:

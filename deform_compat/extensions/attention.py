@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from deform_compat.core.arguments import as_int, check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import is_plain_eager, is_recording, untraced
+from deform_compat.core.torch_state import is_ordinary_eager, is_recording, untraced
 from deform_compat.dispatch.functions import attend, deform_attention
 from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, make_request
 from deform_compat.extensions.adapters import Named, Row
+from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.levels import as_tensor
-from deform_compat.operators.softmax import logit_gradient, softmax
 
 LEVELS = "value value_spatial_shapes value_level_start_index"
 _DIFFERENTIABLE = ("value", "locations", "weights")
@@ -34,17 +34,15 @@ def forward(given: Named) -> Tensor:
 
 def backward(given: Named) -> list[Tensor]:
     """The gradients of the tensors that were given."""
-    tensors = _read(given)
+    *_, weights = tensors = _read(given)
     request = make_request(ATTENTION, tensors, (None, True))
     found = gradients(request, given["grad_output"], _DIFFERENTIABLE)
     if "sampling_loc_attn" not in given:
         pairs = zip(_DIFFERENTIABLE, [given[name] for name in _GIVEN])
         return [laid_out(found[k].reshape(like.shape).to(like.dtype), like, 1) for k, like in pairs]
-    logits = logit_gradient(tensors[3].flatten(3), found["weights"].flatten(3))
-    packed, like = (
-        torch.cat([found["locations"].flatten(3), logits], dim=3),
-        given["sampling_loc_attn"],
-    )
+    logits = logit_gradient(weights.flatten(3), found["weights"].flatten(3))
+    like = given["sampling_loc_attn"]
+    packed = torch.cat([found["locations"].flatten(3), logits], dim=3)
     return [laid_out(found["value"], given["value"], 1), laid_out(packed.to(like.dtype), like, 1)]
 
 
@@ -68,15 +66,15 @@ def _read(given: Named) -> list[Any]:
     if isinstance(value, Proxy):  # torch.fx knows no shapes
         return [value, shapes, locations, weights]
     check_tensors(_GIVEN, (value, locations, weights))
-    tensors = [value, as_tensor(shapes, value), locations, weights]
-    _check_starts(given.get("value_level_start_index"), tensors[1])
+    shapes = as_tensor(shapes, value)
+    _check_starts(given.get("value_level_start_index"), shapes)
     # detrex and DINO convert some tensors and not others, and so does autocast.
-    return cast(ATTENTION, tensors, fast=True)
+    return cast(ATTENTION, (value, shapes, locations, weights), fast=True)
 
 
 def _check_starts(starts: Any, shapes: Tensor) -> None:
     """The operator works them out itself. On an accelerator, comparing would wait for it."""
-    readable = isinstance(starts, Tensor) and is_plain_eager((starts, shapes)) and starts.is_cpu
+    readable = isinstance(starts, Tensor) and is_ordinary_eager((starts, shapes)) and starts.is_cpu
     if readable and shapes.is_cpu and shapes.shape[1:] == (2,):
         pixels = shapes.prod(dim=1)
         expected = (pixels.cumsum(0) - pixels).tolist()

@@ -17,11 +17,12 @@ from deform_compat.dispatch import functions  # noqa: F401 - it defines the disp
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, make_request
 from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, Named, Row, window_of
-from deform_compat.operators.conv import CONV, stock
+from deform_compat.native import torchvision_op
+from deform_compat.operators.conv import CONV
 from deform_compat.operators.window import make_window
 
 # A patch that is waiting for torchvision takes effect now, and not in the middle of a capture.
-stock.import_error()
+torchvision_op.import_error()
 
 
 def forward(given: Named) -> Tensor | None:
@@ -69,9 +70,10 @@ def checked_request(
     zero_edge = fast = True
     request = make_request(CONV, tensors, (*window, zero_edge, fast))
     call = request.call
-    if request.leftover is not None:
-        check_rank("input", tensors[0], "[batch, channels, height, width]")
-        check_like("bias", tensors[3], call.input)
+    if request.epilogue is not None:
+        input, _, _, bias, _ = tensors
+        check_rank("input", input, "[batch, channels, height, width]")
+        check_like("bias", bias, call.input)
     with untraced():
         if as_int("group", groups, 1) != call.groups:
             raise RuntimeError(

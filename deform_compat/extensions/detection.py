@@ -9,10 +9,10 @@ from deform_compat.core.arguments import MOST_POINTS, as_int, as_pair, check_lik
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.core.torch_state import is_compiling, untraced
+from deform_compat.extensions import focal_loss as focal
 from deform_compat.extensions.adapters import Named, unless_empty, unsupported
-from deform_compat.operators import focal_loss as focal
-from deform_compat.operators.conv import stock
-from deform_compat.operators.pooling.rois import check_rois
+from deform_compat.extensions.roi_pooling.rois import check_rois
+from deform_compat.native import torchvision_op
 
 _AVERAGE = 1  # mmcv's pool_mode
 _MOST_ELEMENTS = 2**31 - 1  # torchvision indexes with an int
@@ -65,10 +65,8 @@ def roi_align_backward(given: Named) -> None:
 
 def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[Any, list[Any]]:
     """Gives the output's size, and torchvision's other options."""
-    names, size = (
-        (maps_name, "rois", pooled_name),
-        (given["aligned_height"], given["aligned_width"]),
-    )
+    names = maps_name, "rois", pooled_name
+    size = given["aligned_height"], given["aligned_width"]
     maps, rois, pooled = [given[name] for name in names]
     if given["pool_mode"] != _AVERAGE:
         raise unsupported("mmcv's roi_align with pool_mode='max'")
@@ -81,7 +79,7 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
     # mmcv refuses a reversed box only on a CPU.
     check_rois(maps, rois, pair, scale, ratio, ordered=aligned and rois.is_cpu)
     with untraced():
-        check_like(names[2], pooled, maps, (rois.shape[0], maps.shape[1], *pair))
+        check_like(pooled_name, pooled, maps, (rois.shape[0], maps.shape[1], *pair))
         for name, tensor in zip(names, (maps, rois, pooled)):
             as_int(f"the number of elements in {name}", tensor.numel(), 0, _MOST_ELEMENTS)
     return size, options
@@ -90,6 +88,6 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
 def _for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """One dtype of float32 or better, and on the CPU if the device lacks the kernel."""
     device, dtype = first.device, working_dtype(torch.promote_types(first.dtype, second.dtype))
-    if not is_compiling() and not stock.has_kernel(operator, dispatch_key(device.type)):
+    if not is_compiling() and not torchvision_op.has_kernel(operator, dispatch_key(device.type)):
         device = torch.device("cpu")
     return first.to(device, dtype), second.to(device, dtype)

@@ -10,7 +10,7 @@ from importlib.util import module_from_spec
 from types import FunctionType, ModuleType
 from typing import Any
 
-from deform_compat.startup.import_hook import warn
+from deform_compat.process.import_hook import warn
 
 # A missing symbol or library, a failed just-in-time build, or a query about the GPU when there is
 # none, which is an AssertionError in a CPU-only torch.

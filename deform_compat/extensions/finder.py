@@ -7,8 +7,9 @@ import os
 import sys
 from contextlib import ExitStack
 
-from deform_compat.startup import state
-from deform_compat.startup.import_hook import find_elsewhere, supply, when_imported
+from deform_compat.names import SUPPLY, foreign
+from deform_compat.process.import_hook import find_elsewhere, supply, when_imported
+from deform_compat.settings import state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,27 +19,9 @@ if TYPE_CHECKING:
     from types import FrameType
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "supplied")
-# "*." stands for any package, or none.
-_FILES = {
-    "mmcv._ext": "mmcv_ext.py",
-    "dcn_v2": "dcn_v2.py",
-    "_ext": "dcn_v2_ext.py",
-    "*.DCNv2": "dcn_v2_folder/__init__.py",
-    "*.DCNv2.dcn_v2": "dcn_v2.py",
-    "*.DCNv2._ext": "dcn_v2_ext.py",
-    "DCN": "dcn.py",
-    "*.deform_conv_ext": "deform_conv_ext.py",
-    "*.deform_conv_cuda": "deform_conv_cuda.py",
-    "DCNv3": "dcnv3.py",
-    "DCNv4": "dcnv4/__init__.py",
-    "*.DCNv4.ext": "dcnv4/ext.py",
-    "MultiScaleDeformableAttention": "ms_deform_attn.py",
-    "*.groundingdino._C": "ms_deform_attn.py",
-    "detrex._C": "detrex_c.py",
-}
-_ENDINGS = tuple(name.removeprefix("*.") for name in _FILES)
-# Anyone may use these names. The extension is a library with this function's name in it.
-_COMMON_NAMES = {"_ext": b"dcn_v2_forward", "DCN": b"deform_conv_forward"}
+_ROWS = foreign(SUPPLY)
+_ENDINGS = tuple(row.ending for row in _ROWS)
+_PROOFS = {row.module: row.proof for row in _ROWS if row.proof}
 
 
 def arm() -> "Callable[[], None]":
@@ -70,10 +53,8 @@ def arm() -> "Callable[[], None]":
 
 def status() -> "dict[str, str]":
     """One line for each module. Nothing is imported to find it out."""
-    names = [name.removeprefix("*.") for name in _FILES]
-    return {
-        name: _status(name) for name in names if name.split(".")[0] not in names or "." not in name
-    }
+    names = [name for name in _ENDINGS if "." not in name or name.split(".")[0] not in _ENDINGS]
+    return {name: _status(name) for name in names}
 
 
 def is_supplied(name: str) -> bool:
@@ -118,12 +99,11 @@ class _Supplier:
 def _supplied_spec(name: str) -> "ModuleSpec | None":
     if not name.endswith(_ENDINGS):
         return None
-    parts = name.split(".")
-    for key in (name, *[".".join(["*", *parts[-count:]]) for count in (1, 2)]):
-        if key in _FILES:
+    for row in _ROWS:
+        if row.matches(name):
             from importlib.util import spec_from_file_location
 
-            return spec_from_file_location(name, os.path.join(_FOLDER, *_FILES[key].split("/")))
+            return spec_from_file_location(name, os.path.join(_FOLDER, *row.ours.split("/")))
     return None
 
 
@@ -161,7 +141,7 @@ def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
 def _is_unrelated(spec: "ModuleSpec | None") -> bool:
     if spec is not None and spec.name.rpartition(".")[2] == "DCNv2":  # many a layer's own file
         return spec.origin is None or spec.submodule_search_locations is None
-    if spec is None or spec.name not in _COMMON_NAMES:
+    if spec is None or spec.name not in _PROOFS:
         return False
     if spec.origin is None:
         return spec.name == "_ext"  # a folder named DCN may be a clone
@@ -169,7 +149,7 @@ def _is_unrelated(spec: "ModuleSpec | None") -> bool:
         return True
     try:
         with open(spec.origin, "rb") as library:
-            return _COMMON_NAMES[spec.name] not in library.read()
+            return _PROOFS[spec.name] not in library.read()
     except OSError:
         return True
 

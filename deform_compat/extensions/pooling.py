@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deform_compat.core.arguments import check_like
 from deform_compat.extensions.adapters import Named, Row, unless_empty
-from deform_compat.operators.pooling import layouts
+from deform_compat.extensions.roi_pooling import layouts
 
 _PSROI = (
     "no_trans spatial_scale output_dim group_size pooled_size part_size sample_per_part trans_std"

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from deform_compat.core.device import Device, device_of
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.core.private import autocast_off
 from deform_compat.core.torch_dispatcher import dispatch_key
-from deform_compat.core.torch_state import allows_reduced_matmul, device_type
-from deform_compat.native import widened
-from deform_compat.native.kernels import kernel_for, misses_current_stream, overflows, survives_nan
+from deform_compat.native import interop, torchvision_op, widened
+from deform_compat.native.kernels import kernel_for, overflows, survives_nan
+from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands, arguments_of
 from deform_compat.operators.backend import Backend, Rounding
-from deform_compat.operators.base import Tensors
-from deform_compat.operators.conv import nonfinite, stock
+from deform_compat.operators.base import Gradients, Wanted
+from deform_compat.operators.conv import nonfinite
 from deform_compat.operators.conv.call import ConvCall, too_long_for_float32
-from deform_compat.operators.conv.plain import on_lower_edge
+from deform_compat.operators.conv.decomposition import on_lower_edge
 from deform_compat.operators.conv.samples import random_conv
 
 
@@ -31,23 +30,23 @@ class NativeConv(Backend[ConvCall]):
         self._exact = exact  # False returns torchvision's values even where they are inaccurate
 
     def reasons(self, call: ConvCall) -> list[str]:
-        if stock.unusable:
-            return [stock.unusable]
-        if error := stock.import_error():
+        if torchvision_op.unusable:
+            return [torchvision_op.unusable]
+        if error := torchvision_op.import_error():
             return [f"torchvision does not import ({error})"]
-        device = device_type(call.input)
-        reasons = self._dtype_reasons(call) if device == "cpu" else []
-        if not _has_kernel(stock.FORWARD, device):
-            reasons.append(f"this torchvision has no kernel for {device}")
-        elif call.training and not _has_kernel(stock.BACKWARD, device):
-            reasons.append(f"this torchvision has no backward kernel for {device}")
+        device, is_cpu = device_of(call.input), call.input.is_cpu
+        reasons = (
+            self._dtype_reasons(call) if is_cpu else device.torchvision_faults(call.input.device)
+        )
+        if not _has_kernel(FORWARD, device):
+            reasons.append(f"this torchvision has no kernel for {device.type}")
+        elif call.training and not _has_kernel(BACKWARD, device):
+            reasons.append(f"this torchvision has no backward kernel for {device.type}")
         if overflows(call):
             reasons.append("the call is too large for torchvision's 32-bit indices")
         if self._exact:
             reasons += too_long_for_float32(call)
-        if device == "cuda" and misses_current_stream(call.input.device):
-            reasons.append("torchvision before 0.29 launches only on the default stream")
-        if call.training and device != "cpu" and self._must_be_deterministic(call):
+        if call.training and not is_cpu and self._must_be_deterministic(call):
             reasons.append("torchvision's backward is not deterministic")
         return reasons
 
@@ -60,14 +59,15 @@ class NativeConv(Backend[ConvCall]):
         return self._needs_float32(call)
 
     def rounding(self, call: ConvCall) -> Rounding:
-        return Rounding(allows_reduced_matmul(call.input.device.type), positions=True)
+        return Rounding(device_of(call.input).reduces_matmul(), positions=True)
 
     def forward(self, call: ConvCall) -> Tensor:
         if self._needs_float32(call):
             return widened.forward(call, self.forward)
         if call.input.is_cpu and _offsets_are_safe(call):
             return _forward(call)
-        return _guarded_forward(call, keep=False)[0]
+        output, _ = _guarded_forward(call, keep=False)
+        return output
 
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor | None]:
         """Keeps the safe offsets, if it had to make them."""
@@ -75,22 +75,19 @@ class NativeConv(Backend[ConvCall]):
             return self.forward(call), None
         return _guarded_forward(call, keep=True)
 
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         return self.backward_with(None, call, grad, wanted)
 
-    def backward_with(
-        self, kept: Any, call: ConvCall, grad: Tensor, wanted: Sequence[bool]
-    ) -> Tensors:
+    def backward_with(self, kept: Any, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         if self._needs_float32(call):
             return widened.backward(call, grad, wanted, self.backward)
         return _backward(_for_backward(call, kept), grad)
 
-    def batched_backward(self, call: ConvCall, grad: Tensor) -> Tensors | None:
-        """torch loops over the operator, as it does for stock."""
+    def batched_backward(self, call: ConvCall, grad: Tensor) -> Gradients | None:
+        """torch loops over the operator, as it does unpatched."""
         if call.zero_edge or self._needs_float32(call):
             return None
-        arguments = stock.arguments_of(_for_backward(call, None))
-        return stock.in_call_order(stock.overload(stock.BACKWARD)(grad, *arguments))
+        return interop.call_backward(_for_backward(call, None), grad)
 
     def _needs_float32(self, call: ConvCall) -> bool:
         """Off a CPU, half types that torchvision refuses or spoils take its float32 kernel."""
@@ -104,11 +101,7 @@ class NativeConv(Backend[ConvCall]):
             return ["torchvision has no bfloat16 kernel"]
         if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
             return ["torchvision needs offset and mask in the input's dtype"]
-        if self._exact:
-            return ["torchvision's float16 coordinates are inaccurate"]
-        if call.input.is_cpu and not cpu_multiplies_float16():
-            return ["this torch has no float16 matrix product on a CPU"]
-        return []
+        return ["torchvision's float16 coordinates are inaccurate"] if self._exact else []
 
     def _must_be_deterministic(self, call: ConvCall) -> bool:
         if not torch.are_deterministic_algorithms_enabled():
@@ -158,12 +151,12 @@ def _at_storage_start(call: ConvCall) -> ConvCall:
 
 
 def _forward(call: ConvCall) -> Tensor:
-    key = dispatch_key(device_type(call.input))
-    if call.bias is None and key == "CPU":
-        call = call.with_tensors(
-            (*call[:3], _zeros(call.weight.size(0), call.input.dtype), call.mask)
-        )
-    output: Tensor = stock.run(stock.FORWARD, key, *stock.arguments_of(call))
+    input, offset, weight, bias, mask = call.tensors
+    if bias is None and call.input.is_cpu:
+        zeros = _zeros(call.weight.size(0), call.input.dtype)
+        call = call.with_tensors((input, offset, weight, zeros, mask))
+    key = dispatch_key(device_of(call.input).type)
+    output: Tensor = torchvision_op.run(FORWARD, key, *arguments_of(call))
     return output
 
 
@@ -172,35 +165,24 @@ def _zeros(length: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(length, dtype=dtype, device="cpu")
 
 
-def _backward(call: ConvCall, grad: Tensor) -> Tensors:
-    key = dispatch_key(device_type(call.input))
-    input, weight, offset, mask, bias = stock.run(
-        stock.BACKWARD, key, grad, *stock.arguments_of(call)
+def _backward(call: ConvCall, grad: Tensor) -> Gradients:
+    key = dispatch_key(device_of(call.input).type)
+    found = dict(
+        zip(Operands._fields, torchvision_op.run(BACKWARD, key, grad, *arguments_of(call)))
     )
     if call.zero_edge:
-        offset = offset.masked_fill(on_lower_edge(call), 0)
-    return input, offset, weight, bias, mask
+        found["offset"] = found["offset"].masked_fill(on_lower_edge(call), 0)
+    return found
+
+
+def _has_kernel(operator: str, device: Device) -> bool:
+    if device.torchvision.registers_on_first_call:
+        _make_first_call(device.type)
+    return torchvision_op.has_kernel(operator, dispatch_key(device.type))
 
 
 @functools.cache
-def cpu_multiplies_float16() -> bool:
-    one = torch.ones(1, 1, dtype=torch.float16, device="cpu")
-    with suppress(RuntimeError), autocast_off():
-        one.addmm(one, one)
-        return True
-    return False
-
-
-def _has_kernel(operator: str, device_type: str) -> bool:
-    if device_type == "xpu":
-        _wake_xpu_kernels()
-    return stock.has_kernel(operator, dispatch_key(device_type))
-
-
-@functools.cache
-def _wake_xpu_kernels() -> None:
-    """torch's XPU build registers its kernels for these operators on their first call."""
+def _make_first_call(device_type: str) -> None:
     with suppress(RuntimeError), torch.no_grad():
-        call = random_conv(batch=1, device="xpu")
-        arguments = stock.arguments_of(call)
-        stock.run(stock.BACKWARD, "XPU", stock.run(stock.FORWARD, "XPU", *arguments), *arguments)
+        call = random_conv(batch=1, device=device_type)
+        _backward(call, _forward(call))

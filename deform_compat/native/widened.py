@@ -9,14 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.native.kernels import images_at_once
-from deform_compat.operators.backend import in_dtypes_of
-from deform_compat.operators.base import Tensors, converted
+from deform_compat.operators.backend import new_gradients
+from deform_compat.operators.base import Gradients, Wanted, converted
 from deform_compat.operators.conv.call import ConvCall
 
 _PASSES = 12
@@ -34,31 +33,20 @@ def forward(call: ConvCall, kernel: Callable[[ConvCall], Tensor]) -> Tensor:
 
 
 def backward(
-    call: ConvCall, grad: Tensor, wanted: Sequence[bool], kernel: Callable[..., Tensors]
-) -> Tensors:
+    call: ConvCall, grad: Tensor, wanted: Wanted, kernel: Callable[..., Gradients]
+) -> Gradients:
     if _is_small(call, len(call.input)):
-        return in_dtypes_of(
-            call, kernel(converted(call, Tensor.float), grad.float(), wanted), wanted
-        )
-    grad_input, grad_offset = (t.new_empty(t.shape) for t in (call.input, call.offset))
-    grad_mask = None if call.mask is None else call.mask.new_empty(call.mask.shape)
-    grad_weight = torch.zeros_like(call.weight, dtype=torch.float32)
-    grad_bias = grad_weight.new_zeros(grad_weight.shape[0])
+        return kernel(converted(call, Tensor.float), grad.float(), wanted)
+    results, sums = new_gradients(call, {"input", "offset", "mask"}), dict[str, Tensor]()
     for images in _image_runs(call):
-        total = None
         for part, place in _passes(call, images):
-            found: Any = kernel(part, _filled(grad[place], part.output_size), wanted)
-            input, offset, weight, bias, mask = found
-            total = input if total is None else total.add_(input)
-            grad_weight += weight
-            grad_bias += bias
-            _store(offset, grad_offset[place])
-            if grad_mask is not None:
-                _store(mask, grad_mask[place])
-            del found, input
-        assert total is not None
-        grad_input[images].copy_(total)
-    return in_dtypes_of(call, (grad_input, grad_offset, grad_weight, grad_bias, grad_mask), wanted)
+            for name, found in kernel(part, _filled(grad[place], part.output_size), wanted).items():
+                if name not in ("offset", "mask"):
+                    sums[name] = sums[name].add_(found) if name in sums else found
+                elif name in results:
+                    _store(found, results[name][place])
+        results["input"][images].copy_(sums.pop("input"))
+    return results | sums
 
 
 def _is_small(call: ConvCall, images: int) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.probe import probe
-from deform_compat.npu.miniature import Miniature
+from deform_compat.npu.probe_layer import ProbeLayer
 from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import CallT, converted
 from deform_compat.operators.conv import nonfinite
@@ -27,11 +27,11 @@ class AscendBackend(Backend[CallT]):
     def failed_probes(self, call: CallT) -> list[str]: ...
 
     def reasons(self, call: CallT) -> list[str]:
-        device = call[0].device
+        device = call.input.device
         if device.type != "npu":
             return [f"it runs on npu, and the tensors are on {device.type}"]
         reasons = self.limits_exceeded(call)
-        if 0 in call[0].shape or 0 in call.output_shape:
+        if 0 in call.input.shape or 0 in call.output_shape:
             reasons.append("it takes no empty tensors")
         if self.most_elements(call) >= 2**31:
             reasons.append("the call is too large for its 32-bit indices")
@@ -42,7 +42,7 @@ class AscendBackend(Backend[CallT]):
 
 class AscendConv(AscendBackend[ConvCall]):
     @abstractmethod
-    def miniature(self, call: ConvCall) -> Miniature:
+    def probe_layer(self, call: ConvCall) -> ProbeLayer:
         """The layer that the kernel must get right before it is trusted with this call."""
 
     def reasons(self, call: ConvCall) -> list[str]:
@@ -55,9 +55,9 @@ class AscendConv(AscendBackend[ConvCall]):
         return max(call.input.numel(), math.prod(call.output_shape), sampled)
 
     def failed_probes(self, call: ConvCall) -> list[str]:
-        layer, device = self.miniature(call), call.input.device
-        key = (device, layer, self.rounding(call))
-        return probe(self, key, layer, lambda: [layer.call(device)], backward=call.training)
+        layer, device = self.probe_layer(call), call.input.device
+        key = (layer, self.rounding(call))
+        return probe(self, device, key, layer, lambda: [layer.call(device)], call.training)
 
     def declared(self, call: ConvCall) -> ConvCall:
         return call._replace(zero_edge=True)

@@ -1,16 +1,14 @@
 """The npu back end: torch_npu's ``npu_deformable_conv2d`` and its backward."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import is_capturing_stream
+from deform_compat.core.device import device_of
 from deform_compat.npu.base import AscendConv, for_kernel
-from deform_compat.npu.miniature import Miniature, shrink
-from deform_compat.operators.backend import in_dtypes_of
-from deform_compat.operators.base import Tensors
+from deform_compat.npu.probe_layer import ProbeLayer, shrink
+from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.nonfinite import mark_nan_samples
 
@@ -41,37 +39,37 @@ class NpuConv(AscendConv):
             )
         if _kernel_overhangs(call):
             reasons.append("the kernel is larger than the padded input")
-        if is_capturing_stream() and not _is_950(call.input.device):
+        if device_of(call.input).is_capturing() and not _is_950(call.input.device):
             reasons.append("before Ascend 950, an NPU graph cannot capture it")
         return reasons
 
-    def miniature(self, call: ConvCall) -> Miniature:
+    def probe_layer(self, call: ConvCall) -> ProbeLayer:
         return shrink(call)
 
     def forward(self, call: ConvCall) -> Tensor:
-        return self.forward_keeping(call)[0]
+        output, _ = self.forward_keeping(call)
+        return output
 
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor]:
         sent = for_kernel(call)
         output, samples = _convolve(sent, _packed_offset(sent))
         return mark_nan_samples(output, call).to(call.input.dtype), samples
 
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         return self.backward_with(None, call, grad, wanted)
 
-    def backward_with(
-        self, kept: Any, call: ConvCall, grad: Tensor, wanted: Sequence[bool]
-    ) -> Tensors:
+    def backward_with(self, kept: Any, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         sent = for_kernel(call)
         packed = _packed_offset(sent)
-        samples = _convolve(sent, packed)[1] if kept is None else kept
+        _, samples = _convolve(sent, packed) if kept is None else (None, kept)
         grad_input, grad_weight, grad_packed, grad_bias = torch.ops.npu.npu_deformable_conv2dbk(
             sent.input, grad.float(), samples, sent.weight, packed, *_attributes(sent)
         )
         grad_x, grad_y, grad_mask = grad_packed.chunk(3, dim=1)
-        grad_offset = torch.stack([grad_y, grad_x], dim=2).flatten(1, 2) if wanted[1] else None
-        gradients = (grad_input, grad_offset, grad_weight, grad_bias, grad_mask)
-        return in_dtypes_of(call, gradients, wanted)
+        found = {"input": grad_input, "weight": grad_weight, "bias": grad_bias, "mask": grad_mask}
+        if "offset" in wanted:
+            found["offset"] = torch.stack([grad_y, grad_x], dim=2).flatten(1, 2)
+        return found
 
 
 def _is_950(device: torch.device) -> bool:

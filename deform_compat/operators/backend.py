@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple
 
@@ -13,20 +12,12 @@ from torch import Tensor
 from deform_compat.core.arguments import check_memory
 from deform_compat.core.private import autocast_off, is_profiling
 from deform_compat.core.torch_state import is_autocast_enabled
-from deform_compat.operators.base import Call, CallT, Tensors
+from deform_compat.operators.base import Call, CallT, Gradients, Wanted, by_name
 
 
-def new_like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
-    """A contiguous buffer for a tensor's gradient, if that is wanted."""
-    return tensor.new_empty(tensor.shape) if wanted and tensor is not None else None
-
-
-def in_dtypes_of(call: Call, gradients: Tensors, wanted: Sequence[bool]) -> Tensors:
-    """The wanted gradients, each in the dtype of its tensor."""
-    return tuple(
-        gradient.to(tensor.dtype) if want and tensor is not None and gradient is not None else None
-        for gradient, tensor, want in zip(gradients, call.tensors, wanted)
-    )
+def new_gradients(call: Call, wanted: Wanted) -> Gradients:
+    """A contiguous buffer for each."""
+    return {name: t.new_empty(t.shape) for name, t in by_name(call).items() if name in wanted}
 
 
 class Rounding(NamedTuple):
@@ -39,8 +30,8 @@ class Rounding(NamedTuple):
 class Backend(ABC, Generic[CallT]):
     """One implementation of one operator.
 
-    Its kernels get plain tensors and a non-empty output, with autograd and autocast off. They
-    never change their arguments, and give each result the dtype of the tensor it belongs to.
+    Its kernels get ordinary tensors and a non-empty output, with autograd and autocast off. They
+    never change their arguments.
     """
 
     name: str
@@ -62,21 +53,19 @@ class Backend(ABC, Generic[CallT]):
         """The output, in the first tensor's dtype."""
 
     @abstractmethod
-    def backward(self, call: CallT, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        """Gradients in the order of ``call.tensors``; those not wanted may be None."""
+    def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
+        """At least those that are wanted, in any layout and floating dtype."""
 
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Tensor | None]:
         """The output, and a by-product that saves the backward some work."""
         return self.forward(call), None
 
-    def backward_with(
-        self, kept: Any, call: CallT, grad: Tensor, wanted: Sequence[bool]
-    ) -> Tensors:
+    def backward_with(self, kept: Any, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
         """``kept`` is that by-product, if the caller still has it."""
         return self.backward(call, grad, wanted)
 
-    def batched_backward(self, call: CallT, grad: Tensor) -> Tensors | None:
-        """For a gradient under ``vmap``. None leaves that to the operator's plain form."""
+    def batched_backward(self, call: CallT, grad: Tensor) -> Gradients | None:
+        """For a gradient under ``vmap``. None leaves that to the operator's decomposition."""
         return None
 
     def declared(self, call: CallT) -> CallT:
@@ -89,8 +78,8 @@ class Backend(ABC, Generic[CallT]):
 
 def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
     if 0 in call.output_shape:
-        return call[0].new_empty(call.output_shape), None
-    if call[0].is_cpu and not (is_autocast_enabled("cpu") or is_profiling()):
+        return call.input.new_empty(call.output_shape), None
+    if call.input.is_cpu and not (is_autocast_enabled("cpu") or is_profiling()):
         return _fresh(backend.forward(call)), None  # the guards below are felt in a tiny call
     with autocast_off(), _profiled(call, ""):
         output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
@@ -98,20 +87,16 @@ def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, 
 
 
 def run_backward(
-    backend: Backend[Any], call: Call, grad: Tensor, wanted: Sequence[bool], kept: Tensor | None
-) -> Tensors:
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Wanted, kept: Tensor | None
+) -> Gradients:
     # The forward's tensors may have been freed since.
     check_memory(("grad_output", *call.operator.names), (grad, *call.tensors))
-    found: Tensors
     if 0 in call.output_shape:
-        found = tuple(None if t is None else t.new_zeros(t.shape) for t in call.tensors)
+        found = {name: buffer.zero_() for name, buffer in new_gradients(call, wanted).items()}
     else:
         with autocast_off(), _profiled(call, "_backward"):
             found = backend.backward_with(kept, call, grad, wanted)
-    return tuple(
-        _fresh(gradient) if want and gradient is not None else None
-        for gradient, want in zip(found, wanted)
-    )
+    return {k: _fresh(found[k].to(t.dtype)) for k, t in by_name(call).items() if k in wanted}
 
 
 def _profiled(call: Call, suffix: str) -> AbstractContextManager[Any]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Optional, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import dtype_name
 
 Tensors = tuple[Optional[Tensor], ...]
+Wanted = Collection[str]  # the tensors whose gradients are asked for
+Gradients = dict[str, Tensor]
 CallT = TypeVar("CallT", bound="Call")
 
 OPERATORS: dict[str, Operator[Any]] = {}  # by name; each adds itself
@@ -35,7 +36,9 @@ class Call(Protocol):
     @property
     def operator(self) -> Operator[Any]: ...
     @property
-    def tensors(self) -> tuple[Any, ...]: ...  # gradients come in this order too
+    def input(self) -> Tensor: ...  # the first tensor, which has the result's dtype and device
+    @property
+    def tensors(self) -> tuple[Any, ...]: ...
     @property
     def fast(self) -> bool: ...  # any back end may take it
     @property
@@ -43,22 +46,14 @@ class Call(Protocol):
     @property
     def output_shape(self) -> tuple[int, ...]: ...
     def with_tensors(self: CallT, tensors: Sequence[Any]) -> CallT: ...
-    def _replace(self: CallT, *, fast: bool = ..., training: bool = ...) -> CallT: ...
-    def __getitem__(self, index: Any, /) -> Any: ...
+    def _replace(self: CallT, *args: Any, **fields: Any) -> CallT: ...
 
 
-class Excerpt(NamedTuple):
+class Crop(NamedTuple):
     """A small call that gives a part of a large call's results."""
 
     call: Any
-    places: tuple[Any, ...]  # the index of its part of the output, then of each tensor
-
-
-class Contender(NamedTuple):
-    """Something for a benchmark to time."""
-
-    function: Callable[..., Tensor]
-    tensors: Sequence[Tensor | None]
+    places: dict[str, Any]  # the index of its part of "output" and of each tensor, if not the whole
 
 
 class Operator(ABC, Generic[CallT]):
@@ -68,12 +63,12 @@ class Operator(ABC, Generic[CallT]):
     short_name: ClassVar[str]  # of its folder, its back ends' modules and its dispatcher operator
     roles: ClassVar[dict[str, Role]]  # for each tensor
     optional: ClassVar[tuple[str, ...]] = ()  # tensors that may be None
+    factors: ClassVar[tuple[str, ...]] = ()  # for ``flops``: the tensors that make up each factor
     options: ClassVar[dict[str, str]]  # each one's type in a dispatcher schema
     # The axes that an exported graph leaves free, by tensor. Those with one name are equal.
     free_axes: ClassVar[dict[str, dict[int, str]]] = {}
     cases: ClassVar[dict[str, dict[str, Any]]] = {"usual": {}}  # for ``check``: options of sample()
     typical: ClassVar[dict[str, Any]] = {}  # the options for a layer that most kernels take
-    benchmarks: ClassVar[dict[str, Sequence[Any]]] = {}  # sets of layers: each has name and batch
     overload: Any  # in torch.ops, where dispatch/ defines it
     backward_overload: Any
 
@@ -98,81 +93,29 @@ class Operator(ABC, Generic[CallT]):
 
     @abstractmethod
     def reference(self, call: CallT) -> Tensor:
-        """For a float64 CPU call: slow, plain, and sharing no mathematics with any back end."""
+        """For a float64 CPU call: slow, simple, and sharing no mathematics with any back end."""
 
     @abstractmethod
-    def plain_form(self, call: CallT) -> Tensor:
-        """In ordinary PyTorch: for higher derivatives, ``torch.func`` and exported graphs."""
+    def decomposition(self, call: CallT) -> Tensor:
+        """In standard operators: for higher derivatives, ``torch.func`` and exported graphs."""
 
     @abstractmethod
     def sample(self, **options: Any) -> CallT:
         """A seeded random call. Among the options are dtype, offset_dtype and device."""
 
     @abstractmethod
-    def flops(self, call: CallT, wanted: Sequence[bool] | None = None) -> int:
-        """Of the forward, or of the backward for the gradients that are ``wanted``."""
+    def flops(self, call: CallT) -> int:
+        """Of the forward's products. A backward repeats them for each factor's gradient."""
 
-    # Reading a call.
-
-    def read(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def bind(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The tensors and options, from the public function's arguments."""
         return tuple(named[k] for k in self.roles), tuple(named[k] for k in self.options)
 
-    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        return arguments[: len(self.names)], arguments[len(self.names) :]
-
-    def in_call_ranks(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        """Views of the user's tensors or their gradients, in the ranks that a call has."""
-        return tuple(tensors)
-
-    def prepare(
+    def normalize(
         self, tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., CallT]
     ) -> tuple[CallT, Any]:
-        """Reduces other spellings to one. Gives the call, and what ``finish`` needs, if any."""
-        return validate(self.in_call_ranks(tensors), options), None
-
-    def finish(self, output: Tensor, leftover: Any) -> Tensor:
-        return output
-
-    def is_fast(self, options: Sequence[Any]) -> bool:
-        """False for a call that owes the results of another library's kernel, bit for bit."""
-        return True
-
-    def stock_skips_autocast(self, tensors: Sequence[Any]) -> bool:
-        """Whether that library computes these tensors as they are, under autocast too."""
-        return False
-
-    # Graphs and autograd.
-
-    def recorded(self, call: CallT) -> Tensor:
-        """The call as one dispatcher operator, for whatever watches or compiles it."""
-        arguments = [call[index] for index in range(len(self.names))]  # old Dynamo: no .tensors
-        overload = getattr(torch.ops.deform_compat, self.schema_name).default  # nor its own fields
-        output: Tensor = overload(*arguments, *self.options_of(call))
-        return output
-
-    def recorded_backward(self, call: CallT, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        arguments = [call[index] for index in range(len(self.names))]
-        overload = getattr(torch.ops.deform_compat, self.schema_name + "_backward").default
-        found = overload(grad, list(wanted), *arguments, *self.options_of(call))
-        return tuple([found[sum(wanted[:i])] if want else None for i, want in enumerate(wanted)])
-
-    def exported(self, call: CallT) -> Tensor:
-        """The call for a graph that must load without this package."""
-        return self.plain_form(call)
-
-    def decomposition(self, call: CallT) -> Tensor:
-        """The plain form for a runtime that takes no gradients."""
-        return self.plain_form(call)
-
-    def to_saved(self, call: CallT) -> Tensors:
-        """What autograd keeps. Checkpointing needs it to be the same on every path."""
-        return call.tensors
-
-    def from_saved(self, saved: Sequence[Any]) -> Sequence[Any]:
-        return saved
-
-    # Checking and timing.
+        """Reduces the arguments' other forms to one. Gives the call, and its epilogue if any."""
+        return validate(tensors, options), None
 
     def extent(self, call: CallT) -> float:
         """The largest coordinate, in pixels, that even our own back ends hold in a float."""
@@ -182,20 +125,23 @@ class Operator(ABC, Generic[CallT]):
         """By tensor, the gradients that rounding decides: near, but not on, a whole pixel."""
         return {}
 
-    def excerpts(self, call: CallT) -> list[Excerpt]:
+    def crops(self, call: CallT) -> list[Crop]:
         """Parts of the call that the reference can afford. None overlap in the output."""
         return whole(call)
 
-    def benchmark_call(self, layer: Any, **options: Any) -> CallT:
-        raise NotImplementedError(f"{self.name} has no benchmark")
 
-    def yardsticks(self, call: CallT) -> dict[str, Contender]:
-        """What a benchmark times beside the back ends. The others are multiples of the first."""
-        return {}
+def split(operator: Operator[Any], arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Into tensors and options."""
+    return arguments[: len(operator.names)], arguments[len(operator.names) :]
 
 
-def whole(call: Call) -> list[Excerpt]:
-    return [Excerpt(call, (...,) * (1 + len(call.tensors)))]
+def whole(call: Call) -> list[Crop]:
+    return [Crop(call, {})]
+
+
+def by_name(call: Call) -> dict[str, Tensor]:
+    """The tensors that it has."""
+    return {name: t for name, t in zip(call.operator.names, call.tensors) if t is not None}
 
 
 def converted(call: CallT, convert: Callable[[Tensor], Any]) -> CallT:
@@ -207,17 +153,26 @@ def in_float64(call: CallT) -> CallT:
     return converted(call, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu())
 
 
-def differentiable(call: Call) -> list[bool]:
-    """For each tensor, whether it has a gradient."""
-    roles = call.operator.roles.values()
-    return [t is not None and role is not Role.INDEX for t, role in zip(call.tensors, roles)]
+def differentiable(call: Call) -> list[str]:
+    return [name for name in by_name(call) if call.operator.roles[name] is not Role.INDEX]
+
+
+def requiring_grad(call: Call) -> list[str]:
+    return [name for name, tensor in by_name(call).items() if tensor.requires_grad]
+
+
+def layer_of(call: Call) -> Hashable:
+    """What a layer's calls have in common, whatever their batch and image size."""
+    operator, tensors = call.operator, []
+    for name, tensor in by_name(call).items():
+        free = [axis % tensor.dim() for axis in operator.free_axes.get(name, ())]
+        tensors.append(
+            (name, tensor.dtype, *[n for i, n in enumerate(tensor.shape) if i not in free])
+        )
+    return operator, *tensors, *operator.options_of(call)
 
 
 def describe(call: Call) -> str:
     """One line with the device, dtype and shapes, for logs and errors."""
-    shapes = ", ".join(
-        f"{name} {'x'.join(map(str, tensor.shape))}"
-        for name, tensor in zip(call.operator.names, call.tensors)
-        if tensor is not None
-    )
-    return f"{call.operator.name} on {call[0].device}, {dtype_name(call[0].dtype)} ({shapes})"
+    shapes = ", ".join(f"{k} {'x'.join(map(str, t.shape))}" for k, t in by_name(call).items())
+    return f"{call.operator.name} on {call.input.device}, {dtype_name(call.input.dtype)} ({shapes})"

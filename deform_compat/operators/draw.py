@@ -32,4 +32,4 @@ class Draw:
 
 def random_grad(call: Call) -> Tensor:
     """A gradient for the call's output."""
-    return Draw(1, call[0].device)(call.output_shape, call[0].dtype)
+    return Draw(1, call.input.device)(call.output_shape, call.input.dtype)

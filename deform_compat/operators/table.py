@@ -84,9 +84,9 @@ def read_in_parts(
     are in one tensor so that int8 gives them one range: apart, a sample that rounding moves to the
     next cell may be clipped.
 
-    For the plain forms, which leave derivatives to autograd. To stay exportable they have no tensor
-    of rank above 5, and only what ONNX opset 11, TensorRT and Core ML can do. No float holds a
-    position, so a later tool may round them all to float16 or int8.
+    For the decompositions, which leave derivatives to autograd. To stay exportable they have no
+    tensor of rank above 5, and only what ONNX opset 11, TensorRT and Core ML can do. No float holds
+    a position, so a later tool may round them all to float16 or int8.
     """
     with untraced():
         taps, groups = int(y.offset.shape[3]), int(y.offset.shape[4])

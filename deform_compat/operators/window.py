@@ -55,8 +55,6 @@ class Window(NamedTuple):
 
 class WindowCall(Call, Protocol):
     @property
-    def input(self) -> Tensor: ...
-    @property
     def window(self) -> Window: ...
     @property
     def zero_edge(self) -> bool: ...  # no offset gradient at coordinate -1, unlike torchvision
@@ -89,27 +87,6 @@ class Sample(NamedTuple):
         window = make_window(self.kernel, self.stride, self.padding, self.dilation)
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
         return window, size, tuple(max(length, 0) for length in window.output_size(*size))
-
-
-class Layer(NamedTuple):
-    """A benchmark's. Padding keeps the size at stride 1. An aggregation has only ``groups``."""
-
-    name: str
-    batch: int
-    in_channels: int
-    out_channels: int
-    height: int
-    width: int
-    kernel: int = 3
-    stride: int = 1
-    groups: int = 1
-    offset_groups: int = 1
-    mask: bool = True
-
-    def common(self) -> dict[str, Any]:
-        """As a ``Sample``'s options."""
-        window = {"kernel": self.kernel, "stride": self.stride, "padding": self.kernel // 2}
-        return {"batch": self.batch, "size": (self.height, self.width), **window}
 
 
 def steps(count: int, step: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -35,8 +35,8 @@ def remedy() -> str:
 def _name_of_release(folder: Path) -> str:
     for found in metadata.distributions(name="torchvision", path=[str(folder.parent)]):
         for requirement in found.requires or ():
-            if wanted := re.fullmatch(r"torch ?\(?([<>=~][^;)]+)\)?", requirement):
-                return f"torchvision {found.version} (made for torch{wanted[1]})"
+            if pin := re.fullmatch(r"torch ?\(?([<>=~][^;)]+)\)?", requirement):
+                return f"torchvision {found.version} (made for torch{pin[1]})"
         return f"torchvision {found.version}"
     return "torchvision"
 

@@ -55,9 +55,9 @@ def take_place(for_good: bool = False) -> None:
 
 def give_back() -> None:
     """A later patch by someone else is theirs to undo."""
-    stock = getattr(sys.modules.get(_SECOND_HOME), "deform_conv2d", _FIRST)
-    if stock is not _FIRST:
-        stock.__module__ = HOMES[1]
+    theirs = getattr(sys.modules.get(_SECOND_HOME), "deform_conv2d", _FIRST)
+    if theirs is not _FIRST:
+        theirs.__module__ = HOMES[1]
     _move_to_second_home(_FIRST)
     for name in HOMES:
         module: Any = sys.modules.get(name)

@@ -23,9 +23,11 @@ from deform_compat.core.private import autocast_off
 from deform_compat.dispatch import path
 from deform_compat.dispatch.execute import execute, execute_backward
 from deform_compat.dispatch.request import Request, cast, make_request
-from deform_compat.operators.conv import CONV, stock
-from deform_compat.operators.conv.stock import BACKWARD, FORWARD, Arguments
-from deform_compat.startup import state
+from deform_compat.native import interop, torchvision_op
+from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Arguments, operands_of
+from deform_compat.operators.base import differentiable
+from deform_compat.operators.conv import CONV
+from deform_compat.settings import state
 
 _DEVICE_KEYS = ("CPU", "CUDA", "PrivateUse1", "MPS", "XPU", "XLA", "HPU", "MTIA", "Lazy", "Meta")
 
@@ -35,13 +37,14 @@ def register() -> object:
     slots = [(FORWARD, "BackendSelect", _forward), (BACKWARD, "BackendSelect", _backward)]
     for device in _DEVICE_KEYS:
         slots.append((FORWARD, f"Autocast{device}", _autocast))
-        if not stock.has_kernel(FORWARD, f"Autograd{device}"):  # we could not pass calls to it
+        if not torchvision_op.has_kernel(FORWARD, f"Autograd{device}"):  # we could not pass it on
             slots.append((FORWARD, f"Autograd{device}", _autograd))
     library = torch.library.Library("torchvision", "IMPL")
     for operator, key, kernel in slots:
-        was_empty = not stock.has_kernel(operator, key)
-        if torch_dispatcher.stand_in(library, stock.overload(operator), key, kernel) and was_empty:
-            stock.filled_by_patch.add((operator, key))
+        was_empty = not torchvision_op.has_kernel(operator, key)
+        overload = torchvision_op.overload(operator)
+        if torch_dispatcher.stand_in(library, overload, key, kernel) and was_empty:
+            torchvision_op.filled_by_patch.add((operator, key))
     return library
 
 
@@ -65,16 +68,16 @@ def _request(given: Arguments, in_kernel: bool) -> Request:
 def _is_shape_only(given: Arguments) -> bool:
     """Meta and fake tensors. One among real ones is an error, not uninitialised memory."""
     if given.input.is_meta:
-        check_tensors(Arguments._fields, given[:5])
+        check_tensors(Arguments._fields, operands_of(given))
     return bool(given.input.is_meta)
 
 
 def _forward(*arguments: Any) -> Any:
     given = Arguments(*arguments)
     if _is_shape_only(given):
-        return stock.output_like(*arguments)
+        return torchvision_op.output_like(*arguments)
     if not state.installed:
-        return torch_dispatcher.call_device_kernel(stock.overload(FORWARD), arguments)
+        return torch_dispatcher.call_device_kernel(torchvision_op.overload(FORWARD), arguments)
     request = _request(given, in_kernel=True)
     with torch.no_grad():
         return request.finish(execute(request.call))
@@ -83,43 +86,41 @@ def _forward(*arguments: Any) -> Any:
 def _backward(grad: Tensor, *arguments: Any) -> Any:
     given = Arguments(*arguments)
     if _is_shape_only(given):
-        return stock.gradients_like(grad, *arguments)
+        return torchvision_op.gradients_like(grad, *arguments)
     if not state.installed:
-        return torch_dispatcher.call_device_kernel(stock.overload(BACKWARD), (grad, *arguments))
+        overload = torchvision_op.overload(BACKWARD)
+        return torch_dispatcher.call_device_kernel(overload, (grad, *arguments))
     call = _request(given, in_kernel=True).call
     # A bias of another dtype is added outside the call, and promotes the output.
     part = grad if call.bias is not None else grad.to(call.input.dtype)
     check_like("grad", part, call.input, call.output_shape)
-    wanted = [tensor is not None for tensor in call.tensors]
-    input, offset, weight, bias, mask = execute_backward(
-        call, torch_state.materialised(part), wanted
-    )
-    if bias is None:
-        bias = grad.sum(dim=(0, 2, 3)).to(given.bias.dtype)
-    if mask is None:
-        mask = torch.zeros_like(given.mask)
-    return input, weight, offset, mask, bias.reshape(given.bias.shape)
+    found = execute_backward(call, torch_state.materialised(part), differentiable(call))
+    bias = found["bias"] if "bias" in found else grad.sum(dim=(0, 2, 3)).to(given.bias.dtype)
+    mask = found["mask"] if "mask" in found else torch.zeros_like(given.mask)
+    return found["input"], found["weight"], found["offset"], mask, bias.reshape(given.bias.shape)
 
 
 def _autograd(*arguments: Any) -> Any:
     """Leaves captured graphs to torchvision's formula: Inductor's disk cache outlives the patch."""
-    captured = torch_state.is_capturing() and not torch_state.needs_plain_form(arguments[:5])
-    if (captured or not state.installed) and not stock.unusable:
-        return stock.run(FORWARD, "Autograd", *arguments)
+    tensors = operands_of(arguments)
+    captured = torch_state.is_capturing() and not torch_state.needs_decomposition(tensors)
+    if (captured or not state.installed) and not torchvision_op.unusable:
+        return torchvision_op.run(FORWARD, "Autograd", *arguments)
     return path.from_autograd_key(_request(Arguments(*arguments), in_kernel=False))
 
 
 def _autocast(*arguments: Any) -> Any:
     """Captured graphs get the default rule even under fast=True, for the same reason."""
     given = Arguments(*arguments)
+    dtype = given.input.dtype
     fast = state.settings.fast and not torch_state.is_capturing()
     if state.installed:
-        casts = fast or not CONV.stock_skips_autocast(given.tensors)
+        casts = fast or not interop.skips_autocast(CONV, given.tensors)
     else:
-        casts = stock.casts_under_autocast(given.input.device.type)
+        casts = torchvision_op.casts_under_autocast(given.input.device.type)
     if casts:
-        tensors = cast(CONV, stock.in_call_order(given), fast)
+        tensors = cast(CONV, operands_of(given).in_call_order(), fast)
         given = given._replace(**dict(zip(CONV.names, tensors)))
     with autocast_off():
-        output = stock.overload(FORWARD)(*given)
-    return output.to(arguments[0].dtype) if casts else output
+        output = torchvision_op.overload(FORWARD)(*given)
+    return output.to(dtype) if casts else output

@@ -6,7 +6,7 @@ Nothing is changed in a torchvision whose library loads.
 
 import sys
 
-from deform_compat.startup.import_hook import warn, when_imported
+from deform_compat.process.import_hook import warn, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _rescue_if_needed() -> None:
     global cause
     if not _lacks_library():
         return
-    from deform_compat.operators.conv import stock
+    from deform_compat.native import torchvision_op
     from deform_compat.patching import diagnosis, rescued_operator
 
     # Old releases are inside the real one by now, too late for an empty one to take its place.
@@ -84,10 +84,10 @@ def _rescue_if_needed() -> None:
         empty = type(sys)(f"torchvision.{name}")
         if sys.modules.setdefault(empty.__name__, empty) is empty:
             setattr(sys.modules["torchvision"], name, empty)
-    stock.import_error.cache_clear()
+    torchvision_op.import_error.cache_clear()
     if cause is None:
         rescued_operator.define()
-        stock.unusable = "torchvision's C++ library is unusable"
+        torchvision_op.unusable = "torchvision's C++ library is unusable"
         cause = diagnosis.library_fault(sys.modules[_EXTENSION], _cuda_mismatch)
         warn(
             f"{cause}. Deformable convolution works without the library, but nms and "

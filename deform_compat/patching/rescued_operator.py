@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from deform_compat.operators.conv import stock
+from deform_compat.native import torchvision_op
 
 
 @functools.cache  # torch drops what a library registered when the library is collected
@@ -18,13 +18,16 @@ def _library() -> Any:
 
 
 def define() -> None:
-    _define(stock.FORWARD, f"({stock.SCHEMA}) -> Tensor")
-    _define(stock.BACKWARD, f"(Tensor grad, {stock.SCHEMA}) -> ({', '.join(['Tensor'] * 5)})")
+    _define(torchvision_op.FORWARD, f"({torchvision_op.SCHEMA}) -> Tensor")
+    _define(
+        torchvision_op.BACKWARD,
+        f"(Tensor grad, {torchvision_op.SCHEMA}) -> ({', '.join(['Tensor'] * 5)})",
+    )
     for operator, kernel in (
-        (stock.FORWARD, stock.output_like),
-        (stock.BACKWARD, stock.gradients_like),
+        (torchvision_op.FORWARD, torchvision_op.output_like),
+        (torchvision_op.BACKWARD, torchvision_op.gradients_like),
     ):
-        if not stock.has_kernel(operator, "Meta"):
+        if not torchvision_op.has_kernel(operator, "Meta"):
             _library().impl(operator, kernel, "Meta")
 
 

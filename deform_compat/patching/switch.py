@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from deform_compat.extensions import finder
-from deform_compat.extensions.rebinding import table
+from deform_compat.names import BACKENDS, OUTLAST, foreign
 from deform_compat.patching import rescue
-from deform_compat.startup import state
-from deform_compat.startup.import_hook import when_imported, whenever_imported
-from deform_compat.startup.locks import Lock
-from deform_compat.startup.names import BACKENDS
-from deform_compat.startup.state import Scope, Settings
+from deform_compat.process.import_hook import when_imported, whenever_imported
+from deform_compat.process.locks import Lock
+from deform_compat.rebinding import watch
+from deform_compat.settings import state
+from deform_compat.settings.state import Scope, Settings
 
 _lock = Lock()
 _undo: dict[object, Callable[[], object]] = {}  # for each part that is on
@@ -117,7 +117,7 @@ def _prepared(
 def _arm_report(began: float | None = None) -> None:
     from deform_compat.report import process
 
-    process.arm(began, [module for module, _, _ in table.FAST])
+    process.arm(began)
 
 
 def _start(scope: Scope, wanted: Settings) -> None:
@@ -138,9 +138,9 @@ def _reconcile(wait: bool = False) -> None:
         state.reported = wanted
     try:
         _turn(finder.arm, on=state.settings.extensions)
-        _turn(table.arm_for_extensions, on=state.settings.extensions)
-        _turn(table.arm_for_fast, on=state.settings.fast)
-        _turn(_outlast_torchvision_npu, on=wanted is not None)
+        _turn(watch.arm_for_extensions, on=state.settings.extensions)
+        _turn(watch.arm_for_fast, on=state.settings.fast)
+        _turn(_outlast_rivals, on=wanted is not None)
         _turn(_wait_for_torchvision, on=wait)
         if not wait:
             _turn(_install, on=wanted is not None)
@@ -168,9 +168,10 @@ def _take_place(for_good: bool = False) -> None:
         swap.give_back()  # also after a mock has put our function back
 
 
-def _outlast_torchvision_npu() -> Callable[[], object]:
-    """Its import swaps the same function, perhaps after importing torchvision itself."""
-    return whenever_imported(["torchvision_npu"], lambda _: _take_place(for_good=True))
+def _outlast_rivals() -> Callable[[], object]:
+    """Their import swaps the same function, perhaps after importing torchvision itself."""
+    rivals = [row.module for row in foreign(OUTLAST)]
+    return whenever_imported(rivals, lambda _: _take_place(for_good=True))
 
 
 def _wait_for_torchvision() -> Callable[[], object]:

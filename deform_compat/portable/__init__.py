@@ -1,1 +1,1 @@
-"""Plain PyTorch, for any device."""
+"""Pure PyTorch, for any device."""

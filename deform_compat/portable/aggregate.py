@@ -1,15 +1,13 @@
 """The portable aggregation: the convolution's sampling, summed over taps."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from deform_compat.operators.aggregate import plain
 from deform_compat.operators.aggregate.call import AggregateCall
+from deform_compat.operators.aggregate.decomposition import image_of, samples_of
 from deform_compat.operators.aggregate.samples import CASES
-from deform_compat.operators.backend import new_like
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.backend import new_gradients
+from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.table import crop_table, make_table
 from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import Sampler
@@ -23,17 +21,18 @@ class PortableAggregate(PortableBackend[AggregateCall]):
         tiling = _tiling(call)
         output = call.input.new_empty(call.output_shape)
         for images in tiling.image_runs():
-            table = make_table(plain.image_of(call.input[images], call.groups))
+            table = make_table(image_of(call.input[images], call.groups))
             for tile in tiling.tiles():
                 values = _sampler(call, table, images, tile, tiling).values(summed=call.taps)
                 _store(values, _cut(output, images, tile))
         return output
 
-    def backward(self, call: AggregateCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: AggregateCall, grad: Tensor, wanted: Wanted) -> Gradients:
         tiling = _tiling(call)
-        grad_input, grad_offset, grad_mask = map(new_like, call.tensors, wanted)
+        found = new_gradients(call, wanted)
+        grad_input, grad_offset, grad_mask = map(found.get, call.operator.names)
         for images in tiling.image_runs():
-            image = plain.image_of(call.input[images], call.groups)
+            image = image_of(call.input[images], call.groups)
             table = make_table(image)
             grad_table = None if grad_input is None else torch.zeros_like(table)
             for tile in tiling.tiles():
@@ -49,9 +48,9 @@ class PortableAggregate(PortableBackend[AggregateCall]):
                     dots = sampler.dot(sampler.values(masked=False), part)
                     _store(dots, _cut(grad_mask, images, tile))
             if grad_input is not None and grad_table is not None:
-                target = plain.image_of(grad_input[images], call.groups)
+                target = image_of(grad_input[images], call.groups)
                 target.copy_(crop_table(grad_table, image.shape))
-        return grad_input, grad_offset, grad_mask
+        return found
 
 
 def _tiling(call: AggregateCall) -> Tiling:
@@ -68,7 +67,7 @@ def _sampler(
     piece = call._replace(
         offset=_cut(call.offset, images, tile), mask=_cut(call.mask, images, tile)
     )
-    samples = plain.samples_of(piece, tile.origin, tiling.index_dtype)
+    samples = samples_of(piece, tile.origin, tiling.index_dtype)
     return Sampler(table, samples, call.image_size)
 
 

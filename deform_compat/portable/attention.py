@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from deform_compat.operators.attention import plain
 from deform_compat.operators.attention.call import AttentionCall
+from deform_compat.operators.attention.decomposition import (
+    Geometry,
+    Located,
+    geometry_of,
+    locate,
+    table_of,
+)
 from deform_compat.operators.attention.levels import read_levels
 from deform_compat.operators.attention.samples import CASES
-from deform_compat.operators.backend import new_like
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.backend import new_gradients
+from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.portable import tiles
 from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import blend, dot
@@ -29,9 +35,9 @@ class PortableAttention(PortableBackend[AttentionCall]):
         by_head = output.unflatten(2, call.value.shape[2:])
         for images, heads, query_tiles in _pieces(call):
             value = call.value[images, :, heads]
-            table = plain.table_of(value)
+            table = table_of(value)
             for tile in [(images, queries, heads) for queries in query_tiles]:
-                found = plain.locate(
+                found = locate(
                     geometry, value, call.locations[tile], call.weights[tile], call.skips_nan
                 )
                 weights = found.cells.corner_weights(found.weights)
@@ -39,15 +45,16 @@ class PortableAttention(PortableBackend[AttentionCall]):
                 by_head[tile].copy_(sums.view(by_head[tile].shape) + geometry.poison)
         return output
 
-    def backward(self, call: AttentionCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: AttentionCall, grad: Tensor, wanted: Wanted) -> Gradients:
         geometry, grad = _geometry(call), grad.unflatten(2, call.value.shape[2:])
-        grad_value, _, grad_locations, grad_weights = map(new_like, call.tensors, wanted)
+        buffers = new_gradients(call, wanted)
+        grad_value, _, grad_locations, grad_weights = map(buffers.get, call.operator.names)
         for images, heads, query_tiles in _pieces(call):
             value = call.value[images, :, heads]
-            table = plain.table_of(value)
+            table = table_of(value)
             grad_table = None if grad_value is None else torch.zeros_like(table)
             for tile in [(images, queries, heads) for queries in query_tiles]:
-                found = plain.locate(
+                found = locate(
                     geometry, value, call.locations[tile], call.weights[tile], call.skips_nan
                 )
                 part = grad[tile].to(table.dtype).unsqueeze(3)
@@ -65,13 +72,13 @@ class PortableAttention(PortableBackend[AttentionCall]):
             if grad_value is not None and grad_table is not None:
                 padded = grad_table.view(value.shape[0], -1, *value.shape[2:])
                 grad_value[images, :, heads].copy_(padded[:, :-1])
-        return grad_value, None, grad_locations, grad_weights
+        return buffers
 
 
-def _geometry(call: AttentionCall) -> plain.Geometry:
+def _geometry(call: AttentionCall) -> Geometry:
     if call.value.is_cpu:  # where a clear error is free
         read_levels(call.spatial_shapes, call.value)
-    return plain.geometry_of(call)
+    return geometry_of(call)
 
 
 def _pieces(call: AttentionCall) -> Iterator[tuple[slice, slice, list[slice]]]:
@@ -87,7 +94,7 @@ def _pieces(call: AttentionCall) -> Iterator[tuple[slice, slice, list[slice]]]:
 
 
 def _sample_gradients(
-    geometry: plain.Geometry, found: plain.Located, table: Tensor, grad: Tensor
+    geometry: Geometry, found: Located, table: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Those of the locations and of the weights."""
     top_left, top_right, bottom_left, bottom_right = (

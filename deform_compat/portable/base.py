@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from deform_compat.checking.probe import probe
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.core.torch_state import is_plain
+from deform_compat.core.torch_state import is_ordinary
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
 
@@ -16,8 +16,8 @@ class PortableBackend(Backend[CallT]):
     probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
 
     def reasons(self, call: CallT) -> list[str]:
-        data = call[0]
-        if data.is_cpu or not is_plain(data):
+        data = call.input
+        if data.is_cpu or not is_ordinary(data):
             return []
         device, dtype = data.device, data.dtype
 
@@ -25,4 +25,4 @@ class PortableBackend(Backend[CallT]):
             return [call.operator.sample(device=device, dtype=dtype, **o) for o in self.probes]
 
         subject = f"{dtype_name(dtype)} on {device}"
-        return probe(self, (device, dtype), subject, calls, call.training, last_resort=True)
+        return probe(self, device, dtype, subject, calls, call.training, last_resort=True)

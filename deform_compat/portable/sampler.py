@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from deform_compat.core.arguments import Pair
+from deform_compat.core.device import device_of
 from deform_compat.operators.table import BORDER, FAR, Axis, Cells, Samples, corner_steps
-
-_HAS_EMBEDDING_BAG = ("cpu", "cuda")
 
 
 class Sampler:
@@ -53,7 +52,7 @@ class Sampler:
 
 def blend(table: Tensor, rows: Tensor, weights: list[Tensor], summed: int = 1) -> Tensor:
     """Weighted sums of four ``rows`` each, and of ``summed`` adjacent such sums."""
-    if table.device.type in _HAS_EMBEDDING_BAG:
+    if device_of(table).has_embedding_bag:
         return functional.embedding_bag(
             rows.view(-1, 4 * summed),
             table,

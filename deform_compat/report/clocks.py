@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core.device import device_of
 from deform_compat.report.ledger import Tally, lock
 
 Stop = Callable[[], None]
 
-_HAVE_EVENTS = ("cuda", "npu")
 _READ_FROM, _MOST_PENDING = 128, 1024  # pairs of events
 
 # By process: a forked child may neither read nor free its parent's events.
@@ -26,15 +25,13 @@ _pending: dict[int, collections.deque[tuple[Any, ...]]] = collections.defaultdic
 
 def start(tally: Tally, size: int, like: Tensor) -> Stop | None:
     """For a call that has just been counted. None leaves it untimed."""
-    if like.is_cpu:
-        return _on_host(tally, size, wait=lambda: None)
-    if torch_state.is_lazy(like) or torch_state.is_capturing_stream():
+    device = device_of(like)
+    if device.is_lazy or device.is_capturing():
         return None
-    module = getattr(torch, like.device.type, None)
-    if like.device.type in _HAVE_EVENTS and hasattr(module, "Event"):
-        return _by_events(tally, size, module, like.device)
-    if tally.calls.bit_length() > (tally.calls - 1).bit_length():  # calls 1, 2, 4, 8...
-        return _on_host(tally, size, wait=lambda: torch.zeros(1, device=like.device).cpu())
+    if device.has_events and hasattr(device.module, "Event"):
+        return _by_events(tally, size, device.module, like.device)
+    if like.is_cpu or tally.calls.bit_length() > (tally.calls - 1).bit_length():  # 1, 2, 4, 8...
+        return _on_host(tally, size, wait=lambda: device.wait(like.device))
     return None
 
 
@@ -70,10 +67,13 @@ def _by_events(tally: Tally, size: int, module: Any, device: torch.device) -> St
 
 def _read(pending: collections.deque[tuple[Any, ...]], wait: bool) -> None:
     with lock:
-        while pending and (wait or pending[0][1].query()):
-            began, ended, tally, size = pending.popleft()
+        while pending:
+            began, ended, tally, size = pending[0]
             if wait:
                 ended.synchronize()
+            elif not ended.query():
+                return
+            pending.popleft()
             tally.add_time(size, began.elapsed_time(ended) / 1e3)
 
 

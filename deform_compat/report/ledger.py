@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from deform_compat.startup.locks import Lock
+from deform_compat.process.locks import Lock
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # of the input and of the output
 
@@ -46,7 +46,7 @@ class Tallies(NamedTuple):
     backward: Tally
 
 
-class Layer:
+class Entry:
     """A kind of call, whatever its batch and image size."""
 
     def __init__(self, operator: str, dtype: str, backend: str, device: str) -> None:
@@ -68,10 +68,10 @@ class Layer:
 
 
 lock = Lock()
-layers: dict[Hashable, Layer] = {}
+layers: dict[Hashable, Entry] = {}
 
 
-def layer_for(kind: Hashable, broad_kind: Hashable, make: Callable[[bool], Layer]) -> Layer:
+def layer_for(kind: Hashable, broad_kind: Hashable, make: Callable[[bool], Entry]) -> Entry:
     """Once the ledger is full, new kinds go by ``broad_kind``. ``make`` is told which it is."""
     exact = kind in layers or len(layers) < MOST_LAYERS
     key = kind if exact else broad_kind

@@ -6,12 +6,13 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from deform_compat.names import FAST, foreign
 from deform_compat.report import ledger, text
-from deform_compat.startup import state
+from deform_compat.settings import state
 
 # They import torch on the way to starting other processes, or for ends of their own.
 _TOOLS = ("torch", "multiprocessing", "deform_compat")
@@ -26,16 +27,11 @@ class _Process:
 
 
 _this: _Process | None = None
-_rebindable: list[str] = []
 
 
-def arm(began: float | None, rebindable: Sequence[str]) -> None:
-    """``began`` is when the program did, on ``perf_counter``, if that is known.
-
-    ``rebindable`` has the ends of the names of the modules whose attention ``fast`` takes over.
-    """
+def arm(began: float | None) -> None:
+    """``began`` is when the program did, on ``perf_counter``, if that is known."""
     global _this
-    _rebindable[:] = rebindable
     if _this is None:
         _this = _Process(perf_counter() if began is None else began)
         atexit.register(_print)
@@ -73,7 +69,7 @@ def _print() -> None:
     else:
         return
     if not state.reported.fast:
-        endings = tuple(f".{ending}" for ending in _rebindable)
+        endings = tuple(f".{row.ending}" for row in foreign(FAST))
         lines += text.not_rebound([name for name in [*sys.modules] if f".{name}".endswith(endings)])
     label = _label() if _this.label is None else _this.label
     report = "\n  ".join([f"deform_compat{label}: {headline}", *lines])

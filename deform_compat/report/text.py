@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from deform_compat.report.ledger import Layer, Shapes, Tallies, Tally
-from deform_compat.startup.state import Settings
+from deform_compat.report.ledger import Entry, Shapes, Tallies, Tally
+from deform_compat.settings.state import Settings
 
 MOST_ROWS = 20
 _MOST_NOTES = 8
@@ -31,7 +31,7 @@ class _Row(NamedTuple):
         return (*self.labels, str(self.calls), *map(_time, zip(*self.tallies)))
 
 
-def table(layers: Sequence[Layer], program_seconds: float) -> list[str]:
+def table(layers: Sequence[Entry], program_seconds: float) -> list[str]:
     rows = sorted((row for layer in layers for row in _rows(layer)), key=lambda row: -row.seconds)
     total = _merged("", rows)
     if len(rows) > MOST_ROWS:
@@ -65,7 +65,7 @@ def not_rebound(modules: Sequence[str]) -> list[str]:
     return [f"`fast` is off. It would take over the attention in {name}." for name in modules[:3]]
 
 
-def _rows(layer: Layer) -> Iterator[_Row]:
+def _rows(layer: Entry) -> Iterator[_Row]:
     def row(shapes: Shapes | None, tallies: Sequence[Tallies]) -> _Row:
         sizes = ["x".join("*" if n < 0 else str(n) for n in shape) for shape in shapes or ()]
         return _Row((layer.operator, " -> ".join(sizes), layer.dtype, _place(layer)), tallies)
@@ -76,7 +76,7 @@ def _rows(layer: Layer) -> Iterator[_Row]:
         yield from (row(shapes, [pair]) for shapes, pair in layer.by_shapes.items())
 
 
-def _place(layer: Layer) -> str:
+def _place(layer: Entry) -> str:
     return layer.backend if layer.device == "cpu" else f"{layer.backend} on {layer.device}"
 
 
@@ -104,7 +104,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         )
 
 
-def _notes(layers: Sequence[Layer]) -> list[str]:
+def _notes(layers: Sequence[Entry]) -> list[str]:
     """Those of the slowest layers first."""
     ordered = sorted(layers, key=lambda layer: -_merged("", _rows(layer)).seconds)
     notes = list(dict.fromkeys(note for layer in ordered for note in layer.notes or ()))

@@ -33,7 +33,7 @@ def by_roi_align(input, rois, offset, size, scale, ratio, gamma):
     corner = corner + torch.stack(places) * cell
     corner = corner if offset is None else corner + gamma * extent * offset
     bins = torch.cat([torch.zeros_like(corner[:, :1]), corner, corner + cell], 1)
-    # Its plain-PyTorch form has a gradient for the boxes.
+    # Its pure PyTorch form has a gradient for the boxes.
     align = torchvision.ops.roi_align.__globals__["_roi_align"]
     pooled = inspect.unwrap(align)(
         input, bins.movedim(1, 3).flatten(0, 2), scale, 1, 1, ratio, True

@@ -6,8 +6,9 @@ import torch
 import transformers as hf
 
 import deform_compat
-from deform_compat.extensions.rebinding import spellings, table
+from deform_compat.names import FAST, foreign
 from deform_compat.operators.attention import ATTENTION
+from deform_compat.rebinding import arguments
 from recipes.comparison import awakened, compare, image, require
 
 pixels = {"pixel_values": image(96, 128)}
@@ -34,11 +35,11 @@ for name, (options, inputs) in MODELS.items():
     key = "transformer_decoder_last_hidden_state" if "Mask" in name else "last_hidden_state"
     compare(name, awakened(model), lambda: model(**inputs)[key])  # noqa: B023 - it is called at once
 
-rows, served = [row for row in table.FAST if row[0].startswith("transformers.")], 0
-for module, name, _ in rows:
+rows, served = [row for row in foreign(FAST) if row.ending.startswith("transformers.")], 0
+for module, name in [(row.ending, row.function) for row in rows]:
     function, before = attrgetter(name)(import_module(module)), deform_compat.stats()
     ranks = (5, 4) if name.endswith("v2") else (6, 5)
-    given = spellings.write(ATTENTION.sample(points=4), (*ranks, False), channels_first=False)
+    given = arguments.write(ATTENTION.sample(points=4), (*ranks, False), channels_first=False)
     function(*[given[parameter] for parameter in inspect.signature(function).parameters])
     served += deform_compat.stats() != before
 require(served == len(rows), f"the functions of {served} of its {len(rows)} models come to us")

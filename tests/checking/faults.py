@@ -6,11 +6,13 @@ from deform_compat.operators.base import OPERATORS
 
 def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 1.05):
     """``result`` is "output", or the index of a gradient."""
-    target = load_backend(OPERATORS.get(operator, operator), backend)
+    operator = OPERATORS.get(operator, operator)
+    target = load_backend(operator, backend)
     forward, backward = target.forward, target.backward_with
 
     def wrong_backward(*arguments):
-        return [spoil(g) if i == result else g for i, g in enumerate(backward(*arguments))]
+        found, name = backward(*arguments), operator.names[result]
+        return found | ({name: spoil(found[name])} if name in found else {})
 
     if result == "output":
         monkeypatch.setattr(target, "forward", lambda call: spoil(forward(call)))

@@ -13,7 +13,7 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.testing import assert_matches_reference, reference_aggregate, reference_conv2d
 from tests.checking.faults import plant
-from tests.semantics.ways import early_name, needs_stock_float16
+from tests.semantics.ways import early_name, needs_torchvision_float16
 from tests.support.calls import as_leaves, ran_on
 
 AGGREGATE = {"kernel_size": 3, "padding": 1, "groups": 2}
@@ -77,8 +77,8 @@ def test_wrong_results_fail(spoil, message):
         assert_matches_reference(wrong, *as_leaves(random_conv()).tensors[:3], padding=1)
 
 
-@needs_stock_float16
-def test_stock_float16_fails():
+@needs_torchvision_float16
+def test_torchvision_float16_fails():
     call = random_conv(dtype=torch.float16, size=(1, 300))
     with pytest.raises(AssertionError, match="output is off"):
         assert_matches_reference(early_name, *call.tensors[:3], padding=1)

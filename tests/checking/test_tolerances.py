@@ -23,7 +23,7 @@ def test_an_error_of_twice_the_tolerance_fails_and_half_passes(operator, dtype, 
     allowed = tolerance(call, Rounding(reduced))
     for share, passes in ((0.5, True), (2, False)):
         output = (expected_output(call) * (1 + share * allowed)).to(dtype)
-        (difference,) = compare(call, (output,), None, Rounding(reduced))
+        (difference,) = compare(call, {"output": output}, None, Rounding(reduced))
         assert (difference.ok, difference.tolerance) == (passes, pytest.approx(allowed, rel=1e-9))
 
 

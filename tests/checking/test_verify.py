@@ -8,16 +8,16 @@ from hypothesis import given, settings
 
 import deform_compat
 from deform_compat.checking import reference
-from deform_compat.core import torch_state
+from deform_compat.core.device import Device
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
-from deform_compat.operators import excerpts
+from deform_compat.operators import crops
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.checking.faults import plant
 from tests.parity.strategies import aggregations, convolutions
-from tests.semantics.ways import each_way, needs_stock_float16
+from tests.semantics.ways import each_way, needs_torchvision_float16
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run
 
 each_operator = pytest.mark.parametrize("make", [random_conv, random_aggregate])
@@ -28,10 +28,10 @@ def _verifying(_unpatched):
     deform_compat.patch(backend="portable", verify=True)
 
 
-@pytest.fixture(params=["whole", "in excerpts"])
+@pytest.fixture(params=["whole", "in crops"])
 def _either_way(request, monkeypatch):
-    if request.param == "in excerpts":
-        monkeypatch.setattr(excerpts, "WHOLE_CALL_BUDGET", 0)
+    if request.param == "in crops":
+        monkeypatch.setattr(crops, "WHOLE_CALL_BUDGET", 0)
 
 
 @pytest.fixture
@@ -68,8 +68,8 @@ def test_each_wrong_result_is_named(make, monkeypatch):
     ("make", "options"), [(random_conv, convolutions), (random_aggregate, aggregations)]
 )
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=dtype_name)
-def test_right_results_pass_in_excerpts(make, options, dtype, monkeypatch, references):
-    monkeypatch.setattr(excerpts, "WHOLE_CALL_BUDGET", 0)
+def test_right_results_pass_in_crops(make, options, dtype, monkeypatch, references):
+    monkeypatch.setattr(crops, "WHOLE_CALL_BUDGET", 0)
 
     @settings(max_examples=5)
     @given(options())
@@ -125,7 +125,7 @@ def test_a_call_that_cannot_be_checked_leaves_its_shape_to_the_next(monkeypatch)
     call = random_conv()
     run(call._replace(offset=call.offset * math.nan))
     with monkeypatch.context() as context:
-        context.setattr(torch_state, "is_capturing_stream", lambda: True)
+        context.setattr(Device, "is_capturing", lambda _: True)
         run(call)
     with pytest.raises(AssertionError):
         run(call)
@@ -155,7 +155,7 @@ def test_torch_func(references, monkeypatch):
     per_sample_gradients()
     assert len(references) == 1
     deform_compat.patch(verify=True)
-    monkeypatch.setattr(CONV, "plain_form", lambda call: call.input)
+    monkeypatch.setattr(CONV, "decomposition", lambda call: call.input)
     with pytest.raises(AssertionError, match="output is off"):
         per_sample_gradients()
 
@@ -179,7 +179,7 @@ def test_it_disturbs_no_results_hooks_counts_or_random_numbers(way, references):
     assert_same_bits(verified, observed())
 
 
-@needs_stock_float16
+@needs_torchvision_float16
 def test_torchvisions_float16_fails_it():
     deform_compat.patch(backend="native", verify=True)
     with pytest.raises(AssertionError, match="native back end gives wrong results"):

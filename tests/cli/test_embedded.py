@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import deform_compat
-from deform_compat.startup import marker
+from deform_compat.settings import marker
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.skipif(

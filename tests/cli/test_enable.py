@@ -5,7 +5,7 @@ import site
 import pytest
 
 from deform_compat.cli.main import COMMANDS, main
-from deform_compat.startup import marker
+from deform_compat.settings import marker
 from tests.support.processes import run_code
 
 

@@ -5,10 +5,10 @@ import torchvision
 
 import deform_compat
 from deform_compat.cli.main import main
-from deform_compat.core import torch_state
+from deform_compat.core import old_torch
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.startup import environment
+from deform_compat.settings import environment
 from tests.startup.broken_torchvision import with_unloadable_library
 from tests.support.processes import ROOT, run_python
 
@@ -52,12 +52,12 @@ def test_a_foreign_function(capsys, monkeypatch):
 
 
 def test_lost_features(capsys, monkeypatch):
-    monkeypatch.setattr(torch_state, "lost_features", lambda: ["levitation"])
+    monkeypatch.setattr(old_torch, "lost_features", lambda: ["levitation"])
     assert "  levitation\n" in info(capsys)
 
 
 def test_a_fault_in_one_section_spares_the_rest(capsys, monkeypatch):
-    monkeypatch.setattr(torch_state, "lost_features", lambda: 1 / 0)
+    monkeypatch.setattr(old_torch, "lost_features", lambda: 1 / 0)
     assert "runs on native" in info(capsys).partition("could not find out: ZeroDivisionError")[2]
 
 

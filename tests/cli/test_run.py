@@ -17,9 +17,9 @@ print(sys.modules["__main__"].__dict__ is globals(), "torch" in sys.modules)
 """
 SETTINGS = """
 import deform_compat
-from deform_compat.startup import state
-from deform_compat.startup.words import spelled
-print(deform_compat.is_patched(), spelled(state.settings))
+from deform_compat.settings import state
+from deform_compat.settings.words import as_text
+print(deform_compat.is_patched(), as_text(state.settings))
 """
 
 

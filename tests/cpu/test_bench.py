@@ -5,12 +5,11 @@ import json
 import pytest
 import torch
 
-from deform_compat.cli.benchmarking import timing
+from deform_compat.cli.benchmarking import layers, timing
 from deform_compat.cli.benchmarking.contenders import contenders, task_of
 from deform_compat.cli.main import main
 from deform_compat.cpu.conv import CpuConv
 from deform_compat.operators.aggregate import AGGREGATE
-from deform_compat.operators.window import Layer
 
 
 @pytest.fixture(autouse=True)
@@ -68,8 +67,8 @@ def test_channels_last_reaches_the_kernel(monkeypatch):
     assert seen == {1}
 
 
-def test_the_grid_sample_yardstick_computes_the_same_aggregation():
-    call = AGGREGATE.benchmark_call(Layer("", 2, 8, 8, 5, 6, groups=2), dtype=torch.float64)
+def test_the_grid_sample_baseline_computes_the_same_aggregation():
+    call = AGGREGATE.sample(**layers.aggregate(2, 8, 5, 6, groups=2), dtype=torch.float64)
     found = contenders(call, backward=False)
-    yardstick = task_of(found["grid_sample"], False)().reshape(2, 8, 5, 6).permute(0, 2, 3, 1)
-    torch.testing.assert_close(yardstick, task_of(found["cpu"], False)())
+    baseline = task_of(found["grid_sample"], False)().reshape(2, 8, 5, 6).permute(0, 2, 3, 1)
+    torch.testing.assert_close(baseline, task_of(found["cpu"], False)())

@@ -7,7 +7,7 @@ import torch
 
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
-from tests.semantics.ways import early_name, needs_stock_float16
+from tests.semantics.ways import early_name, needs_torchvision_float16
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run, run_with_gradients
 from tests.support.memory import peak_bytes
 
@@ -38,8 +38,8 @@ def test_a_thin_cell_keeps_clear_of_its_neighbours(channels, use_threads):
     assert all(tensor.isfinite().all() for tensor in (output, *gradients))
 
 
-@needs_stock_float16
-def test_float16_takes_no_more_than_stock():
+@needs_torchvision_float16
+def test_float16_takes_no_more_than_torchvision():
     call = random_conv(dtype=torch.float16, batch=1, in_channels=16, size=(16, 1024))
     steps = (lambda: run(call, early_name), lambda: run_with_gradients(call, early_name))
     stocks = [peak_bytes(step) for step in steps]

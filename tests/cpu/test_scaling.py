@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.cpu import aggregate, attention, gather, library, plan
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.attention.samples import LAYERS, random_attention
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import run
 from tests.support.processes import run_code
@@ -34,7 +35,7 @@ def parts(length, count):
 def test_one_image_of_a_convolution_splits_evenly(channels, size, offset_groups, vector_bytes):
     cells, pixels = (size + 3) * (size + 2), size * size
     sizes = (1, channels, channels, 1, offset_groups, 9, cells, pixels)
-    layer = plan.Layer(*sizes, 4, vector_bytes, THREADS)
+    layer = plan.Problem(*sizes, 4, vector_bytes, THREADS)
     forward, backward = plan.forward_plan(layer), plan.backward_plan(layer, False)
     vectors = pixels * 4 // vector_bytes
     assert forward.pixel_parts % THREADS == 0
@@ -55,7 +56,13 @@ def test_one_image_of_a_convolution_splits_evenly(channels, size, offset_groups,
 @pytest.mark.parametrize("layer", ["1 group", "4 groups", "encoder"])
 def test_one_image_of_the_other_operators_splits_evenly(layer):
     if layer == "encoder":
-        call = random_attention(batch=1, queries=None, levels=LAYERS[0].levels, heads=8, depth=1)
+        call = random_attention(
+            batch=1,
+            queries=None,
+            levels=MODELS["attention"]["deformable-detr-encoder"]["levels"],
+            heads=8,
+            depth=1,
+        )
         shape = attention.shape_of(call)
     else:
         call = random_aggregate(batch=1, channels=4, groups=int(layer[0]), size=128)

@@ -5,12 +5,17 @@ import math
 import pytest
 import torch
 
-from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
 from deform_compat.cuda import conv
 from deform_compat.operators.draw import random_grad
 from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
-from tests.support.calls import assert_close_to, ran_on, run_with_gradients, tolerance
+from tests.support.calls import (
+    assert_close_to,
+    expected_results,
+    ran_on,
+    run_with_gradients,
+    tolerance,
+)
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
 
@@ -57,7 +62,7 @@ class _TritonCases:
         wanted = [False] + [True] * (len(small.tensors) - 1)
         with ran_on("triton"):
             output, gradients = run_with_gradients(large, wanted=wanted)
-        expected, *expected_gradients = reference.expected_results(small, random_grad(small))
+        expected, *expected_gradients = expected_results(small, random_grad(small))
         for ours, theirs in zip((output, *gradients[1:]), (expected, *expected_gradients[1:])):
             assert relative_error(ours, theirs) <= tolerance(small)
 
@@ -89,7 +94,7 @@ class TritonConvParity(_TritonCases, ConvParity):
         grad = self.changed(random_grad(call), (0, 2), value)
         with ran_on("triton"):
             output, gradients = run_with_gradients(call, grad=grad)
-        expected, *expected_gradients = reference.expected_results(call, grad)
+        expected, *expected_gradients = expected_results(call, grad)
         assert relative_error(output, expected) <= tolerance(call)
         assert relative_error(gradients[0], expected_gradients[0]) <= tolerance(call)
         others = [0, 1, 4, 5, 6, 7]

@@ -135,7 +135,7 @@ def test_only_a_new_layer_compiles_anew(keys, monkeypatch, layer):
         call = offline.layer_call(layer, "float16", **options)
         call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
         offline.launch_all(call)
-        offline.launch_all(call, wanted=[index == number % 3 for index in range(len(call.tensors))])
+        offline.launch_all(call, wanted=[call.operator.names[number % 3]])
     expected = AGGREGATE_KERNELS if layer == "aggregate" else CONV_KERNELS
     assert sorted(name for name, _ in keys) == sorted(expected)
     offline.launch_all(offline.layer_call(layer, "float16", kernel=5))
@@ -158,6 +158,6 @@ def test_attentions_probe_and_all_its_sizes_run_the_same_kernels(keys):
         call = offline.layer_call("attention", "float16", **sizes)
         call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
         offline.launch_all(call)
-        offline.launch_all(call, wanted=[number == 0, False, number == 1, number == 2])
+        offline.launch_all(call, wanted=("value", "locations", "weights")[number : number + 1])
     offline.launch_all(attention.BACKEND._probe_call(call))
     assert sorted(name for name, _ in keys) == sorted(ATTENTION_KERNELS)

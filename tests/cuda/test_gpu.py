@@ -5,8 +5,8 @@ import torch
 
 import deform_compat
 from deform_compat.checking.probe import forget_probes
+from deform_compat.dispatch.autotune import forget_times
 from deform_compat.dispatch.routing import choose
-from deform_compat.dispatch.trials import forget_trials
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
@@ -105,7 +105,7 @@ def test_a_first_call_during_capture_goes_to_portable():
         run(call)
     deform_compat.patch()
     forget_probes()
-    forget_trials()
+    forget_times()
     graph = torch.cuda.CUDAGraph()
     with ran_on("portable"), torch.cuda.graph(graph):
         output = run(call)

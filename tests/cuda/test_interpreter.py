@@ -8,14 +8,15 @@ import torchvision
 
 import deform_compat
 from deform_compat.checking.probe import forget_probes
+from deform_compat.cpu.device import Cpu
 from deform_compat.cuda import aggregate, attention, backend, conv, launch
+from deform_compat.cuda.device import Cuda
 from deform_compat.dispatch import routing
+from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.conv import stock
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.startup import names
 from tests.cuda import checked_interpreter
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
@@ -190,11 +191,9 @@ class TestInCudasOrder:
 
     @pytest.fixture(autouse=True)
     def _stand_in_for_cuda(self, monkeypatch):
-        monkeypatch.setitem(names.ORDER, "cpu", names.ORDER["cuda"])
-        monkeypatch.setitem(
-            names.FAST_ORDER, "cpu", names.FAST_ORDER.get("cuda", names.ORDER["cuda"])
-        )
-        monkeypatch.setattr(stock, "has_kernel", lambda *_: False)
+        monkeypatch.setattr(Cpu, "order", Cuda.order)
+        monkeypatch.setattr(Cpu, "fast_order", Cuda.fast_order)
+        monkeypatch.setattr(torchvision_op, "has_kernel", lambda *_: False)
         routing.candidates.cache_clear()
         deform_compat.patch()
         yield

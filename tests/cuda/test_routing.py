@@ -12,12 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import deform_compat
 from deform_compat.checking import probe
+from deform_compat.core import old_torch
+from deform_compat.core.device import Device
 from deform_compat.cuda import backend, conv, launch, requirements
 from deform_compat.dispatch import routing
-from deform_compat.native import kernels
+from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.conv import stock
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.support import deterministic_mode, needs_triton
 from tests.support.calls import run
@@ -30,13 +31,13 @@ _real_probe = backend.probe
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     """A stand-in for a machine with a good GPU, Triton and torchvision. Tests take things away."""
-    machine = types.SimpleNamespace(capability=(9, 0), stock_has_cuda=True, probed=[])
-    has_kernel = stock.has_kernel
+    machine = types.SimpleNamespace(capability=(9, 0), torchvision_has_cuda=True, probed=[])
+    has_kernel = torchvision_op.has_kernel
 
     def stand_in_has_kernel(operator, key):
-        return machine.stock_has_cuda if key.endswith("CUDA") else has_kernel(operator, key)
+        return machine.torchvision_has_cuda if key.endswith("CUDA") else has_kernel(operator, key)
 
-    def stand_in_probe(_backend, key, *_):
+    def stand_in_probe(_backend, _device, key, *_):
         machine.probed.append(key)
         return []
 
@@ -52,7 +53,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(requirements, "_gpu_problems", requirements._gpu_problems.__wrapped__)
     monkeypatch.setattr(conv, "lacks_tensor_cores", requirements.lacks_tensor_cores.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(stock, "has_kernel", stand_in_has_kernel)
+    monkeypatch.setattr(torchvision_op, "has_kernel", stand_in_has_kernel)
     monkeypatch.setattr(backend, "probe", stand_in_probe)
     probe.forget_probes()
     yield machine
@@ -87,7 +88,7 @@ def test_beside_a_torchvision_with_cuda(dtype, fast, expected):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
 def test_a_torchvision_with_no_cuda_kernel(machine, dtype):
-    machine.stock_has_cuda = False
+    machine.torchvision_has_cuda = False
     found = run(fake(dtype=dtype), deform_compat.explain)
     assert found.backend == ("portable" if dtype == torch.float64 else "triton")
     assert routing.reasons("native", fake(dtype=dtype)) == [
@@ -106,7 +107,7 @@ def test_a_torchvision_with_no_cuda_kernel(machine, dtype):
     ids=["absent", "old", "broken"],
 )
 def test_without_a_usable_triton(machine, monkeypatch, random_call, module, reason):
-    machine.stock_has_cuda = False
+    machine.torchvision_has_cuda = False
     call = fake(random_call)
     assert route(call).backend == "triton"
     monkeypatch.setattr(requirements, "triton_problem", _real_triton_problem)
@@ -162,7 +163,7 @@ def cuda_autocast():
 
 
 @pytest.mark.parametrize(
-    ("fast", "stock_has_cuda", "expected", "dtype"),
+    ("fast", "torchvision_has_cuda", "expected", "dtype"),
     [
         (False, True, "native", None),
         (False, False, "triton", torch.float32),
@@ -170,8 +171,8 @@ def cuda_autocast():
     ],
 )
 @pytest.mark.skipif(torch.__version__ < "2.2", reason="casting a fake tensor starts CUDA")
-def test_autocast(machine, fast, stock_has_cuda, expected, dtype):
-    machine.stock_has_cuda = stock_has_cuda
+def test_autocast(machine, fast, torchvision_has_cuda, expected, dtype):
+    machine.torchvision_has_cuda = torchvision_has_cuda
     deform_compat.patch(fast=fast)
     call = fake(dtype=torch.float16)
     call = call._replace(weight=call.weight.float(), bias=call.bias.float())
@@ -194,7 +195,7 @@ def test_old_gpus(machine, capability, dtype, expected):
 
 
 @pytest.mark.parametrize(
-    ("capability", "stock_has_cuda", "expected"),
+    ("capability", "torchvision_has_cuda", "expected"),
     [
         ((7, 0), True, "native"),
         ((7, 5), True, "native"),
@@ -202,8 +203,10 @@ def test_old_gpus(machine, capability, dtype, expected):
         ((8, 0), True, "triton"),
     ],
 )
-def test_the_first_choice_for_a_fast_float16_layer(machine, capability, stock_has_cuda, expected):
-    machine.capability, machine.stock_has_cuda = capability, stock_has_cuda
+def test_the_first_choice_for_a_fast_float16_layer(
+    machine, capability, torchvision_has_cuda, expected
+):
+    machine.capability, machine.torchvision_has_cuda = capability, torchvision_has_cuda
     assert route(fake(dtype=torch.float16)._replace(fast=True)).backend == expected
 
 
@@ -257,8 +260,7 @@ def test_a_failure_to_compile_is_a_reason_and_one_warning(monkeypatch):
 def test_a_first_call_during_graph_capture_is_declined_for_now(monkeypatch):
     monkeypatch.setattr(backend.TritonBackend, "_probe_call", lambda *_: pytest.fail("it probed"))
     with monkeypatch.context() as capturing:
-        capturing.setattr(torch.cuda, "is_initialized", lambda: True)
-        capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        capturing.setattr(Device, "is_capturing", lambda _: True)
         assert "during graph capture" in routing.reasons("triton", random_conv())[0]
     with pytest.raises(pytest.fail.Exception, match="it probed"):
         routing.reasons("triton", random_conv())
@@ -277,7 +279,9 @@ def test_an_old_torchvision_gets_only_the_default_stream(
     monkeypatch, version, stream, capturing, expected
 ):
     monkeypatch.setattr(torchvision, "__version__", version)
-    monkeypatch.setattr(kernels, "_ignores_streams", kernels._ignores_streams.__wrapped__)
+    monkeypatch.setattr(
+        old_torch, "torchvision_ignores_streams", old_torch.torchvision_ignores_streams.__wrapped__
+    )
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda device: "default")
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from deform_compat import testing
 from deform_compat.dispatch.functions import FUNCTIONS
-from deform_compat.startup import state
+from deform_compat.settings import state
 from tests.support.calls import run
 
 needs_whole_graphs = pytest.mark.skipif(
@@ -67,13 +67,13 @@ def dispatcher_operator(call):
 
 
 def subclass(call):
-    output = of_first(call)(call[0].as_subclass(Tagged))
+    output = of_first(call)(call.input.as_subclass(Tagged))
     assert type(output) is Tagged
     return output.as_subclass(torch.Tensor)
 
 
 def wrapper_subclass(call):
-    return of_first(call)(Wrapper(call[0].detach())).inner
+    return of_first(call)(Wrapper(call.input.detach())).inner
 
 
 def dispatch_mode(call):
@@ -87,11 +87,11 @@ def function_mode(call):
 
 
 def vmap(call):
-    return torch.vmap(of_first(call))(call[0][None])[0]
+    return torch.vmap(of_first(call))(call.input[None])[0]
 
 
 def checkpointed(call):
-    return checkpoint(of_first(call), call[0], use_reentrant=False)
+    return checkpoint(of_first(call), call.input, use_reentrant=False)
 
 
 def compiled(call, backend="aot_eager"):
@@ -112,12 +112,12 @@ def asserted(call):
 
 
 def func_vjp(call):
-    return torch.func.vjp(of_first(call), call[0])[0]
+    return torch.func.vjp(of_first(call), call.input)[0]
 
 
 def forward_mode(call):
     with forward_ad.dual_level():
-        dual = forward_ad.make_dual(call[0], torch.ones_like(call[0]))
+        dual = forward_ad.make_dual(call.input, torch.ones_like(call.input))
         return forward_ad.unpack_dual(of_first(call)(dual)).primal
 
 
@@ -152,7 +152,7 @@ def traced(call):
 # These reach the back ends, and are differentiable.
 ROUTED = [run, dispatcher_operator, subclass, dispatch_mode, function_mode, vmap, compiled]
 ROUTED_FORWARD = [*ROUTED, wrapper_subclass, asserted, checkpointed]
-PLAIN_FORM = [func_vjp, forward_mode]
+DECOMPOSED = [func_vjp, forward_mode]
 SAVED = [
     pytest.param(exported, marks=needs_whole_graphs),
     pytest.param(exported_strictly, marks=needs_whole_graphs),

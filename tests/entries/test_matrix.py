@@ -9,13 +9,20 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
-from deform_compat.operators.base import Role, converted, differentiable
+from deform_compat.operators.base import Role, converted
 from deform_compat.operators.draw import random_grad
 from tests.checking.faults import plant
 from tests.entries import entries
-from tests.entries.entries import PLAIN_FORM, ROUTED, ROUTED_FORWARD, SAVED
+from tests.entries.entries import DECOMPOSED, ROUTED, ROUTED_FORWARD, SAVED
 from tests.semantics.ways import own_backend
-from tests.support.calls import as_leaves, assert_close_to, assert_same_bits, ran_on, run
+from tests.support.calls import (
+    as_leaves,
+    assert_close_to,
+    assert_same_bits,
+    has_gradient,
+    ran_on,
+    run,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
 
@@ -27,7 +34,7 @@ def call(request):
 
 
 def gradients_of(output, call, **options):
-    leaves = [t for t, has in zip(call.tensors, differentiable(call)) if has]
+    leaves = [t for t, has in zip(call.tensors, has_gradient(call)) if has]
     return torch.autograd.grad(output, leaves, random_grad(call), **options)
 
 
@@ -66,12 +73,12 @@ def test_it_has_second_derivatives(call, entry):
     torch.testing.assert_close(second(entry), second(run))
 
 
-@pytest.mark.parametrize("entry", [*PLAIN_FORM, *SAVED])
+@pytest.mark.parametrize("entry", [*DECOMPOSED, *SAVED])
 def test_it_is_right_where_no_kernel_need_run(call, entry):
     assert_close_to(call, entry(call), None, ())
 
 
-@pytest.mark.parametrize("entry", [*ROUTED_FORWARD, *PLAIN_FORM, *SAVED])
+@pytest.mark.parametrize("entry", [*ROUTED_FORWARD, *DECOMPOSED, *SAVED])
 def test_a_bad_shape_gets_eagers_error(call, entry):
     with pytest.raises(RuntimeError) as eager:
         run(misshapen(call))
@@ -103,7 +110,7 @@ def test_a_checkpoint_may_be_recomputed_on_another_path(call, watched):
     call = as_leaves(call)
     expected = gradients_of(run(call), call)
     steps = {
-        "forward": lambda _: checkpoint(entries.of_first(call), call[0], use_reentrant=False),
+        "forward": lambda _: checkpoint(entries.of_first(call), call.input, use_reentrant=False),
         "backward": lambda output: gradients_of(output, call),
     }
     result = None
@@ -130,7 +137,7 @@ def test_storage_freed_before_the_backward_is_refused(call):
     deform_compat.patch(fast=True)
     call = as_leaves(call)
     output = run(call)
-    call[0].untyped_storage().resize_(0)
+    call.input.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="its storage is"):
         output.sum().backward()
 
@@ -154,7 +161,7 @@ def escaped(tensor):
 )
 def test_tensors_with_no_ordinary_storage_are_read_through_torch(call, fast, disguise, scale):
     deform_compat.patch(fast=fast)
-    for index in [i for i, has in enumerate(differentiable(call)) if has]:
+    for index in [i for i, has in enumerate(has_gradient(call)) if has]:
         plain, odd = list(call.tensors), list(call.tensors)
         plain[index], odd[index] = call[index] * scale, disguise(call[index])
         expected = run(call.with_tensors(plain))
@@ -166,13 +173,13 @@ def test_functionalization(call):
     deform_compat.patch(fast=True)
     expected = run(call)
     with ran_on(own_backend(call)):
-        assert_same_bits(torch.func.functionalize(entries.of_first(call))(call[0]), expected)
+        assert_same_bits(torch.func.functionalize(entries.of_first(call))(call.input), expected)
 
 
 @pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_mkldnn])
 def test_other_layouts_are_refused(call, convert):
     with pytest.raises(RuntimeError, match="must be a dense tensor"):
-        entries.of_first(call)(convert(call[0]))
+        entries.of_first(call)(convert(call.input))
 
 
 def test_the_profiler_names_the_operator(call):
@@ -197,7 +204,15 @@ def test_second_derivatives_of_an_empty_batch_are_zeros(call, fast):
     deform_compat.patch(fast=fast)
     call = as_leaves(call.operator.sample(batch=0))
     first = gradients_of(run(call), call, create_graph=True)
-    leaves = [t for t, has in zip(call.tensors, differentiable(call)) if has]
+    leaves = [t for t, has in zip(call.tensors, has_gradient(call)) if has]
     second = torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)
     assert_same_bits(second, [torch.zeros_like(leaf) for leaf in leaves])
-    assert not torch.func.grad(lambda first: entries.of_first(call)(first).sum())(call[0]).any()
+    assert not torch.func.grad(lambda first: entries.of_first(call)(first).sum())(call.input).any()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_it_is_explained_without_running(call, named):
+    deform_compat.patch(fast=True)
+    function = [getattr(deform_compat, call.operator.name)] * named
+    route = run(call, lambda *args, **kwargs: deform_compat.explain(*function, *args, **kwargs))
+    assert (route.backend, deform_compat.stats()) == (own_backend(call), {})

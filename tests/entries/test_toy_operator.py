@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat import names
 from deform_compat.core.arguments import check_dtypes
+from deform_compat.cuda import requirements
 from deform_compat.dispatch.functions import FUNCTIONS, public
 from deform_compat.dispatch.path import run
 from deform_compat.operators.backend import Backend
@@ -31,6 +33,7 @@ class PickCall(NamedTuple):
     training: bool = False
 
     operator = property(lambda self: OPERATORS["pick"])
+    input = property(lambda self: self.rows)
     tensors = property(lambda self: self[:3])
     output_shape = property(lambda self: (self.index.shape[0], self.rows.shape[1]))
 
@@ -56,7 +59,7 @@ class Pick(Operator):
     def reference(self, call):
         return torch.stack([call.rows[i] * s**call.power for i, s in zip(call.index, call.share)])
 
-    def plain_form(self, call):
+    def decomposition(self, call):
         return (call.rows[call.index] * call.share[:, None] ** call.power).to(call.rows.dtype)
 
     def sample(self, dtype=torch.float32):
@@ -65,7 +68,7 @@ class Pick(Operator):
             (draw((4, 3), dtype), torch.tensor([3, 0, 3]), draw((3,), dtype)), (2,)
         )
 
-    def flops(self, call, wanted=None):
+    def flops(self, call):
         return call.output_shape[0] * call.output_shape[1]
 
 
@@ -73,13 +76,13 @@ class PortablePick(Backend):
     name = "portable"
 
     def forward(self, call):
-        return call.operator.plain_form(call)
+        return call.operator.decomposition(call)
 
     def backward(self, call, grad, wanted):
         rows, index, share, power = call[:4]
         spread = (grad * share[:, None] ** power).to(rows.dtype)
         slope = (grad * rows[index]).sum(dim=1) * power * share ** (power - 1)
-        return torch.zeros_like(rows).index_add_(0, index, spread), None, slope.to(share.dtype)
+        return {"rows": torch.zeros_like(rows).index_add_(0, index, spread), "share": slope}
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +142,10 @@ def test_it_is_verified(pick, call, monkeypatch, result, name):
     plant(monkeypatch, "pick", "portable", result)
     with pytest.raises(AssertionError, match=f"{name} is off by 0.05"):
         pick(*call.tensors)
+
+
+def test_it_is_explained_and_leaves_triton_alone(pick, call, monkeypatch):
+    assert deform_compat.explain(*call.tensors).backend == "portable"
+    before = requirements.triton_problem()
+    monkeypatch.setattr(names, "OPERATORS", (*names.OPERATORS, "pick"))
+    assert requirements.triton_problem.__wrapped__() == before

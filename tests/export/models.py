@@ -9,7 +9,7 @@ import deform_compat
 
 # Exports are traced at one shape and run at the others: square, turned, and a batch of one.
 TRACED, OTHER_SHAPES = (2, 9, 12), [(3, 14, 7), (1, 8, 8)]
-STOCK_FUNCTION = torchvision.ops.deform_conv2d  # a name imported before any patch
+EARLY_NAME = torchvision.ops.deform_conv2d  # a name imported before any patch
 needs_jit = pytest.mark.skipif(
     not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"
 )
@@ -35,7 +35,7 @@ def assert_same_function(actual, model, shapes=OTHER_SHAPES):
             assert_close(actual(image(model, shape)), model(image(model, shape)))
 
 
-class Plain(nn.Module):
+class Unmodulated(nn.Module):
     """No mask and no bias."""
 
     channels = 4
@@ -95,7 +95,7 @@ class Modulated(nn.Module):
 class EarlyName(Modulated):
     def forward(self, x):
         weight, bias, mask = self.deform.weight, self.deform.bias, self.mask(x).sigmoid()
-        return STOCK_FUNCTION(x, self.offset(x) * 4, weight, bias, (2, 1), (1, 2), (1, 2), mask)
+        return EARLY_NAME(x, self.offset(x) * 4, weight, bias, (2, 1), (1, 2), (1, 2), mask)
 
 
 class SamePadding(nn.Module):

@@ -117,7 +117,7 @@ def test_the_operator_is_registered_properly():
 
 
 @models.needs_jit
-def test_a_jit_trace_holds_plain_operators_and_takes_other_sizes():
+def test_a_jit_trace_holds_standard_operators_and_takes_other_sizes():
     model = models.build(models.Aggregating)
     traced = torch.jit.trace(model, models.image(model))
     assert {node.kind().split("::")[0] for node in traced.inlined_graph.nodes()} == {"aten", "prim"}

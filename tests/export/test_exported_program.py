@@ -39,7 +39,7 @@ def test_lowering_needs_no_patch():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_the_aggregation_is_exported_as_plain_operators(strict):
+def test_the_aggregation_is_exported_as_standard_operators(strict):
     model = build(models.Aggregating)
     program = export(model, strict)
     assert namespaces(program) == {"aten"}

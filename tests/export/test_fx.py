@@ -11,8 +11,8 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import deform_compat
 from deform_compat.export import lower
+from deform_compat.native.torchvision_op import arguments_of
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.operators.conv.stock import arguments_of
 from tests.export import models
 from tests.export.models import assert_close, assert_same_function, build, image
 from tests.support.calls import ran_on
@@ -30,7 +30,7 @@ def leaves(module):
     return [node for node in module.graph.nodes if node.target in PUBLIC]
 
 
-def assert_plain(lowered, model, shapes=models.OTHER_SHAPES):
+def assert_lowered(lowered, model, shapes=models.OTHER_SHAPES):
     """It computes the same, and reaches no back end to do so."""
     assert_same_function(lowered, model, shapes)
     before = deform_compat.stats()
@@ -90,7 +90,7 @@ def test_a_feature_extractor_works_and_lowers():
     extractor = create_feature_extractor(model, ["deform"])
     assert_same_function(lambda x: extractor(x)["deform"], model)
     lowered = lower(extractor, image(model))
-    assert_plain(lambda x: lowered(x)["deform"], model)
+    assert_lowered(lambda x: lowered(x)["deform"], model)
 
 
 @pytest.mark.parametrize("kind", [models.Modulated, models.SamePadding, models.Aggregating])
@@ -98,7 +98,7 @@ def test_a_lowered_module_holds_core_aten_and_takes_any_size_and_layout(kind):
     model = build(kind)
     traced = fx.symbolic_trace(model)
     lowered = lower(traced, (image(model, (1, 8, 8)),))
-    assert_plain(lowered, model, [*models.OTHER_SHAPES, (2, 1, 1), (1, 1, 5)])
+    assert_lowered(lowered, model, [*models.OTHER_SHAPES, (2, 1, 1), (1, 1, 5)])
     strided = image(model).contiguous(memory_format=torch.channels_last)
     assert_close(lowered(strided), model(strided))
     assert len(leaves(traced)) == 1
@@ -114,15 +114,15 @@ def test_a_lowered_module_holds_core_aten_and_takes_any_size_and_layout(kind):
 def test_the_supplied_modules_lower():
     model = build(models.Supplied)
     lowered = lower(fx.symbolic_trace(model), image(model))
-    assert_plain(lowered, model)
+    assert_lowered(lowered, model)
     assert "deform_compat" not in lowered.code
     assert "dcn" not in lowered.code.lower()
 
 
 def test_an_early_name_lowers_once_the_tracer_is_told_of_it():
     model = build(models.EarlyName)
-    graph = fx.Tracer(autowrap_functions=[models.STOCK_FUNCTION]).trace(model)
-    assert_plain(lower(fx.GraphModule(model, graph), image(model)), model)
+    graph = fx.Tracer(autowrap_functions=[models.EARLY_NAME]).trace(model)
+    assert_lowered(lower(fx.GraphModule(model, graph), image(model)), model)
 
 
 def test_a_direct_call_of_the_operator_lowers():
@@ -148,19 +148,19 @@ def test_nested_graphs_and_repeated_layers_lower():
     model = nn.Sequential(*inner)
     model.channels = 3
     outer = fx.GraphModule(model, Keeping(fx.GraphModule).trace(model))
-    assert_plain(lower(outer, image(model)), model)
+    assert_lowered(lower(outer, image(model)), model)
     assert [len(leaves(graph)) for graph in inner] == [1, 1]
 
 
 def test_a_layer_hidden_in_a_leaf_is_an_error():
-    model = nn.Sequential(build(models.Plain))
-    traced = fx.GraphModule(model, Keeping(models.Plain).trace(model))
-    with pytest.raises(ValueError, match="kept this Plain whole"):
+    model = nn.Sequential(build(models.Unmodulated))
+    traced = fx.GraphModule(model, Keeping(models.Unmodulated).trace(model))
+    with pytest.raises(ValueError, match="kept this Unmodulated whole"):
         lower(traced, image(model[0]))
 
 
 def test_a_layer_with_hooks_is_an_error():
-    model = build(models.Plain)
+    model = build(models.Unmodulated)
     model.deform.register_forward_hook(lambda layer, inputs, output: -output)
     traced = fx.GraphModule(model, Keeping(torchvision.ops.DeformConv2d).trace(model))
     with pytest.raises(ValueError, match="code or hooks"):
@@ -178,8 +178,8 @@ def test_the_example_run_changes_neither_statistics_nor_inputs():
 
 
 def test_bad_arguments_are_named():
-    model = build(models.Plain)
-    with pytest.raises(TypeError, match="GraphModule or an ExportedProgram, got Plain"):
+    model = build(models.Unmodulated)
+    with pytest.raises(TypeError, match="GraphModule or an ExportedProgram, got Unmodulated"):
         lower(model, image(model))
     with pytest.raises(TypeError, match="example_inputs must be a tuple"):
         lower(fx.symbolic_trace(model))

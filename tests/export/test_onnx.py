@@ -30,7 +30,7 @@ def assert_exports(exporter, opset, kind, nodes):
     assert_same_function(runner(file), build(kind))
 
 
-@pytest.mark.parametrize("kind", [models.Plain, models.Modulated])
+@pytest.mark.parametrize("kind", [models.Unmodulated, models.Modulated])
 @pytest.mark.parametrize(
     ("exporter", "opset"), [(default, 18), (default, 20), (legacy, 11), (legacy, 17), (legacy, 19)]
 )
@@ -72,7 +72,7 @@ class Stacked(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(models.Modulated(), models.Plain(), nn.InstanceNorm2d(5))
+        self.layers = nn.Sequential(models.Modulated(), models.Unmodulated(), nn.InstanceNorm2d(5))
 
     def forward(self, x):
         return self.layers(x)
@@ -97,7 +97,7 @@ def test_stacked_layers_in_scripted_and_traced_modules(capture, opset):
 
 @pytest.mark.parametrize("opset", [11, 19])
 def test_static_shapes_survive_the_layer(opset):
-    model = nn.Sequential(build(models.Plain), nn.AdaptiveAvgPool2d(3)).eval()
+    model = nn.Sequential(build(models.Unmodulated), nn.AdaptiveAvgPool2d(3)).eval()
     example = image(model[0])
     file = legacy(model, opset, example, dynamic=False)
     assert [d.dim_value for d in file.graph.output[0].type.tensor_type.shape.dim] == [2, 5, 3, 3]
@@ -117,7 +117,7 @@ def test_forcing_needs_no_patch_and_a_batch_of_one_stays_free(exporter, opset):
 def test_forcing_ends_with_its_block():
     with force_decomposition():
         pass
-    assert count(legacy(build(models.Plain), 19), "DeformConv") == 1
+    assert count(legacy(build(models.Unmodulated), 19), "DeformConv") == 1
 
 
 class Packed(nn.Module):
@@ -162,7 +162,7 @@ def test_a_symbolic_of_the_users_wins():
     name = "torchvision::deform_conv2d"
     torch.onnx.register_custom_op_symbolic(name, lambda g, x, *rest: g.op("theirs::Op", x), 1)
     try:
-        assert count(legacy(build(models.Plain), 19), "Op") == 1
+        assert count(legacy(build(models.Unmodulated), 19), "Op") == 1
     finally:
         torch.onnx.unregister_custom_op_symbolic(name, 1)
 
@@ -174,19 +174,19 @@ def test_a_translation_of_the_users_wins():
         return op.Conv(op.Sin(input), weight, pads=[1] * 4)
 
     table = {torch.ops.torchvision.deform_conv2d.default: translation}
-    file = default(build(models.Plain), 18, dynamic=False, custom_translation_table=table)
+    file = default(build(models.Unmodulated), 18, dynamic=False, custom_translation_table=table)
     assert count(file, "Sin") == 1
 
 
 def test_unpatch_restores_the_exporters_own_error():
     deform_compat.unpatch()
     with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="deform_conv2d"):
-        legacy(build(models.Plain), 19)
+        legacy(build(models.Unmodulated), 19)
 
 
 def test_an_opset_that_is_too_old_is_named():
     with pytest.raises(RuntimeError, match="opset 11 or later, got 10"):
-        legacy(build(models.Plain), 10)
+        legacy(build(models.Unmodulated), 10)
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,8 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from deform_compat.dispatch.routing import choose
-from deform_compat.operators.base import differentiable
 from deform_compat.operators.draw import random_grad
-from tests.support.calls import as_leaves, assert_close_to, ran_on
+from tests.support.calls import as_leaves, assert_close_to, has_gradient, ran_on
 
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="TorchScript was removed")
 
@@ -36,9 +35,9 @@ def assert_agrees(function, call):
     with ran_on(fast_backend(call)):
         output = function(call)
         output.backward(grad)
-    assert output.dtype == call[0].dtype
+    assert output.dtype == call.input.dtype
     gradients = [None if t is None else t.grad for t in call.tensors]
-    assert [g is not None for g in gradients] == differentiable(call)
+    assert [g is not None for g in gradients] == has_gradient(call)
     assert_close_to_reference(call, output, grad, gradients)
 
 

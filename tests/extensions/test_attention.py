@@ -7,7 +7,7 @@ from deform_compat.checking import reference
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import assert_agrees, fast_backend, randomised, wrapped
-from tests.support.calls import as_leaves, ran_on
+from tests.support.calls import as_leaves, expected_results, ran_on
 
 CALL = random_attention()
 DTYPES = [torch.float32, torch.float64, torch.float16]
@@ -61,7 +61,7 @@ def test_float32_values_with_half_weights_as_detrex_passes_them(supplied):
     output = through(supplied("MultiScaleDeformableAttention"), call)
     output.backward(random_grad(CALL))
     exact = CALL._replace(weights=call.weights.detach().float())
-    expected, *gradients = reference.expected_results(exact, random_grad(CALL))
+    expected, *gradients = expected_results(exact, random_grad(CALL))
     torch.testing.assert_close(output, expected.float())
     torch.testing.assert_close(call.weights.grad, gradients[3].half())
 
@@ -99,7 +99,7 @@ def test_flash_deform_attn_applies_the_softmax(supplied, entry):
             output = apply(value, *levels, packed, 64, 4)
     locations, logits = packed.split([24, 12], dim=3)
     exact = call._replace(locations=locations.unflatten(3, (12, 2)), weights=logits.softmax(3))
-    expected = call.operator.plain_form(exact)
+    expected = call.operator.decomposition(exact)
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(
         *[torch.autograd.grad(y, (value, packed), grad) for y in (output, expected)]

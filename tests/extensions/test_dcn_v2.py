@@ -7,6 +7,7 @@ from deform_compat.checking import reference
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import UNEQUAL, assert_agrees, randomised, window_scalars, wrapped
+from tests.support.calls import expected_results
 
 CASES = [{**UNEQUAL, "offset_groups": 2}, {"spread": 0.0}, {"dtype": torch.float16}, {"batch": 0}]
 
@@ -45,7 +46,7 @@ def test_the_backward_takes_what_autocast_let_into_the_forward(supplied):
         output = through_ext(supplied("_ext"), call._replace(offset=offset))
     output.backward(random_grad(call))
     exact = call._replace(offset=offset.float(), zero_edge=True)
-    expected, *gradients = reference.expected_results(exact, random_grad(call))
+    expected, *gradients = expected_results(exact, random_grad(call))
     torch.testing.assert_close(output, expected.float())
     torch.testing.assert_close(offset.grad, gradients[1].bfloat16())
 
@@ -83,5 +84,5 @@ def test_stated_groups_must_agree_with_the_tensors(supplied):
 
 
 def test_ext_says_what_it_is(supplied):
-    with pytest.raises(AttributeError, match="stand-in for DCNv2"):
+    with pytest.raises(AttributeError, match="stand-in for an extension"):
         _ = supplied("_ext").roi_pooling

@@ -17,7 +17,7 @@ from tests.extensions.helpers import (
     randomised,
     wrapped,
 )
-from tests.support.calls import as_leaves, ran_on, tolerance
+from tests.support.calls import as_leaves, expected_results, ran_on, tolerance
 
 cases = pytest.mark.parametrize(
     "options",
@@ -102,7 +102,7 @@ def test_the_backward_takes_what_autocast_let_into_the_forward(supplied):
     with torch.autocast("cpu", torch.bfloat16):
         output = through_dcnv3(supplied("DCNv3"), call._replace(mask=mask))
     output.backward(random_grad(call))
-    _, *gradients = reference.expected_results(call._replace(mask=mask), random_grad(call))
+    _, *gradients = expected_results(call._replace(mask=mask), random_grad(call))
     torch.testing.assert_close(mask.grad, gradients[2].bfloat16())
 
 

@@ -32,7 +32,7 @@ def test_with_the_variables_other_settings_in_force(name, tmp_path):
         from torch import ones
         {USES[name]}
         import deform_compat
-        from deform_compat.startup import state
+        from deform_compat.settings import state
         print(deform_compat.stats(), state.settings.verify)
         """,
         env={"DEFORM_COMPAT": "extensions,backend=portable,verify", "PYTHONPATH": path},

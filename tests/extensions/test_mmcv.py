@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.checking import reference
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
@@ -18,7 +17,7 @@ from tests.extensions.helpers import (
     randomised,
     window_scalars,
 )
-from tests.support.calls import as_leaves, assert_same_bits, ran_on
+from tests.support.calls import as_leaves, assert_same_bits, expected_results, ran_on
 
 V1, V2 = {"mask": False, "bias": False}, {}
 both_versions = pytest.mark.parametrize("version", [V1, V2], ids=["v1", "v2"])
@@ -64,7 +63,7 @@ def test_512_channels_at_29x50(ops, version, groups):
 def test_the_gradient_at_minus_one_is_not_torchvisions(ops):
     call = as_leaves(random_conv(spread=0.0))
     through_mmcv(ops)(call).backward(random_grad(call))
-    torchvisions = reference.expected_results(call, random_grad(call))[2]
+    torchvisions = expected_results(call, random_grad(call))[2]
     assert not call.offset.grad[:, :6, 0].any()
     assert torchvisions[:, :6, 0].any()
 
@@ -201,7 +200,7 @@ def test_each_v1_backward_asks_only_for_its_own_gradients(ops, monkeypatch):
     real = backend.backward
     monkeypatch.setattr(backend, "backward", lambda *a: asked.append(list(a[2])) or real(*a))
     through_mmcv(ops)(as_leaves(random_conv(**V1))).sum().backward()
-    assert asked == [[True, True, False, False, False], [False, False, True, False, False]]
+    assert asked == [["input", "offset"], ["weight"]]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 import torchvision
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from deform_compat.operators.pooling import bins
+from deform_compat.extensions.roi_pooling import bins
 from tests.extensions.helpers import randomised
 
 # Inside, over two edges, thinner than a pixel, and outside.

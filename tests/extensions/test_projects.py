@@ -146,7 +146,7 @@ def test_mmcvs_calls_under_other_names(plant, supplied, name, cuda, modulated):
 REFUSING = """
 from torch.autograd import Function
 
-class Plain(Function):
+class Unmodulated(Function):
     @staticmethod
     def forward(ctx, input, offset, weight, stride=1, padding=0, dilation=1, groups=1,
                 deformable_groups=1, im2col_step=64):
@@ -158,7 +158,7 @@ class Modulated(Function):
                 groups=1, deformable_groups=1):
         raise NotImplementedError("theirs")
 
-deform_conv, modulated_deform_conv = Plain.apply, Modulated.apply
+deform_conv, modulated_deform_conv = Unmodulated.apply, Modulated.apply
 """
 HOMES = ["basicsr/ops/dcn", "detectron2/layers"]
 

@@ -103,7 +103,7 @@ class MultiScaleDeformableAttention(nn.Module):
 
 def plant_attention(plant, row, edit=("", "")):
     """A package that has the row's function, with one piece of its text replaced."""
-    module, function, adapter = row
+    module, function, adapter = row.ending, row.function, row.ours
     parts = module.split(".")
     for depth in range(1, len(parts)):
         plant("/".join([*parts[:depth], "__init__.py"]))

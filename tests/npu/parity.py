@@ -42,9 +42,9 @@ class MxDrivingParity(ConvParity):
         window = {"stride": 1, "padding": 1, "dilation": 1}
         return random_conv(**{**options, **layer, **window, "groups": 1})
 
-    def test_matches_stock(self, monkeypatch):
+    def test_matches_torchvision(self, monkeypatch):
         monkeypatch.setattr("tests.parity.suite.random_conv", self.random_call)
-        super().test_matches_stock()
+        super().test_matches_torchvision()
 
     # These assume their own layer, so the next two take their place.
     test_a_nan_image_does_not_leak_into_outside_samples = None

@@ -9,7 +9,7 @@ import deform_compat
 from deform_compat.cli import check_rows
 from deform_compat.cli.main import main
 from deform_compat.operators.conv.samples import random_conv
-from tests.npu.stand_ins.emulator import BACKWARD, FORWARD
+from tests.npu.emulator import BACKWARD, FORWARD
 from tests.support.calls import assert_matches_reference, run_with_gradients
 
 pytestmark = [pytest.mark.stand_in("npu"), pytest.mark.usefixtures("_fresh_probes")]

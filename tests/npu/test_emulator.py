@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.npu import recorded
-from tests.npu.stand_ins.emulator import BACKWARD, FORWARD, GENERATIONS
+from tests.npu.emulator import BACKWARD, FORWARD, GENERATIONS
 
 pytestmark = pytest.mark.stand_in("npu")
 each_generation = pytest.mark.parametrize("chip", GENERATIONS, indirect=True)

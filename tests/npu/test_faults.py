@@ -9,8 +9,8 @@ import deform_compat
 from deform_compat.checking.comparison import measure
 from deform_compat.npu.conv import NpuConv
 from deform_compat.operators.conv.samples import random_conv
-from tests.npu.stand_ins import device
-from tests.npu.stand_ins.emulator import BACKWARD, FORWARD
+from tests.npu.emulator import BACKWARD, FORWARD
+from tests.stand_ins import device
 from tests.support.calls import assert_matches_reference, ran_on, run
 
 pytestmark = [

@@ -9,13 +9,13 @@ from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
 from deform_compat.checking.comparison import measure, relative_error
+from deform_compat.native.torchvision_op import arguments_of
 from deform_compat.npu.mx_driving.conv import MxDrivingConv
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.operators.conv.stock import arguments_of
 from deform_compat.operators.draw import random_grad
 from tests.npu.shapes import unallocated_call
-from tests.npu.stand_ins import device
+from tests.stand_ins import device
 from tests.support.calls import (
     as_leaves,
     assert_matches_reference,

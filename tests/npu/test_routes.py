@@ -12,14 +12,14 @@ from torchvision.ops import deform_conv2d as early_alias
 import deform_compat
 from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
+from deform_compat.native.torchvision_op import arguments_of
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.base import in_float64
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.operators.conv.stock import arguments_of
 from deform_compat.operators.draw import random_grad
 from tests.npu import recorded
-from tests.npu.stand_ins import device
-from tests.npu.stand_ins.emulator import BACKWARD, FORWARD, GENERATIONS
+from tests.npu.emulator import BACKWARD, FORWARD, GENERATIONS
+from tests.stand_ins import device
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run, run_with_gradients
 
 pytestmark = [pytest.mark.stand_in("npu"), pytest.mark.usefixtures("chip")]
@@ -180,7 +180,7 @@ def test_a_block_under_autocast(chip, fast, dtype, half_input):
     assert chip.launches[-2:] == [FORWARD, BACKWARD]
 
 
-def test_training_follows_stock_on_a_cpu():
+def test_training_follows_torchvision_on_a_cpu():
     def losses(block, image):
         optimizer = torch.optim.SGD(block.parameters(), lr=0.5, foreach=False)
         for _ in range(5):
@@ -217,7 +217,7 @@ def test_double_backward(function, spread):
         assert relative_error(ours, expected) < 2e-5
 
 
-def test_the_offset_gradient_is_zero_at_minus_one_unlike_stock():
+def test_the_offset_gradient_is_zero_at_minus_one_unlike_torchvision():
     stock = run_with_gradients(random_conv(spread=0.0), early_alias)[1][1]
     ours = assert_matches_reference(random_conv(spread=0.0, device="npu"), "npu")[1][1]
     assert stock[:, 0, 0, 1:].all()  # the first tap's y, along the top row

@@ -12,15 +12,15 @@ from deform_compat.npu.mx_driving.attention import MxDrivingAttention
 from deform_compat.npu.mx_driving.conv import MxDrivingConv
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
-from tests.npu.stand_ins import mx_driving
-from tests.npu.stand_ins.emulator import BACKWARD, FORWARD, GENERATIONS, Emulator
+from tests.npu import mx_driving
+from tests.npu.emulator import BACKWARD, FORWARD, GENERATIONS, Emulator
 from tests.support.calls import run
 
 without_torch_npu = pytest.mark.skipif("torch_npu" in sys.modules, reason="torch_npu is loaded")
 
 
 def assert_right_on_a_miniature(backend, call):
-    differences = measure(backend, backend.miniature(call).call(torch.device("cpu")))
+    differences = measure(backend, backend.probe_layer(call).call(torch.device("cpu")))
     assert len(differences) == 6
     assert [str(difference) for difference in differences if not difference.ok] == []
 

@@ -24,6 +24,8 @@ from tests.parity.strategies import aggregations, attentions, convolutions
 from tests.support.calls import (
     assert_matches_reference,
     assert_same_bits,
+    expected_results,
+    has_gradient,
     ran_on,
     run,
     run_with_gradients,
@@ -71,7 +73,7 @@ class _Parity:
 
     def test_each_gradient_alone(self):
         call = self.make()
-        for only in [index for index, has in enumerate(differentiable(call)) if has]:
+        for only in [index for index, has in enumerate(has_gradient(call)) if has]:
             self.check(call, wanted=[index == only for index in range(len(call.tensors))])
 
     @pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced", "expanded"])
@@ -172,7 +174,7 @@ class ConvParity(_WindowParity):
 
         matches()
 
-    def test_matches_stock(self):
+    def test_matches_torchvision(self):
         @given(convolutions())
         def matches(options):
             call = self.make(**options)
@@ -217,8 +219,8 @@ class ConvParity(_WindowParity):
         backend = load_backend(call.operator, self.backend)
         grad = random_grad(call)
         with torch.no_grad():
-            actual = backend.backward(call, grad, [True] * 5)[1]
-        expected = reference.expected_results(call, grad)[2]
+            actual = backend.backward(call, grad, ["offset"])["offset"]
+        expected = expected_results(call, grad)[2]
         assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
         assert (actual.cpu()[:, :2, 0] == 0).all()
 

@@ -1,13 +1,14 @@
 import pytest
 import torch
 
-from deform_compat.portable import sampler, tiles
+from deform_compat.cpu.device import Cpu
+from deform_compat.portable import tiles
 from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 class TestNative(ConvParity):
     backend = "native"
-    dtypes = (torch.float32, torch.float64)  # its float16 is compared with stock alone
+    dtypes = (torch.float32, torch.float64)  # its float16 is compared with torchvision alone
 
 
 class TestPortable(ConvParity):
@@ -31,7 +32,7 @@ class _AsOnOtherDevices:
     @pytest.fixture(autouse=True)
     def _small_tiles(self, monkeypatch):
         monkeypatch.setattr(tiles, "_CPU_BUDGET", 3000)
-        monkeypatch.setattr(sampler, "_HAS_EMBEDDING_BAG", ())
+        monkeypatch.setattr(Cpu, "has_embedding_bag", False)
 
 
 class TestPortableInSmallTiles(_AsOnOtherDevices, ConvParity):

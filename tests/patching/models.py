@@ -1,4 +1,4 @@
-"""A small model of ordinary torchvision code, by each spelling that programs use."""
+"""A small model of ordinary torchvision code, by each form that programs use."""
 
 import pytest
 import torch

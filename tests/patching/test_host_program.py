@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.startup import state
+from deform_compat.settings import state
 from tests.semantics.ways import each_way, early_name, own_backend
 from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
 from tests.support.processes import run_code
@@ -91,7 +91,7 @@ def test_an_outermost_block_starts_the_counts_afresh_and_leaves_them():
 @pytest.mark.parametrize("change", ["counted forward", "patched forward", "patched backward"])
 def test_a_checkpoint_is_recomputed_whatever_has_changed(way, extras, change):
     if way.__name__ == "operator" and not extras and change != "counted forward":
-        pytest.skip("this way has a dummy mask of its own shape, which stock would save")
+        pytest.skip("this way has a dummy mask of its own shape, which torchvision would save")
     call = as_leaves(random_conv(mask=extras, bias=extras))
     expected = torch.autograd.grad(run(call, way).sum(), call.tensors[:3])
     if change != "patched backward":
@@ -202,7 +202,7 @@ def test_switching_never_moves_an_import_finder():
 
 
 @each_way
-def test_after_unpatch_stocks_results_are_untouched(way):
+def test_after_unpatch_torchvisions_results_are_untouched(way):
     expected = run_with_gradients(random_conv(), way)
     with deform_compat.patched(backend="portable"):
         pass

@@ -35,14 +35,13 @@ def test_patch_swaps_both_names():
     )
 
 
-@pytest.mark.parametrize("function", [deform_compat.deform_conv2d, deform_compat.explain])
-def test_the_signature_is_torchvisions(function):
+def test_the_signature_is_torchvisions():
     def parameters(function):
         return [
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert parameters(function) == parameters(early_name)
+    assert parameters(deform_compat.deform_conv2d) == parameters(early_name)
 
 
 @pytest.mark.filterwarnings("error")
@@ -61,7 +60,7 @@ def test_unpatch_leaves_no_trace_however_often_either_is_called():
 
 
 @each_way
-def test_after_unpatch_stock_is_back_with_its_errors(way):
+def test_after_unpatch_torchvision_is_back_with_its_errors(way):
     deform_compat.patch()
     deform_compat.unpatch()
     run(random_conv(), way)

@@ -6,15 +6,19 @@ import sys
 import torch
 
 import deform_compat
-from deform_compat.dispatch import trials
-from deform_compat.operators.conv import stock
+from deform_compat.core.device import device_named
+from deform_compat.dispatch import autotune
+from deform_compat.native import torchvision_op
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.report import clocks
-from tests.npu.stand_ins import device
-from tests.npu.stand_ins.stock_kernels import StockKernels
+from tests.stand_ins import device
+from tests.stand_ins.torchvision_kernels import TorchvisionKernels
 from tests.support.calls import as_leaves, run
 
-COSTS = {stock.FORWARD: 1000, stock.BACKWARD: 3000}  # milliseconds, beside 1 for each operator
+COSTS = {
+    torchvision_op.FORWARD: 1000,
+    torchvision_op.BACKWARD: 3000,
+}  # milliseconds, beside 1 for each operator
 
 
 class StandInEvent:
@@ -43,13 +47,13 @@ class StandInEvent:
 
 def main(mode, calls):
     device.install("gadget")
-    clocks.perf_counter = trials.perf_counter = device.clock.seconds
+    clocks.perf_counter = autotune.perf_counter = device.clock.seconds
     if mode != "no events":
-        clocks._HAVE_EVENTS += ("gadget",)
+        device_named("gadget").has_events = True
         torch.gadget.Event, torch.gadget.current_stream = StandInEvent, lambda _: None
     clocks._READ_FROM, clocks._MOST_PENDING = (4, 16) if mode == "backlog" else (8, 1000)
     library = torch.library.Library("torchvision", "IMPL")
-    kernels = StockKernels("cuda").register(library, ())
+    kernels = TorchvisionKernels("cuda").register(library, ())
     if mode != "trials":
         kernels.cost.update(COSTS)
     deform_compat.patch(fast=mode == "trials")

@@ -2,7 +2,7 @@
 
 import re
 
-from deform_compat.startup import marker
+from deform_compat.settings import marker
 from tests.support.processes import run_python
 
 _COLUMNS = ("operator", "shapes", "dtype", "backend", "calls", "forward", "backward")

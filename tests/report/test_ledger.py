@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.core import torch_state
+from deform_compat.core.device import Device
 from deform_compat.dispatch import reporting
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.report import clocks, ledger, process, text
@@ -60,7 +60,7 @@ def test_untimed_calls_go_by_their_size_and_not_by_the_first_call():
 
 
 def test_a_call_in_a_captured_stream_is_counted_but_not_timed(monkeypatch):
-    monkeypatch.setattr(torch_state, "is_capturing_stream", lambda: True)
+    monkeypatch.setattr(Device, "is_capturing", lambda _: True)
     assert reporting.start(random_conv(device="meta"), "triton", None, backward=False) is None
     assert [(r["calls"], r["forward"], r["backward"]) for r in rows(report())] == [("1", "?", "-")]
     assert report().startswith("1 deformable call\n")

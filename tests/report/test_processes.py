@@ -131,7 +131,7 @@ def test_it_is_a_word_of_a_version_1_marker_and_loads_nothing_when_off(tmp_path,
         from deform_compat import dormant
         dormant.start("marker")
         dormant.wake()
-        from deform_compat.startup import state
+        from deform_compat.settings import state
         print(state.settings.fast, state.reporting, "deform_compat.report" in sys.modules)
     """
     assert run_code(code, cwd=tmp_path).stdout.split() == ["True", str(on), str(on)]

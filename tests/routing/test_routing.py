@@ -7,8 +7,8 @@ import torch
 
 import deform_compat
 from deform_compat.dispatch.routing import load_backend
-from deform_compat.native import conv as native
-from deform_compat.operators.conv import CONV, stock
+from deform_compat.native import torchvision_op
+from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
 from tests.semantics.ways import each_way, own_backend
 from tests.support.calls import as_leaves, ran_on, run, run_with_gradients
@@ -55,7 +55,9 @@ def test_a_kernels_exception_reaches_the_user(monkeypatch):
 
 
 def test_a_missing_backward_kernel_matters_only_in_training(monkeypatch):
-    monkeypatch.setattr(stock, "has_kernel", lambda operator, key: operator == stock.FORWARD)
+    monkeypatch.setattr(
+        torchvision_op, "has_kernel", lambda operator, key: operator == torchvision_op.FORWARD
+    )
     assert explain(random_conv()).backend == "native"
     route = explain(as_leaves(random_conv()))
     assert route.declined["native"] == ["this torchvision has no backward kernel for cpu"]
@@ -65,15 +67,15 @@ def test_a_missing_backward_kernel_matters_only_in_training(monkeypatch):
 
 def test_our_own_kernels_are_not_mistaken_for_torchvisions():
     deform_compat.patch()
-    assert not stock.has_kernel(stock.FORWARD, "PrivateUse1")
-    assert not stock.has_kernel(stock.FORWARD, "AutocastCPU")
+    assert not torchvision_op.has_kernel(torchvision_op.FORWARD, "PrivateUse1")
+    assert not torchvision_op.has_kernel(torchvision_op.FORWARD, "AutocastCPU")
 
 
 @pytest.mark.parametrize(("warn_only", "declines"), [(False, True), (True, False)])
 def test_native_declines_a_deterministic_backward_on_cuda(monkeypatch, warn_only, declines):
-    """The decision alone, on CPU tensors that native is told are CUDA's."""
-    monkeypatch.setattr(native, "device_type", lambda tensor: "cuda")
-    monkeypatch.setattr(stock, "has_kernel", lambda operator, key: True)
+    """The decision alone, on CPU tensors that say they are not."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torchvision_op, "has_kernel", lambda operator, key: True)
     torch.use_deterministic_algorithms(True, warn_only=warn_only)
     try:
         assert explain(random_conv()).backend == "native"

@@ -1,4 +1,4 @@
-"""``deform_attention``: its spellings, its errors and its derivatives."""
+"""``deform_attention``: its forms, its errors and its derivatives."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,10 @@ import torch
 
 import deform_compat
 from deform_compat import deform_attention, testing
-from deform_compat.operators import excerpts
+from deform_compat.cli.benchmarking.baselines import grid_sample_attention
+from deform_compat.operators import crops
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.operators.attention.samples import grid_sample_form, random_attention
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.draw import random_grad
 from tests.checking.faults import plant
 from tests.semantics.ways import own_backend
@@ -27,7 +28,7 @@ GOOD = {
 @pytest.mark.parametrize("points", [4, (3, 6, 3)])
 def test_it_equals_the_grid_sample_form_that_models_carry(points):
     call = as_leaves(random_attention(points=points, dtype=torch.float64))
-    function, tensors = grid_sample_form(call)
+    function, tensors = grid_sample_attention(call)
     expected = function(*tensors)
     with ran_on(own_backend(call)):
         output, (value, _, *others) = run_with_gradients(call)
@@ -50,7 +51,7 @@ def test_it_equals_the_grid_sample_form_that_models_carry(points):
     ],
     ids=["list", "sizes", "numpy", "int64", "int32", "rows", "scalars"],
 )
-def test_each_spelling_of_the_shapes(shapes):
+def test_each_form_of_the_shapes(shapes):
     arguments = {**GOOD, "spatial_shapes": shapes}
     assert_same_bits(deform_attention(**arguments), run(CALL))
     torch.testing.assert_close(testing.reference_attention(**arguments).float(), run(CALL))
@@ -64,7 +65,7 @@ def test_a_list_first_seen_in_inference_mode_can_be_trained_with():
     assert call.value.grad.any()
 
 
-def test_the_assertion_takes_the_usual_spelling():
+def test_the_assertion_takes_the_usual_form():
     leaves = {k: v.clone().requires_grad_() if torch.is_tensor(v) else v for k, v in GOOD.items()}
     testing.assert_matches_reference(lambda *args: deform_attention(*args), *leaves.values())
     with pytest.raises(AssertionError, match="output is off"):
@@ -137,8 +138,8 @@ def test_higher_and_forward_derivatives():
 
 
 @pytest.mark.parametrize("result", ["output", 0, 2, 3])
-def test_a_large_call_is_verified_in_excerpts(monkeypatch, result):
-    monkeypatch.setattr(excerpts, "WHOLE_CALL_BUDGET", 0)
+def test_a_large_call_is_verified_in_crops(monkeypatch, result):
+    monkeypatch.setattr(crops, "WHOLE_CALL_BUDGET", 0)
     deform_compat.patch(backend="portable", verify=True)
     run(as_leaves(random_attention(batch=3)))
     plant(monkeypatch, ATTENTION, "portable", result, lambda tensor: tensor * 1.001)

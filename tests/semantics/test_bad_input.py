@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.operators.conv import stock
+from deform_compat.native import torchvision_op
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.semantics.ways import each_swapped_way, each_way, operator
@@ -93,7 +93,7 @@ def test_bad_arguments(way, backend, changes, message):
 
 
 def test_the_operator_checks_its_groups_against_the_shapes(backend):
-    arguments = stock.arguments_of(CALL._replace(groups=2))
+    arguments = torchvision_op.arguments_of(CALL._replace(groups=2))
     with pytest.raises(RuntimeError, match=r"are \(2, 1\), but the shapes .* imply \(1, 1\)"):
         torch.ops.torchvision.deform_conv2d(*arguments)
     with pytest.raises(RuntimeError, match="input must have 4 dimensions"):
@@ -106,10 +106,10 @@ def test_the_operator_checks_its_groups_against_the_shapes(backend):
 )
 def test_the_backward_operator_checks_its_gradient(backend, grad, message):
     with pytest.raises(RuntimeError, match=message):
-        torch.ops.torchvision._deform_conv2d_backward(grad, *stock.arguments_of(CALL))
+        torch.ops.torchvision._deform_conv2d_backward(grad, *torchvision_op.arguments_of(CALL))
 
 
-def test_what_kills_stock_leaves_the_patched_process_alive():
+def test_what_kills_torchvision_leaves_the_patched_process_alive():
     """One process takes each fault patched, and then dies of one unpatched."""
     result = run_code(
         """

@@ -1,4 +1,4 @@
-"""Second derivatives, forward mode and ``torch.func``, which stock refuses or gets wrong."""
+"""Second derivatives, forward mode and ``torch.func``, which torchvision refuses or gets wrong."""
 
 import pytest
 import torch

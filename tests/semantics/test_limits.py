@@ -63,7 +63,7 @@ def test_the_largest_window_is_right(make, name):
     ],
     ids=["long signal", "large kernel", "many channels"],
 )
-def test_sizes_that_stock_runs(backend, options, native_takes_it):
+def test_sizes_that_torchvision_runs(backend, options, native_takes_it):
     """At offsets of a half, a deformable convolution is the mean of four ordinary ones."""
     options = {"batch": 1, "in_channels": 1, "out_channels": 1, "padding": 0, **options}
     call = as_leaves(random_conv(mask=False, **options))

@@ -65,7 +65,7 @@ def test_under_torch_func(call):
             normed = nn.functional.instance_norm(maps)
             if safe:
                 normed.register_hook(lambda grad: grad.contiguous())
-            first = normed.flatten(2).transpose(1, 2).view(call[0].shape)
+            first = normed.flatten(2).transpose(1, 2).view(call.input.shape)
             return function(call.with_tensors([first, *call.tensors[1:]])).square().sum()
 
         return torch.func.grad(loss)(torch.linspace(0, 99, 672).sin().view(1, 16, 6, 7))
@@ -106,6 +106,6 @@ def test_through_a_projects_own_function(into_buffers):
 @each_call
 def test_a_linear_layer_between_spares_the_copy(call):
     normed = nn.BatchNorm2d(16)(torch.randn(1, 16, 6, 7)).flatten(2).transpose(1, 2)
-    first = nn.Linear(16, 16)(normed).view(call[0].shape)
+    first = nn.Linear(16, 16)(normed).view(call.input.shape)
     output = run(as_leaves(call).with_tensors([first, *call.tensors[1:]]))
     assert torch.autograd.grad(output.sum(), first)[0].is_contiguous()

@@ -1,4 +1,4 @@
-"""Plain ``patch()`` keeps the bits of what stock torchvision computes rightly.
+"""A bare ``patch()`` keeps the bits of what torchvision computes rightly.
 
 Only ``backend="native"`` keeps those of its float16.
 """
@@ -12,10 +12,10 @@ from deform_compat.core.dtypes import dtype_name
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import convolutions
-from tests.semantics.ways import each_way, needs_stock_float16
+from tests.semantics.ways import each_way, needs_torchvision_float16
 from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
 
-FLOAT16 = pytest.param(torch.float16, marks=needs_stock_float16)
+FLOAT16 = pytest.param(torch.float16, marks=needs_torchvision_float16)
 
 
 def assert_patch_keeps_bits(compute, dtype=None):
@@ -48,7 +48,7 @@ def test_a_bias_of_another_dtype(way, dtype, autocast):
     call = call._replace(bias=(call.bias * 9).to(dtype))
     with torch.autocast("cpu", enabled=autocast):
         assert_patch_keeps_bits(lambda: run(call, way))
-    if dtype in (torch.float16, torch.bfloat16):  # stock has no backward for the others
+    if dtype in (torch.float16, torch.bfloat16):  # torchvision has no backward for the others
         assert_patch_keeps_bits(lambda: run_with_gradients(call, way))
 
 

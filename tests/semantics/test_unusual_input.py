@@ -202,7 +202,7 @@ def test_a_bias_of_four_dimensions(way, backend):
 @pytest.mark.parametrize(
     "two", [2, [2, 2], np.int64(2), (np.int32(2), 2), np.array([2, 2])], ids=repr
 )
-def test_spellings_of_a_pair(way, backend, two):
+def test_forms_of_a_pair(way, backend, two):
     call = random_conv(stride=2, padding=2, dilation=2)
     with ran_on(backend):
         actual = way(*call.tensors[:4], two, two, two, call.mask)

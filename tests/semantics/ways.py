@@ -7,7 +7,6 @@ from torch.nn.modules.utils import _pair
 from torchvision.ops import deform_conv2d as early_name
 
 from deform_compat.dispatch.routing import reasons
-from deform_compat.native.conv import cpu_multiplies_float16
 from deform_compat.operators.conv.samples import random_conv
 
 assert early_name.__module__.startswith("torchvision"), "imported while patched"
@@ -49,8 +48,8 @@ WAYS = {"function": attribute, "module": module, "early_name": early_name, "oper
 each_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 # An earlier name runs torchvision's own Python first, and the operator takes only integers.
 each_swapped_way = pytest.mark.parametrize("way", [attribute, module], ids=["function", "module"])
-needs_stock_float16 = pytest.mark.skipif(
-    not cpu_multiplies_float16(), reason="stock has no float16 on a CPU with this torch"
+needs_torchvision_float16 = pytest.mark.skipif(
+    torch.__version__ < "2.2", reason="stock has no float16 on a CPU with this torch"
 )
 
 

@@ -1,9 +1,6 @@
 import pytest
 
-from deform_compat import dormant
-from deform_compat.extensions import finder
-from deform_compat.extensions.rebinding import table
-from deform_compat.startup.words import valid_words
+from deform_compat import dormant, names
 from tests.support.processes import run_code
 
 START = """
@@ -14,21 +11,13 @@ for name in dormant.WAKERS:  # another package's .pth file may have loaded one
 os.environ["DEFORM_COMPAT"] = {!r}
 dormant.start()
 def awake():
-    return "deform_compat.startup" in sys.modules
+    return "deform_compat.settings" in sys.modules
 """
 
 
-def test_every_supplied_extension_wakes_it():
-    assert not [name for name in finder._FILES if dormant.WAKERS.isdisjoint(name.split("."))]
-
-
 def test_it_wakes_before_any_rebound_module_loads():
-    for ending, _, _ in (*table.FAST, *table.EXTENSIONS):
-        assert not dormant.WAKERS.isdisjoint(ending.split(".")[:-1]), ending
-
-
-def test_every_valid_word_lets_it_sleep():
-    assert set(valid_words().removeprefix("Valid words: ").split(", ")) == dormant.USUAL_WORDS
+    for row in (*names.foreign(names.FAST), *names.foreign(names.GUARD)):
+        assert not dormant.WAKERS.isdisjoint(row.ending.split(".")[:-1]), row.module
 
 
 @pytest.mark.parametrize("variable", ["1", "0", "Fast, verify,", "backend=portable"])

@@ -6,7 +6,7 @@ from importlib.machinery import SourceFileLoader
 
 import pytest
 
-from deform_compat.startup.import_hook import when_imported, whenever_imported
+from deform_compat.process.import_hook import when_imported, whenever_imported
 
 NAME = "watched_module"
 

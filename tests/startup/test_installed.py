@@ -26,7 +26,7 @@ pytestmark = [
 STATE = """
 import sys
 armed = "deform_compat" in sys.modules and sys.modules["deform_compat"].is_patched()
-state = sys.modules.get("deform_compat.startup.state")
+state = sys.modules.get("deform_compat.settings.state")
 print(("fast" if state.settings.fast else "on") if armed else "off", "torch" in sys.modules)
 """
 REPORT_ROUTES = """

@@ -1,7 +1,7 @@
 import pytest
 
-from deform_compat.startup import environment, marker
-from deform_compat.startup.words import spelled
+from deform_compat.settings import environment, marker
+from deform_compat.settings.words import as_text
 
 # As the first release wrote it. Every later release must read this.
 VERSION_1 = """\
@@ -32,7 +32,7 @@ def path(tmp_path, monkeypatch):
 )
 def test_version_1_opens_however_it_was_saved(path, data):
     path.write_bytes(data)
-    assert spelled(environment.from_marker(str(path)).settings) == "fast,backend=portable"
+    assert as_text(environment.from_marker(str(path)).settings) == "fast,backend=portable"
     assert environment.complaints == []
 
 

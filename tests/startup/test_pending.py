@@ -9,7 +9,7 @@ import deform_compat
 from deform_compat import dormant
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.patching import operator_kernels
-from deform_compat.startup import state
+from deform_compat.settings import state
 from tests.support.processes import run_code
 
 
@@ -78,7 +78,7 @@ def test_patched_returns_to_its_settings(import_torchvision):
     assert (state.settings.fast, state.settings.backend) == (False, "portable")
 
 
-def test_a_failure_is_one_warning_and_leaves_stock(import_torchvision, monkeypatch):
+def test_a_failure_is_one_warning_and_leaves_torchvision(import_torchvision, monkeypatch):
     monkeypatch.setattr(operator_kernels, "register", lambda: 1 / 0)
     with pytest.warns(RuntimeWarning, match="could not patch torchvision") as caught:
         import_torchvision()

@@ -1,6 +1,6 @@
 import pytest
 
-from deform_compat.startup.words import Words, spelled
+from deform_compat.settings.words import Words, as_text
 
 
 @pytest.mark.parametrize(
@@ -21,9 +21,9 @@ from deform_compat.startup.words import Words, spelled
         ("Backend = Portable, verify", "verify,backend=portable"),
     ],
 )
-def test_spellings(text, meaning):
+def test_forms(text, meaning):
     words = Words(text)
-    assert (spelled(words.settings), words.complaint, words.is_silent) == (meaning, None, False)
+    assert (as_text(words.settings), words.complaint, words.is_silent) == (meaning, None, False)
 
 
 def test_words_become_the_arguments_of_patch():
@@ -45,7 +45,7 @@ def test_empty_text_says_nothing(text):
 @pytest.mark.parametrize("word", ["fats", "backend=gpu", "backend=", "fast=2", "2"])
 def test_an_unknown_word_is_named_and_left_out(word):
     words = Words(f"verify,{word}")
-    assert spelled(words.settings) == "verify"
+    assert as_text(words.settings) == "verify"
     assert f"unknown word {word!r}" in words.complaint
     assert all(valid in words.complaint for valid in ("off", "extensions", "portable"))
     assert Words(word).is_silent
@@ -62,5 +62,5 @@ def test_an_unknown_word_is_named_and_left_out(word):
 )
 def test_a_contradiction_is_named(text, meaning, cause):
     words = Words(text)
-    assert spelled(words.settings) == meaning
+    assert as_text(words.settings) == meaning
     assert cause in words.complaint

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 import deform_compat
+from deform_compat.checking import reference
 from deform_compat.checking.comparison import compare
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.backend import Rounding
@@ -17,7 +18,7 @@ EXACT = Rounding()
 
 def tolerance(call, rounding=EXACT):
     """In literals, so that loosening the product's does not loosen the tests."""
-    dtype = call[0].dtype
+    dtype = call.input.dtype
     if dtype == torch.float64:
         return 1e-10
     if hasattr(call, "spatial_shapes"):
@@ -42,8 +43,18 @@ def run(call, function=None):
     return (function or public)(*positional, **keywords)
 
 
+def has_gradient(call):
+    return [name in differentiable(call) for name in call.operator.names]
+
+
+def expected_results(call, grad):
+    """The reference's output, and then its gradient or None for each tensor."""
+    found = reference.expected_results(call, grad)
+    return [found.get(name) for name in ("output", *call.operator.names)]
+
+
 def as_leaves(call, wanted=None):
-    wanted = wanted or differentiable(call)
+    wanted = wanted or has_gradient(call)
     return call.with_tensors(
         [t if t is None else t.detach().requires_grad_(w) for t, w in zip(call.tensors, wanted)]
     )
@@ -70,9 +81,9 @@ def assert_matches_reference(call, backend, function=None, grad=None, wanted=Non
     grad = random_grad(call) if grad is None else grad
     with ran_on(backend):
         output, gradients = run_with_gradients(call, function, grad, wanted)
-    assert (output.dtype, output.device) == (call[0].dtype, call[0].device)
+    assert (output.dtype, output.device) == (call.input.dtype, call.input.device)
     assert output.is_contiguous()
-    for tensor, gradient, want in zip(call.tensors, gradients, wanted or differentiable(call)):
+    for tensor, gradient, want in zip(call.tensors, gradients, wanted or has_gradient(call)):
         assert (gradient is not None) == (tensor is not None and want)
     implementation = load_backend(call.operator, backend)
     assert_close_to(
@@ -83,7 +94,8 @@ def assert_matches_reference(call, backend, function=None, grad=None, wanted=Non
 
 def assert_close_to(call, output, grad, gradients, rounding=EXACT):
     """To the reference."""
-    differences = compare(call, (output, *gradients), grad, rounding)
+    named = zip(("output", *call.operator.names), (output, *gradients))
+    differences = compare(call, {k: t for k, t in named if t is not None}, grad, rounding)
     assert len(differences) == sum(t is not None and t.numel() > 0 for t in (output, *gradients))
     assert not [str(d) for d in differences if not d.error <= tolerance(call, rounding)]
 

@@ -1,1 +1,1 @@
-"""Times the back ends beside stock torchvision and the ordinary operators."""
+"""Times the back ends beside torchvision and the ordinary operators."""

@@ -1,4 +1,4 @@
-"""What is timed for a layer. The first contender is the yardstick."""
+"""What is timed for a layer. The first contender is the baseline."""
 
 import functools
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deform_compat.cli.benchmarking.baselines import BASELINES, Contender
 from deform_compat.cli.benchmarking.timing import Task
 from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.routing import load_backend, reasons
+from deform_compat.names import BACKENDS
+from deform_compat.native import interop
 from deform_compat.operators.backend import run_forward
-from deform_compat.operators.base import Call, Contender
-from deform_compat.operators.conv import CONV, stock
-from deform_compat.startup.names import BACKENDS
+from deform_compat.operators.base import Call
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -39,25 +40,23 @@ def task_of(contender: Contender, backward: bool) -> Task:
 def contenders(call: Call, backward: bool) -> dict[str, Contender]:
     """Those that can run the call. "stock" stands for the native back end, without its checks."""
     call = call._replace(training=backward)
-    found = call.operator.yardsticks(call)
-    for name in BACKENDS:
-        if not reasons(name, call, forced=name):
-            function = _stock if name == "native" else functools.partial(_backend, name)
-            found["stock" if name == "native" else name] = Contender(
-                functools.partial(function, call), call.tensors
-            )
+    label, make_baseline = BASELINES[call.operator.short_name]
+    found = {label: make_baseline(call)}
+    for name in [name for name in BACKENDS if not reasons(name, call, forced=name)]:
+        function = _torchvisions if name == "native" else functools.partial(_backend, name)
+        label = "stock" if name == "native" else name
+        found[label] = Contender(functools.partial(function, call), call.tensors)
     return found
 
 
-def _stock(call: Any, *tensors: Tensor) -> Tensor:
-    call = call.with_tensors(tensors)
-    if call.input.dtype == torch.bfloat16:
-        return CONV.exported(call)
-    return stock.overload(stock.FORWARD)(*stock.arguments_of(call))  # type: ignore[no-any-return]
+def _torchvisions(call: Any, *tensors: Tensor) -> Tensor:
+    lacks_kernel = call.input.dtype == torch.bfloat16
+    return (interop.exported if lacks_kernel else interop.call_operator)(call.with_tensors(tensors))
 
 
 def _backend(name: str, call: Call, *tensors: Tensor) -> Tensor:
     backend, call = load_backend(call.operator, name), call.with_tensors(tensors)
-    if tensors[0].requires_grad:
+    if call.input.requires_grad:
         return Deformable.apply(backend, name, call, *tensors)  # type: ignore[no-any-return]
-    return run_forward(backend, call, keep=False)[0]
+    output, _ = run_forward(backend, call, keep=False)
+    return output

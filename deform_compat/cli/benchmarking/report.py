@@ -14,6 +14,7 @@ import torch
 
 import deform_compat
 from deform_compat.cli.benchmarking.contenders import channels_last, contenders, task_of
+from deform_compat.cli.benchmarking.layers import Layers
 from deform_compat.cli.benchmarking.timing import Task, time_tasks
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.operators.base import Call, Operator, converted
@@ -24,7 +25,7 @@ FORWARD, TRAINING = "forward", "forward+backward"
 
 def run_benchmark(
     operator: Operator[Any],
-    layers: Sequence[Any],
+    layers: Layers,
     device: torch.device,
     dtype: torch.dtype,
     passes: Sequence[str],
@@ -38,8 +39,8 @@ def run_benchmark(
     rows: list[Row] = []
     for direction in passes:
         print(f"\n{direction}: milliseconds (multiple of the first column)", file=progress)
-        for layer in layers:
-            call = operator.benchmark_call(layer, dtype=dtype, device=device)
+        for layer, options in layers.items():
+            call = operator.sample(**options, dtype=dtype, device=device)
             call = converted(call, channels_last) if in_channels_last else call
             backward = direction == TRAINING
             tasks = {
@@ -48,22 +49,22 @@ def run_benchmark(
             if peers is not None and not backward:
                 tasks.update(peers(call))
             timings = time_tasks(tasks, device)
-            yardstick = next(iter(timings.values())).milliseconds
+            baseline = next(iter(timings.values())).milliseconds
             new = [
-                {"layer": layer.name, "pass": direction, "contender": name}
+                {"layer": layer, "pass": direction, "contender": name}
                 | timing._asdict()
-                | {"ratio": timing.milliseconds / yardstick}
+                | {"ratio": timing.milliseconds / baseline}
                 for name, timing in timings.items()
             ]
             cells = [f"{r['contender']} {r['milliseconds']:8.2f} ({r['ratio']:5.3g})" for r in new]
-            print(f"{layer.name:24}", "  ".join(cells), file=progress, flush=True)
+            print(f"{layer:24}", "  ".join(cells), file=progress, flush=True)
             rows += new
         means = geometric_means(rows, direction)
         cells = [f"{name} {'':8} ({mean:5.3g})" for name, mean in means.items()]
         print(f"{'geometric mean':24}", "  ".join(cells), file=progress, flush=True)
     return {
         "environment": setting,
-        "layers": [layer._asdict() for layer in layers],
+        "layers": [{"name": name, **options} for name, options in layers.items()],
         "rows": rows,
         "geometric_means": {direction: geometric_means(rows, direction) for direction in passes},
     }

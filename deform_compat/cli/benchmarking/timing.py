@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from deform_compat.core.device import device_named
+
 Task = Callable[[], object]
 
 _ROUNDS = 5
@@ -49,8 +51,7 @@ def time_tasks(tasks: Mapping[str, Task], device: torch.device) -> dict[str, Tim
 def _time_once(task: Task, device: torch.device) -> float:
     start = time.perf_counter()
     task()
-    if device.type != "cpu":
-        getattr(getattr(torch, device.type, None), "synchronize", lambda: None)()
+    device_named(device.type).wait(device)
     return time.perf_counter() - start
 
 

@@ -43,13 +43,14 @@ def _read_tap(
     from_center_y = place % tiling.kernel_height * sizes.dilation_y - center_y
     from_center_x = place // tiling.kernel_height * sizes.dilation_x - center_x
     # A whole scale keeps the taps in integers. Otherwise it is zero.
-    whole_scale = (scales[1] >> 1) - 1
+    scale, packed = scales
+    whole_scale = (packed >> 1) - 1
     moves = (whole_scale == 0).to(tl.int32)
     return Tap(
         rows.top + center_y + whole_scale * from_center_y,
         rows.left + center_x + whole_scale * from_center_x,
-        (load_float(offset + 2 * index + 1, rows.active) + moves * from_center_y) * scales[0],
-        (load_float(offset + 2 * index, rows.active) + moves * from_center_x) * scales[0],
+        (load_float(offset + 2 * index + 1, rows.active) + moves * from_center_y) * scale,
+        (load_float(offset + 2 * index, rows.active) + moves * from_center_x) * scale,
         load_float(mask + index, rows.active),
         2 * index + 1,
         2 * index,
@@ -93,13 +94,15 @@ def aggregate_backward(
 ) -> None:
     sizes = unpack_sizes(packed_sizes)
     rows, index, exists = own_rows(sizes, tiling)
+    wants_image, wants_offset, wants_mask = wanted
+    scale, _ = scales
     grad = load_float(grad_output + index, exists)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, scales, rows, number, sizes, tiling)
-        if wanted[0] > 0:
+        if wants_image > 0:
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
-        if wanted[1] + wanted[2] > 0:
+        if wants_offset + wants_mask > 0:
             write_tap_gradients(
-                grad, image, grad_offset, grad_mask, wanted, (scales[0], scales[0]),
+                grad, image, grad_offset, grad_mask, wanted, (scale, scale),
                 rows, tap, sizes, zero_edge, tiling,
             )  # fmt: skip

@@ -135,6 +135,7 @@ def attention_backward(
     sizes = unpack_sizes(packed_sizes)
     rows, index, exists = own_rows(sizes, tiling)
     fit = _levels_fit(shapes, sizes, ends)
+    wants_image, wants_offset, wants_mask = wanted
     grad = load_float(grad_output + index, exists)
     number, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)
     for place in range(len(ends)):
@@ -142,9 +143,9 @@ def attention_backward(
         first = start * tiling.channels
         while number < end:
             tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
-            if wanted[0] > 0:
+            if wants_image > 0:
                 spread_to_image(grad, grad_value + first, rows, tap, level, tiling)
-            if wanted[1] + wanted[2] > 0:
+            if wants_offset + wants_mask > 0:
                 write_tap_gradients(
                     grad, value + first, grad_locations, grad_weights, wanted,
                     (level.height, level.width), rows, tap, level, True, tiling,

@@ -209,6 +209,7 @@ def conv_backward(
     bundle = tl.program_id(0) // tiling.blocks % tiling.bundles
     tile = tl.program_id(0) // (tiling.blocks * tiling.bundles)
 
+    wants_image, wants_offset, wants_mask = wanted
     rows = tile_rows(tile, bundle, block, sizes, tiling)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, rows, number, sizes, tiling)
@@ -221,9 +222,9 @@ def conv_backward(
             grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
             total = _add_weighted(total, grads, weights, linked, tiling)
         grad = tl.reshape(total, rows.channel.shape)
-        if wanted[0] > 0:
+        if wants_image > 0:
             spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
-        if wanted[1] + wanted[2] > 0:
+        if wants_offset + wants_mask > 0:
             write_tap_gradients(
                 grad, image, grad_offset, grad_mask, wanted, (1.0, 1.0),
                 rows, tap, sizes, zero_edge, tiling,

@@ -227,6 +227,8 @@ def write_tap_gradients(
 
     ``wanted`` is (image, offset, mask). ``scales`` are the pixels in a unit of offset, as (y, x).
     """
+    _, wants_offset, wants_mask = wanted
+    scale_y, scale_x = scales
     cell = _cell(rows, tap, sizes, not zero_edge, tiling)
     pointers = image + cell.index
     top_left = tl.sum(grad * load_float(pointers, cell.inside[0]), axis=1)
@@ -235,14 +237,14 @@ def write_tap_gradients(
     bottom_right = tl.sum(grad * load_float(pointers + cell.steps[3], cell.inside[3]), axis=1)
     top = top_left * cell.weights_x[0] + top_right * cell.weights_x[1]
     bottom = bottom_left * cell.weights_x[0] + bottom_right * cell.weights_x[1]
-    if wanted[1] > 0:
+    if wants_offset > 0:
         slope_x = (top_right - top_left) * cell.weights_y[0]
         slope_x += (bottom_right - bottom_left) * cell.weights_y[1]
-        slope_y = tl.where(cell.near, (bottom - top) * tap.mask * scales[0], 0.0)
-        slope_x = tl.where(cell.near, slope_x * tap.mask * scales[1], 0.0)
+        slope_y = tl.where(cell.near, (bottom - top) * tap.mask * scale_y, 0.0)
+        slope_x = tl.where(cell.near, slope_x * tap.mask * scale_x, 0.0)
         _write_share(grad_offset + tap.y_index, slope_y, rows.active, tiling)
         _write_share(grad_offset + tap.x_index, slope_x, rows.active, tiling)
-    if wanted[2] > 0:
+    if wants_mask > 0:
         value = top * cell.weights_y[0] + bottom * cell.weights_y[1]
         value = _nan_if_undefined(tl.where(cell.on_edge, 0.0, value), tap)
         _write_share(grad_mask + tap.mask_index, value, rows.active, tiling)

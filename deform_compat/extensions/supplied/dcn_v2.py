@@ -105,7 +105,8 @@ def dcn_v2_pooling(
     trans_std: float = 0.0,
 ) -> Tensor:
     part_size = pooled_size if part_size is None else part_size
-    return psroi_forward(dict(locals()))[0]
+    output, _ = psroi_forward(dict(locals()))
+    return output
 
 
 class DCNv2Pooling(nn.Module):
@@ -154,9 +155,9 @@ class DCNPooling(DCNv2Pooling):
                 nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
-        plain = super().forward(input, rois, None)
+        unshifted = super().forward(input, rois, None)
         if self.no_trans:
-            return plain
+            return unshifted
         size = self.pooled_size
-        predicted: Tensor = self.offset_mask_fc(plain.flatten(1)).unflatten(1, (3, size, size))
+        predicted: Tensor = self.offset_mask_fc(unshifted.flatten(1)).unflatten(1, (3, size, size))
         return super().forward(input, rois, predicted[:, :2]) * predicted[:, 2:].sigmoid()

@@ -5,13 +5,14 @@ only if the program has imported it.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.torch_state import private_autograd
+from deform_compat.operators.base import CallT, Gradients, by_name, converted, differentiable
 
 
 def missing(function: str) -> list[str]:
@@ -32,10 +33,9 @@ def call_kernel(function: str, *arguments: Any) -> Tensor:
     return output
 
 
-def gradients(
-    forward: Callable[..., Tensor], tensors: Sequence[Any], grad: Tensor
-) -> tuple[Tensor, ...]:
+def gradients(forward: Callable[[CallT], Tensor], call: CallT, grad: Tensor) -> Gradients:
     """Its backward is public only through autograd, so this runs the forward again."""
     with private_autograd():
-        leaves = [(t.clone() if t.is_inference() else t.detach()).requires_grad_() for t in tensors]
-        return torch.autograd.grad(forward(*leaves), leaves, grad)
+        call = converted(call, lambda t: t.clone() if t.is_inference() else t.detach())
+        leaves = {name: by_name(call)[name].requires_grad_() for name in differentiable(call)}
+        return dict(zip(leaves, torch.autograd.grad(forward(call), list(leaves.values()), grad)))

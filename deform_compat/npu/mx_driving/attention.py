@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,10 +12,9 @@ from deform_compat.checking.probe import probe
 from deform_compat.npu import mx_driving
 from deform_compat.npu.base import AscendBackend
 from deform_compat.operators.attention.call import AttentionCall
-from deform_compat.operators.attention.plain import Geometry, geometry_of
+from deform_compat.operators.attention.decomposition import Geometry, geometry_of
 from deform_compat.operators.attention.samples import Heads
-from deform_compat.operators.backend import in_dtypes_of
-from deform_compat.operators.base import Tensors
+from deform_compat.operators.base import Gradients, Wanted
 
 _FUNCTION = "multi_scale_deformable_attn"
 # Its manual has these limits. It checks only the first two.
@@ -54,20 +53,19 @@ class MxDrivingAttention(AscendBackend[AttentionCall]):
             whole = {"levels": [(2, 4)] * len(layer.points), "queries": None, "whole": True}
             return [layer.sample(device=device, **more) for more in ({"queries": 100}, whole)]
 
-        return probe(self, (device, layer), layer, calls, backward=call.training)
+        return probe(self, device, layer, layer, calls, backward=call.training)
 
     def forward(self, call: AttentionCall) -> Tensor:
         levels = _levels(call)
-        output = _attention(levels)(*_for_kernel(call)).add_(levels.poison)
+        output = _attend(levels, _for_kernel(call)).add_(levels.poison)
         if not call.skips_nan:  # the kernel passes over such samples
             undefined = (call.locations * 0).flatten(3).sum(dim=3) + (call.weights * 0).sum(dim=3)
             output.unflatten(2, (call.value.shape[2], -1)).add_(undefined.unsqueeze(3))
         return output.to(call.value.dtype)
 
-    def backward(self, call: AttentionCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
-        attend = _attention(_levels(call))
-        value, locations, weights = mx_driving.gradients(attend, _for_kernel(call), grad.float())
-        return in_dtypes_of(call, (value, None, locations, weights), wanted)
+    def backward(self, call: AttentionCall, grad: Tensor, wanted: Wanted) -> Gradients:
+        attend = functools.partial(_attend, _levels(call))
+        return mx_driving.gradients(attend, _for_kernel(call), grad.float())
 
 
 def _levels(call: AttentionCall) -> Geometry:
@@ -75,20 +73,17 @@ def _levels(call: AttentionCall) -> Geometry:
     return geometry_of(call._replace(points=(1,) * len(call.points)))
 
 
-def _for_kernel(call: AttentionCall) -> tuple[Tensor, ...]:
+def _for_kernel(call: AttentionCall) -> AttentionCall:
     """In float32, as it would compute anyway, and with no location that makes a wild address."""
     locations = call.locations.float().nan_to_num(_BEFORE).clamp_(_BEFORE, _AFTER)
-    return tuple(tensor.float().contiguous() for tensor in (call.value, locations, call.weights))
+    value, weights = call.value.float().contiguous(), call.weights.float().contiguous()
+    return call._replace(value=value, locations=locations.contiguous(), weights=weights)
 
 
-def _attention(levels: Geometry) -> Callable[..., Tensor]:
+def _attend(levels: Geometry, sent: AttentionCall) -> Tensor:
     shapes, starts = torch.stack([levels.height, levels.width], dim=1).int(), levels.start.int()
-
-    def attend(value: Tensor, *samples: Tensor) -> Tensor:
-        by_level = [tensor.unflatten(3, (len(starts), -1)) for tensor in samples]
-        return mx_driving.call_kernel(_FUNCTION, value, shapes, starts, *by_level)
-
-    return attend
+    by_level = [t.unflatten(3, (len(starts), -1)) for t in (sent.locations, sent.weights)]
+    return mx_driving.call_kernel(_FUNCTION, sent.value, shapes, starts, *by_level)
 
 
 BACKEND = MxDrivingAttention()

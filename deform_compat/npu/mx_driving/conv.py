@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,11 +10,11 @@ from torch import Tensor
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.npu import mx_driving
 from deform_compat.npu.base import AscendConv, for_kernel
-from deform_compat.npu.miniature import Miniature
-from deform_compat.operators.base import Tensors
+from deform_compat.npu.probe_layer import ProbeLayer
+from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.decomposition import on_lower_edge
 from deform_compat.operators.conv.nonfinite import mark_nan_samples, reach
-from deform_compat.operators.conv.plain import on_lower_edge
 from deform_compat.operators.window import Window
 
 _FUNCTION = "modulated_deform_conv2d"
@@ -50,26 +49,20 @@ class MxDrivingConv(AscendConv):
             reasons.append("its backward is right only for 256 or 512 channels in one group")
         return reasons + _size_reasons(call)
 
-    def miniature(self, call: ConvCall) -> Miniature:
+    def probe_layer(self, call: ConvCall) -> ProbeLayer:
         """With the call's own channels and groups, since they choose among its kernels."""
         outputs = math.lcm(_CHANNEL_STEP, call.groups)
-        return Miniature(call.input.shape[1], outputs, call.groups, 1, _WINDOW)
+        return ProbeLayer(call.input.shape[1], outputs, call.groups, 1, _WINDOW)
 
     def forward(self, call: ConvCall) -> Tensor:
         output = mark_nan_samples(_convolve(_for_fused_kernel(call)), call)
         # The kernel takes a bias, and drops it.
         return output if call.bias is None else output.add_(call.bias.reshape(-1, 1, 1))
 
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         sent = _for_fused_kernel(call)
-
-        def convolve(*leaves: Tensor) -> Tensor:
-            return _convolve(sent.with_tensors([*leaves[:3], None, leaves[3]]))
-
-        tensors = (sent.input, sent.offset, sent.weight, sent.mask)
-        input, offset, weight, mask = mx_driving.gradients(convolve, tensors, grad)
-        bias = grad.sum(dim=(0, 2, 3)) if wanted[3] else None
-        return input, offset, weight, bias, mask
+        found = mx_driving.gradients(_convolve, sent._replace(bias=None), grad)
+        return found | ({"bias": grad.sum(dim=(0, 2, 3))} if "bias" in wanted else {})
 
 
 def _size_reasons(call: ConvCall) -> list[str]:
@@ -101,8 +94,8 @@ def _for_fused_kernel(call: ConvCall) -> ConvCall:
 
 
 def _convolve(sent: ConvCall) -> Tensor:
-    tensors = (sent.input, sent.offset, sent.mask, sent.weight)
-    return mx_driving.call_kernel(_FUNCTION, *tensors, None, *sent.window[1:], sent.groups, 1)
+    tensors, (_, *steps) = (sent.input, sent.offset, sent.mask, sent.weight), sent.window
+    return mx_driving.call_kernel(_FUNCTION, *tensors, None, *steps, sent.groups, 1)
 
 
 BACKEND = MxDrivingConv()

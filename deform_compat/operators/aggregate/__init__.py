@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from deform_compat.operators.aggregate import samples
 from deform_compat.operators.aggregate.call import AggregateCall, validate, whole_scale
-from deform_compat.operators.aggregate.plain import plain_form
+from deform_compat.operators.aggregate.decomposition import decomposition
 from deform_compat.operators.aggregate.reference import reference, tap_positions
-from deform_compat.operators.base import Contender, Excerpt, Operator, Role, in_float64
+from deform_compat.operators.base import Crop, Operator, Role, in_float64
 from deform_compat.operators.bilinear import near_whole_pixels
-from deform_compat.operators.excerpts import window_excerpts
-from deform_compat.operators.window import Layer
+from deform_compat.operators.crops import window_crops
 
 _MAP = {0: "batch", 1: "rows", 2: "columns"}
 
@@ -32,21 +30,18 @@ class Aggregate(Operator[AggregateCall]):
         "offset": _MAP,
         "mask": _MAP,
     }
-    cases = samples.CASES
-    benchmarks: ClassVar = {"models": samples.LAYERS}
+    cases, factors = samples.CASES, ("input offset", "mask")
 
     validate = staticmethod(validate)
     reference = staticmethod(reference)
-    plain_form = staticmethod(plain_form)
+    decomposition = staticmethod(decomposition)
     sample = staticmethod(samples.random_aggregate)
 
     def options_of(self, call: AggregateCall) -> tuple[Any, ...]:
         return (*call.window, call.groups, call.offset_scale, call.remove_center)
 
-    def flops(self, call: AggregateCall, wanted: Sequence[bool] | None = None) -> int:
-        """The sums over taps, which are a depthwise ``conv2d``'s."""
-        sums = 1 if wanted is None else (wanted[0] or wanted[1]) + wanted[2]
-        return sums * 2 * math.prod(call.output_shape) * call.taps
+    def flops(self, call: AggregateCall) -> int:
+        return 2 * math.prod(call.output_shape) * call.taps  # as a depthwise conv2d's
 
     def extent(self, call: AggregateCall) -> float:
         """A product with the scale is rounded, unless that is a whole power of two."""
@@ -62,14 +57,8 @@ class Aggregate(Operator[AggregateCall]):
         close = near_whole_pixels(tap_positions(call), call.offset.permute(0, 3, 1, 2), distance)
         return {"offset": close.permute(0, 2, 3, 1)}
 
-    def excerpts(self, call: AggregateCall) -> list[Excerpt]:
-        return window_excerpts(call, 3, tap_positions)
-
-    def benchmark_call(self, layer: Layer, **options: Any) -> AggregateCall:
-        return self.sample(layer.in_channels, layer.groups, 2.0, False, **layer.common(), **options)
-
-    def yardsticks(self, call: AggregateCall) -> dict[str, Contender]:
-        return {"grid_sample": samples.grid_sample_form(call)}
+    def crops(self, call: AggregateCall) -> list[Crop]:
+        return window_crops(call, 3, tap_positions)
 
 
 AGGREGATE = Aggregate()

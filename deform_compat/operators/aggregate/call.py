@@ -38,7 +38,7 @@ class AggregateCall(NamedTuple):
         return self.input, self.offset, self.mask
 
     def with_tensors(self, tensors: Sequence[Any]) -> AggregateCall:
-        return AggregateCall._make((*tensors, *self[3:]))
+        return AggregateCall._make((*tensors, *self[len(tensors) :]))
 
     @property
     def taps(self) -> int:

@@ -1,17 +1,10 @@
-"""Random aggregations, and the layers that are checked and timed."""
+"""Random aggregations, and the layers that are checked."""
 
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
 from deform_compat.operators import window
 from deform_compat.operators.aggregate.call import AggregateCall, validate
-from deform_compat.operators.aggregate.plain import axes_of
-from deform_compat.operators.base import Contender
 from deform_compat.operators.draw import Draw
-from deform_compat.operators.window import Layer
 
 CASES: dict[str, dict[str, Any]] = {
     **window.CASES,
@@ -20,13 +13,6 @@ CASES: dict[str, dict[str, Any]] = {
     "offset_scale and remove_center": {"offset_scale": 2.0, "remove_center": True},
     "realistic width": {**window.WIDE_ROWS, "channels": 256, "groups": 1},
 }
-
-LAYERS = (
-    Layer("56x56", 8, 128, 128, 56, 56, groups=4),
-    Layer("28x28", 8, 256, 256, 28, 28, groups=8),
-    Layer("14x14", 8, 512, 512, 14, 14, groups=16),
-    Layer("7x7", 8, 1024, 1024, 7, 7, groups=32),
-)
 
 
 def random_aggregate(
@@ -46,24 +32,3 @@ def random_aggregate(
         draw((like.batch, *grid, samples), exact),
     )
     return validate(tensors, (*frame, groups, offset_scale, remove_center))
-
-
-def grid_sample_form(call: AggregateCall) -> Contender:
-    """The usual stand-in for the DCNv3 kernel, with its layouts and grid prepared beforehand."""
-    height, width = call.image_size
-    y, x = (axis.start + axis.offset for axis in axes_of(call, (0, 0), torch.int64))
-    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], dim=-1)
-
-    def by_group(values: Tensor) -> Tensor:
-        """[N, rows, columns, groups, ...] to [N * groups, pixels, ...]."""
-        return values.flatten(1, 2).transpose(1, 2).flatten(0, 1).to(call.input.dtype).contiguous()
-
-    image = call.input.permute(0, 3, 1, 2).reshape(
-        -1, call.input.shape[3] // call.groups, height, width
-    )
-    mask = by_group(call.mask.reshape(y.shape)).unsqueeze(1)
-
-    def function(image: Tensor, grid: Tensor, mask: Tensor) -> Tensor:
-        return (functional.grid_sample(image, grid, align_corners=False) * mask).sum(dim=-1)
-
-    return Contender(function, (image.contiguous(), by_group(grid), mask))

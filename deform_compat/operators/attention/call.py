@@ -36,11 +36,15 @@ class AttentionCall(NamedTuple):
         return OPERATORS["deform_attention"]
 
     @property
+    def input(self) -> Tensor:
+        return self.value
+
+    @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self[:4]
+        return self.value, self.spatial_shapes, self.locations, self.weights
 
     def with_tensors(self, tensors: Sequence[Any]) -> AttentionCall:
-        return tuple.__new__(AttentionCall, (*tensors, *self[4:]))
+        return tuple.__new__(AttentionCall, (*tensors, *self[len(tensors) :]))
 
     @property
     def output_shape(self) -> tuple[int, int, int]:

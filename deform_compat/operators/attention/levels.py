@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import ArgumentTypeError, Pair, as_int, check_rank
+from deform_compat.core.device import device_of
 
 VALUE_AXES = "[batch, pixels of all levels, heads, channels]"
 MOST_SIDE = 2**22  # past it, a float32 location cannot tell pixels apart
@@ -38,10 +39,10 @@ def _fitting(shapes: Sequence[Sequence[Any]], pixels: int) -> tuple[Pair, ...]:
 
 def check_once(shapes: Tensor, value: Tensor) -> None:
     """On an accelerator, only the first call with so many levels and pixels waits to be checked."""
-    if torch_state.is_capturing() or not torch_state.is_plain(shapes):
+    if torch_state.is_capturing() or not torch_state.is_ordinary(shapes):
         return
     key = (shapes.device, shapes.shape[0], value.shape[1])
-    if shapes.is_cpu or not (key in _checked or torch_state.is_capturing_stream()):
+    if shapes.is_cpu or not (key in _checked or device_of(shapes).is_capturing()):
         with torch_state.transforms_suspended():
             read_levels(shapes, value)
         if len(_checked) >= _MOST_REMEMBERED:
@@ -79,7 +80,11 @@ def as_tensor(shapes: Any, value: Any) -> Any:
 
 
 def _is_free_to_read(shapes: Tensor) -> bool:
-    if not torch_state.is_plain_eager((shapes,)) or not shapes.is_cpu or shapes.is_floating_point():
+    if (
+        not torch_state.is_ordinary_eager((shapes,))
+        or not shapes.is_cpu
+        or shapes.is_floating_point()
+    ):
         return False
     return shapes.layout == torch.strided and not torch_state.missing_bytes(shapes)
 

@@ -37,10 +37,10 @@ class ConvCall(NamedTuple):
 
     @property
     def tensors(self) -> Tensors:
-        return self[:5]
+        return self.input, self.offset, self.weight, self.bias, self.mask
 
     def with_tensors(self, tensors: Sequence[Any]) -> ConvCall:
-        return tuple.__new__(ConvCall, (*tensors, *self[5:]))
+        return tuple.__new__(ConvCall, (*tensors, *self[len(tensors) :]))
 
     @property
     def taps(self) -> int:

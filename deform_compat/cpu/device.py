@@ -1,0 +1,16 @@
+"""The CPU."""
+
+import torch
+
+from deform_compat.core.device import Device
+
+
+class Cpu(Device):
+    order, fast_order = ("native", "cpu", "portable"), ("cpu", "portable")
+    has_embedding_bag, longest_sum = True, None
+
+    def present(self) -> dict[str, str]:
+        return {"cpu": ""}
+
+    def wait(self, device: torch.device) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Deformable RoI pooling, in pure PyTorch and bounded memory. It has no back ends."""

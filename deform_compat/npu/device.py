@@ -1,0 +1,12 @@
+"""Ascend."""
+
+from deform_compat.core.device import Device
+
+
+class Npu(Device):
+    order, opt_in = ("mx_driving", "npu", "portable"), ("mx_driving",)
+    plugin, packages = "torch_npu", ("torch_npu", "torchvision_npu", "mx_driving")
+    has_events = True
+
+    def reduces_matmul(self) -> bool:
+        return bool(getattr(getattr(self.module, "matmul", None), "allow_hf32", False))

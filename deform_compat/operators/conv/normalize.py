@@ -1,0 +1,78 @@
+"""Reduces the other ways to ask for a convolution to the one that a call has.
+
+Old versions of ``torch.compile`` trace this, but no property or ``_replace`` of a call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import functional
+
+from deform_compat.core.arguments import ArgumentTypeError
+from deform_compat.core.torch_state import untraced
+from deform_compat.operators.conv.call import ConvCall, kernel_of
+from deform_compat.operators.window import make_window
+
+
+class Epilogue(NamedTuple):
+    unbatched: bool
+    late_bias: Tensor | None  # of another dtype: torchvision adds it with type promotion
+
+    def apply(self, output: Tensor) -> Tensor:
+        if self.late_bias is not None:
+            output = output + self.late_bias.reshape(1, -1, 1, 1)
+        return output.squeeze(0) if self.unbatched else output
+
+
+def _in_call_ranks(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    input, offset, weight, bias, mask = tensors
+    if all(maps is None or maps.dim() == 3 for maps in (input, offset, mask)):
+        input, offset, mask = [None if t is None else t[None] for t in (input, offset, mask)]
+    if bias is not None and bias.dim() != 1:
+        bias = bias.reshape(-1)
+    return input, offset, weight, bias, mask
+
+
+def normalize(
+    tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., ConvCall]
+) -> tuple[ConvCall, Epilogue | None]:
+    given, *_ = tensors
+    input, offset, weight, bias, mask = _in_call_ranks(tensors)
+    unbatched = input.dim() != given.dim()
+    stride, padding, dilation, zero_edge, fast = options
+    name = _padding_name(padding)
+    if name == "valid":
+        padding = 0
+    elif name == "same":
+        input, padding = _pad_to_same(input, weight, stride, dilation)
+    options = (stride, padding, dilation, zero_edge, fast)
+    call = validate((input, offset, weight, bias, mask), options)
+    if bias is not None and bias.dtype != input.dtype:
+        return validate((input, offset, weight, None, mask), options), Epilogue(unbatched, bias)
+    return call, Epilogue(True, None) if unbatched else None
+
+
+def _padding_name(padding: Any) -> str | None:
+    """``DeformConv2d`` turns a string into a tuple of its letters."""
+    if isinstance(padding, (tuple, list)) and padding and isinstance(padding[0], str):
+        padding = "".join(map(str, padding))
+    if not isinstance(padding, str):
+        return None
+    if padding not in ("same", "valid"):
+        raise ArgumentTypeError(f"padding must be 'same', 'valid' or integers, got {padding!r}")
+    return padding
+
+
+def _pad_to_same(input: Tensor, weight: Tensor, stride: Any, dilation: Any) -> tuple[Tensor, Any]:
+    """Like ``conv2d``, an even kernel gets its odd pixel of padding at the bottom and right."""
+    with untraced():
+        (kh, kw), stride, _, (dh, dw) = make_window(kernel_of(weight), stride, 0, dilation)
+    if stride != (1, 1):
+        raise RuntimeError(f"padding='same' needs stride 1, got stride {stride}")
+    rows, columns = dh * (kh - 1), dw * (kw - 1)
+    if input.dim() == 4 and (rows % 2 or columns % 2):
+        input = functional.pad(input, (0, columns % 2, 0, rows % 2))
+    return input, (rows // 2, columns // 2)

@@ -1,1 +1,0 @@
-"""Deformable RoI pooling, in plain PyTorch and bounded memory. It has no back ends."""

@@ -1,1 +1,0 @@
-"""What runs before torch is imported: the settings, their spellings, and the import hook."""

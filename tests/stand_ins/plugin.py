@@ -1,0 +1,64 @@
+"""Tests marked ``stand_in(name)`` run in a process that has a stand-in device of that name."""
+
+import functools
+
+import pytest
+import torch
+
+from deform_compat.checking.probe import forget_probes
+from deform_compat.core.device import device_named
+from deform_compat.dispatch import autotune
+from tests.stand_ins import device
+from tests.stand_ins.process import DeviceProcess, RemoteTest, Server
+from tests.stand_ins.torchvision_kernels import TorchvisionKernels
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stand_in(name): needs a stand-in device of this name")
+
+
+def pytest_collection_modifyitems(config, items):
+    if any(isinstance(plugin, Server) for plugin in config.pluginmanager.get_plugins()):
+        return
+
+    @functools.cache
+    def process_with(name, folder):
+        process = DeviceProcess(name, config.rootpath, folder)
+        config.add_cleanup(process.stop)
+        return process
+
+    for index, item in enumerate(items):
+        if marker := item.get_closest_marker("stand_in"):
+            if reason := device.why_unavailable():
+                item.add_marker(pytest.mark.skip(reason=reason))
+            else:
+                process = process_with(*marker.args, item.path.parent)
+                items[index] = RemoteTest.from_parent(item.parent, name=item.name, process=process)
+
+
+@pytest.fixture(autouse=True)
+def _autotuning_on_the_devices_clock(request, monkeypatch):
+    if request.node.get_closest_marker("stand_in"):
+        monkeypatch.setattr(autotune, "perf_counter", device.clock.seconds)
+        autotune.forget_times()
+
+
+@pytest.fixture
+def _fresh_probes():
+    forget_probes()
+    yield
+    forget_probes()
+
+
+@pytest.fixture
+def torchvision_kernels(monkeypatch):
+    """Gives the device torchvision's kernels, as they are on the device that is named."""
+    device.events.clear()
+    library = torch.library.Library("torchvision", "IMPL")
+
+    def give(like, *operators):
+        monkeypatch.setattr(device_named("gadget"), "torchvision", device_named(like).torchvision)
+        return TorchvisionKernels(like).register(library, operators)
+
+    yield give
+    library._destroy()
