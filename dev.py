@@ -5,6 +5,7 @@ python dev.py slow [arguments]                     the slow repeats that test le
 python dev.py models [arguments]                   the recipes for real models
 python dev.py exports [arguments]                  the tests of other runtimes, in .venv-exports
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
+python dev.py devices [device ...]                 lazy, XLA, torchax and Vulkan, on this CPU
 python dev.py wheels [target ...]                  the sdist and the wheels, into dist/
 python dev.py platforms [system ...]               installs and runs those: Linux, Wine, QEMU
 """
@@ -125,6 +126,12 @@ def platforms(arguments: list[str]) -> None:
     environment.python("-m", "devtools.platforms", *arguments)
 
 
+def devices(arguments: list[str]) -> None:
+    environment = Environment()
+    environment.install("test")
+    environment.python("-m", "devtools.devices", *arguments)
+
+
 def versions(arguments: list[str]) -> None:
     """Runs the tests in one environment for each pair. Arguments after -- go to pytest."""
     parser = argparse.ArgumentParser(prog="dev.py versions", description=versions.__doc__)
@@ -185,7 +192,7 @@ def pins_of(pair: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    functions = (example, test, slow, models, exports, lint, versions, wheels, platforms)
+    functions = (example, test, slow, models, exports, lint, versions, devices, wheels, platforms)
     tasks = {task.__name__: task for task in functions}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

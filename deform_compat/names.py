@@ -3,14 +3,16 @@
 # The folders of operators/.
 OPERATORS = ("conv", "aggregate", "attention")
 
-# Each back end's folder. It serves an operator if it has a module of that name with a BACKEND.
+# Each back end's module, which has a BACKEND. It serves an operator if {} can be that one's folder.
 BACKENDS = {
-    "native": "native",
-    "cpu": "cpu",
-    "triton": "cuda",
-    "mx_driving": "npu.mx_driving",
-    "npu": "npu",
-    "portable": "portable",
+    "native": "native.{}",
+    "cpu": "cpu.{}",
+    "triton": "cuda.{}",
+    "mx_driving": "npu.mx_driving.{}",
+    "npu": "npu.{}",
+    "grid_sample": "grid_sample.{}",
+    "portable": "portable.{}",
+    "cpu_fallback": "dispatch.cpu_fallback",
 }
 
 # Each device type's subclass of core.device.Device. The others get that class itself.
@@ -18,9 +20,10 @@ DEVICES = {
     "cpu": "cpu.device:Cpu",
     "cuda": "cuda.device:Cuda",
     "npu": "npu.device:Npu",
-    "mps": "portable.devices:Mps",
-    "xpu": "portable.devices:Xpu",
-    **dict.fromkeys(("xla", "lazy", "hpu"), "portable.devices:Lazy"),
+    **{
+        name: f"portable.devices:{name.title()}"
+        for name in ("mps", "xpu", "lazy", "xla", "hpu", "jax", "vulkan")
+    },
 }
 
 # The words of DEFORM_COMPAT.

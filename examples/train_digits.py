@@ -23,7 +23,8 @@ class DeformableBlock(nn.Module):
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, images: Tensor) -> Tensor:
-        offset, mask = self.predictor(images).split([18, 9], dim=1)
+        predicted = self.predictor(images)
+        offset, mask = predicted[:, :18], predicted[:, 18:]
         return self.norm(self.conv(images, offset, mask.sigmoid())).relu()
 
 

@@ -17,7 +17,7 @@ ROWS = [
     {"rebinding"},
     {"extensions", "export"},
     {"dispatch"},
-    {"native", "cpu", "cuda", "npu", "portable"},
+    {"native", "cpu", "cuda", "npu", "grid_sample", "portable"},
     {"checking", "report"},
     {"operators"},
     {"core"},

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from deform_compat.checking.reference import expected_results
 from deform_compat.checking.tolerances import kink_distance, tolerance
+from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.private import autocast_off
+from deform_compat.operators import base
 from deform_compat.operators.backend import Backend, Rounding, run_backward
-from deform_compat.operators.base import Call, Crop, Gradients, describe, differentiable, whole
+from deform_compat.operators.base import Call, Crop, Gradients, converted, differentiable, whole
 from deform_compat.operators.draw import Draw, random_grad
 
 
@@ -64,6 +66,14 @@ def compare(
 
     With ``crops``, ``grad`` must be zero outside them.
     """
+    if not crops and (aside := device_of(call.input).set_aside()):
+        call, grad = (
+            converted(call, lambda tensor: tensor.cpu()),
+            None if grad is None else grad.cpu(),
+        )
+        results = {name: result.cpu() for name, result in results.items()}
+        with aside:
+            return compare(call, results, grad, rounding)
     crops, distance = crops or whole(call), kink_distance(call, rounding)
     grads = [None if grad is None else grad[crop.places.get("output", ...)] for crop in crops]
     expected = [expected_results(crop.call, part) for crop, part in zip(crops, grads)]
@@ -124,7 +134,7 @@ def mismatch(culprit: str, call: Call, differences: Iterable[Difference]) -> str
         return None
     options = zip(call.operator.options, call.operator.options_of(call))
     settings = ", ".join(f"{name} {value}" for name, value in options)
-    return f"{culprit} gives wrong results for {describe(call)}, {settings}:{wrong}"
+    return f"{culprit} gives wrong results for {base.describe(call)}, {settings}:{wrong}"
 
 
 def _summed(like: Tensor, places: list[Any], parts: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
 from deform_compat.checking.comparison import measure
 from deform_compat.core.device import device_named
+from deform_compat.core.dtypes import dtype_name
 from deform_compat.core.torch_state import is_ordinary_eager, is_out_of_memory
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
-from deform_compat.process.import_hook import one_line
+from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.locks import Lock
 
 
@@ -49,13 +50,23 @@ def probe(
         # The backward stays on this thread: autograd's own may be waiting for the lock.
         with _lock, torch.autograd.set_multithreading_enabled(False):
             if key not in _verdicts:
-                failure = _first_failure(backend, tiny_calls, backward, _GROSS_ERROR * last_resort)
-                said = f"failed its probe for {subject}: {failure}"
-                _verdicts[key] = FailedProbe(said) if failure else None
-                if failure:
-                    _warn_once(backend.name, said)
+                forgiven = _GROSS_ERROR * last_resort
+                _verdicts[key] = _verdict(backend, subject, tiny_calls, backward, forgiven)
     verdict = _verdicts[key]
     return [verdict] if verdict else []
+
+
+def probe_samples(
+    backend: Backend[CallT], call: CallT, options: Sequence[Any], last_resort: bool = False
+) -> list[str]:
+    """On the operator's samples with each of these options, in the call's dtype and device."""
+    device, dtype = call.input.device, call.input.dtype
+
+    def calls() -> list[CallT]:
+        return [call.operator.sample(device=device, dtype=dtype, **one) for one in options]
+
+    subject = f"{call.operator.name} in {dtype_name(dtype)} on {device}"
+    return probe(backend, device, dtype, subject, calls, call.training, last_resort)
 
 
 def forget_probes() -> None:
@@ -64,28 +75,30 @@ def forget_probes() -> None:
         _warned.clear()
 
 
-def _warn_once(name: str, verdict: str | None) -> None:
-    if name not in _warned:
-        _warned.add(name)
-        warnings.warn(
-            f"deform_compat: the {name} back end {verdict}. It will not get such calls. "
-            f"Please report what `deform-compat check` prints.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-def _first_failure(
-    backend: Backend[CallT], calls: Callable[[], Sequence[CallT]], backward: bool, forgiven: float
+def _verdict(
+    backend: Backend[CallT],
+    subject: object,
+    calls: Callable[[], Sequence[CallT]],
+    backward: bool,
+    forgiven: float,
 ) -> str | None:
     try:
         with torch.inference_mode(False):
-            for call in calls():
-                for difference in measure(backend, call, backward):
-                    if not (difference.ok or difference.error <= forgiven):
-                        return str(difference)
+            found = (one for call in calls() for one in measure(backend, call, backward))
+            failure = next((str(d) for d in found if not (d.ok or d.error <= forgiven)), None)
+    except NotImplementedError as error:  # a limit of the device, and no fault
+        return f"the device lacks an operator for {subject} ({one_line(error)[:200]})"
     except Exception as error:
         if is_out_of_memory(error):
             raise  # says nothing about the kernel, so it must not be remembered
-        return one_line(error)
-    return None
+        failure = one_line(error)
+    if failure is None:
+        return None
+    verdict = FailedProbe(f"failed its probe for {subject}: {failure}")
+    if backend.name not in _warned:
+        _warned.add(backend.name)
+        warn(
+            f"the {backend.name} back end {verdict}. It will not get such calls. "
+            f"Please report what `deform-compat check` prints."
+        )
+    return verdict

@@ -2,18 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import private_autograd
-from deform_compat.operators.base import (
-    Call,
-    Gradients,
-    by_name,
-    converted,
-    differentiable,
-    in_float64,
-)
+from deform_compat.operators.backend import by_autograd
+from deform_compat.operators.base import Call, Gradients, in_float64
 
 
 def expected_output(call: Call) -> Tensor:
@@ -24,9 +16,11 @@ def expected_results(call: Call, grad: Tensor | None) -> Gradients:
     """The "output" and, under ``grad``, the gradients."""
     if grad is None:
         return {"output": expected_output(call)}
-    with private_autograd():
-        call = converted(in_float64(call), lambda tensor: tensor.detach().clone())
-        leaves = {name: by_name(call)[name].requires_grad_() for name in differentiable(call)}
-        output = expected_output(call)
-        found = torch.autograd.grad(output, list(leaves.values()), grad.detach().cpu().double())
-    return {"output": output.detach(), **dict(zip(leaves, found))}
+    exact, outputs = in_float64(call), []
+
+    def forward(call: Call) -> Tensor:
+        outputs.append(expected_output(call))
+        return outputs[0]
+
+    found = by_autograd(forward, exact, grad.detach().cpu().double())
+    return {"output": outputs[0].detach(), **found}

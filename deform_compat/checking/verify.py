@@ -12,7 +12,7 @@ from deform_compat.checking.comparison import Difference, compare, crop_grad, mi
 from deform_compat.core import torch_state
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
-from deform_compat.operators.backend import Backend, run_backward, run_forward
+from deform_compat.operators.backend import Backend, Kept, run_backward, run_forward
 from deform_compat.operators.base import Call, Wanted, converted
 from deform_compat.settings import state
 
@@ -49,7 +49,8 @@ def _measure(
     backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted
 ) -> list[Difference]:
     declared, results = backend.declared(call), {} if output is None else {"output": output}
-    crops, grad, kept = call.operator.crops(declared), None, None
+    crops, grad = call.operator.crops(declared), None
+    kept: Kept = ()
     if wanted:
         if results and type(backend).forward_keeping is not Backend.forward_keeping:
             _, kept = run_forward(backend, call, keep=True)

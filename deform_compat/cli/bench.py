@@ -79,7 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from deform_compat.cli.benchmarking.report import FORWARD, TRAINING, run_benchmark
-    from deform_compat.cli.devices import present_devices
+    from deform_compat.cli.devices import load_plugin, present_devices
+    from deform_compat.core.device import device_named
     from deform_compat.dispatch.functions import FUNCTIONS
 
     operator = next(one for one in FUNCTIONS.values() if one.short_name == arguments.operator)
@@ -89,6 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"deform-compat bench: {error}", file=sys.stderr)
         return 2
+    load_plugin(device_named(str(arguments.device).partition(":")[0]), requested=True)
     present = [torch.device(device) for device in present_devices()]
     name = arguments.device or next((str(d) for d in present if d.type != "cpu"), "cpu")
     try:

@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     # This also keeps what imported packages print out of the document.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "deform_compat: ")  # the rows say the same
+        warnings.filterwarnings("ignore", category=UserWarning)  # a device's, about our dtypes
         print(", ".join(" ".join(item) for item in report["versions"].items()), flush=True)
         try:
             _fill(report, arguments.device)

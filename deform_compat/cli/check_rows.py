@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from deform_compat.checking.cases import NAN_OFFSETS, cases
-from deform_compat.checking.comparison import measure
+from deform_compat.checking.comparison import Difference, compare, measure
 from deform_compat.checking.probe import FailedProbe
 from deform_compat.cli.devices import load_plugin, present_devices
 from deform_compat.core.device import device_named
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.core.torch_state import needs_decomposition
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import Backend
@@ -59,6 +60,8 @@ class Row:
 
 def resolve_devices(requested: list[str] | None) -> tuple[dict[str, str], list[str]]:
     """The devices to check with their hardware, and a complaint about each that is absent."""
+    kinds = {name: name.partition(":")[0] for name in requested or ()}
+    faults = {kind: load_plugin(device_named(kind), True) for kind in set(kinds.values())}
     present = present_devices()
     if not requested:
         return present, []
@@ -67,7 +70,7 @@ def resolve_devices(requested: list[str] | None) -> tuple[dict[str, str], list[s
         found = {d: hardware for d, hardware in present.items() if name in (d, d.partition(":")[0])}
         # Some, such as xla, work without being listed.
         if not found and (error := _cannot_hold(torch.float32, name)):
-            error = load_plugin(device_named(name.partition(":")[0])) or error
+            error = faults[kinds[name]] or error
             complaints.append(f"device {name!r} is absent ({error}); found {', '.join(present)}")
         else:
             devices.update(found or {name: ""})
@@ -108,6 +111,10 @@ def _fill(row: Row, operator: Operator[Any], dtype: torch.dtype) -> None:
 
 
 def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
+    if needs_decomposition(call.tensors):
+        _note(row, "outputs only: the device gets the decomposition, and differentiates it itself")
+        output = call.operator.decomposition(call)
+        return _enter(row, case, compare(call, {"output": output}, None, backend.rounding(call)))
     # The reference does not define gradients at a NaN offset.
     for backward in (False,) if case == NAN_OFFSETS else (True, False):
         call = call._replace(training=backward)
@@ -121,7 +128,10 @@ def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
         row.declined[case] = reasons
         return
     row.failures += [f"{case}: {reason}" for reason in probes]
-    differences = measure(backend, call, backward)
+    _enter(row, case, measure(backend, call, backward))
+
+
+def _enter(row: Row, case: str, differences: list[Difference]) -> None:
     row.errors[case] = {difference.name: difference.error for difference in differences}
     if wrong := [str(difference) for difference in differences if not difference.ok]:
         row.failures.append(f"{case}: {', '.join(wrong)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -25,12 +26,15 @@ class TorchvisionKernel(NamedTuple):
 class Device:
     """The defaults suit a device that we know nothing of."""
 
-    order: ClassVar[tuple[str, ...]] = ("native", "portable")  # in which back ends are asked
+    order: ClassVar[tuple[str, ...]] = ("native", "grid_sample", "portable")  # of back ends
     fast_order: ClassVar[tuple[str, ...]] = ()  # where fast=True differs
     plugin: ClassVar[str | None] = None  # the module whose import makes the device exist
+    loads_on_request = False  # its plug-in changes the process, so only its name may load it
     packages: ClassVar[tuple[str, ...]] = ()  # whose versions belong in a bug report
     opt_in: ClassVar[tuple[str, ...]] = ()  # back ends that wait for an import of their own name
     is_lazy = False  # it collects operators into a graph, which a wait would cut in two
+    wraps_tensors = False  # and a kernel gets what is inside, whose views do not work
+    decomposes_under_modes = False  # which keeps such a device's calls out of our kernels
     has_events = False  # that can time a call
     has_embedding_bag = False
     longest_sum: int | None = 2**15 - 2  # past it, some bmm kernels read outside their operands
@@ -43,6 +47,24 @@ class Device:
     def module(self) -> Any:
         """Such as ``torch.cuda``, or None."""
         return getattr(torch, self.type, None)
+
+    def load(self) -> None:
+        """Makes the device exist."""
+        if self.plugin:
+            __import__(self.plugin)
+
+    def set_aside(self) -> AbstractContextManager[Any] | None:
+        """For a device whose modes take over work on the CPU too."""
+        return None
+
+    def tile_values(self, device: torch.device) -> int:
+        """In portable's largest buffer: a 64th of the memory, since each tile costs launches."""
+        describe = getattr(self.module, "get_device_properties", None)
+        try:
+            memory: int = describe(device).total_memory  # type: ignore[misc]
+        except (TypeError, AttributeError, RuntimeError):
+            memory = 16 << 30
+        return min(max(memory // 256, 1 << 25), 1 << 29)
 
     def present(self) -> dict[str, str]:
         """From each device of this type, such as "cuda:0", to its hardware if torch knows that."""

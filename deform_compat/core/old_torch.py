@@ -46,10 +46,23 @@ def redispatch(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
     return overload._op_dk(keys.highestPriorityTypeId(), *arguments)
 
 
+def constant_under_dynamo(function: _Function) -> _Function:
+    """2.7: Dynamo stores the result in a global of this name, which must not be the function's."""
+    function.__code__ = function.__code__.replace(co_name=f"_deform_compat_{function.__name__}")
+    marked: _Function = _TORCH.compiler.assume_constant_result(function)
+    return marked
+
+
+@constant_under_dynamo
+def _has_autocast(device_type: str) -> bool:
+    """2.10: Dynamo cannot ask this."""
+    return torch.amp.is_autocast_available(device_type)
+
+
 def is_autocast_enabled(device_type: str) -> bool:
     """2.4: each device has its own function."""
     if _AUTOCAST_TAKES_DEVICE:
-        available = device_type in ("cpu", "cuda") or torch.amp.is_autocast_available(device_type)
+        available = device_type in ("cpu", "cuda") or _has_autocast(device_type)
         return available and torch.is_autocast_enabled(device_type)
     if device_type == "cpu":
         return torch.is_autocast_cpu_enabled()
@@ -62,13 +75,6 @@ def register_vmap(overload: Any, rule: Callable[..., Any], library: Any) -> None
     """2.5: torch loops by itself, and warns."""
     if hasattr(torch.library, "register_vmap"):
         torch.library.register_vmap(overload, rule, lib=library)
-
-
-def constant_under_dynamo(function: _Function) -> _Function:
-    """2.7: Dynamo stores the result in a global of this name, which must not be the function's."""
-    function.__code__ = function.__code__.replace(co_name=f"_deform_compat_{function.__name__}")
-    marked: _Function = _TORCH.compiler.assume_constant_result(function)
-    return marked
 
 
 def is_export_flag_set(is_under_dynamo: bool) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from deform_compat.core import old_torch, private
-from deform_compat.core.device import device_of
+from deform_compat.core.device import device_named, device_of
 from deform_compat.core.old_torch import constant_under_dynamo as constant_under_dynamo
 from deform_compat.core.old_torch import is_autocast_enabled as is_autocast_enabled
 from deform_compat.core.old_torch import is_compiling as is_compiling
@@ -23,6 +23,7 @@ _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _CAPTURING_MODES = {"ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode"}
 _PRE_DISPATCH = private.parse_key("PreDispatch")
 _PYTHON, _BATCHED = private.parse_key("Python"), private.parse_key("Batched")
+_FUNCTIONALIZE = private.parse_key("Functionalize")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_tracing = _TORCH.jit.is_tracing
@@ -98,6 +99,8 @@ def traits(t: Any) -> tuple[Any, ...] | None:
     """All that validation and ``is_ordinary`` look at. It raises for some that are not plain."""
     if type(t) not in _ORDINARY_TYPES:
         return t if t is None else (type(t),)
+    if not t.is_cpu and device_of(t).is_lazy:  # a question about its memory may crash the process
+        return t.shape, t.dtype, t.device
     memory = t.untyped_storage().nbytes(), t.storage_offset(), t.stride(), not t.data_ptr()
     return t.shape, t.dtype, t.is_cpu or t.device, t.is_neg(), memory
 
@@ -138,8 +141,11 @@ def materialised(tensor: Tensor) -> Tensor:
     return (tensor if type(tensor) in _ORDINARY_TYPES else tensor.as_subclass(Tensor)).resolve_neg()
 
 
-def needs_decomposition(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether ``torch.func`` or forward-mode autograd is differentiating this call."""
+def needs_decomposition(tensors: Sequence[Any]) -> bool:
+    """Whether ``torch.func`` or forward mode differentiates this call, or its device needs it."""
+    first, *_ = tensors
+    if first is not None and not first.is_cpu and _device_needs_decomposition(first):
+        return True
     if is_dynamo_tracing():
         transforms = old_torch.DYNAMO_READS_OUR_CODE and private.are_transforms_active()
         return bool(transforms or forward_ad._current_level >= 0)
@@ -149,6 +155,24 @@ def needs_decomposition(tensors: Iterable[Tensor | None]) -> bool:
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
         for tensor in tensors
     )
+
+
+def _device_needs_decomposition(tensor: Tensor) -> bool:
+    if is_recording():
+        return _decomposes_under_modes(tensor.device.type)
+    wraps = device_of(tensor).wraps_tensors
+    return wraps and (torch.is_inference_mode_enabled() or is_unwrapped(tensor))
+
+
+@constant_under_dynamo
+def _decomposes_under_modes(device_type: str) -> bool:
+    return device_named(device_type).decomposes_under_modes
+
+
+def is_unwrapped(tensor: Tensor) -> bool:
+    """Whether a write into a view of it would be lost, as inside a kernel on a lazy device."""
+    wraps = not tensor.is_cpu and device_of(tensor).wraps_tensors
+    return wraps and not private.keys_of(tensor).has(_FUNCTIONALIZE)
 
 
 def _is_differentiating() -> bool:

@@ -14,3 +14,6 @@ class Cpu(Device):
 
     def wait(self, device: torch.device) -> None:
         pass
+
+    def tile_values(self, device: torch.device) -> int:
+        return 1 << 22  # near its cache

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from deform_compat.checking.probe import probe
+from deform_compat.checking.probe import probe_samples
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.cpu import builds
 from deform_compat.cpu.jobs import JOB_BYTES, Job
@@ -100,16 +100,6 @@ def too_large(pixels: int, channels: int, taps: int) -> list[str]:
 
 
 def _probe(call: Call) -> list[str]:
-    operator, dtype = call.operator, call.input.dtype
-    backend = importlib.import_module(f"deform_compat.cpu.{operator.short_name}").BACKEND
-
-    def tiny_calls() -> list[Call]:
-        """The second has enough work to be shared among threads."""
-        return [
-            operator.sample(**options, dtype=dtype, device="cpu")
-            for options in ({}, operator.typical)
-        ]
-
-    return probe(
-        backend, call.input.device, dtype, f"{operator.name} in {dtype_name(dtype)}", tiny_calls
-    )
+    """The typical call has enough work to be shared among threads."""
+    backend = importlib.import_module(f"deform_compat.cpu.{call.operator.short_name}").BACKEND
+    return probe_samples(backend, call._replace(training=True), ({}, call.operator.typical))

@@ -7,7 +7,7 @@ from deform_compat.core.device import Device, TorchvisionKernel
 
 
 class Cuda(Device):
-    order, packages = ("native", "triton", "portable"), ("triton",)
+    order, packages = ("native", "triton", "grid_sample", "portable"), ("triton",)
     has_events = has_embedding_bag = True
     longest_sum = None
     torchvision = TorchvisionKernel(widens_indices=True, nan_is_pixel_zero=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
+from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.dispatch import reporting
@@ -18,7 +19,7 @@ from deform_compat.dispatch.graphs import RECORDER
 from deform_compat.dispatch.routing import Route, backend_for, choose
 from deform_compat.native import interop
 from deform_compat.native.torchvision_op import Operands
-from deform_compat.operators.backend import Backend, run_backward, run_forward
+from deform_compat.operators.backend import Backend, Kept, run_backward, run_forward
 from deform_compat.operators.base import Call, Gradients, Tensors, Wanted, by_name, differentiable
 from deform_compat.settings import state
 
@@ -28,7 +29,7 @@ def reported_backward(
     call: Call,
     grad: Tensor,
     wanted: Wanted,
-    kept: Tensor | None,
+    kept: Kept,
     route: Route | None = None,
 ) -> Gradients:
     """The recorder's call comes back here once it has been routed."""
@@ -48,13 +49,13 @@ class Deformable(torch.autograd.Function):
         ctx: Any, backend: Backend[Any], forced: str | None, call: Any, *tensors: Any
     ) -> Tensor:
         output, kept = run_forward(backend, call, keep=True)
-        if kept is not None and torch_state.has_saved_tensor_hooks():
-            kept = None  # a checkpoint may be recomputed on a path that does not have it
+        if kept and torch_state.has_saved_tensor_hooks():
+            kept = ()  # a checkpoint may be recomputed on a path that does not have them
         ctx.backend, ctx.forced = backend, forced
         # Tensors go through save_for_backward, so that hooks and checks see them.
         ctx.outline = call.with_tensors([None if tensor is None else True for tensor in tensors])
         is_torchvisions = interop.is_torchvisions(call.operator)
-        ctx.save_for_backward(kept, *(interop.saved(call) if is_torchvisions else tensors))
+        ctx.save_for_backward(*(interop.saved(call) if is_torchvisions else tensors), *kept)
         return output
 
     @staticmethod
@@ -63,16 +64,17 @@ class Deformable(torch.autograd.Function):
         backend, outline, operator = ctx.backend, ctx.outline, ctx.outline.operator
         _, _, _, *needed = ctx.needs_input_grad
         wanted = list(itertools.compress(operator.names, needed))
-        kept, *saved = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        saved, kept = saved[: len(operator.names)], saved[len(operator.names) :]
         saved = Operands(*saved).in_call_order() if interop.is_torchvisions(operator) else saved
         call = outline.with_tensors([there and t for there, t in zip(outline, saved)])
-        if torch_state.is_batched(grad):
+        if is_beyond_kernels(grad):
             found = batched_gradients(backend, call, grad, wanted)
             return None, None, None, *all_laid_out(call, found)
         if not torch_state.is_ordinary_eager((grad, *call.tensors)):
-            backend, kept = RECORDER, None
+            backend, kept = RECORDER, ()
         elif backend.reasons(call):  # deterministic mode was switched on since the forward
-            backend, kept = backend_for(choose(call, ctx.forced).backend, call, ctx.forced), None
+            backend, kept = backend_for(choose(call, ctx.forced).backend, call, ctx.forced), ()
         if torch.is_grad_enabled():
             results = _Gradients.apply((backend, outline, wanted, kept), grad, *call.tensors)
             found = dict(zip(wanted, results))
@@ -109,6 +111,11 @@ class _Gradients(torch.autograd.Function):
             [(g, used[name]) for name, g in first_order.items()], sources, keep_graph
         )
         return None, found.get("grad"), *all_laid_out(call, found)
+
+
+def is_beyond_kernels(grad: Tensor) -> bool:
+    is_lazy = not grad.is_cpu and device_of(grad).wraps_tensors
+    return torch_state.is_batched(grad) or (is_lazy and torch_state.needs_decomposition([grad]))
 
 
 def batched_gradients(backend: Backend[Any], call: Call, grad: Tensor, wanted: Wanted) -> Gradients:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from time import perf_counter
@@ -14,7 +13,7 @@ from torch import Tensor
 from deform_compat.core import torch_state
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
-from deform_compat.operators.backend import Backend
+from deform_compat.operators.backend import Backend, Kept
 from deform_compat.operators.base import Call, Wanted, layer_of, requiring_grad
 from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.locks import Lock
@@ -57,9 +56,8 @@ def tune(
     with _lock, torch.autograd.set_multithreading_enabled(False):
         known = _times.get(kind, {})
         if any(backend.name not in known for backend in backends):  # or another thread was first
-            steps = {b.name: functools.partial(_steps, b, call, backward_for) for b in backends}
             with torch.no_grad(), autocast_off():
-                found = race(steps, call.input)
+                found = _race(backends, call, backward_for)
             if min(found.values()) < math.inf:
                 times = known | found
                 _times[kind] = {name: times[name] for name in sorted(times, key=times.__getitem__)}
@@ -74,11 +72,12 @@ def _steps(backend: Backend[Any], call: Call, backward_for: Wanted | None) -> li
     if not call.training:
         return [lambda: backend.forward(call)]
     wanted = backward_for or requiring_grad(call)
-    grad, kept = call.input.new_ones(call.output_shape), None
+    grad = call.input.new_ones(call.output_shape)
+    kept: Kept = ()
 
     def forward() -> None:
         nonlocal kept
-        kept = None  # two at once could be what runs out of memory
+        kept = ()  # two at once could be what runs out of memory
         _, kept = backend.forward_keeping(call)
 
     def backward() -> None:
@@ -87,17 +86,19 @@ def _steps(backend: Backend[Any], call: Call, backward_for: Wanted | None) -> li
     return [forward, backward] if backward_for is None else [backward]
 
 
-def race(contenders: Mapping[str, Callable[[], Sequence[Step]]], like: Tensor) -> dict[str, float]:
-    """The milliseconds that each one's steps take on the tensor's device; infinite if they fail."""
+def _race(
+    backends: Sequence[Backend[Any]], call: Call, backward_for: Wanted | None
+) -> dict[str, float]:
+    """The milliseconds that each one takes; infinite if it fails."""
     times: dict[str, float] = {}
-    for name, make_steps in contenders.items():
-        limit = _HOPELESS * min(times.values(), default=math.inf)
+    for backend in backends:
+        name, limit = backend.name, _HOPELESS * min(times.values(), default=math.inf)
         try:
-            times[name] = _milliseconds(make_steps(), like, limit)
+            times[name] = _milliseconds(_steps(backend, call, backward_for), call.input, limit)
         except Exception as error:
             times[name] = math.inf
             if not torch_state.is_out_of_memory(error):
-                warn(f"{name} failed in autotuning on {like.device}: {one_line(error)}")
+                warn(f"{name} failed in autotuning on {call.input.device}: {one_line(error)}")
     return times
 
 

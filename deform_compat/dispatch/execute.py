@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
 from deform_compat.checking.verify import verify
-from deform_compat.core.torch_state import (
-    hidden_from_dynamo,
-    is_capturing,
-    is_compiling,
-    traceable_autocast_off,
-)
+from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
 from deform_compat.dispatch import reporting
 from deform_compat.dispatch.autograd import (
     apply_to_ordinary,
@@ -25,7 +20,7 @@ from deform_compat.dispatch.gradient_layout import watched
 from deform_compat.dispatch.record import record
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_forward
-from deform_compat.operators.base import Call, Gradients, Operator, Wanted, requiring_grad
+from deform_compat.operators.base import Call, Gradients, Wanted, requiring_grad
 from deform_compat.settings import state
 
 
@@ -65,22 +60,23 @@ def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
     if settings.verify:
         verify(backend, call, None, wanted)
     with torch.no_grad():
-        return reported_backward(backend, call, grad, wanted, None, route)
+        return reported_backward(backend, call, grad, wanted, (), route)
 
 
-def execute_decomposition(operator: Operator[Any], call: Call) -> Tensor:
-    """For ``torch.func`` and forward-mode autograd."""
-    stop = None
-    if not is_compiling():
-        route = choose_decomposition(call, state.settings.backend)
-        record(call, route)
-        call = watched(call)
-        if state.reporting and not is_capturing():
-            stop = reporting.start(call, route.backend, route, backward=False)
-    with traceable_autocast_off(call.input.device.type):
-        output = operator.decomposition(call) if is_compiling() else differentiable_output(call)
+@hidden_from_dynamo
+def execute_decomposition(call: Call) -> Tensor:
+    """For ``torch.func``, forward-mode autograd, and the modes of lazy devices."""
+    route = choose_decomposition(call, state.settings.backend)
+    record(call, route)
+    call, is_reported = watched(call), state.reporting and not is_capturing()
+    stop = is_reported and reporting.start(call, route.backend, route, backward=False)
+    with traceable_autocast_off(call.input.device.type), ExitStack() as modes:
+        if torch.is_inference_mode_enabled():  # where a lazy device can make no view of a weight
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+        output = differentiable_output(call)
     if stop:
         stop()
-    if not is_compiling() and state.settings.verify:
-        verify(load_backend(operator, "portable"), call, output)
+    if state.settings.verify:
+        verify(load_backend(call.operator, "portable"), call, output)
     return output

@@ -17,7 +17,7 @@ from deform_compat.core.torch_state import (
     traceable_autocast_off,
 )
 from deform_compat.dispatch import execute
-from deform_compat.dispatch.autograd import Deformable, batched_gradients
+from deform_compat.dispatch.autograd import Deformable, batched_gradients, is_beyond_kernels
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.graphs import RECORDER, recorded, recorded_backward
 from deform_compat.dispatch.request import Request, make_request, new_request
@@ -36,8 +36,9 @@ def run(operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any])
 def compute(request: Request) -> Tensor:
     operator, call = request.operator, request.call
     input, *_ = tensors = [*call][: len(operator.names)]
-    if needs_decomposition(tensors):
-        return request.finish(execute.execute_decomposition(operator, call))
+    decompose = needs_decomposition(tensors)
+    if decompose and not torch_state.is_compiling():
+        return request.finish(execute.execute_decomposition(call))
     if request.is_ordinary:
         return request.finish(execute.execute_hidden(call, needs_grad(tensors)))
     traced = not torch_state.is_dynamo_tracing() and torch_state.is_tracing()
@@ -46,19 +47,20 @@ def compute(request: Request) -> Tensor:
     )
     # The casts are made already, and torchvision's own rule would undo those of fast=True.
     with traceable_autocast_off(input.device.type):
-        if not torch_state.is_exporting() or for_legacy_onnx:
-            output = recorded(operator, call)
+        if decompose or (torch_state.is_exporting() and not for_legacy_onnx):
+            output = _without_us(operator.name, decompose, *tensors, *operator.options_of(call))
         else:
-            output = _exported(operator.name, *tensors, *operator.options_of(call))
+            output = recorded(operator, call)
     return request.finish(output)
 
 
 # Dynamo steps over it. A strict export's later passes step in, and they can compare sizes.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
-def _exported(name: str, *arguments: Any) -> Tensor:
+def _without_us(name: str, decompose: bool, *arguments: Any) -> Tensor:
     operator = OPERATORS[name]
     call = new_request(operator, *split(operator, arguments)).call
-    return (interop.exported if interop.is_torchvisions(operator) else operator.decomposition)(call)
+    is_theirs = interop.is_torchvisions(operator) and not decompose
+    return (interop.exported if is_theirs else operator.decomposition)(call)
 
 
 def from_autograd_key(request: Request) -> Tensor:
@@ -78,7 +80,7 @@ def gradients(request: Request, grad: Any, wanted: Wanted) -> Gradients:
     operator, call = request.operator, request.call
     with torch_state.untraced():
         check_like("grad_output", grad, call.input, call.output_shape)
-    if not torch_state.is_compiling() and torch_state.is_batched(grad):
+    if not torch_state.is_compiling() and is_beyond_kernels(grad):
         return batched_gradients(RECORDER, call, grad, wanted)
     if request.is_ordinary and is_ordinary_eager((grad,)):
         return execute.execute_backward(call, grad, wanted)

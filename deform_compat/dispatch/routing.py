@@ -13,6 +13,7 @@ from typing import Any
 
 from deform_compat import names
 from deform_compat.core.device import device_named
+from deform_compat.core.torch_state import is_unwrapped
 from deform_compat.dispatch import autotune
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Call, Operator, Wanted, describe
@@ -46,7 +47,7 @@ def load_backend(operator: Operator[Any], name: str) -> Backend[Any]:
 
 
 def _module(operator: Operator[Any], name: str) -> str:
-    return f"deform_compat.{names.BACKENDS[name]}.{operator.short_name}"
+    return f"deform_compat.{names.BACKENDS[name].format(operator.short_name)}"
 
 
 @functools.cache
@@ -65,6 +66,8 @@ def reasons(name: str, call: Call, forced: str | None = None) -> list[str]:
     operator = call.operator
     if not serves(operator, name):
         return [f"it has no {operator.name}"]
+    if name != "cpu_fallback" and is_unwrapped(call.input):
+        return ["the call came inside a kernel, where this device's views do not work"]
     return backend_for(name, call, forced).reasons(call)
 
 
@@ -87,6 +90,7 @@ def choose(
         if call.fast and len(line) > 1:
             times = _times(call, line, declined, may_measure, backward_for)
             line = [name for name in dict.fromkeys((*(times or ()), *line)) if name not in declined]
+        line = [*line, "cpu_fallback"]
     for name in line:
         why = reasons(name, call, forced)
         if not why:
@@ -129,7 +133,7 @@ def _times(
 def choose_decomposition(call: Call, forced: str | None) -> Route:
     """Only portable has a form that ``torch.func`` and forward-mode autograd can see through."""
     asked = _names(call, forced)
-    why = "it cannot run under torch.func or forward-mode autograd"
+    why = "it cannot run under torch.func or forward-mode autograd, nor under a lazy device's modes"
     declined = {name: [why] for name in asked if name != "portable"}
     if "portable" not in asked:
         raise refusal(call, declined, forced)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +14,13 @@ from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.native import interop, torchvision_op, widened
 from deform_compat.native.kernels import kernel_for, overflows, survives_nan
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands, arguments_of
-from deform_compat.operators.backend import Backend, Rounding
+from deform_compat.operators.backend import Backend, Kept, Rounding
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv import nonfinite
-from deform_compat.operators.conv.call import ConvCall, too_long_for_float32
+from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.decomposition import on_lower_edge
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.window import too_long_for_float32
 
 
 class NativeConv(Backend[ConvCall]):
@@ -69,25 +69,25 @@ class NativeConv(Backend[ConvCall]):
         output, _ = _guarded_forward(call, keep=False)
         return output
 
-    def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor | None]:
+    def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Kept]:
         """Keeps the safe offsets, if it had to make them."""
         if call.input.is_cpu or self._needs_float32(call):
-            return self.forward(call), None
+            return self.forward(call), ()
         return _guarded_forward(call, keep=True)
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        return self.backward_with(None, call, grad, wanted)
+        return self.backward_with((), call, grad, wanted)
 
-    def backward_with(self, kept: Any, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
+    def backward_with(self, kept: Kept, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         if self._needs_float32(call):
             return widened.backward(call, grad, wanted, self.backward)
-        return _backward(_for_backward(call, kept), grad)
+        return _backward(_for_backward(call, *kept), grad)
 
     def batched_backward(self, call: ConvCall, grad: Tensor) -> Gradients | None:
         """torch loops over the operator, as it does unpatched."""
         if call.zero_edge or self._needs_float32(call):
             return None
-        return interop.call_backward(_for_backward(call, None), grad)
+        return interop.call_backward(_for_backward(call), grad)
 
     def _needs_float32(self, call: ConvCall) -> bool:
         """Off a CPU, half types that torchvision refuses or spoils take its float32 kernel."""
@@ -114,16 +114,16 @@ class NativeConv(Backend[ConvCall]):
 BACKEND, _INEXACT = NativeConv(exact=True), NativeConv(exact=False)
 
 
-def _guarded_forward(call: ConvCall, keep: bool) -> tuple[Tensor, Tensor | None]:
+def _guarded_forward(call: ConvCall, keep: bool) -> tuple[Tensor, Kept]:
     """The forward tests a coordinate before it makes an address of it. Only NaN slips through."""
     if survives_nan(call):
-        return _forward(_at_storage_start(call)), None
+        return _forward(_at_storage_start(call)), ()
     offset = nonfinite.finite_and_bounded(call) if keep else nonfinite.finite(call)
     output = _forward(_at_storage_start(call._replace(offset=offset)))
-    return nonfinite.mark_nan_samples(output, call), offset
+    return nonfinite.mark_nan_samples(output, call), (offset,)
 
 
-def _for_backward(call: ConvCall, offset: Tensor | None) -> ConvCall:
+def _for_backward(call: ConvCall, offset: Tensor | None = None) -> ConvCall:
     """The backward makes an address of any coordinate, and a huge one overflows past its test."""
     if offset is None:
         if call.input.is_cpu and _offsets_are_safe(call):

@@ -17,7 +17,8 @@ from deform_compat.native import torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands
 from deform_compat.operators.base import Gradients, Operator, converted
 from deform_compat.operators.conv import CONV
-from deform_compat.operators.conv.call import ConvCall, too_long_for_float32
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.window import too_long_for_float32
 from deform_compat.settings import state
 
 

@@ -11,7 +11,8 @@ from deform_compat.npu.probe_layer import ProbeLayer
 from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import CallT, converted
 from deform_compat.operators.conv import nonfinite
-from deform_compat.operators.conv.call import ConvCall, too_long_for_float32
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.window import too_long_for_float32
 
 
 class AscendBackend(Backend[CallT]):

@@ -8,6 +8,7 @@ from torch import Tensor
 from deform_compat.core.device import device_of
 from deform_compat.npu.base import AscendConv, for_kernel
 from deform_compat.npu.probe_layer import ProbeLayer, shrink
+from deform_compat.operators.backend import Kept
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.nonfinite import mark_nan_samples
@@ -50,18 +51,18 @@ class NpuConv(AscendConv):
         output, _ = self.forward_keeping(call)
         return output
 
-    def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Tensor]:
+    def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Kept]:
         sent = for_kernel(call)
         output, samples = _convolve(sent, _packed_offset(sent))
-        return mark_nan_samples(output, call).to(call.input.dtype), samples
+        return mark_nan_samples(output, call).to(call.input.dtype), (samples,)
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        return self.backward_with(None, call, grad, wanted)
+        return self.backward_with((), call, grad, wanted)
 
-    def backward_with(self, kept: Any, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
+    def backward_with(self, kept: Kept, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         sent = for_kernel(call)
         packed = _packed_offset(sent)
-        _, samples = _convolve(sent, packed) if kept is None else (None, kept)
+        *_, samples = kept or _convolve(sent, packed)
         grad_input, grad_weight, grad_packed, grad_bias = torch.ops.npu.npu_deformable_conv2dbk(
             sent.input, grad.float(), samples, sent.weight, packed, *_attributes(sent)
         )

@@ -4,7 +4,7 @@ from deform_compat.core.device import Device
 
 
 class Npu(Device):
-    order, opt_in = ("mx_driving", "npu", "portable"), ("mx_driving",)
+    order, opt_in = ("mx_driving", "npu", "grid_sample", "portable"), ("mx_driving",)
     plugin, packages = "torch_npu", ("torch_npu", "torchvision_npu", "mx_driving")
     has_events = True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple
 
@@ -11,13 +12,31 @@ from torch import Tensor
 
 from deform_compat.core.arguments import check_memory
 from deform_compat.core.private import autocast_off, is_profiling
-from deform_compat.core.torch_state import is_autocast_enabled
-from deform_compat.operators.base import Call, CallT, Gradients, Wanted, by_name
+from deform_compat.core.torch_state import is_autocast_enabled, private_autograd
+from deform_compat.operators.base import (
+    Call,
+    CallT,
+    Gradients,
+    Wanted,
+    by_name,
+    converted,
+    differentiable,
+)
+
+Kept = Sequence[Tensor]
 
 
 def new_gradients(call: Call, wanted: Wanted) -> Gradients:
     """A contiguous buffer for each."""
     return {name: t.new_empty(t.shape) for name, t in by_name(call).items() if name in wanted}
+
+
+def by_autograd(forward: Callable[[CallT], Tensor], call: CallT, grad: Tensor) -> Gradients:
+    """All the gradients, for a back end with no backward of its own. It runs the forward again."""
+    with private_autograd():
+        call = converted(call, lambda t: t.clone() if t.is_inference() else t.detach())
+        leaves = {name: by_name(call)[name].requires_grad_() for name in differentiable(call)}
+        return dict(zip(leaves, torch.autograd.grad(forward(call), list(leaves.values()), grad)))
 
 
 class Rounding(NamedTuple):
@@ -56,12 +75,12 @@ class Backend(ABC, Generic[CallT]):
     def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
         """At least those that are wanted, in any layout and floating dtype."""
 
-    def forward_keeping(self, call: CallT) -> tuple[Tensor, Tensor | None]:
-        """The output, and a by-product that saves the backward some work."""
-        return self.forward(call), None
+    def forward_keeping(self, call: CallT) -> tuple[Tensor, Kept]:
+        """The output, and by-products that save the backward some work."""
+        return self.forward(call), ()
 
-    def backward_with(self, kept: Any, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
-        """``kept`` is that by-product, if the caller still has it."""
+    def backward_with(self, kept: Kept, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
+        """``kept`` has those by-products, if the caller still has them."""
         return self.backward(call, grad, wanted)
 
     def batched_backward(self, call: CallT, grad: Tensor) -> Gradients | None:
@@ -76,18 +95,18 @@ class Backend(ABC, Generic[CallT]):
         return Rounding()
 
 
-def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Tensor | None]:
+def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Kept]:
     if 0 in call.output_shape:
-        return call.input.new_empty(call.output_shape), None
+        return call.input.new_empty(call.output_shape), ()
     if call.input.is_cpu and not (is_autocast_enabled("cpu") or is_profiling()):
-        return _fresh(backend.forward(call)), None  # the guards below are felt in a tiny call
+        return _fresh(backend.forward(call)), ()  # the guards below are felt in a tiny call
     with autocast_off(), _profiled(call, ""):
-        output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), None)
+        output, kept = backend.forward_keeping(call) if keep else (backend.forward(call), ())
     return _fresh(output), kept
 
 
 def run_backward(
-    backend: Backend[Any], call: Call, grad: Tensor, wanted: Wanted, kept: Tensor | None
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Wanted, kept: Kept
 ) -> Gradients:
     # The forward's tensors may have been freed since.
     check_memory(("grad_output", *call.operator.names), (grad, *call.tensors))

@@ -12,6 +12,8 @@ from deform_compat.core.arguments import Pair, as_int, as_pair
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import Call
 
+_LONGEST_FLOAT32_SIDE = 2**14  # at its end, a position is rounded to a thousandth of a pixel
+
 # For ``check``. Each has one feature that a kernel may get wrong.
 CASES: dict[str, dict[str, Any]] = {
     "3x3": {},
@@ -87,6 +89,16 @@ class Sample(NamedTuple):
         window = make_window(self.kernel, self.stride, self.padding, self.dilation)
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
         return window, size, tuple(max(length, 0) for length in window.output_size(*size))
+
+
+def too_long_for_float32(call: WindowCall) -> list[str]:
+    """The reason to decline of a kernel that holds positions in float32."""
+    height, width = call.image_size
+    is_symbolic = type(height) is not int or type(width) is not int
+    longest = max(example_sizes((height, width)) or [0]) if is_symbolic else max(height, width)
+    if longest <= _LONGEST_FLOAT32_SIDE or call.input.dtype == torch.float64:
+        return []
+    return [f"its positions are inexact on a side above {_LONGEST_FLOAT32_SIDE}, got {longest}"]
 
 
 def steps(count: int, step: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -97,7 +97,8 @@ def _backward(grad: Tensor, *arguments: Any) -> Any:
     found = execute_backward(call, torch_state.materialised(part), differentiable(call))
     bias = found["bias"] if "bias" in found else grad.sum(dim=(0, 2, 3)).to(given.bias.dtype)
     mask = found["mask"] if "mask" in found else torch.zeros_like(given.mask)
-    return found["input"], found["weight"], found["offset"], mask, bias.reshape(given.bias.shape)
+    bias = bias if given.bias.dim() == 1 else bias.reshape(given.bias.shape)
+    return found["input"], found["weight"], found["offset"], mask, bias
 
 
 def _autograd(*arguments: Any) -> Any:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.aggregate.decomposition import image_of, samples_of
-from deform_compat.operators.aggregate.samples import CASES
+from deform_compat.operators.aggregate.samples import PROBES
 from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.table import crop_table, make_table
@@ -15,7 +15,7 @@ from deform_compat.portable.tiles import Tile, Tiling
 
 
 class PortableAggregate(PortableBackend[AggregateCall]):
-    probes = ({}, CASES["realistic width"])
+    probes = PROBES
 
     def forward(self, call: AggregateCall) -> Tensor:
         tiling = _tiling(call)

@@ -17,7 +17,7 @@ from deform_compat.operators.attention.decomposition import (
     table_of,
 )
 from deform_compat.operators.attention.levels import read_levels
-from deform_compat.operators.attention.samples import CASES
+from deform_compat.operators.attention.samples import PROBES
 from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.portable import tiles
@@ -28,7 +28,7 @@ _VALUES_PER_SAMPLE = 48  # coordinates, rows and weights
 
 
 class PortableAttention(PortableBackend[AttentionCall]):
-    probes = ({"points": (3, 4, 2)}, {**CASES["realistic width"], "queries": 20})
+    probes = PROBES
 
     def forward(self, call: AttentionCall) -> Tensor:
         geometry, output = _geometry(call), call.value.new_empty(call.output_shape)
@@ -84,7 +84,7 @@ def _geometry(call: AttentionCall) -> Geometry:
 def _pieces(call: AttentionCall) -> Iterator[tuple[slice, slice, list[slice]]]:
     """Images and heads that share a table, and their tiles of queries."""
     (batch, pixels, heads, depth), queries = call.value.shape, call.locations.shape[1]
-    budget = tiles.tile_budget(call.value.device)
+    budget = tiles.tile_budget(call.value)
     planes = max(budget // ((pixels + 1) * depth), 1)
     head_step, image_step = min(planes, heads), min(max(planes // heads, 1), batch)
     per_query = image_step * head_step * sum(call.points) * (2 * depth + _VALUES_PER_SAMPLE)

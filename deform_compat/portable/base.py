@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from deform_compat.checking.probe import probe
-from deform_compat.core.dtypes import dtype_name
+from deform_compat.checking.probe import probe_samples
 from deform_compat.core.torch_state import is_ordinary
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
@@ -16,13 +15,6 @@ class PortableBackend(Backend[CallT]):
     probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
 
     def reasons(self, call: CallT) -> list[str]:
-        data = call.input
-        if data.is_cpu or not is_ordinary(data):
+        if call.input.is_cpu or not is_ordinary(call.input):
             return []
-        device, dtype = data.device, data.dtype
-
-        def calls() -> list[CallT]:
-            return [call.operator.sample(device=device, dtype=dtype, **o) for o in self.probes]
-
-        subject = f"{dtype_name(dtype)} on {device}"
-        return probe(self, device, dtype, subject, calls, call.training, last_resort=True)
+        return probe_samples(self, call, self.probes, last_resort=True)

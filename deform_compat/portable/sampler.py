@@ -60,8 +60,8 @@ def blend(table: Tensor, rows: Tensor, weights: list[Tensor], summed: int = 1) -
             mode="sum",
         )
     total, *rest = (
-        table.index_select(0, row.flatten()).mul_(weight.reshape(-1, 1))
-        for row, weight in zip(rows.unbind(-1), weights)
+        table.index_select(0, rows[..., corner].flatten()).mul_(weight.reshape(-1, 1))
+        for corner, weight in enumerate(weights)
     )
     for part in rest:
         total += part

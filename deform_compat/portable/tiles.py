@@ -8,16 +8,15 @@ from typing import NamedTuple
 import torch
 
 from deform_compat.core.arguments import Pair
+from deform_compat.core.device import device_of
 from deform_compat.operators.table import BORDER
 from deform_compat.operators.window import WindowCall
 
-# Values per tile. A CPU wants to stay near its cache; an accelerator wants few launches.
-_CPU_BUDGET, _ACCELERATOR_BUDGET = 1 << 22, 1 << 25
 _VALUES_PER_SAMPLE = 16  # coordinates, rows and weights
 
 
-def tile_budget(device: torch.device) -> int:
-    return _CPU_BUDGET if device.type == "cpu" else _ACCELERATOR_BUDGET
+def tile_budget(like: torch.Tensor) -> int:
+    return device_of(like).tile_values(like.device)
 
 
 class Tile(NamedTuple):
@@ -31,7 +30,7 @@ class Tile(NamedTuple):
 
 class Tiling:
     def __init__(self, call: WindowCall, channels: int, groups: int, outputs: int) -> None:
-        budget = tile_budget(call.input.device)
+        budget = tile_budget(call.input)
         per_pixel = call.taps * (channels + _VALUES_PER_SAMPLE * groups) + outputs
         pixels = max(budget // per_pixel, 1)
         height, width = call.image_size

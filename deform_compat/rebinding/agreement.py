@@ -1,25 +1,20 @@
-"""Ours against the function that it replaces: for the numbers, and on an accelerator for speed."""
+"""Ours against the function that it replaces."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from deform_compat.checking.comparison import compare
-from deform_compat.dispatch import autotune
-from deform_compat.dispatch.autograd import apply_to_ordinary
-from deform_compat.dispatch.execute import needs_grad
-from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.extensions.adapters import Named
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.operators.backend import Rounding, run_forward
-from deform_compat.operators.base import Call, by_name, converted, differentiable
+from deform_compat.operators.backend import Rounding
+from deform_compat.operators.base import by_name, converted, differentiable
 from deform_compat.operators.draw import random_grad
 from deform_compat.process.import_hook import one_line, warn
-from deform_compat.rebinding.arguments import TENSORS, Variant, read, write
+from deform_compat.rebinding.arguments import Variant, read, write
 
 Function = Callable[..., Tensor]
 
@@ -66,41 +61,3 @@ def _differences(
     with torch.no_grad():
         differences = compare(read(given, channels_first).call, results, grad, Rounding())
     return [str(difference) for difference in differences if not difference.ok]
-
-
-def is_faster(original: Function, given: Named, call: Call, known: dict[Hashable, bool]) -> bool:
-    """Timed on the first call of each kind. Where no trial can run, the original keeps the call."""
-    call = call._replace(training=needs_grad(call.tensors))
-    kind = autotune.kind_of(call)
-    if kind not in known and autotune.can_time(call):
-        known.setdefault(kind, _race(original, given, call))
-    return known.get(kind, False) and not torch.are_deterministic_algorithms_enabled()
-
-
-def _race(original: Function, given: Named, call: Call) -> bool:
-    def leaf(tensor: Tensor) -> Tensor:
-        return tensor.detach().requires_grad_(call.training and tensor.requires_grad)
-
-    given, call = {**given, **{name: leaf(given[name]) for name in TENSORS}}, converted(call, leaf)
-    backend = load_backend(ATTENTION, choose(call, None, may_measure=True).backend)
-
-    def ours() -> None:  # below the count, which a trial must not change
-        if call.training:
-            _backward(apply_to_ordinary(backend, None, call, *call.tensors), call.tensors)
-        else:
-            run_forward(backend, call, keep=False)
-
-    def theirs() -> None:
-        _backward(original(**given), [given[name] for name in TENSORS])
-
-    # These hooks hide the trial from a checkpoint's.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        contenders = {ATTENTION.name: lambda: [ours], original.__qualname__: lambda: [theirs]}
-        our_time, their_time = autotune.race(contenders, call.input).values()
-    return our_time < their_time
-
-
-def _backward(output: Tensor, tensors: Sequence[Tensor]) -> None:
-    if output.requires_grad:
-        leaves = [tensor for tensor in tensors if tensor.requires_grad]
-        torch.autograd.grad(output, leaves, torch.ones_like(output))

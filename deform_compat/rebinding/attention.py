@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,6 @@ def _replacement(
         return None
     has_hook, default = hook in found, found[hook].default if hook in found else None
     verdicts: dict[Variant, bool] = {}
-    races: dict[Hashable, bool] = {}
 
     @torch_state.constant_under_dynamo
     def agrees(locations: int, weights: int, as_tensor: bool) -> bool:
@@ -50,13 +49,6 @@ def _replacement(
         if variant not in verdicts:
             verdicts[variant] = agreement.agrees(original, names, variant, channels_first)
         return verdicts[variant]
-
-    def wins(given: Named, request: Request) -> bool:
-        if given["value"].device.type == "cpu" or state.settings.backend:
-            return True
-        return not torch_state.is_compiling() and agreement.is_faster(
-            original, given, request.call, races
-        )
 
     def replacement(*arguments: Any) -> Tensor:
         is_hooked = has_hook and arguments[-1] is not default
@@ -69,7 +61,7 @@ def _replacement(
             return original(*arguments)
         given = dict(zip(names, arguments))
         request = _request(given, channels_first)
-        if request is not None and agrees(*variant_of(given)) and wins(given, request):
+        if request is not None and agrees(*variant_of(given)):
             output = compute(request)
             if may_be_recomputed:
                 swap.outlast(output)

@@ -21,7 +21,14 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.portable.conv import PortableConv
 from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 from tests.stand_ins import device
-from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run
+from tests.support.calls import (
+    as_leaves,
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
 
 pytestmark = pytest.mark.stand_in("gadget")
 
@@ -49,6 +56,14 @@ class TestPortableAttention(AttentionParity):
     backend = "portable"
     device = "gadget"
     dtypes = (torch.float32,)
+
+
+class TestGridSampleAggregate(TestPortableAggregate):
+    backend = "grid_sample"
+
+
+class TestGridSampleAttention(TestPortableAttention):
+    backend = "grid_sample"
 
 
 @pytest.mark.parametrize("fast", [False, True], ids=["default", "fast"])
@@ -103,6 +118,7 @@ def test_kernels_that_arrive_after_the_patch_are_used(torchvision_kernels):
     ids=["conv", "aggregate"],
 )
 def test_rows_of_65536_values_survive_a_device_that_pads_like_mps(make):
+    deform_compat.patch(backend="portable")
     wide = torch.ones(1, 1, 1, 252, 256, device="gadget")
     assert not functional.pad(wide, (0, 0, 2, 2, 2, 2)).any()
     assert_matches_reference(make(device="gadget", batch=1, size=(1, 252), stride=9), "portable")
@@ -110,12 +126,24 @@ def test_rows_of_65536_values_survive_a_device_that_pads_like_mps(make):
 
 @pytest.mark.usefixtures("_fresh_probes")
 @pytest.mark.parametrize("make", [random_conv, random_aggregate])
-def test_a_fault_that_shows_only_in_wide_rows_is_a_clear_error(monkeypatch, make):
+def test_a_fault_that_shows_only_in_wide_rows_sends_calls_to_the_cpu(monkeypatch, make):
+    monkeypatch.setattr(device, "_MISSING", (*device._MISSING, "grid_sampler_2d"))
     pad = functional.pad
     monkeypatch.setattr(functional, "pad", lambda tensor, *rest: pad(tensor[None], *rest)[0])
-    expected = "(?s)No back end can run.*portable declined: failed its probe for float32 on gadget"
-    with pytest.warns(RuntimeWarning, match="check"), pytest.raises(RuntimeError, match=expected):
-        run(make(device="gadget"))
+    with pytest.warns(RuntimeWarning, match="portable back end failed its probe.*check"):
+        assert_matches_reference(make(device="gadget"), "cpu_fallback")
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+@pytest.mark.parametrize("function", [None, early_alias])
+def test_what_ran_through_the_devices_cpu_fallback_still_runs(monkeypatch, function):
+    call = random_conv(device="gadget")
+    expected = run_with_gradients(call, early_alias)
+    assert device.events.pop("cpu fallback") == 2
+    monkeypatch.setattr(device, "_MISSING", (*device._MISSING, "index_select"))
+    deform_compat.patch()
+    found = assert_matches_reference(call, "cpu_fallback", function)
+    assert_same_bits(device.host_view(found), device.host_view(expected))
 
 
 @pytest.mark.usefixtures("_fresh_probes")
@@ -151,6 +179,7 @@ def test_attention_is_probed_too(monkeypatch):
         return select(table, axis, rows % 2**16)
 
     monkeypatch.setattr(torch.Tensor, "index_select", with_16_bit_rows)
+    deform_compat.patch(backend="portable")
     with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="failed its probe"):
         run(random_attention(device="gadget"))
 

@@ -1,4 +1,4 @@
-"""On a stand-in accelerator, a rebound function is timed against the original."""
+"""Attention on a stand-in accelerator that has no kernel, and where only launches take time."""
 
 from importlib import import_module
 
@@ -7,66 +7,94 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import deform_compat
+from deform_compat.cli.benchmarking.baselines import grid_sample_attention
+from deform_compat.dispatch.routing import load_backend
 from deform_compat.names import FAST, foreign
+from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.draw import random_grad
 from tests.cuda.support import deterministic_mode
 from tests.extensions.trees import plant_attention, planted
 from tests.stand_ins import device
-from tests.support.calls import as_leaves
+from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run
 
 pytestmark = [pytest.mark.stand_in("gadget"), pytest.mark.filterwarnings("error:deform_compat")]
-SLOW = 10_000
+LEVELS = [(7, 9), (4, 5), (2, 3)]
 
 
 @pytest.fixture
 def theirs(tmp_path):
-    """Its ``cost`` is the device's time for a call, and ``calls`` has each call's device."""
     row = next(row for row in foreign(FAST) if row.ours == "attention.with_points")
-    edit = ('    if method != "default":', '    spend(value)\n    if method != "default":')
     with planted(tmp_path) as plant:
-        module = import_module(plant_attention(plant, row, edit))
-
-        def spend(value):
-            if not value.is_cpu:
-                module.calls.append(value.device.type)
-                device.clock.advance(module.cost)
-
-        def run(call):
-            levels = [(7, 9), (4, 5), (2, 3)]
-            return getattr(module, row.function)(call.value, levels, *call[2:4], list(call.points))
-
-        module.spend, module.run = spend, run
+        function = getattr(import_module(plant_attention(plant, row)), row.function)
         deform_compat.patch(fast=True)
-        yield module
+        yield lambda call, shapes=LEVELS: function(
+            call.value, shapes, call.locations, call.weights, list(call.points)
+        )
 
 
-@pytest.mark.parametrize(("cost", "ours"), [(0, False), (SLOW, True)])
-@pytest.mark.parametrize("training", [False, True])
-def test_the_quicker_one_wins_and_is_kept(theirs, cost, ours, training):
-    call, theirs.cost = as_leaves(random_attention(device="gadget")), cost
-    with torch.set_grad_enabled(training):
-        theirs.run(call)
-        assert [t.grad for t in call.tensors] == [None] * 4
-        theirs.calls.clear()
-        theirs.cost = SLOW - cost
-        theirs.run(call)
-    assert deform_compat.stats() == ({"portable": 2} if ours else {})
-    assert theirs.calls == ([] if ours else ["gadget"])
+def launches(function, call):
+    call, grad = as_leaves(call), random_grad(call)
+    device.operators.clear()
+    torch.autograd.grad(function(call), [call.value, call.locations, call.weights], grad)
+    return len([name for name in device.operators if not name.startswith("empty")])
 
 
-def test_a_trial_inside_a_checkpoint(theirs):
-    call, theirs.cost = as_leaves(random_attention(device="gadget")), SLOW
+def test_training_settles_near_the_launches_of_the_grid_sample_form():
+    levels = [(20, 20), (10, 10), (5, 5)]
+    call = random_attention(device="gadget", queries=300, heads=8, depth=32, levels=levels)
+    baseline = grid_sample_attention(call).function
+    usual = launches(lambda c: baseline(c.value, c.locations, c.weights), call)
+    launches(run, call)
+    with ran_on("grid_sample"):
+        ours = launches(run, call)
+    assert ours <= 1.5 * usual
+
+
+def test_shapes_in_a_list_cost_no_wait(theirs):
+    call = random_attention(device="gadget")
+    launches(theirs, call)
+    grad, call = random_grad(call), as_leaves(call)
+    device.events.clear()
+    with ran_on("grid_sample"):
+        theirs(call).backward(grad)
+    assert not +device.events
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_model_gets_our_attention(theirs, backend):
+    call = random_attention(device="gadget")
+    expected = theirs(call).cpu()
+    torch._dynamo.reset()
+    with ran_on("grid_sample"):
+        found = torch.compile(theirs, backend=backend, fullgraph=True)(call, call.spatial_shapes)
+    torch.testing.assert_close(found.cpu(), expected)
+
+
+def test_a_first_call_inside_a_checkpoint(theirs):
+    call = as_leaves(random_attention(device="gadget"))
     options = {"use_reentrant": False, "preserve_rng_state": False}
-    checkpoint(lambda: theirs.run(call), **options).square().sum().backward()
-    assert deform_compat.stats() == {"portable": 2}
+    checkpoint(lambda: theirs(call), **options).square().sum().backward()
+    assert deform_compat.stats() == {"grid_sample": 2}
     assert call.value.grad.cpu().any()
 
 
-def test_no_trial_in_deterministic_mode_or_for_a_forced_back_end(theirs):
-    call, theirs.cost = random_attention(device="gadget"), SLOW
+def test_deterministic_training_takes_portable():
     with deterministic_mode():
-        theirs.run(call)
-    assert (theirs.calls, deform_compat.stats()) == (["gadget"], {})
-    deform_compat.patch(fast=True, backend="portable")
-    theirs.run(call)
-    assert (theirs.calls, deform_compat.stats()) == (["gadget"], {"portable": 1})
+        assert_matches_reference(random_attention(device="gadget"), "portable")
+
+
+def test_portable_takes_it_if_that_is_quicker(monkeypatch):
+    backend = load_backend(ATTENTION, "grid_sample")
+    maps = backend.maps
+    monkeypatch.setattr(backend, "maps", lambda call: device.clock.advance(10_000) or maps(call))
+    assert_matches_reference(random_attention(device="gadget"), "portable")
+
+
+@pytest.mark.usefixtures("_fresh_probes")
+def test_a_device_without_its_backward_infers_on_it_and_says_nothing(monkeypatch):
+    monkeypatch.setattr(device, "_MISSING", (*device._MISSING, "grid_sampler_2d_backward"))
+    call = random_attention(device="gadget")
+    assert_matches_reference(call, "portable")
+    with ran_on("grid_sample"):
+        run(call)

@@ -54,7 +54,7 @@ def _added(tmp_path, monkeypatch, _fresh_probes):
     for name, text in (("__init__", ""), ("device", DESCRIPTOR), ("aggregate", AGGREGATE)):
         (tmp_path / "toy" / f"{name}.py").write_text(text)
     monkeypatch.setattr(deform_compat, "__path__", [*deform_compat.__path__, str(tmp_path)])
-    monkeypatch.setitem(names.BACKENDS, "toy", "toy")
+    monkeypatch.setitem(names.BACKENDS, "toy", "toy.{}")
     monkeypatch.setitem(names.DEVICES, "gadget", "toy.device:Gadget")
     forget = (device_named.cache_clear, routing.candidates.cache_clear)  # as in a new process
     [clear() for clear in forget]

@@ -335,7 +335,7 @@ class AttentionParity(_Parity):
         call = self.make()
         self.check(call)  # a device's tensor is not read again
         call = call._replace(spatial_shapes=torch.tensor(shapes).to(self.device))
-        if self.device == "cpu" and self.backend != "triton":
+        if (self.device == "cpu" and self.backend != "triton") or self.backend == "grid_sample":
             with pytest.raises(RuntimeError, match=r"spatial_shapes is|a level's"):
                 run(call)
         else:

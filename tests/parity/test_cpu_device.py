@@ -31,7 +31,7 @@ class _AsOnOtherDevices:
 
     @pytest.fixture(autouse=True)
     def _small_tiles(self, monkeypatch):
-        monkeypatch.setattr(tiles, "_CPU_BUDGET", 3000)
+        monkeypatch.setattr(tiles, "tile_budget", lambda _: 3000)
         monkeypatch.setattr(Cpu, "has_embedding_bag", False)
 
 
@@ -45,3 +45,11 @@ class TestPortableAggregateInSmallTiles(_AsOnOtherDevices, AggregateParity):
 
 class TestPortableAttentionInSmallTiles(_AsOnOtherDevices, AttentionParity):
     pass
+
+
+class TestGridSampleAggregate(AggregateParity):
+    backend = "grid_sample"
+
+
+class TestGridSampleAttention(AttentionParity):
+    backend = "grid_sample"

@@ -129,6 +129,8 @@ def _copy_from(source, target, non_blocking=False):
     events["sync"] += target.is_cpu
     if target.is_cpu:
         clock.wait()
+    elif not source.is_cpu:
+        operators.append("copy")
     host_view(target).copy_(host_view(source))
     return target
 

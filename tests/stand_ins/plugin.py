@@ -1,4 +1,4 @@
-"""Tests marked ``stand_in(name)`` run in a process that has a stand-in device of that name."""
+"""Tests marked ``stand_in(name)`` or ``real_device(name)`` run in a process with that device."""
 
 import functools
 
@@ -15,6 +15,7 @@ from tests.stand_ins.torchvision_kernels import TorchvisionKernels
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "stand_in(name): needs a stand-in device of this name")
+    config.addinivalue_line("markers", "real_device(name): needs this device's plug-in loaded")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,8 +23,8 @@ def pytest_collection_modifyitems(config, items):
         return
 
     @functools.cache
-    def process_with(name, folder):
-        process = DeviceProcess(name, config.rootpath, folder)
+    def process_with(name, folder, install=device.install):
+        process = DeviceProcess(name, config.rootpath, folder, install)
         config.add_cleanup(process.stop)
         return process
 
@@ -34,6 +35,14 @@ def pytest_collection_modifyitems(config, items):
             else:
                 process = process_with(*marker.args, item.path.parent)
                 items[index] = RemoteTest.from_parent(item.parent, name=item.name, process=process)
+        elif marker := item.get_closest_marker("real_device"):
+            process = process_with(*marker.args, item.path.parent, load_real_device)
+            items[index] = RemoteTest.from_parent(item.parent, name=item.name, process=process)
+
+
+def load_real_device(name):
+    device_named(name).load()
+    torch.zeros(1).to(name)  # XLA needs a tensor before any backward
 
 
 @pytest.fixture(autouse=True)

@@ -12,17 +12,20 @@ import torch
 from tests.stand_ins import device
 
 _PATIENCE = 600  # seconds
+_MOST_CRASHES = 3
 
 
 class DeviceProcess:
     """Starts on first use, and again after a crash."""
 
-    def __init__(self, device_name, root, folder):
-        self._arguments = (device_name, root, folder)
-        self._process = None
+    def __init__(self, device_name, root, folder, install=device.install):
+        self._arguments = (device_name, root, folder, install)
+        self._process, self._crashes = None, 0
 
     def run(self, test_id):
         """The outcome ("passed", "failed" or "skipped") and its explanation."""
+        if self._crashes > _MOST_CRASHES:
+            return "failed", "The device's process keeps ending."
         if self._process is None:
             self._start()
         try:
@@ -34,7 +37,8 @@ class DeviceProcess:
             self._process.join()
             problem = f"ended with exit code {self._process.exitcode}"
         self.stop()
-        return "failed", f"The stand-in device's process {problem}."
+        self._crashes += 1
+        return "failed", f"The device's process {problem}."
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
@@ -69,11 +73,11 @@ class RemoteTest(pytest.Item):
         return self.path, 0, self.name
 
 
-def _serve(pipe, device_name, root, folder):
+def _serve(pipe, device_name, root, folder, install):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.environ.pop("PYTEST_ADDOPTS", None)
     torch.set_num_threads(1)  # the tensors are tiny
-    device.install(device_name)
+    install(device_name)
     options = [str(folder), f"--rootdir={root}", "--tb=short", "-p", "no:cacheprovider"]
     pytest.main(options, plugins=[Server(pipe)])
 

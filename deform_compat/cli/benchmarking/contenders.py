@@ -1,6 +1,7 @@
 """What is timed for a layer. The first contender is the baseline."""
 
 import functools
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from deform_compat.cli.benchmarking.baselines import BASELINES, Contender
 from deform_compat.cli.benchmarking.timing import Task
 from deform_compat.dispatch.autograd import Deformable
-from deform_compat.dispatch.routing import load_backend, reasons
+from deform_compat.dispatch.routing import candidates, load_backend, reasons
 from deform_compat.names import BACKENDS
 from deform_compat.native import interop
 from deform_compat.operators.backend import run_forward
@@ -42,9 +43,10 @@ def contenders(call: Call, backward: bool) -> dict[str, Contender]:
     call = call._replace(training=backward)
     label, make_baseline = BASELINES[call.operator.short_name]
     found = {label: make_baseline(call)}
-    for name in [name for name in BACKENDS if not reasons(name, call, forced=name)]:
+    names = [candidates(call.operator, call.input.device.type, fast) for fast in (False, True)]
+    for name in [n for n in BACKENDS if n in chain(*names) and not reasons(n, call, forced=n)]:
         function = _torchvisions if name == "native" else functools.partial(_backend, name)
-        label = "stock" if name == "native" else name
+        label = "stock" if name == "native" else f"our {name}" if name in found else name
         found[label] = Contender(functools.partial(function, call), call.tensors)
     return found
 

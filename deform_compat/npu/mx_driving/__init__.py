@@ -5,14 +5,9 @@ only if the program has imported it.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from deform_compat.core.torch_state import private_autograd
-from deform_compat.operators.base import CallT, Gradients, by_name, converted, differentiable
 
 
 def missing(function: str) -> list[str]:
@@ -31,11 +26,3 @@ def too_many(*limits: tuple[str, int, int]) -> list[str]:
 def call_kernel(function: str, *arguments: Any) -> Tensor:
     output: Tensor = getattr(sys.modules["mx_driving"], function)(*arguments)
     return output
-
-
-def gradients(forward: Callable[[CallT], Tensor], call: CallT, grad: Tensor) -> Gradients:
-    """Its backward is public only through autograd, so this runs the forward again."""
-    with private_autograd():
-        call = converted(call, lambda t: t.clone() if t.is_inference() else t.detach())
-        leaves = {name: by_name(call)[name].requires_grad_() for name in differentiable(call)}
-        return dict(zip(leaves, torch.autograd.grad(forward(call), list(leaves.values()), grad)))

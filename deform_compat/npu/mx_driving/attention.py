@@ -14,6 +14,7 @@ from deform_compat.npu.base import AscendBackend
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.decomposition import Geometry, geometry_of
 from deform_compat.operators.attention.samples import Heads
+from deform_compat.operators.backend import by_autograd
 from deform_compat.operators.base import Gradients, Wanted
 
 _FUNCTION = "multi_scale_deformable_attn"
@@ -65,7 +66,7 @@ class MxDrivingAttention(AscendBackend[AttentionCall]):
 
     def backward(self, call: AttentionCall, grad: Tensor, wanted: Wanted) -> Gradients:
         attend = functools.partial(_attend, _levels(call))
-        return mx_driving.gradients(attend, _for_kernel(call), grad.float())
+        return by_autograd(attend, _for_kernel(call), grad.float())
 
 
 def _levels(call: AttentionCall) -> Geometry:

@@ -11,6 +11,7 @@ from deform_compat.core.dtypes import dtype_name
 from deform_compat.npu import mx_driving
 from deform_compat.npu.base import AscendConv, for_kernel
 from deform_compat.npu.probe_layer import ProbeLayer
+from deform_compat.operators.backend import by_autograd
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.decomposition import on_lower_edge
@@ -61,7 +62,7 @@ class MxDrivingConv(AscendConv):
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         sent = _for_fused_kernel(call)
-        found = mx_driving.gradients(_convolve, sent._replace(bias=None), grad)
+        found = by_autograd(_convolve, sent._replace(bias=None), grad)
         return found | ({"bias": grad.sum(dim=(0, 2, 3))} if "bias" in wanted else {})
 
 

@@ -13,6 +13,7 @@ CASES: dict[str, dict[str, Any]] = {
     "offset_scale and remove_center": {"offset_scale": 2.0, "remove_center": True},
     "realistic width": {**window.WIDE_ROWS, "channels": 256, "groups": 1},
 }
+PROBES: tuple[dict[str, Any], ...] = ({}, CASES["realistic width"])
 
 
 def random_aggregate(

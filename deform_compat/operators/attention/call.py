@@ -59,7 +59,7 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
     check_rank("locations", locations, "[batch, queries, heads, sum of points, 2]")
     check_rank("weights", weights, "[batch, queries, heads, sum of points]")
     check_dtypes(("value", "locations", "weights"), (value, locations, weights))
-    if shapes.dim() != 2 or shapes.shape[1] != 2 or shapes.dtype != torch.int64:
+    if shapes.dim() != 2 or shapes.shape[1] != 2 or shapes.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(
             f"spatial_shapes must hold an integer (height, width) for each level, got "
             f"{dtype_name(shapes.dtype)} values in shape {tuple(shapes.shape)}"

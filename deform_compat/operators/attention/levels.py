@@ -20,8 +20,12 @@ _checked: set[tuple[Any, ...]] = set()
 
 
 def read_levels(shapes: Tensor, value: Tensor) -> tuple[Pair, ...]:
-    """Checked. It waits for the tensor's device."""
-    return _fitting(shapes.tolist(), value.shape[1])
+    """Checked. It waits for the tensor's device, unless they came as a list."""
+    return _fitting(vars(shapes).get("levels") or shapes.tolist(), value.shape[1])
+
+
+def is_uploaded(shapes: Tensor) -> bool:
+    return "levels" in vars(shapes)
 
 
 def _fitting(shapes: Sequence[Sequence[Any]], pixels: int) -> tuple[Pair, ...]:
@@ -99,4 +103,6 @@ def _is_pair(level: Any) -> bool:
 def _uploaded(levels: tuple[Pair, ...], device: torch.device) -> Tensor:
     _checked.add((device, len(levels), sum(height * width for height, width in levels)))
     with torch.inference_mode(False):  # autograd may save it later
-        return torch.tensor(levels, dtype=torch.int64, device=device).reshape(-1, 2)
+        shapes = torch.tensor(levels, dtype=torch.int64, device=device).reshape(-1, 2)
+    vars(shapes)["levels"] = levels
+    return shapes

@@ -25,6 +25,8 @@ CASES: dict[str, dict[str, Any]] = {
     # Over 65,536 values in a row, and over 65,536 rows in portable's table.
     "realistic width": {"batch": 1, "heads": 8, "depth": 32, "levels": [(26, 260), (13, 130)]},
 }
+# For back ends that are made of torch's operators, on a device that may get one of those wrong.
+PROBES = ({"points": (3, 4, 2)}, {**CASES["realistic width"], "queries": 20})
 
 
 def random_attention(

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import Pair, as_int, check_dtypes, check_rank, dtype_mismatch
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import OPERATORS, Operator, Tensors
 from deform_compat.operators.window import Window, check_grid, make_window
-
-_LONGEST_FLOAT32_SIDE = 2**14  # at its end, a position is rounded to a thousandth of a pixel
 
 
 class ConvCall(NamedTuple):
@@ -58,16 +55,6 @@ class ConvCall(NamedTuple):
     def output_shape(self) -> tuple[int, int, int, int]:
         _, _, rows, columns = self.offset.shape
         return self.input.shape[0], self.weight.shape[0], rows, columns
-
-
-def too_long_for_float32(call: ConvCall) -> list[str]:
-    """The reason to decline of a kernel that holds positions in float32."""
-    _, _, height, width = call.input.shape
-    is_symbolic = type(height) is not int or type(width) is not int
-    longest = max(example_sizes((height, width)) or [0]) if is_symbolic else max(height, width)
-    if longest <= _LONGEST_FLOAT32_SIDE or call.input.dtype == torch.float64:
-        return []
-    return [f"its positions are inexact on a side above {_LONGEST_FLOAT32_SIDE}, got {longest}"]
 
 
 def kernel_of(weight: Tensor) -> Pair:

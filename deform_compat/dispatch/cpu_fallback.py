@@ -1,0 +1,39 @@
+"""The last resort, on a device where every other back end has failed: a copy to the CPU and back.
+
+That is what such a device does with torchvision's operator, so a program that ran goes on running.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deform_compat.dispatch.routing import choose, load_backend
+from deform_compat.operators.backend import Backend, Rounding, run_backward
+from deform_compat.operators.base import Call, Gradients, Wanted, converted
+
+
+class CpuFallback(Backend[Any]):
+    name = "cpu_fallback"
+
+    def reasons(self, call: Call) -> list[str]:
+        return ["the tensors are on the CPU already"] if call.input.is_cpu else []
+
+    def rounding(self, call: Call) -> Rounding:
+        return Rounding(positions=True)  # it may be torchvision's kernel
+
+    def forward(self, call: Call) -> Tensor:
+        backend, on_cpu = _moved(call)
+        return backend.forward(on_cpu).to(call.input.device)
+
+    def backward(self, call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
+        found = run_backward(*_moved(call), grad.cpu(), wanted, ())
+        return {name: gradient.to(grad.device) for name, gradient in found.items()}
+
+
+def _moved(call: Call) -> tuple[Backend[Any], Call]:
+    call = converted(call, torch.Tensor.cpu)
+    return load_backend(call.operator, choose(call, None).backend), call
+
+
+BACKEND = CpuFallback()
