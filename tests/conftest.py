@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 os.environ.pop("DEFORM_COMPAT", None)
 
 import deform_compat
+from deform_compat.operators.base import plans
 
 pytest_plugins = ["tests.stand_ins.plugin"]
 pytest.register_assert_rewrite("tests.support", "tests.parity.suite")
@@ -31,3 +32,4 @@ if folder := os.environ.get("KERNEL_UNDER_TEST"):  # set by tests/cpu/sanitize.p
 def _unpatched():
     yield
     deform_compat.unpatch()
+    plans.clear()  # a test may have changed what they were made from

@@ -15,6 +15,7 @@ from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
 from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.locks import Lock
+from deform_compat.settings import state
 
 
 class FailedProbe(str):
@@ -73,6 +74,7 @@ def forget_probes() -> None:
     with _lock:
         _verdicts.clear()
         _warned.clear()
+        state.epoch += 1
 
 
 def _verdict(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
@@ -86,6 +87,10 @@ class Device:
     def reduces_matmul(self) -> bool:
         """Whether torch may compute a float32 matrix product in TF32 or the like."""
         return old_torch.reduces_matmul(torch.backends.mkldnn)
+
+    def conditions(self, like: torch.Tensor) -> Hashable | None:
+        """What routes depend on, apart from the call and the settings. None if that is unknown."""
+        return None
 
     def torchvision_faults(self, device: torch.device) -> list[str]:
         """Why torchvision's kernel must not run now."""

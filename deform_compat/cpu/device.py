@@ -12,6 +12,9 @@ class Cpu(Device):
     def present(self) -> dict[str, str]:
         return {"cpu": ""}
 
+    def conditions(self, like: torch.Tensor) -> tuple[()]:
+        return ()
+
     def wait(self, device: torch.device) -> None:
         pass
 

@@ -7,10 +7,14 @@ from torch import Tensor
 
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonBackend
-from deform_compat.cuda.tiling import Specialization, Tiling, aggregate_tiling, ceil_div
+from deform_compat.cuda.requirements import backward_mode
+from deform_compat.cuda.sums import Sums, units_for
+from deform_compat.cuda.tiling import Specialization, ceil_div, gather_tiling
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.samples import Heads
-from deform_compat.operators.base import Gradients, Tensors, Wanted
+from deform_compat.operators.base import Gradients, Tensors, Wanted, by_shapes
+
+_DIFFERENTIABLE = ("value", "locations", "weights")
 
 
 class TritonAttention(TritonBackend[AttentionCall]):
@@ -24,26 +28,20 @@ class TritonAttention(TritonBackend[AttentionCall]):
         return Heads.of(call).sample(device=call.value.device)._replace(skips_nan=call.skips_nan)
 
     def forward(self, call: AttentionCall) -> Tensor:
-        from deform_compat.cuda.kernels.attention import attention_forward
-
-        output = call.value.new_empty(call.output_shape)
-        _start(attention_forward, call, *_sampled(call), output)
+        output, (grid, sizes, constants) = call.value.new_empty(call.output_shape), _plan(call)
+        kernel = launch.kernel("attention", "forward")
+        launch.start(kernel, grid, (*_sampled(call), output), (sizes,), *constants)
         return output
 
     def backward(self, call: AttentionCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        from deform_compat.cuda.kernels.attention import attention_backward
-
-        buffers, flags = launch.sampling_gradients(call, wanted, _tiling(call))
-        tensors = (launch.vector_loadable(grad), *_sampled(call), *buffers.values())
-        _start(attention_backward, call, *tensors, flags)
-        return buffers
-
-
-def _tiling(call: AttentionCall) -> Tiling:
-    channels, heads = call.output_shape[2], call.value.shape[2]
-    return aggregate_tiling(
-        Specialization(channels, channels, (1, 1), sum(call.points), 1, heads, "ieee")
-    )
+        units = units_for((grad, call.weights), call.weights.numel())
+        grid, sizes, constants = _plan(call, *backward_mode(grad))
+        flags = [name in wanted for name in _DIFFERENTIABLE]
+        sums = Sums((call.value, call.locations, call.weights), flags, constants[-1], units)
+        tensors = (launch.vector_loadable(grad), *_sampled(call), sums.tensors)
+        kernel = launch.kernel("attention", "backward")
+        launch.start(kernel, grid, tensors, (sums.flags, sizes), *constants)
+        return dict(zip(_DIFFERENTIABLE, sums.results()))
 
 
 def _sampled(call: AttentionCall) -> Tensors:
@@ -51,13 +49,16 @@ def _sampled(call: AttentionCall) -> Tensors:
     return launch.vector_loadable(value), *(tensor.contiguous() for tensor in others)
 
 
-def _start(kernel: Any, call: AttentionCall, *arguments: Any) -> None:
+@by_shapes
+def _plan(call: AttentionCall, *mode: bool) -> tuple[Any, Any, Any]:
     """The queries are one row of outputs. There is no window, and the kernel reads the levels."""
-    tiling, (images, queries, _) = _tiling(call), call.output_shape
-    sizes = launch.packed(images * queries, call.value.shape[1], 0, 0, 1, queries, *[0] * 6)
-    programs = ceil_div(images * queries, tiling.tile_pixels) * tiling.blocks
+    (images, queries, channels), (_, pixels, heads, _) = call.output_shape, call.value.shape
     ends = tuple(itertools.accumulate(call.points))
-    launch.start(kernel, programs, tiling, *arguments, sizes, ends=ends, skips_nan=call.skips_nan)
+    layer = Specialization(channels, channels, (1, 1), ends[-1], 1, heads, "ieee", *mode)
+    tiling = gather_tiling(layer)
+    sizes = launch.packed(images * queries, pixels, 0, 0, 0, 1, queries, *[0] * 6, 1, 1)
+    grid = ceil_div(images * queries, tiling.tile_pixels) * tiling.blocks, 1
+    return grid, sizes, (ends, call.skips_nan, tiling)
 
 
 BACKEND = TritonAttention()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from deform_compat.checking.probe import probe
-from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
+from deform_compat.core.dtypes import dtype_name
 from deform_compat.cuda.launch import PIXEL_LIMIT, output_pixels
 from deform_compat.cuda.requirements import unmet_requirements
 from deform_compat.operators.backend import Backend
@@ -26,6 +26,7 @@ class _Variant(NamedTuple):
     layer: Hashable
     dtypes: tuple[Any, ...]
     rule: bool  # the call's zero_edge or skips_nan
+    repeatable: bool
 
     def __str__(self) -> str:
         return f"{self.layer} in {dtype_name(next(iter(self.dtypes)))}"
@@ -35,14 +36,9 @@ class TritonBackend(Backend[CallT]):
     name = "triton"
 
     def reasons(self, call: CallT) -> list[str]:
-        reasons = []
-        if call.training and torch.are_deterministic_algorithms_enabled():
-            reasons.append("its backward adds atomically, so it is not deterministic")
         if self.most_pixels(call) > PIXEL_LIMIT:
-            reasons.append("it counts pixels only up to 2**30")
-        return (
-            reasons or unmet_requirements(call.input.device, call.input.dtype) or self._probe(call)
-        )
+            return ["it counts pixels only up to 2**30"]
+        return unmet_requirements(call.input.device, call.input.dtype) or self._probe(call)
 
     @abstractmethod
     def layer(self, call: CallT) -> Hashable:
@@ -62,7 +58,8 @@ class TritonBackend(Backend[CallT]):
             return []  # no kernel will run
         dtypes = tuple([None if tensor is None else tensor.dtype for tensor in call.tensors])
         rule = getattr(call, "zero_edge", False) or getattr(call, "skips_nan", False)
-        variant = _Variant(self.layer(call), dtypes, rule)
+        repeatable = call.training and torch.are_deterministic_algorithms_enabled()
+        variant = _Variant(self.layer(call), dtypes, rule, repeatable)
         device, calls = call.input.device, lambda: [self._probe_call(call)]
         return probe(self, device, variant, variant, calls, call.training)
 
@@ -76,11 +73,6 @@ class TritonBackend(Backend[CallT]):
 
 
 class TritonWindowBackend(TritonBackend[WindowT]):
-    def arithmetic(self, call: WindowT) -> str:
-        if call.input.dtype in HALF_DTYPES:
-            return "half"
-        return "tf32" if self.rounding(call).products else "ieee"
-
     def reasons(self, call: WindowT) -> list[str]:
         if call.taps > _MOST_TAPS:
             return [f"it takes at most {_MOST_TAPS} taps, got {call.taps}"]

@@ -1,18 +1,23 @@
 """The triton back end for ``deform_conv2d``."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+import functools
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.device import device_of
+from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonWindowBackend
-from deform_compat.cuda.requirements import lacks_tensor_cores
+from deform_compat.cuda.requirements import backward_mode, lacks_tensor_cores
+from deform_compat.cuda.sums import Sums, units_for
 from deform_compat.cuda.tiling import Specialization, ceil_div, conv_tiling
-from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import Gradients, Tensors, Wanted, by_name
+from deform_compat.operators.backend import Rounding, new_gradients
+from deform_compat.operators.base import Gradients, Tensors, Wanted, by_shapes
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.samples import random_conv
 
@@ -21,13 +26,13 @@ _SAMPLED = ("input", "offset", "mask")  # one kernel gives their gradients
 _SCRATCH_BYTES = 32 * 2**20
 # Enough to fill a large GPU several times. More would only add to the weight more often.
 _WEIGHT_GRADIENT_PROGRAMS = 1024
+_FULL_GPU = 264  # programs: two for each multiprocessor of an H100
+_SHORT_LOOP = 16  # steps, which take less than the launches that would sum their parts
 
 
 class TritonConv(TritonWindowBackend[ConvCall]):
     def layer(self, call: ConvCall) -> Specialization:
-        channels = call.input.shape[1], call.weight.shape[0]
-        groups, kernel = (call.groups, call.offset_groups), call.window.kernel
-        return Specialization(*channels, kernel, call.taps, *groups, self.arithmetic(call))
+        return _layer(call, self._arithmetic(call))
 
     def rounding(self, call: ConvCall) -> Rounding:
         # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.
@@ -37,9 +42,12 @@ class TritonConv(TritonWindowBackend[ConvCall]):
     def yields(self, call: ConvCall) -> bool:
         return lacks_tensor_cores(call.input.device)
 
-    def arithmetic(self, call: ConvCall) -> str:
-        """Without tensor cores, the tiles for half types would spill kilobytes for each thread."""
-        return "ieee" if lacks_tensor_cores(call.input.device) else super().arithmetic(call)
+    def _arithmetic(self, call: ConvCall) -> str:
+        if lacks_tensor_cores(call.input.device):  # the tiles for half types would spill kilobytes
+            return "ieee"
+        if call.input.dtype in HALF_DTYPES:
+            return "half"
+        return "tf32" if self.rounding(call).products else "ieee"
 
     def sample_like(self, call: ConvCall, **options: Any) -> ConvCall:
         return random_conv(
@@ -51,83 +59,101 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         )
 
     def forward(self, call: ConvCall) -> Tensor:
-        from deform_compat.cuda.kernels.conv import conv_forward
-
-        tiling = conv_tiling("conv_forward", self.layer(call))
+        tiling, grid, sizes, shape = _forward_plan(call, self._arithmetic(call))
         output = call.input.new_empty(call.output_shape)
-        launch.start(
-            conv_forward,
-            launch.pixel_tiles(call, tiling) * tiling.bundles * tiling.output_tiles,
-            tiling,
-            *_sampled(call),
-            launch.channels_last(call.weight),
-            None if call.bias is None else call.bias.contiguous(),
-            output,
-            launch.packed_sizes(call),
-        )
-        return output
+        parts = output.new_empty(shape, dtype=torch.float32) if shape else _unused(output.device)
+        bias = None if call.bias is None else call.bias.contiguous()
+        tensors = (*_sampled(call), launch.channels_last(call.weight), bias, output, parts)
+        launch.start(launch.kernel("conv", "forward"), grid, tensors, (sizes,), tiling)
+        return output.copy_(parts.sum(dim=0).permute(0, 3, 1, 2)) if shape else output
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        layer, weight = self.layer(call), launch.channels_last(call.weight)
-        shared = not conv_tiling("conv_backward", layer).run_is_offset_group
-        grad_weight = launch.gradient_buffer(weight, "weight" in wanted, summed=True)
-        found = {
-            name: launch.gradient_buffer(
-                by_name(call).get(name, call.offset), name in wanted, summed
-            )
-            for name, summed in zip(_SAMPLED, (False, shared, shared))
-        }
-        for images in _batch_slices(call) if set(wanted) - {"bias"} else ():
-            part = _images_of(call, images)
-            tensors = (launch.channels_last(grad[images]), *_sampled(part))
-            if "weight" in wanted:
-                _add_weight_gradient(part, layer, tensors, grad_weight)
-            if any(name in wanted for name in _SAMPLED):
-                buffers = {
-                    k: buffer[images] if k in wanted else buffer for k, buffer in found.items()
-                }
-                _sampling_gradients(part, layer, (*tensors, weight), buffers, wanted)
-            del tensors  # before the next slice's copies are made
-        if "weight" in wanted:
-            by_channel = grad_weight.permute(0, 3, 1, 2)
-            found["weight"] = by_channel.to(weight.dtype, memory_format=torch.contiguous_format)
+        units = units_for((grad, call.weight, call.mask), grad.numel() * call.taps)
+        mode = (self._arithmetic(call), *backward_mode(grad))
+        weight, slices = launch.channels_last(call.weight), _batch_slices(call)
+        if len(slices) == 1:
+            found = _gradients(call, grad, weight, wanted, units, mode)
+        else:
+            found = new_gradients(call, [name for name in _SAMPLED if name in wanted])
+            for images in slices:
+                part = _images_of(call, images)
+                for name, result in _gradients(
+                    part, grad[images], weight, wanted, units, mode
+                ).items():
+                    if name != "weight":
+                        found[name][images].copy_(result)
+                    else:
+                        found[name] = result.add_(found[name]) if name in found else result
         if "bias" in wanted:
             found["bias"] = grad.sum((0, 2, 3), dtype=torch.float32)
         return found
 
 
-def _sampling_gradients(
-    part: ConvCall, layer: Specialization, tensors: Tensors, buffers: Gradients, wanted: Wanted
-) -> None:
-    from deform_compat.cuda.kernels.conv import conv_backward
+def _gradients(
+    call: ConvCall, grad: Tensor, weight: Tensor, wanted: Wanted, units: Tensor | None, mode: Any
+) -> Gradients:
+    found, flags = {}, [name in wanted for name in _SAMPLED]
+    _, image, offset, mask = tensors = (launch.channels_last(grad), *_sampled(call))
+    if "weight" in wanted:
+        tiling, grid, sizes, shape = _weight_plan(call, *mode)
+        total = weight.new_zeros(shape, dtype=torch.float32)
+        kernel = launch.kernel("conv", "weight_gradient")
+        launch.start(kernel, grid, (*tensors, total), (sizes,), tiling)
+        found["weight"] = (total.sum(dim=0) if tiling.repeatable else total).permute(0, 3, 1, 2)
+    if any(flags):
+        tiling, grid, sizes = _backward_plan(call, *mode)
+        sums = Sums((image, offset, offset if mask is None else mask), flags, tiling, units)
+        kernel, arguments = launch.kernel("conv", "backward"), (*tensors, weight, sums.tensors)
+        launch.start(kernel, grid, arguments, (sums.flags, sizes), call.zero_edge, tiling)
+        found.update(itertools.compress(zip(_SAMPLED, sums.results()), flags))
+    if "input" in found:
+        found["input"] = found["input"].permute(0, 3, 1, 2)
+    return found
 
-    tiling = conv_tiling("conv_backward", layer)
-    image = launch.gradient_buffer(part.input.permute(0, 2, 3, 1), "input" in wanted, summed=True)
-    launch.start(
-        conv_backward,
-        launch.pixel_tiles(part, tiling) * tiling.bundles * tiling.blocks,
-        tiling,
-        *(*tensors, image, buffers["offset"], buffers["mask"]),
-        launch.packed_flags([name in wanted for name in _SAMPLED]),
-        launch.packed_sizes(part),
-        zero_edge=part.zero_edge,
-    )
-    if "input" in wanted:
-        buffers["input"].copy_(image.permute(0, 3, 1, 2))
+
+def _layer(call: ConvCall, *mode: Any) -> Specialization:
+    channels, groups = (call.input.shape[1], len(call.weight)), (call.groups, call.offset_groups)
+    return Specialization(*channels, call.window.kernel, call.taps, *groups, *mode)
 
 
-def _add_weight_gradient(
-    part: ConvCall, layer: Specialization, tensors: Tensors, total: Tensor
-) -> None:
-    from deform_compat.cuda.kernels.conv import conv_weight_gradient
+@by_shapes
+def _forward_plan(call: ConvCall, arithmetic: str) -> tuple[Any, ...]:
+    """With the shape of its parts' sums, if it is cut into parts."""
+    tiling = conv_tiling("conv_forward", _layer(call, arithmetic))
+    programs = launch.pixel_tiles(call, tiling) * tiling.bundles * tiling.output_tiles
+    is_short = tiling.taps * tiling.blocks <= _SHORT_LOOP
+    taps = 1 if is_short else _parts(programs, tiling.taps)
+    blocks = 1 if is_short else _parts(programs * taps, tiling.blocks)
+    count, (images, outputs, *size) = taps * blocks, call.output_shape
+    shape = (count, images, *size, outputs) if count > 1 else ()
+    return tiling, (programs, count), launch.packed_sizes(call, (taps, blocks)), shape
 
-    tiling = conv_tiling("conv_weight_gradient", layer)
-    weight_tiles = tiling.taps * tiling.output_tiles * tiling.blocks * tiling.bundles
-    sharers = min(
-        ceil_div(_WEIGHT_GRADIENT_PROGRAMS, weight_tiles), launch.pixel_tiles(part, tiling)
-    )
-    programs = sharers * weight_tiles
-    launch.start(conv_weight_gradient, programs, tiling, *tensors, total, launch.packed_sizes(part))
+
+@by_shapes
+def _backward_plan(call: ConvCall, *mode: Any) -> tuple[Any, ...]:
+    tiling = conv_tiling("conv_backward", _layer(call, *mode))
+    programs = launch.pixel_tiles(call, tiling) * tiling.bundles * tiling.blocks
+    taps = _parts(programs, tiling.taps)
+    return tiling, (programs, taps), launch.packed_sizes(call, (taps, 1))
+
+
+@by_shapes
+def _weight_plan(call: ConvCall, *mode: Any) -> tuple[Any, ...]:
+    tiling = conv_tiling("conv_weight_gradient", _layer(call, *mode))
+    tiles = tiling.taps * tiling.output_tiles * tiling.blocks * tiling.bundles
+    sharers = min(ceil_div(_WEIGHT_GRADIENT_PROGRAMS, tiles), launch.pixel_tiles(call, tiling))
+    shape = (*[sharers] * tiling.repeatable, *call.weight.permute(0, 2, 3, 1).shape)
+    return tiling, (tiles, sharers), launch.packed_sizes(call), shape
+
+
+def _parts(programs: int, steps: int) -> int:
+    """Into how many even parts to cut a loop, so that the GPU is full."""
+    return ceil_div(steps, max(steps // ceil_div(_FULL_GPU, programs), 1))
+
+
+@functools.cache
+def _unused(device: torch.device) -> Tensor:
+    return torch.empty(1, dtype=torch.float32, device=device)
 
 
 def _sampled(call: ConvCall) -> Tensors:
@@ -135,13 +161,14 @@ def _sampled(call: ConvCall) -> Tensors:
     return launch.channels_last(call.input), call.offset.contiguous(), mask
 
 
-def _batch_slices(call: ConvCall) -> Iterator[slice]:
+@by_shapes
+def _batch_slices(call: ConvCall) -> list[slice]:
     """Evenly sized. An image needs channels-last copies, and float32 sums for its gradient."""
     batch, outputs, rows, columns = call.output_shape
     values, size = call.input.numel() // batch, call.input.element_size()
     image_bytes = values * (size + 4) + outputs * rows * columns * size
     count = ceil_div(batch, ceil_div(batch, max(_SCRATCH_BYTES // image_bytes, 1)))
-    return (slice(first, first + count) for first in range(0, batch, count))
+    return [slice(first, first + count) for first in range(0, batch, count)]
 
 
 def _images_of(call: ConvCall, images: slice) -> ConvCall:

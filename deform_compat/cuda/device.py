@@ -15,6 +15,9 @@ class Cuda(Device):
     def reduces_matmul(self) -> bool:
         return old_torch.reduces_matmul(torch.backends.cuda)
 
+    def conditions(self, like: torch.Tensor) -> tuple[bool, ...]:
+        return self.is_capturing(), self.reduces_matmul(), not self.torchvision_faults(like.device)
+
     def torchvision_faults(self, device: torch.device) -> list[str]:
         """On a side stream its kernel would race with its inputs, and no graph would record it."""
         if not (old_torch.torchvision_ignores_streams() and torch.cuda.is_initialized()):

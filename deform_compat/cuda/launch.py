@@ -1,34 +1,56 @@
 """Puts tensors and sizes in the form that the kernels expect, and starts them."""
 
+from __future__ import annotations
+
+import functools
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from deform_compat.cuda.requirements import is_interpreted
 from deform_compat.cuda.tiling import Tiling, ceil_div
-from deform_compat.operators.base import Call, Gradients, Wanted, by_name, differentiable
 from deform_compat.operators.window import WindowCall
 
 # Pixels are counted in 32 bits, less the one that packing takes. Elements are counted in 64.
 PIXEL_LIMIT = 2**30 - 2
 _VECTOR_BYTES = 16
+# More stages would send the gathers around the L1 cache, which taps share. Triton 3.9 warns if
+# fusion is left to its default.
+_OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+
+compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def start(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
-    """On the device of the first argument, and on that device's current stream."""
-    device = next(iter(arguments)).device
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernel[(programs,)](
-            *arguments,
-            tiling=tiling,
-            **constants,
-            num_warps=tiling.warps,
-            num_stages=1,  # more would send the gathers around the L1 cache, which taps share
-            enable_fp_fusion=True,  # Triton 3.9 warns if this is left to its default
-        )
+@functools.cache
+def kernel(module: str, name: str) -> Any:
+    """Triton loads only now."""
+    return getattr(import_module(f"deform_compat.cuda.kernels.{module}"), f"{module}_{name}")
+
+
+def start(
+    kernel: Any, grid: tuple[int, int], tensors: tuple[Any, ...], numbers: Any, *constants: Any
+) -> None:
+    """On the first tensor's device and its current stream. The last constant is the tiling.
+
+    Triton would take longer to find the compiled kernel than many layers take to run. Its choice
+    depends only on what is in this key, since sizes are packed and tensors are aligned.
+    """
+    (first, *_), arguments = tensors, (*tensors, *numbers, *constants)
+    if is_interpreted():
+        kernel[grid](*arguments)
+        return
+    device = first.get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return start(kernel, grid, tensors, numbers, *constants)
+    key = (id(kernel), device, constants, *[getattr(tensor, "dtype", None) for tensor in tensors])
+    if (found := compiled.get(key)) is None:
+        options = {"num_warps": constants[-1].warps, **_OPTIONS}
+        found = compiled[key] = kernel.warmup(*arguments, grid=grid, **options)
+    found[(*grid, 1)](*arguments)
 
 
 def output_pixels(call: WindowCall) -> int:
@@ -39,10 +61,11 @@ def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
     return ceil_div(output_pixels(call), tiling.tile_pixels)
 
 
-def packed_sizes(call: WindowCall) -> tuple[int, ...]:
+def packed_sizes(call: WindowCall, parts: tuple[int, int] = (1, 1)) -> tuple[int, ...]:
     _, stride, padding, dilation = call.window
-    image = (math.prod(call.image_size), *call.image_size)
-    return packed(output_pixels(call), *image, *call.output_size, *stride, *padding, *dilation)
+    image = (math.prod(call.image_size), *call.image_size, 0)
+    grid = (*call.output_size, *stride, *padding, *dilation)
+    return packed(output_pixels(call), *image, *grid, *parts)
 
 
 def packed(*sizes: int) -> tuple[int, ...]:
@@ -54,11 +77,6 @@ def packed(*sizes: int) -> tuple[int, ...]:
     return tuple([2 * size + 3 for size in sizes])
 
 
-def packed_flags(flags: Sequence[bool]) -> tuple[float, ...]:
-    """Triton compiles anew for an integer 1, and its interpreter takes no bool in version 3.6."""
-    return tuple(map(float, flags))
-
-
 def vector_loadable(tensor: Tensor) -> Tensor:
     """Contiguous and aligned, with a copy only if it is not."""
     tensor = tensor.contiguous()
@@ -67,23 +85,3 @@ def vector_loadable(tensor: Tensor) -> Tensor:
 
 def channels_last(tensor: Tensor) -> Tensor:
     return vector_loadable(tensor.permute(0, 2, 3, 1))
-
-
-def gradient_buffer(tensor: Tensor, wanted: bool, summed: bool) -> Tensor:
-    """Zeros in float32 if programs add to it. If it is not wanted, only its dtype matters."""
-    dtype = torch.float32 if summed else tensor.dtype
-    if wanted and summed:
-        return tensor.new_zeros(tensor.shape, dtype=dtype)
-    return tensor.new_empty(tensor.shape if wanted else (1,), dtype=dtype)
-
-
-def sampling_gradients(
-    call: Call, wanted: Wanted, tiling: Tiling
-) -> tuple[Gradients, tuple[float, ...]]:
-    """Buffers for the gradients of an image, its offsets and its mask, and a flag for each."""
-    names, tensors, shared = differentiable(call), by_name(call), not tiling.run_is_offset_group
-    sums = zip(names, (True, shared, shared))
-    buffers = {
-        name: gradient_buffer(tensors[name], name in wanted, summed) for name, summed in sums
-    }
-    return buffers, packed_flags([name in wanted for name in names])

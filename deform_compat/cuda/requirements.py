@@ -9,7 +9,7 @@ import re
 
 import torch
 
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = (3, 5)  # earlier ones do not compile the kernels' named tuples
 _OLDEST_GPU, _OLDEST_BFLOAT16_GPU = (7, 0), (8, 0)  # NVIDIA's compute capabilities
 
 
@@ -58,9 +58,7 @@ def _gpu_problems(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     """On GPUs this old the compiler may end the process, so the probe must not try them."""
     if not torch.cuda.is_available():
         return ("torch finds no GPU",)
-    if torch.version.hip:
-        return ()
-    found = torch.cuda.get_device_capability(device)
+    found = capability(device)
     needed = _OLDEST_BFLOAT16_GPU if dtype == torch.bfloat16 else _OLDEST_GPU
     if found < needed:
         return (f"it needs compute capability {_dotted(needed)} here, found {_dotted(found)}",)
@@ -68,11 +66,21 @@ def _gpu_problems(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 
 
 @functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """NVIDIA's. Anything else counts as new."""
+    is_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
+    return torch.cuda.get_device_capability(device) if is_nvidia else (9, 0)
+
+
 def lacks_tensor_cores(device: torch.device) -> bool:
     """To Triton, that is: it uses none below compute capability 8.0, as on a V100 or a T4."""
-    is_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+    return capability(device) < (8, 0)
 
 
 def _dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
+
+
+def backward_mode(grad: torch.Tensor) -> tuple[bool, bool]:
+    """The last fields of a ``Specialization``."""
+    return torch.are_deterministic_algorithms_enabled(), capability(grad.device) >= (9, 0)

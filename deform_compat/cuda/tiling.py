@@ -30,6 +30,8 @@ class Specialization(NamedTuple):
     groups: int
     offset_groups: int
     arithmetic: str  # "half", "tf32" or "ieee"
+    repeatable: bool = False  # its backward must give the same bits each time
+    vector_atomics: bool = False
 
     def __str__(self) -> str:
         return (
@@ -49,26 +51,27 @@ class Limits(NamedTuple):
 
 
 # Chosen from the compiler's spills and shared memory, which tests/cuda/offline.py prints.
-_LIMITS = {
+# `benchmarks/gpu.py --sweep` times others.
+LIMITS = {
     "conv_forward": {
-        "half": Limits(64, 64, 64, 256, 8),
+        "half": Limits(64, 64, 64, 256, 16),
         "tf32": Limits(64, 32, 32, 128, 8),
         "ieee": Limits(64, 16, 16, 128, 8),
     },
-    # Two runs to a block: with one, Triton changes the tile's layout twice as often.
+    # Two runs to a block, and four values for each thread: the fewest changes of layout.
     "conv_backward": {
-        "half": Limits(64, 32, 16, 64, 8),
-        "tf32": Limits(64, 32, 16, 32, 8),
-        "ieee": Limits(64, 32, 16, 16, 8),
+        "half": Limits(32, 32, 16, 64, 8),
+        "tf32": Limits(32, 32, 16, 32, 8),
+        "ieee": Limits(32, 32, 16, 16, 8),
     },
     "conv_weight_gradient": {
         "half": Limits(64, 64, 64, 128, 8),
         "tf32": Limits(32, 64, 64, 128, 8),
         "ieee": Limits(16, 64, 64, 128, 8),
     },
+    # With one warp there is no barrier. It has eight values for each thread.
+    "gather": {"ieee": Limits(2, 128, 128, 1, 1)},
 }
-_AGGREGATE_LIMITS = Limits(1, 128, 128, 1, 4)
-_AGGREGATE_TILE = 1024  # values, so eight for each thread
 
 
 class Tiling(NamedTuple):
@@ -94,6 +97,9 @@ class Tiling(NamedTuple):
     tile_outputs: int
     output_tiles: int  # in a bundle
     run_is_offset_group: bool  # then one program has an offset's whole gradient
+    repeatable: bool
+    vector_atomics: bool
+    copies: int  # of a repeatable offset gradient: one for each run of an offset group
     channels_fit: bool  # no lane of any block is padding, so the compiler drops those tests
     outputs_fit: bool
     tf32: bool
@@ -106,7 +112,7 @@ def ceil_div(total: int, part: int) -> int:
 
 @functools.cache
 def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
-    limits = _LIMITS[kernel][layer.arithmetic]
+    limits = LIMITS[kernel][layer.arithmetic]
     if layer.channels // layer.offset_groups % 4 or layer.channels // layer.groups % 4:
         # With no vector loads, each value needs an address of its own.
         limits = limits._replace(
@@ -118,15 +124,17 @@ def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
     )
     tiling = _cut(layer, max(min(fit, layer.groups), 1), limits, _SHORTEST_PRODUCT)
     small = tiling.block_runs * tiling.run_channels <= limits.channels // 2
-    return tiling._replace(warps=4) if small and tiling.tile_outputs <= 64 else tiling
+    most = 4 if small and tiling.tile_outputs <= 64 else 8 if tiling.tile_outputs <= 128 else 32
+    return tiling._replace(warps=min(limits.warps, most))
 
 
 @functools.cache
-def aggregate_tiling(layer: Specialization) -> Tiling:
-    tiling = _cut(layer, 1, _AGGREGATE_LIMITS, 1)
+def gather_tiling(layer: Specialization) -> Tiling:
+    limits = LIMITS["gather"][layer.arithmetic]
+    tiling = _cut(layer, 1, limits, 1)
     # Short runs mean many positions for each value, and positions take registers too.
     cost = tiling.block_runs * max(tiling.run_channels, 8)
-    return tiling._replace(tile_pixels=max(_AGGREGATE_TILE // cost, 1))
+    return tiling._replace(tile_pixels=max(limits.pixels * limits.channels // cost, 1))
 
 
 def _cut(layer: Specialization, bundle_groups: int, limits: Limits, shortest: int) -> Tiling:
@@ -162,6 +170,9 @@ def _cut(layer: Specialization, bundle_groups: int, limits: Limits, shortest: in
         tile_outputs=tile_outputs,
         output_tiles=output_tiles,
         run_is_offset_group=segment == depth and segment_runs == 1,
+        vector_atomics=layer.vector_atomics and not layer.repeatable,
+        repeatable=layer.repeatable,
+        copies=ceil_div(depth, segment) * segment_runs if layer.repeatable else 1,
         channels_fit=bundles * blocks * block_runs * run == layer.channels,
         outputs_fit=bundles * output_tiles * tile_outputs == layer.outputs,
         tf32=layer.arithmetic == "tf32",

@@ -73,7 +73,7 @@ class Deformable(torch.autograd.Function):
             return None, None, None, *all_laid_out(call, found)
         if not torch_state.is_ordinary_eager((grad, *call.tensors)):
             backend, kept = RECORDER, ()
-        elif backend.reasons(call):  # deterministic mode was switched on since the forward
+        elif torch.are_deterministic_algorithms_enabled() and backend.reasons(call):  # it is new
             backend, kept = backend_for(choose(call, ctx.forced).backend, call, ctx.forced), ()
         if torch.is_grad_enabled():
             results = _Gradients.apply((backend, outline, wanted, kept), grad, *call.tensors)

@@ -17,6 +17,7 @@ from deform_compat.operators.backend import Backend, Kept
 from deform_compat.operators.base import Call, Wanted, layer_of, requiring_grad
 from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.locks import Lock
+from deform_compat.settings import state
 
 Step = Callable[[], object]
 
@@ -61,11 +62,13 @@ def tune(
             if min(found.values()) < math.inf:
                 times = known | found
                 _times[kind] = {name: times[name] for name in sorted(times, key=times.__getitem__)}
+                state.epoch += 1
         return _times.get(kind)
 
 
 def forget_times() -> None:
     _times.clear()
+    state.epoch += 1
 
 
 def _steps(backend: Backend[Any], call: Call, backward_for: Wanted | None) -> list[Step]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.checking.verify import verify
+from deform_compat.core.device import device_of
 from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
 from deform_compat.dispatch import reporting
 from deform_compat.dispatch.autograd import (
@@ -17,25 +19,37 @@ from deform_compat.dispatch.autograd import (
     reported_backward,
 )
 from deform_compat.dispatch.gradient_layout import watched
-from deform_compat.dispatch.record import record
+from deform_compat.dispatch.record import count, log
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call, Gradients, Wanted, requiring_grad
 from deform_compat.settings import state
+
+_UNKNOWN: tuple[Any, Any, Any] = (None, None, None)
 
 
 def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
-def execute(call: Call, training: bool = False) -> Tensor:
-    """For ordinary tensors. In ``training`` the result joins the autograd graph."""
-    settings = state.settings
+def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = None) -> Tensor:
+    """For ordinary tensors. In ``training`` the result joins the autograd graph.
+
+    ``routes`` has the routes that calls of just this kind took, by all else that decided them.
+    """
+    now, settings = state.epoch, state.settings
     if training:
         call = call._replace(training=True)
-    route = choose(call, settings.backend, may_measure=True)
-    backend = backend_for(route.backend, call, settings.backend)
-    record(call, route)
+    conditions = None if routes is None else device_of(call.input).conditions(call.input)
+    key = (training, torch.are_deterministic_algorithms_enabled(), conditions)
+    epoch, route, backend = routes.get(key, _UNKNOWN) if routes else _UNKNOWN
+    if epoch != now:
+        route = choose(call, settings.backend, may_measure=True)
+        backend = backend_for(route.backend, call, settings.backend)
+        log(call, route)
+        if routes is not None and conditions is not None:
+            routes[key] = now, route, backend
+    count(route)
     stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
         output: Tensor = apply_to_ordinary(backend, settings.backend, call, *call.tensors)
@@ -67,7 +81,8 @@ def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
 def execute_decomposition(call: Call) -> Tensor:
     """For ``torch.func``, forward-mode autograd, and the modes of lazy devices."""
     route = choose_decomposition(call, state.settings.backend)
-    record(call, route)
+    log(call, route)
+    count(route)
     call, is_reported = watched(call), state.reporting and not is_capturing()
     stop = is_reported and reporting.start(call, route.backend, route, backward=False)
     with traceable_autocast_off(call.input.device.type), ExitStack() as modes:

@@ -34,7 +34,7 @@ def define(operator: Operator[Any]) -> None:
     def forward(*arguments: Any) -> Tensor:
         request = make_request(operator, *split(operator, arguments), in_kernel=True)
         with torch.no_grad():
-            return request.finish(execute(request.call))
+            return request.finish(execute(request.call, False, request.routes))
 
     def backward(grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
         call = make_request(operator, *split(operator, arguments), in_kernel=True).call

@@ -40,7 +40,7 @@ def compute(request: Request) -> Tensor:
     if decompose and not torch_state.is_compiling():
         return request.finish(execute.execute_decomposition(call))
     if request.is_ordinary:
-        return request.finish(execute.execute_hidden(call, needs_grad(tensors)))
+        return request.finish(execute.execute_hidden(call, needs_grad(tensors), request.routes))
     traced = not torch_state.is_dynamo_tracing() and torch_state.is_tracing()
     for_legacy_onnx = (
         traced and operator.name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
@@ -69,7 +69,7 @@ def from_autograd_key(request: Request) -> Tensor:
     if needs_decomposition(call.tensors):
         return compute(request)
     if request.is_ordinary:
-        return request.finish(execute.execute(call, needs_grad(call.tensors)))
+        return request.finish(execute.execute(call, needs_grad(call.tensors), request.routes))
     if needs_grad(call.tensors):
         return request.finish(Deformable.apply(RECORDER, None, call, *call.tensors))
     return request.finish(RECORDER.forward(call))

@@ -20,11 +20,15 @@ def stats() -> dict[str, int]:
     return {name: n - before.get(name, 0) for name, n in now.items() if n != before.get(name)}
 
 
-def record(call: Call, route: Route) -> None:
+def count(route: Route) -> None:
+    with state.counting:
+        state.counts[route.backend] = state.counts.get(route.backend, 0) + 1
+
+
+def log(call: Call, route: Route) -> None:
     data = call.input
     key = (type(call), data.is_cpu or data.device, data.dtype, route.backend, *route.declined)
     with state.counting:
-        state.counts[route.backend] = state.counts.get(route.backend, 0) + 1
         if key in state.dealt_with:
             return
         state.dealt_with.add(key)

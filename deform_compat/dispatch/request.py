@@ -16,10 +16,21 @@ from deform_compat.core.torch_state import is_autocast_enabled, is_ordinary_eage
 from deform_compat.native import interop
 from deform_compat.operators.base import Operator
 
-# Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls.
-_validated: dict[tuple[Any, ...], tuple[type[Any], tuple[Any, ...], str]] = {}
-_VALIDATED_LIMIT = 4096
 _CAST = (torch.float32, *HALF_DTYPES)
+
+
+class Validated(NamedTuple):
+    """Validation costs as much as a tiny kernel, so its findings are kept for ordinary calls."""
+
+    call_type: type[Any]
+    fields: tuple[Any, ...]  # the call's, after its tensors
+    casts: tuple[Any, ...]  # under autocast, each tensor's new dtype or None
+    result_dtype: torch.dtype | None
+    routes: dict[Any, Any]  # for routing to remember its choices in
+
+
+_validated: dict[tuple[Any, ...], Validated] = {}
+_VALIDATED_LIMIT = 4096
 
 
 class Request(NamedTuple):
@@ -30,6 +41,7 @@ class Request(NamedTuple):
     is_ordinary: bool  # ordinary tensors, and nothing is recording
     result_dtype: torch.dtype | None  # if autocast changed the tensors
     epilogue: Any  # what the operator's normalize() left to do
+    routes: dict[Any, Any] | None = None
 
     def finish(self, output: Tensor) -> Tensor:
         if self.epilogue is not None:
@@ -45,25 +57,33 @@ def make_request(
     """``in_kernel`` says that the dispatcher has dealt with autocast, autograd and recording."""
     if torch_state.is_recording():
         return new_request(operator, tensors, options, in_kernel)
+    first, *_ = tensors
     try:
-        # As bytes, 1.0 differs from 1.
-        signature = (operator, marshal.dumps(tuple(options), 2), *map(torch_state.traits, tensors))
+        casts = not in_kernel and is_autocast_enabled("cpu" if first.is_cpu else first.device.type)
+        written = marshal.dumps(tuple(options), 2)  # as bytes, 1.0 differs from 1
+        signature = (operator, casts, written, *map(torch_state.traits, tensors))
         found = _validated.get(signature)
-    except (RuntimeError, ValueError):  # not ordinary tensors and options
+    except (RuntimeError, ValueError, AttributeError):  # not ordinary tensors and options
         return new_request(operator, tensors, options, in_kernel)
     if found is not None:
-        call_type, fields, device_type = found
-        if in_kernel or not is_autocast_enabled(device_type):
-            return Request(
-                operator, tuple.__new__(call_type, (*tensors, *fields)), True, None, None
-            )
+        if found.casts:
+            tensors = [t.to(dtype) if dtype else t for t, dtype in zip(tensors, found.casts)]
+        call = tuple.__new__(found.call_type, (*tensors, *found.fields))
+        return tuple.__new__(
+            Request, (operator, call, True, found.result_dtype, None, found.routes)
+        )
     request = new_request(operator, tensors, options, in_kernel)
-    unchanged = all(a is b for a, b in zip(tensors, request.call))
+    call, pairs = request.call, list(zip(tensors, request.call))
+    is_cast = request.result_dtype is not None and request.epilogue is None
+    dtypes = tuple([b.dtype if is_cast and a is not b else None for a, b in pairs])
+    unchanged = all(
+        a is b or (dtype and a.shape == b.shape) for (a, b), dtype in zip(pairs, dtypes)
+    )
     if unchanged and is_ordinary_eager(tensors) and _is_literal(options):
         if len(_validated) >= _VALIDATED_LIMIT:
             _validated.clear()
-        call = request.call
-        _validated[signature] = type(call), call[len(tensors) :], call.input.device.type
+        fields, dtypes = call[len(tensors) :], dtypes if any(dtypes) else ()
+        _validated[signature] = Validated(type(call), fields, dtypes, request.result_dtype, {})
     return request
 
 

@@ -115,12 +115,20 @@ def run_backward(
     else:
         with autocast_off(), _profiled(call, "_backward"):
             found = backend.backward_with(kept, call, grad, wanted)
-    return {k: _fresh(found[k].to(t.dtype)) for k, t in by_name(call).items() if k in wanted}
+    return {
+        k: _fresh(_in_dtype(found[k], t.dtype)) for k, t in by_name(call).items() if k in wanted
+    }
 
 
 def _profiled(call: Call, suffix: str) -> AbstractContextManager[Any]:
     name = f"deform_compat::{call.operator.name}{suffix}"
     return torch.profiler.record_function(name) if is_profiling() else nullcontext()
+
+
+def _in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one copy with the change of layout."""
+    same = result.dtype == dtype
+    return result if same else result.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _fresh(result: Tensor) -> Tensor:

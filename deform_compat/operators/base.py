@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import enum
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Optional, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from deform_compat.core.dtypes import dtype_name
 
-Tensors = tuple[Optional[Tensor], ...]
+Tensors = tuple[Any, ...]  # with None for one that is absent
 Wanted = Collection[str]  # the tensors whose gradients are asked for
 Gradients = dict[str, Tensor]
 CallT = TypeVar("CallT", bound="Call")
+Plan = TypeVar("Plan")
+
+plans: dict[Hashable, Any] = {}
+_MOST_PLANS = 4096
 
 OPERATORS: dict[str, Operator[Any]] = {}  # by name; each adds itself
 
@@ -170,6 +175,23 @@ def layer_of(call: Call) -> Hashable:
             (name, tensor.dtype, *[n for i, n in enumerate(tensor.shape) if i not in free])
         )
     return operator, *tensors, *operator.options_of(call)
+
+
+def by_shapes(plan: Callable[..., Plan]) -> Callable[..., Plan]:
+    """Remembers ``plan(call, *more)``, which reads only the call's shapes, options and dtype."""
+
+    @functools.wraps(plan)
+    def remembered(call: Any, *more: Hashable) -> Plan:
+        tensors = call.tensors
+        shapes = [None if tensor is None else tensor.shape for tensor in tensors]
+        key = (plan, call.input.dtype, call[len(tensors) :], *shapes, *more)
+        if (found := plans.get(key)) is None:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            found = plans[key] = plan(call, *more)
+        return found
+
+    return remembered
 
 
 def describe(call: Call) -> str:

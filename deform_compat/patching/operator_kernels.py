@@ -80,7 +80,7 @@ def _forward(*arguments: Any) -> Any:
         return torch_dispatcher.call_device_kernel(torchvision_op.overload(FORWARD), arguments)
     request = _request(given, in_kernel=True)
     with torch.no_grad():
-        return request.finish(execute(request.call))
+        return request.finish(execute(request.call, False, request.routes))
 
 
 def _backward(grad: Tensor, *arguments: Any) -> Any:

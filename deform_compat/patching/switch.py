@@ -130,6 +130,7 @@ def _start(scope: Scope, wanted: Settings) -> None:
 def _reconcile(wait: bool = False) -> None:
     wanted = state.scopes[-1].settings
     state.settings = wanted or state.DEFAULTS
+    state.epoch += 1
     # A library's own patched() block must not hide its calls from the program's report.
     state.reporting = state.always_reporting or any(
         scope.settings is not None and scope.settings.report for scope in state.scopes

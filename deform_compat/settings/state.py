@@ -40,3 +40,4 @@ always_reporting = False  # asked for from outside the program, whose own patch(
 counts: "dict[str, int]" = {}  # forward calls per back end, over the life of the process
 counting = Lock()
 dealt_with: "set[object]" = set()  # what has been logged or verified since the last patch()
+epoch = 0  # rises with anything that may change a route, once the change is made

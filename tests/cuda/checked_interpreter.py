@@ -16,7 +16,8 @@ def install(monkeypatch):
     dot = interpreter.InterpreterBuilder.create_dot
 
     def recording_launch(self, *arguments, **options):
-        tensors = [tensor for tensor in arguments if isinstance(tensor, torch.Tensor)]
+        flat = [x for one in arguments for x in (one if type(one) is tuple else [one])]
+        tensors = [tensor for tensor in flat if isinstance(tensor, torch.Tensor)]
         assert all(tensor.is_contiguous() for tensor in tensors)
         extents[:] = [(t.data_ptr(), t.data_ptr() + t.numel() * t.element_size()) for t in tensors]
         launched.append(self.fn.__name__)
@@ -66,3 +67,18 @@ def install(monkeypatch):
     check_addresses("create_masked_store", 0, 2)
     check_addresses("create_atomic_rmw", 1, 3)
     return launched
+
+
+def shuffle_programs(monkeypatch, seed):
+    """Each launch runs its programs in a random order, as a GPU may."""
+    from triton.runtime import interpreter
+
+    builder, generator = interpreter.InterpreterBuilder, np.random.default_rng(seed)
+    set_dim, set_index, order = builder.set_grid_dim, builder.set_grid_idx, []
+
+    def set_grid_dim(self, *grid):
+        order[:] = generator.permutation(list(np.ndindex(*grid))).tolist()
+        set_dim(self, *grid)
+
+    monkeypatch.setattr(builder, "set_grid_dim", set_grid_dim)
+    monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: set_index(self, *order.pop()))

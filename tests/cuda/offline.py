@@ -15,17 +15,20 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-from deform_compat.cuda import conv
+from deform_compat.cuda import conv, launch, requirements
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import CASES, random_attention
 from deform_compat.operators.backend import Rounding
 from deform_compat.operators.base import differentiable
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import Draw
 
 LAYERS = {
     "256": {"in_channels": 256, "out_channels": 256},
+    "7x7": {"in_channels": 64, "out_channels": 256, "kernel": 7, "padding": 3},
     "64": {"in_channels": 64, "out_channels": 64},
     "thin-offset-groups": {"in_channels": 128, "out_channels": 128, "offset_groups": 16},
     "depthwise": {"in_channels": 128, "out_channels": 128, "groups": 128},
@@ -58,15 +61,21 @@ class StandInDriver:
 
 @contextmanager
 def compiling_for(gpu):
-    """Yields a list, which gets the compiled kernel of each launch."""
-    compiled, run = [], triton.JITFunction.run
+    """Yields a list, which gets the compiled kernel of each launch, with its ``grid``."""
+    compiled = []
 
-    def compile_only(kernel, *arguments, **options):
-        compiled.append(run(kernel, *arguments, **{**options, "warmup": True}))
+    def instead_of_starting(kernel, grid):
+        kernel.grid = grid
+        return lambda *arguments: compiled.append(kernel)
 
-    with mock.patch.object(triton.runtime.driver, "_active", StandInDriver(gpu)):
-        with mock.patch.object(triton.JITFunction, "run", compile_only):
-            yield compiled
+    capability = divmod(int(gpu[3:]), 10) if gpu.startswith("sm_") else (9, 0)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", StandInDriver(gpu), create=True),
+        mock.patch.object(CompiledKernel, "__getitem__", instead_of_starting),
+        mock.patch.object(launch, "compiled", {}),
+        mock.patch.object(requirements, "capability", return_value=capability),
+    ):
+        yield compiled
 
 
 def layer_call(layer, arithmetic, **options):
@@ -76,6 +85,25 @@ def layer_call(layer, arithmetic, **options):
     return random_call(**{**LAYERS[layer], **options}, dtype=dtype)
 
 
+def without_values(operator, layer):
+    """A benchmark layer in float16, on the meta device."""
+
+    def empty(_, shape, dtype, *rest):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    if operator == "attention":
+        pixels = sum(height * width for height, width in layer["levels"])
+        call = random_attention(**{**layer, "batch": 1, "queries": 1, "depth": 1}, device="meta")
+        images, samples = layer["batch"], call.weights.shape[2:]
+        weights = call.weights.new_empty(images, layer["queries"] or pixels, *samples)
+        value = call.value.new_empty(images, pixels, layer["heads"], layer["depth"])
+        return call._replace(value=value, weights=weights, locations=torch.stack([weights] * 2, 4))
+    with mock.patch.object(Draw, "__call__", empty):
+        return {"conv": random_conv, "aggregate": random_aggregate}[operator](
+            **layer, dtype=torch.half
+        )
+
+
 def launch_all(call, tf32=False, wanted=None):
     backend = load_backend(call.operator, "triton")
     with mock.patch.object(conv.TritonConv, "rounding", return_value=Rounding(tf32)):
@@ -83,11 +111,7 @@ def launch_all(call, tf32=False, wanted=None):
 
 
 def compile_layer(gpu, layer, arithmetic):
-    old = gpu in ("sm_70", "sm_72", "sm_75")
-    with (
-        compiling_for(gpu) as compiled,
-        mock.patch.object(conv, "lacks_tensor_cores", return_value=old),
-    ):
+    with compiling_for(gpu) as compiled:
         launch_all(layer_call(layer, arithmetic), tf32=arithmetic == "tf32")
     return compiled
 

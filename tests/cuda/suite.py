@@ -108,6 +108,13 @@ class TritonConvParity(_TritonCases, ConvParity):
         assert len(list(conv._batch_slices(call))) == 2
         self.check(call)
 
+    @pytest.mark.parametrize(("full", "parts"), [(1, 1), (2, 2), (999, 18)])
+    def test_a_small_call_is_cut_into_parts(self, monkeypatch, full, parts):
+        monkeypatch.setattr(conv, "_FULL_GPU", full)
+        call = self.make(batch=1, size=3, kernel=(2, 3), in_channels=48, out_channels=5)
+        self.check(call)
+        assert conv._forward_plan(call, "ieee")[1] == (1, parts)
+
     def test_a_weight_gradient_program_with_several_tiles_of_pixels(self, monkeypatch):
         monkeypatch.setattr(conv, "_WEIGHT_GRADIENT_PROGRAMS", 2)
         self.check(self.make(kernel=1, padding=0, size=(5, 7)))

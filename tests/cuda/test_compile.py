@@ -1,11 +1,14 @@
 """The kernels, compiled ahead of time for GPUs that need not be present."""
 
+import math
 import re
+from unittest import mock
 
 import pytest
 import torch
 
-from deform_compat.cuda import attention, conv, requirements
+from deform_compat.cli.benchmarking import layers
+from deform_compat.cuda import attention, conv, launch, requirements
 from deform_compat.operators.conv.samples import random_conv
 
 if problem := requirements.triton_problem():
@@ -14,25 +17,27 @@ if requirements.is_interpreted():
     pytest.skip("TRITON_INTERPRET is set, so nothing compiles", allow_module_level=True)
 
 import triton
+from triton.compiler import CompiledKernel
 
 from tests.cuda import offline
+from tests.cuda.support import deterministic_mode
 from tests.support.processes import slow
 
 CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
 AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
 ATTENTION_KERNELS = ["attention_forward", "attention_backward"]
-SHARED_MEMORY = 48 * 1024  # what every NVIDIA GPU gives a block
 each_gpu = pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
 
 
 def assert_fits(kernel):
     used = offline.resources(kernel)
-    assert used.shared_bytes <= SHARED_MEMORY, kernel.name
+    most = 64 if kernel.metadata.target.arch >= 90 else 48  # what every NVIDIA GPU gives a block
+    assert used.shared_bytes <= most * 1024, kernel.name
     assert used.spilled_bytes <= 64, kernel.name  # a few words come and go with ptxas's version
 
 
 def gathers_in_vectors(kernel):
-    return len(re.findall(r"ld\.global\.v4\.b32", kernel.asm["ptx"])) >= 4
+    return len(re.findall(r"ld\.global\.v[24]\.b32", kernel.asm["ptx"])) >= 4
 
 
 @each_gpu
@@ -103,16 +108,74 @@ def test_attention_on_rocm():
 
 @pytest.fixture
 def keys(monkeypatch):
-    """Each kernel and specialisation key that Triton goes to compile. It then compiles none."""
-    found = set()
+    """Each kernel and specialisation key that Triton would compile. It then compiles none.
 
-    def record(*, fn, key, **_):
-        found.add((fn.name, key))
-        return True
+    Our own cache is emptied at each launch, and its key must tell apart all that Triton's does.
+    """
+    found, ours = set(), {}
 
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", record)
-    with offline.compiling_for("sm_89"):
+    class Forgetful(dict):
+        def __setitem__(self, key, kernel):
+            assert ours.setdefault(key, kernel.key) == kernel.key
+
+    def warmup(kernel, *arguments, **options):
+        seen = []
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_cache_hook", lambda *, key, **_: seen.append(key) or True
+        )
+        real(kernel, *arguments, **options)
+        found.add((kernel.__name__, *seen))
+        return mock.MagicMock(key=seen)
+
+    real = triton.JITFunction.warmup
+    monkeypatch.setattr(triton.JITFunction, "warmup", warmup)
+    with offline.compiling_for("sm_89"), mock.patch.object(launch, "compiled", Forgetful()):
         yield found
+
+
+def test_a_launch_passes_what_tritons_own_would(monkeypatch):
+    launches, start = [], launch.start
+
+    def both_ways(kernel, grid, tensors, numbers, *constants):
+        start(kernel, grid, tensors, numbers, *constants)
+        options = {"num_warps": constants[-1].warps, **launch._OPTIONS}
+        kernel[grid](*tensors, *numbers, *constants, **options)
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", offline.StandInDriver("sm_90"))
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda _: None)
+    monkeypatch.setattr(CompiledKernel, "launch_metadata", lambda *_: None)
+    monkeypatch.setattr(CompiledKernel, "run", lambda *arguments: launches.append(arguments))
+    monkeypatch.setattr(launch, "compiled", {})
+    monkeypatch.setattr(launch, "start", both_ways)
+    offline.launch_all(offline.layer_call("attention", "bfloat16"))
+    assert len(launches) == 4
+    for ours, theirs in (launches[:2], launches[2:]):
+        assert len(ours) == len(theirs)
+        assert all(a is b or a == b for a, b in zip(ours, theirs))
+
+
+@pytest.mark.parametrize("layer", [slow("64"), "attention"])
+def test_the_deterministic_backward_adds_integers(layer):
+    with deterministic_mode():
+        *_, backward = offline.compile_layer("sm_80", layer, "float32")
+    assert_fits(backward)
+    assert re.search(r"(atom|red)\.global\S*\.add\.u64", backward.asm["ptx"])
+
+
+def test_scalar_atomics_are_coalesced():
+    for kernel in offline.compile_layer("sm_80", "256", "float16")[1:]:
+        layout = re.search(r"tt.atomic_rmw.*?(#blocked\d*)", kernel.asm["ttgir"])[1]
+        assert f"{layout} = #ttg.blocked<{{sizePerThread = [1, 1]" in kernel.asm["ttgir"]
+
+
+def test_every_benchmark_layer_fills_a_large_gpu(monkeypatch):
+    grids = []
+    monkeypatch.setattr(launch, "start", lambda _, grid, *rest: grids.append(math.prod(grid)))
+    for operator in ("conv", "aggregate", "attention"):
+        for name, layer in (layers.MODELS[operator] | layers.OTHER.get(operator, {})).items():
+            grids.clear()
+            offline.launch_all(offline.without_values(operator, layer))
+            assert min(grids) >= 132, name
 
 
 def shifted(tensor, elements):

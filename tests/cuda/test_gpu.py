@@ -160,7 +160,7 @@ def test_a_device_that_is_not_the_current_one(random_call):
 def test_deterministic_training_repeats_its_bits(random_call, sizes):
     deform_compat.patch()
     call = random_call(device="cuda", **sizes)
-    with deterministic_mode(warn_only=True), ran_on("portable", calls=2):
+    with deterministic_mode(warn_only=True), ran_on("triton", calls=2):
         assert_same_bits(run_with_gradients(call), run_with_gradients(call))
 
 

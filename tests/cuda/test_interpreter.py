@@ -1,5 +1,6 @@
 """The real kernels under Triton's interpreter. conftest.py gives this file its own process."""
 
+import math
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torchvision
 
 import deform_compat
+from deform_compat.checking.comparison import relative_error
 from deform_compat.checking.probe import forget_probes
 from deform_compat.cpu.device import Cpu
 from deform_compat.cuda import aggregate, attention, backend, conv, launch
@@ -17,6 +19,7 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.backend import Rounding
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.operators.draw import random_grad
 from tests.cuda import checked_interpreter
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
@@ -68,9 +71,8 @@ class _Interpreted:
         if request.function.__module__ == "tests.parity.suite":
             monkeypatch.setattr(conv, "conv_tiling", with_long_tiles(conv.conv_tiling))
             for module in (aggregate, attention):
-                monkeypatch.setattr(
-                    module, "aggregate_tiling", with_long_tiles(module.aggregate_tiling)
-                )
+                monkeypatch.setattr(module, "gather_tiling", with_long_tiles(module.gather_tiling))
+            monkeypatch.setattr(conv, "_FULL_GPU", 1)
         with fewer_examples(4):
             yield
 
@@ -107,6 +109,44 @@ def test_tf32_operands_are_rounded(monkeypatch):
     gradients = run_with_gradients(call, grad=torch.full_like(output, almost_one))[1]
     assert (gradients[0] == -8).all()
     assert (gradients[2] == 9).all()
+
+
+REPEATED = {
+    "conv": lambda: random_conv(in_channels=48, out_channels=3, size=(5, 9), kernel=(1, 2)),
+    "aggregate": lambda: random_aggregate(channels=264, groups=1, size=3, kernel=1, padding=0),
+    "attention": lambda: random_attention(levels=[(2, 2)], points=2, queries=7, depth=64),
+}
+
+
+@pytest.mark.usefixtures("_no_probe")
+@pytest.mark.parametrize("layer", REPEATED)
+def test_deterministic_training_repeats_in_any_order_of_programs(monkeypatch, layer):
+    call = REPEATED[layer]()
+    deform_compat.patch(backend="triton")
+
+    def gradients(seed):
+        with monkeypatch.context() as patch:
+            checked_interpreter.shuffle_programs(patch, seed)
+            return assert_matches_reference(call, "triton")[1]
+
+    assert not torch.equal(gradients(0)[0], gradients(1)[0])
+    with deterministic_mode():
+        first = gradients(0)
+    with deterministic_mode(warn_only=True):
+        assert_same_bits(gradients(1), first)
+
+
+@pytest.mark.usefixtures("_no_probe")
+@pytest.mark.parametrize("size", [1e-30, 1e30, math.inf, math.nan])
+def test_deterministic_sums_take_any_magnitude(size):
+    call = random_attention(batch=1, levels=[(6, 6)], points=1, queries=4, spread=0.4)
+    grad = random_grad(call) * (size if math.isfinite(size) else 1)
+    grad[0, 0, 0] = size
+    deform_compat.patch(backend="triton")
+    expected = run_with_gradients(call, grad=grad)[1][0]
+    with deterministic_mode():
+        found = run_with_gradients(call, grad=grad)[1][0]
+    assert relative_error(found, expected) < 1e-6
 
 
 def test_a_users_script_needs_only_the_variable():
@@ -150,7 +190,7 @@ def test_unwanted_gradients_launch_nothing(launched, only, kernels):
 def test_an_access_out_of_range_would_be_noticed(monkeypatch):
     call = random_conv(**TINY)
     claimed = launch.packed_sizes(random_conv(**{**TINY, "size": 9}))
-    monkeypatch.setattr(launch, "packed_sizes", lambda _: claimed)
+    monkeypatch.setattr(launch, "packed_sizes", lambda *_: claimed)
     deform_compat.patch(backend="triton")
     with pytest.raises(Exception, match="out of range"):
         run(call)
@@ -208,7 +248,7 @@ class TestInCudasOrder:
         forward = attention.BACKEND.forward
         monkeypatch.setattr(attention.BACKEND, "forward", lambda call: forward(call) * 1.01)
         with pytest.warns(RuntimeWarning, match="failed its probe for 3 heads of 4 channels"):
-            assert_matches_reference(random_attention(points=1, heads=3), "portable")
+            assert_matches_reference(random_attention(points=1, heads=3), "grid_sample")
 
     def test_portable_takes_over_from_a_kernel_that_is_wrong(self, monkeypatch):
         forward = conv.TritonConv.forward
@@ -216,16 +256,14 @@ class TestInCudasOrder:
         with pytest.warns(RuntimeWarning, match="triton back end failed its probe.*output is off"):
             assert_matches_reference(random_conv(**TINY), "portable")
 
-    def test_deterministic_mode_switched_on_before_the_backward(self, launched):
+    def test_deterministic_mode_switched_on_before_the_backward(self):
         call = as_leaves(random_conv(**TINY))
         with ran_on("triton"):
             output = run(call)
-        launched.clear()
         with deterministic_mode():
             output.sum().backward()
-        with deform_compat.patched(backend="portable"):
-            _, expected = run_with_gradients(call, grad=torch.ones_like(output))
-        assert launched == []
+            with ran_on("triton"):
+                _, expected = run_with_gradients(call, grad=torch.ones_like(output))
         assert_same_bits(tuple(tensor.grad for tensor in call.tensors), expected)
 
     @pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 autocast on a CPU")

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 import deform_compat
 from deform_compat.checking import probe
 from deform_compat.core import old_torch
-from deform_compat.core.device import Device
+from deform_compat.core.device import Device, device_named
 from deform_compat.cuda import backend, conv, launch, requirements
 from deform_compat.dispatch import routing
 from deform_compat.native import torchvision_op
@@ -51,10 +51,11 @@ def machine(monkeypatch):
     monkeypatch.setattr(requirements, "triton_problem", lambda: None)
     monkeypatch.setattr(requirements, "is_interpreted", lambda: False)
     monkeypatch.setattr(requirements, "_gpu_problems", requirements._gpu_problems.__wrapped__)
-    monkeypatch.setattr(conv, "lacks_tensor_cores", requirements.lacks_tensor_cores.__wrapped__)
+    monkeypatch.setattr(requirements, "capability", requirements.capability.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torchvision_op, "has_kernel", stand_in_has_kernel)
     monkeypatch.setattr(backend, "probe", stand_in_probe)
+    monkeypatch.setattr("deform_compat.grid_sample.base.probe_samples", lambda *_: [])
     probe.forget_probes()
     yield machine
     probe.forget_probes()
@@ -112,7 +113,7 @@ def test_without_a_usable_triton(machine, monkeypatch, random_call, module, reas
     assert route(call).backend == "triton"
     monkeypatch.setattr(requirements, "triton_problem", _real_triton_problem)
     monkeypatch.setitem(sys.modules, "triton", module)
-    assert route(call).backend == "portable"
+    assert route(call).backend == ("portable" if random_call is random_conv else "grid_sample")
     assert reason in route(call).declined["triton"][0]
 
 
@@ -141,13 +142,24 @@ def test_cpu_tensors_when_the_variable_came_too_late(monkeypatch):
 
 @pytest.mark.parametrize("random_call", [random_conv, random_aggregate, random_attention])
 @pytest.mark.parametrize("warn_only", [False, True])
-def test_deterministic_mode_moves_only_training_to_portable(random_call, warn_only):
+def test_deterministic_training_stays_on_triton_with_a_probe_of_its_own(
+    machine, random_call, warn_only
+):
     call = fake(random_call, dtype=torch.bfloat16)
     with deterministic_mode(warn_only):
         assert route(call).backend == "triton"
         training = route(call._replace(training=True))
-    assert training.backend == "portable"
-    assert "not deterministic" in training.declined["triton"][0]
+    assert training.backend == "triton"
+    assert [key.repeatable for key in machine.probed] == [False, True]
+
+
+def test_a_remembered_route_is_not_taken_under_other_conditions(monkeypatch):
+    device, like = device_named("cuda"), fake().input
+    seen = {device.conditions(like)}
+    for name in ("is_capturing", "reduces_matmul", "torchvision_faults"):
+        monkeypatch.setattr(device, name, lambda *_: True)
+        seen.add(device.conditions(like))
+    assert len(seen) == 4
 
 
 @contextmanager
@@ -184,9 +196,9 @@ def test_autocast(machine, fast, torchvision_has_cuda, expected, dtype):
 @pytest.mark.parametrize(
     ("capability", "dtype", "expected"),
     [
-        ((6, 1), torch.float32, "portable"),
+        ((6, 1), torch.float32, "grid_sample"),
         ((7, 5), torch.float16, "triton"),
-        ((7, 5), torch.bfloat16, "portable"),
+        ((7, 5), torch.bfloat16, "grid_sample"),
     ],
 )
 def test_old_gpus(machine, capability, dtype, expected):
@@ -231,10 +243,10 @@ def test_tf32_follows_torchs_setting_except_on_rocm(monkeypatch):
 def test_too_many_pixels():
     call = fake(random_aggregate, batch=1)
     vast = call._replace(input=call.input.expand(2**25, -1, -1, -1))
-    assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
+    assert route(vast).declined["triton"] == ["it counts pixels only up to 2**30"]
     call = fake(random_attention, batch=1, queries=1)
     vast = call._replace(locations=call.locations.expand(-1, 2**30, -1, -1, -1))
-    assert route(vast).declined == {"triton": ["it counts pixels only up to 2**30"]}
+    assert route(vast).declined["triton"] == ["it counts pixels only up to 2**30"]
 
 
 @pytest.fixture

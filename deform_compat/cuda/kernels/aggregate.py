@@ -6,18 +6,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deform_compat.cuda.kernels.sampling import (
-    Rows,
-    Sizes,
-    Tap,
-    add_samples,
-    load_float,
-    own_rows,
-    spread_to_image,
-    tap_index,
-    unpack_sizes,
-    write_tap_gradients,
-)
+from deform_compat.cuda.kernels import sampling
+from deform_compat.cuda.kernels.gradients import add_gradients
+from deform_compat.cuda.kernels.sampling import Rows, Sizes, Tap, add_samples, load_float
 
 # Slices of a larger tensor are aligned at some image sizes and not at others.
 _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask"])
@@ -33,7 +24,7 @@ def _read_tap(
     sizes: Sizes,
     tiling: tl.constexpr,
 ) -> Tap:
-    index = tap_index(rows, number, tiling)
+    index = sampling.tap_index(rows, number, tiling)
     place = number
     if tiling.taps < tiling.kernel_height * tiling.kernel_width:  # the centre is left out
         center = tiling.kernel_width // 2 * tiling.kernel_height + tiling.kernel_height // 2
@@ -68,8 +59,8 @@ def aggregate_forward(
     packed_sizes: tl.tuple,
     tiling: tl.constexpr,
 ) -> None:
-    sizes = unpack_sizes(packed_sizes)
-    rows, index, exists = own_rows(sizes, tiling)
+    sizes = sampling.unpack_sizes(packed_sizes)
+    rows, index, exists = sampling.own_rows(sizes, tiling)
     total = tl.full(index.shape, 0, tl.float32)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, scales, rows, number, sizes, tiling)
@@ -83,26 +74,19 @@ def aggregate_backward(
     image: tl.tensor,
     offset: tl.tensor,
     mask: tl.tensor,
-    grad_image: tl.tensor,
-    grad_offset: tl.tensor,
-    grad_mask: tl.tensor,
+    sums: tl.tuple,
     wanted: tl.tuple,
     scales: tl.tuple,
     packed_sizes: tl.tuple,
     zero_edge: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
-    sizes = unpack_sizes(packed_sizes)
-    rows, index, exists = own_rows(sizes, tiling)
-    wants_image, wants_offset, wants_mask = wanted
+    sizes = sampling.unpack_sizes(packed_sizes)
+    rows, index, exists = sampling.own_rows(sizes, tiling)
     scale, _ = scales
     grad = load_float(grad_output + index, exists)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, scales, rows, number, sizes, tiling)
-        if wants_image > 0:
-            spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
-        if wants_offset + wants_mask > 0:
-            write_tap_gradients(
-                grad, image, grad_offset, grad_mask, wanted, (scale, scale),
-                rows, tap, sizes, zero_edge, tiling,
-            )  # fmt: skip
+        add_gradients(
+            grad, image, sums, wanted, (scale, scale), rows, tap, sizes, zero_edge, tiling
+        )

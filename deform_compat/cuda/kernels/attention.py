@@ -9,19 +9,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deform_compat.cuda.kernels.sampling import (
-    Level,
-    Rows,
-    Sizes,
-    Tap,
-    add_samples,
-    load_float,
-    own_rows,
-    spread_to_image,
-    tap_index,
-    unpack_sizes,
-    write_tap_gradients,
-)
+from deform_compat.cuda.kernels import sampling
+from deform_compat.cuda.kernels.gradients import add_gradients
+from deform_compat.cuda.kernels.sampling import Level, Rows, Sizes, Tap, add_samples, load_float
 from deform_compat.operators.attention.levels import MOST_SIDE
 
 _MOST_SIDE = tl.constexpr(MOST_SIDE)
@@ -42,15 +32,15 @@ def _levels_fit(shapes: tl.tensor, sizes: Sizes, ends: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _read_level(
-    shapes: tl.tensor, index: tl.tensor, fit: tl.tensor, sizes: Sizes, ends: tl.constexpr
+    shapes: tl.tensor, index: tl.tensor, fit: tl.tensor, last: Level, ends: tl.constexpr
 ) -> tl.tuple:
-    """The level, which is empty unless they all fit, and the number after its last sample."""
+    """The next level, which is empty unless they all fit, and the number after its last sample."""
     end = tl.full((), 0, tl.int32)
     for level in tl.static_range(len(ends)):
         end = tl.where(index == level, ends[level], end)
     height = tl.load(shapes + 2 * index, fit, other=0).to(tl.int32)
     width = tl.load(shapes + 2 * index + 1, fit, other=0).to(tl.int32)
-    return Level(sizes.image_pixels, height, width), end
+    return Level(last.image_pixels, height, width, last.start + last.height * last.width), end
 
 
 @triton.jit
@@ -64,7 +54,7 @@ def _read_sample(
     tiling: tl.constexpr,
 ) -> Tap:
     """One that is off its level moves to -1, which has neither value nor slope."""
-    index = tap_index(rows, number, tiling)
+    index = sampling.tap_index(rows, number, tiling)
     given_y = load_float(locations + 2 * index + 1, rows.active)
     given_x = load_float(locations + 2 * index, rows.active)
     weight = load_float(weights + index, rows.active)
@@ -76,16 +66,8 @@ def _read_sample(
         finite = (tl.abs(given_y) < float("inf")) & (tl.abs(given_x) < float("inf"))
         weight = tl.where(finite, weight, float("nan"))
     origin = tl.zeros_like(rows.pixel)
-    return Tap(
-        origin,
-        origin,
-        tl.where(near, y, -1.0),
-        tl.where(near, x, -1.0),
-        weight,
-        2 * index + 1,
-        2 * index,
-        index,
-    )
+    y, x = tl.where(near, y, -1.0), tl.where(near, x, -1.0)
+    return Tap(origin, origin, y, x, weight, 2 * index + 1, 2 * index, index)
 
 
 @_kernel
@@ -101,18 +83,18 @@ def attention_forward(
     tiling: tl.constexpr,
 ) -> None:
     """``ends`` are the running totals of the levels' points."""
-    sizes = unpack_sizes(packed_sizes)
-    rows, index, exists = own_rows(sizes, tiling)
+    sizes = sampling.unpack_sizes(packed_sizes)
+    rows, index, exists = sampling.own_rows(sizes, tiling)
     fit = _levels_fit(shapes, sizes, ends)
     total = tl.full(index.shape, 0, tl.float32)
-    number, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)
+    number = tl.full((), 0, tl.int32)
+    level = Level(sizes.image_pixels, number, number, number)
     for place in range(len(ends)):
-        level, end = _read_level(shapes, place, fit, sizes, ends)
+        level, end = _read_level(shapes, place, fit, level, ends)
         while number < end:
             tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
-            total = add_samples(total, value + start * tiling.channels, rows, tap, level, tiling)
+            total = add_samples(total, value, rows, tap, level, tiling)
             number += 1
-        start += level.height * level.width
     tl.store(output + index, tl.where(fit, total, float("nan")), exists)
 
 
@@ -123,32 +105,23 @@ def attention_backward(
     shapes: tl.tensor,
     locations: tl.tensor,
     weights: tl.tensor,
-    grad_value: tl.tensor,
-    grad_locations: tl.tensor,
-    grad_weights: tl.tensor,
+    sums: tl.tuple,
     wanted: tl.tuple,
     packed_sizes: tl.tuple,
     ends: tl.constexpr,
     skips_nan: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
-    sizes = unpack_sizes(packed_sizes)
-    rows, index, exists = own_rows(sizes, tiling)
+    sizes = sampling.unpack_sizes(packed_sizes)
+    rows, index, exists = sampling.own_rows(sizes, tiling)
     fit = _levels_fit(shapes, sizes, ends)
-    wants_image, wants_offset, wants_mask = wanted
     grad = load_float(grad_output + index, exists)
-    number, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int64)
+    number = tl.full((), 0, tl.int32)
+    level = Level(sizes.image_pixels, number, number, number)
     for place in range(len(ends)):
-        level, end = _read_level(shapes, place, fit, sizes, ends)
-        first = start * tiling.channels
+        level, end = _read_level(shapes, place, fit, level, ends)
         while number < end:
             tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
-            if wants_image > 0:
-                spread_to_image(grad, grad_value + first, rows, tap, level, tiling)
-            if wants_offset + wants_mask > 0:
-                write_tap_gradients(
-                    grad, value + first, grad_locations, grad_weights, wanted,
-                    (level.height, level.width), rows, tap, level, True, tiling,
-                )  # fmt: skip
+            scales = level.height, level.width
+            add_gradients(grad, value, sums, wanted, scales, rows, tap, level, True, tiling)
             number += 1
-        start += level.height * level.width

@@ -9,23 +9,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deform_compat.cuda.kernels.sampling import (
-    Rows,
-    Sizes,
-    Tap,
-    add_samples,
-    load_float,
-    run_channels,
-    spread_to_image,
-    tile_rows,
-    unpack_sizes,
-    write_tap_gradients,
-)
+from deform_compat.cuda.kernels import sampling
+from deform_compat.cuda.kernels.gradients import add_atomically, add_gradients
+from deform_compat.cuda.kernels.sampling import Rows, Sizes, Tap, load_float, tile_rows
 
 # Slices of a larger tensor are aligned at some image sizes and not at others.
-_kernel = triton.jit(
-    do_not_specialize_on_alignment=["offset", "mask", "bias", "grad_offset", "grad_mask"]
-)
+_kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask", "bias"])
 
 
 @triton.jit
@@ -59,9 +48,8 @@ def _samples(
     image: tl.tensor, rows: Rows, tap: Tap, sizes: Sizes, tiling: tl.constexpr
 ) -> tl.tensor:
     """[pixels, the block's channels], in the image's dtype."""
-    samples = add_samples(
-        tl.full(rows.channel.shape, 0, tl.float32), image, rows, tap, sizes, tiling
-    )
+    zeros = tl.full(rows.channel.shape, 0, tl.float32)
+    samples = sampling.add_samples(zeros, image, rows, tap, sizes, tiling)
     samples = samples.to(image.dtype.element_ty)
     return tl.reshape(samples, (tiling.tile_pixels, tiling.block_runs * tiling.run_channels))
 
@@ -88,7 +76,7 @@ def _weight_tile(
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     column = tl.arange(0, tiling.block_runs * tiling.run_channels)
     run = block * tiling.block_runs + column // tiling.run_channels
-    channel, present = run_channels(bundle, run, column % tiling.run_channels, tiling)
+    channel, present = sampling.run_channels(bundle, run, column % tiling.run_channels, tiling)
     linked = output_exists[:, None] & present[None, :]
     if tiling.bundle_channels > tiling.group_channels:
         group = channel // tiling.group_channels
@@ -155,37 +143,47 @@ def conv_forward(
     weight: tl.tensor,
     bias: tl.tensor,
     output: tl.tensor,
+    parts: tl.tensor,
     packed_sizes: tl.tuple,
     tiling: tl.constexpr,
 ) -> None:
-    """A program computes a tile of outputs for a tile of pixels."""
-    sizes = unpack_sizes(packed_sizes)
+    """A program computes a tile of outputs for a tile of pixels, or a part of that in float32."""
+    sizes = sampling.unpack_sizes(packed_sizes)
     output_tile = tl.program_id(0) % tiling.output_tiles
     bundle = tl.program_id(0) // tiling.output_tiles % tiling.bundles
     tile = tl.program_id(0) // (tiling.output_tiles * tiling.bundles)
 
     total = tl.full((tiling.tile_pixels, tiling.tile_outputs), 0, tl.float32)
-    for block in range(tiling.blocks):
+    part = tl.program_id(1)
+    block = part // sizes.tap_parts
+    while block < tiling.blocks:
         rows = tile_rows(tile, bundle, block, sizes, tiling)
-        for number in range(tiling.taps):  # innermost, since taps share cache lines
+        number = part % sizes.tap_parts
+        while number < tiling.taps:  # innermost, since taps share cache lines
             index, linked = _weight_tile(bundle, output_tile, block, number, tiling)
             weights = tl.load(weight + index, linked, other=0.0)
             tap = _read_tap(offset, mask, rows, number, sizes, tiling)
             samples = _samples(image, rows, tap, sizes, tiling)
             total = _add_weighted(total, samples, tl.trans(weights), tl.trans(linked), tiling)
+            number += sizes.tap_parts
+        block += sizes.block_parts
 
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     if bias is not None:
-        total += load_float(bias + outputs, output_exists)[None, :]
+        total += load_float(bias + outputs, output_exists & (part == 0))[None, :]
     area = sizes.out_height * sizes.out_width
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
-    first = (pixel // area).to(tl.int64) * tiling.outputs * area + pixel % area
-    # Transposed, so that neighbouring threads write neighbouring pixels.
-    tl.store(
-        output + outputs[:, None] * area + first[None, :],
-        tl.trans(total.to(output.dtype.element_ty)),
-        output_exists[:, None] & (pixel < sizes.pixels)[None, :],
-    )
+    if tl.num_programs(1) == 1:
+        # Transposed, so that neighbouring threads write neighbouring pixels.
+        first = (pixel // area).to(tl.int64) * tiling.outputs * area + pixel % area
+        tl.store(
+            output + outputs[:, None] * area + first[None, :],
+            tl.trans(total.to(output.dtype.element_ty)),
+            output_exists[:, None] & (pixel < sizes.pixels)[None, :],
+        )
+    else:
+        index = (part * sizes.pixels + pixel)[:, None] * tiling.outputs + outputs[None, :]
+        tl.store(parts + index, total, (pixel < sizes.pixels)[:, None] & output_exists[None, :])
 
 
 @_kernel
@@ -195,23 +193,21 @@ def conv_backward(
     offset: tl.tensor,
     mask: tl.tensor,
     weight: tl.tensor,
-    grad_image: tl.tensor,
-    grad_offset: tl.tensor,
-    grad_mask: tl.tensor,
+    sums: tl.tuple,
     wanted: tl.tuple,
     packed_sizes: tl.tuple,
     zero_edge: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
     """The gradients of image, offset and mask. A program takes a block for a tile of pixels."""
-    sizes = unpack_sizes(packed_sizes)
+    sizes = sampling.unpack_sizes(packed_sizes)
     block = tl.program_id(0) % tiling.blocks
     bundle = tl.program_id(0) // tiling.blocks % tiling.bundles
     tile = tl.program_id(0) // (tiling.blocks * tiling.bundles)
 
-    wants_image, wants_offset, wants_mask = wanted
     rows = tile_rows(tile, bundle, block, sizes, tiling)
-    for number in range(tiling.taps):
+    number = tl.program_id(1)
+    while number < tiling.taps:
         tap = _read_tap(offset, mask, rows, number, sizes, tiling)
         total = tl.full(
             (tiling.tile_pixels, tiling.block_runs * tiling.run_channels), 0, tl.float32
@@ -222,13 +218,8 @@ def conv_backward(
             grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
             total = _add_weighted(total, grads, weights, linked, tiling)
         grad = tl.reshape(total, rows.channel.shape)
-        if wants_image > 0:
-            spread_to_image(grad, grad_image, rows, tap, sizes, tiling)
-        if wants_offset + wants_mask > 0:
-            write_tap_gradients(
-                grad, image, grad_offset, grad_mask, wanted, (1.0, 1.0),
-                rows, tap, sizes, zero_edge, tiling,
-            )  # fmt: skip
+        add_gradients(grad, image, sums, wanted, (1.0, 1.0), rows, tap, sizes, zero_edge, tiling)
+        number += sizes.tap_parts
 
 
 @_kernel
@@ -242,22 +233,24 @@ def conv_weight_gradient(
     tiling: tl.constexpr,
 ) -> None:
     """Several programs share a tile of the weight. They take the tiles of pixels in turn."""
-    sizes = unpack_sizes(packed_sizes)
-    weight_tiles: tl.constexpr = tiling.taps * tiling.output_tiles * tiling.blocks * tiling.bundles
+    sizes = sampling.unpack_sizes(packed_sizes)
     number = tl.program_id(0) % tiling.taps
     output_tile = tl.program_id(0) // tiling.taps % tiling.output_tiles
     block = tl.program_id(0) // (tiling.taps * tiling.output_tiles) % tiling.blocks
-    bundle = tl.program_id(0) // (weight_tiles // tiling.bundles) % tiling.bundles
-    tile = tl.program_id(0) // weight_tiles
+    bundle = tl.program_id(0) // (tiling.taps * tiling.output_tiles * tiling.blocks)
+    tile = tl.program_id(1)
 
     total = tl.full((tiling.tile_outputs, tiling.block_runs * tiling.run_channels), 0, tl.float32)
     while tile * tiling.tile_pixels < sizes.pixels:
         grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
         rows = tile_rows(tile, bundle, block, sizes, tiling)
         tap = _read_tap(offset, mask, rows, number, sizes, tiling)
-        total = _add_product(
-            total, tl.trans(grads), _samples(image, rows, tap, sizes, tiling), tiling
-        )
-        tile += tl.num_programs(0) // weight_tiles
+        samples = _samples(image, rows, tap, sizes, tiling)
+        total = _add_product(total, tl.trans(grads), samples, tiling)
+        tile += tl.num_programs(1)
     index, linked = _weight_tile(bundle, output_tile, block, number, tiling)
-    tl.atomic_add(grad_weight + index, total, linked, sem="relaxed")
+    if tiling.repeatable:  # each has a copy of its own
+        index += (
+            tl.program_id(1).to(tl.int64) * tiling.outputs * tiling.taps * tiling.group_channels
+        )
+    add_atomically(grad_weight, index, total, linked, tiling)

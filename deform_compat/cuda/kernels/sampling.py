@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Bilinear sampling of a channels-last image and its gradients, shared by all operators.
+"""Bilinear sampling of a channels-last image, shared by all operators.
 
 A tile of samples is [rows, run_channels], with a row for each run of each pixel.
 """
@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     image_pixels: tl.tensor  # from one image of the batch to the next
     height: tl.tensor
     width: tl.tensor
+    start: tl.tensor  # the pixel of an image at which its map begins
     out_height: tl.tensor
     out_width: tl.tensor
     stride_y: tl.tensor
@@ -31,6 +32,8 @@ class Sizes(NamedTuple):
     padding_x: tl.tensor
     dilation_y: tl.tensor
     dilation_x: tl.tensor
+    tap_parts: tl.tensor  # programs that share a tile's taps, so that a small call fills the GPU
+    block_parts: tl.tensor  # and its blocks
 
 
 class Level(NamedTuple):
@@ -39,6 +42,7 @@ class Level(NamedTuple):
     image_pixels: tl.tensor
     height: tl.tensor
     width: tl.tensor
+    start: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -49,6 +53,7 @@ class Rows(NamedTuple):
     top: tl.tensor  # of the window, in the image
     left: tl.tensor
     offset_group: tl.tensor
+    copy: tl.tensor  # where its share of a repeatable mask gradient begins
     active: tl.tensor  # false where the tile overhangs the pixels or the channels
     channel: tl.tensor  # [rows, run_channels]
     present: tl.tensor  # the same, and false for the padding of a run
@@ -113,7 +118,10 @@ def tile_rows(
     lane = tl.arange(0, tiling.run_channels)
     channel, present = run_channels(bundle, run[:, None], lane[None, :], tiling)
     active = run_exists & (pixel < sizes.pixels)
-    return Rows(pixel, batch_index, top, left, offset_group, active, channel, present)
+    segment = first_channel % (tiling.channels // tiling.offset_groups) // tiling.segment_channels
+    copy = (segment * tiling.segment_runs + run % tiling.segment_runs) % tiling.copies
+    copy = copy.to(tl.int64) * sizes.pixels * (tiling.offset_groups * tiling.taps)
+    return Rows(pixel, batch_index, top, left, offset_group, copy, active, channel, present)
 
 
 @triton.jit
@@ -128,9 +136,8 @@ def own_rows(sizes: Sizes, tiling: tl.constexpr) -> tl.tuple:
 @triton.jit
 def tap_index(rows: Rows, number: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
     """Into a mask that is stored as [pixels, offset groups, taps]."""
-    return (
-        rows.pixel.to(tl.int64) * tiling.offset_groups + rows.offset_group
-    ) * tiling.taps + number
+    group = rows.pixel.to(tl.int64) * tiling.offset_groups + rows.offset_group
+    return group * tiling.taps + number
 
 
 @triton.jit
@@ -147,7 +154,7 @@ def _split(start: tl.tensor, offset: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _cell(
+def cell_of(
     rows: Rows, tap: Tap, sizes: Sizes, with_edge: tl.constexpr, tiling: tl.constexpr
 ) -> Cell:
     """``with_edge`` takes in a coordinate of exactly -1, which has a slope but no value."""
@@ -160,8 +167,9 @@ def _cell(
     top, left = tl.where(near, top, 0), tl.where(near, left, 0)
     # This also keeps Triton from blending in the product's layout, once in every warp.
     down, across = tl.where(near, down, 0.0), tl.where(near, across, 0.0)
-    pixel = rows.batch_index * sizes.image_pixels + top * sizes.width + left
-    line = sizes.width.to(tl.int64) * tiling.channels
+    pixel = rows.batch_index * sizes.image_pixels + sizes.start + top * sizes.width + left
+    step = tl.full((), tiling.channels, tl.int64)  # Triton 3.7 takes no constant in a tuple
+    line = sizes.width * step
     has_top = (near & (top >= 0))[:, None] & rows.present
     has_bottom = (near & (top + 1 < sizes.height))[:, None] & rows.present
     has_left = (left >= 0)[:, None]
@@ -170,7 +178,7 @@ def _cell(
         near,
         on_edge,
         pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel,
-        (0, tiling.channels, line, line + tiling.channels),
+        (step * 0, step, line, line + step),
         (has_top & has_left, has_top & has_right, has_bottom & has_left, has_bottom & has_right),
         (1 - down, down),
         (1 - across, across),
@@ -178,7 +186,7 @@ def _cell(
 
 
 @triton.jit
-def _nan_if_undefined(value: tl.tensor, tap: Tap) -> tl.tensor:
+def nan_if_undefined(value: tl.tensor, tap: Tap) -> tl.tensor:
     return tl.where((tap.y != tap.y) | (tap.x != tap.x), float("nan"), value)
 
 
@@ -187,74 +195,10 @@ def add_samples(
     total: tl.tensor, image: tl.tensor, rows: Rows, tap: Tap, sizes: Sizes, tiling: tl.constexpr
 ) -> tl.tensor:
     """Adds the tap's samples, times their mask, to a float32 tile."""
-    cell = _cell(rows, tap, sizes, False, tiling)
-    mask = _nan_if_undefined(tap.mask, tap)
+    cell = cell_of(rows, tap, sizes, False, tiling)
+    mask = nan_if_undefined(tap.mask, tap)
     top_left = image + cell.index
     for corner in tl.static_range(4):
         weight = cell.weights_y[corner // 2] * mask * cell.weights_x[corner % 2]
         total += load_float(top_left + cell.steps[corner], cell.inside[corner]) * weight[:, None]
     return total
-
-
-@triton.jit
-def spread_to_image(
-    grad: tl.tensor, grad_image: tl.tensor, rows: Rows, tap: Tap, sizes: Sizes, tiling: tl.constexpr
-) -> None:
-    """Adds the samples' gradient to the pixels that they came from."""
-    cell = _cell(rows, tap, sizes, False, tiling)
-    top_left = grad_image + cell.index
-    for corner in tl.static_range(4):
-        weight = cell.weights_y[corner // 2] * tap.mask * cell.weights_x[corner % 2]
-        share = grad * weight[:, None]
-        tl.atomic_add(top_left + cell.steps[corner], share, cell.inside[corner], sem="relaxed")
-
-
-@triton.jit
-def write_tap_gradients(
-    grad: tl.tensor,
-    image: tl.tensor,
-    grad_offset: tl.tensor,
-    grad_mask: tl.tensor,
-    wanted: tl.tuple,
-    scales: tl.tuple,
-    rows: Rows,
-    tap: Tap,
-    sizes: Sizes,
-    zero_edge: tl.constexpr,
-    tiling: tl.constexpr,
-) -> None:
-    """From the samples' gradient, those of offset and mask.
-
-    ``wanted`` is (image, offset, mask). ``scales`` are the pixels in a unit of offset, as (y, x).
-    """
-    _, wants_offset, wants_mask = wanted
-    scale_y, scale_x = scales
-    cell = _cell(rows, tap, sizes, not zero_edge, tiling)
-    pointers = image + cell.index
-    top_left = tl.sum(grad * load_float(pointers, cell.inside[0]), axis=1)
-    top_right = tl.sum(grad * load_float(pointers + cell.steps[1], cell.inside[1]), axis=1)
-    bottom_left = tl.sum(grad * load_float(pointers + cell.steps[2], cell.inside[2]), axis=1)
-    bottom_right = tl.sum(grad * load_float(pointers + cell.steps[3], cell.inside[3]), axis=1)
-    top = top_left * cell.weights_x[0] + top_right * cell.weights_x[1]
-    bottom = bottom_left * cell.weights_x[0] + bottom_right * cell.weights_x[1]
-    if wants_offset > 0:
-        slope_x = (top_right - top_left) * cell.weights_y[0]
-        slope_x += (bottom_right - bottom_left) * cell.weights_y[1]
-        slope_y = tl.where(cell.near, (bottom - top) * tap.mask * scale_y, 0.0)
-        slope_x = tl.where(cell.near, slope_x * tap.mask * scale_x, 0.0)
-        _write_share(grad_offset + tap.y_index, slope_y, rows.active, tiling)
-        _write_share(grad_offset + tap.x_index, slope_x, rows.active, tiling)
-    if wants_mask > 0:
-        value = top * cell.weights_y[0] + bottom * cell.weights_y[1]
-        value = _nan_if_undefined(tl.where(cell.on_edge, 0.0, value), tap)
-        _write_share(grad_mask + tap.mask_index, value, rows.active, tiling)
-
-
-@triton.jit
-def _write_share(
-    pointer: tl.tensor, share: tl.tensor, active: tl.tensor, tiling: tl.constexpr
-) -> None:
-    if tiling.run_is_offset_group:
-        tl.store(pointer, share, active)
-    else:
-        tl.atomic_add(pointer, share, active, sem="relaxed")
