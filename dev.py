@@ -5,6 +5,7 @@ python dev.py slow [arguments]                     the slow repeats that test le
 python dev.py models [arguments]                   the recipes for real models
 python dev.py exports [arguments]                  the tests of other runtimes, in .venv-exports
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
+python dev.py tritons [release ...] [--quick]      the GPU kernels, on each release of Triton
 python dev.py devices [device ...]                 lazy, XLA, torchax and Vulkan, on this CPU
 python dev.py wheels [target ...]                  the sdist and the wheels, into dist/
 python dev.py platforms [system ...]               installs and runs those: Linux, Wine, QEMU
@@ -29,7 +30,8 @@ EXPORT_TOOLS = ROOT / "tests" / "requirements-exports.txt"
 WHEEL_TOOLS = ROOT / "devtools" / "requirements.txt"
 PACKAGED = (".py", ".h", ".cpp", ".toml", ".pth")
 NEWEST = "newest"
-PAIRS = ("2.1.2/0.16.2", "2.6.0/0.21.0", NEWEST)
+PAIRS = ("2.1.2/0.16.2", "2.6.0/0.21.0", "2.7.1/0.22.1", "2.9.1/0.24.1", "2.11.0/0.26.0")
+PAIRS += ("2.13.0/0.28.0", NEWEST)
 PRINT_VERSIONS = (
     "from importlib.metadata import version as v; "
     "print(f\"torch {v('torch')}, torchvision {v('torchvision')}\", end='')"
@@ -132,6 +134,12 @@ def devices(arguments: list[str]) -> None:
     environment.python("-m", "devtools.devices", *arguments)
 
 
+def tritons(arguments: list[str]) -> None:
+    environment = Environment()
+    environment.install("test")
+    environment.python("-m", "devtools.tritons", *arguments)
+
+
 def versions(arguments: list[str]) -> None:
     """Runs the tests in one environment for each pair. Arguments after -- go to pytest."""
     parser = argparse.ArgumentParser(prog="dev.py versions", description=versions.__doc__)
@@ -192,8 +200,8 @@ def pins_of(pair: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    functions = (example, test, slow, models, exports, lint, versions, devices, wheels, platforms)
-    tasks = {task.__name__: task for task in functions}
+    functions = (example, test, slow, models, exports, lint, wheels, platforms)
+    tasks = {task.__name__: task for task in (*functions, versions, tritons, devices)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -112,7 +112,7 @@ def test_a_first_call_during_capture_goes_to_portable():
     graph.replay()
     assert_close_to(call, output, random_grad(call), ())
     run(call)
-    assert set(choose(call, forced=None).times) == {"triton", "portable"}
+    assert set(choose(call, forced=None).times) == {"triton", "grid_sample", "portable"}
 
 
 @each_operator
@@ -155,10 +155,14 @@ def test_a_device_that_is_not_the_current_one(random_call):
 
 @pytest.mark.parametrize(
     ("random_call", "sizes"),
-    [(random_aggregate, {"size": 40}), (random_attention, {"queries": 900})],
+    [
+        (random_conv, {"size": 40, "in_channels": 64}),
+        (random_aggregate, {"size": 40}),
+        (random_attention, {"queries": 900}),
+    ],
 )
 def test_deterministic_training_repeats_its_bits(random_call, sizes):
-    deform_compat.patch()
+    deform_compat.patch(fast=True)
     call = random_call(device="cuda", **sizes)
     with deterministic_mode(warn_only=True), ran_on("triton", calls=2):
         assert_same_bits(run_with_gradients(call), run_with_gradients(call))

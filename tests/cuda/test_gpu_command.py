@@ -1,46 +1,59 @@
-"""benchmarks/gpu.py, as far as it goes without a GPU."""
+"""benchmarks/gpu.py, rehearsed on Triton's interpreter."""
+
+import argparse
+import json
 
 import pytest
 
 from benchmarks import gpu
+from tests.cuda.support import needs_triton
 from tests.support.processes import run_python
 
-
-def stand_in_report(stock, triton, rival="stock"):
-    """Each layer's one figure stands for both its time and its scratch memory."""
-    rows = [
-        {"layer": layer, "pass": direction, "contender": name}
-        | {"milliseconds": figure, "scratch_bytes": figure}
-        for direction in ("forward", "forward+backward")
-        for name, figures in ((rival, stock), ("triton", triton))
-        for layer, figure in enumerate(figures)
-    ]
-    return {"layers": [{"name": layer} for layer in range(len(stock))], "rows": rows}
+REHEARSAL = ("benchmarks/gpu.py", "--device", "cpu", "--tiny")
+# A stand-in for the peer, whose attention ends the process and whose others do not import.
+FAULTY_PEER = "import os\n\ndef msda(*_):\n    os._exit(11)\n"
 
 
+def rehearse(tmp_path, *options):
+    paths = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(tmp_path)}
+    saved = tmp_path / "rows.jsonl"
+    result = run_python(*REHEARSAL, "--save", saved, *options, env=paths, check=False)
+    return result, {row["row"]: row for row in map(json.loads, saved.read_text().splitlines())}
+
+
+@needs_triton
+def test_a_crash_costs_only_its_own_row(tmp_path):
+    (tmp_path / "deformops").mkdir()
+    (tmp_path / "deformops/registry.py").write_text(FAULTY_PEER)
+    crashes, follows = "attention/deformable-detr-encoder/float16", "conv/fairmot-64/float16"
+    result, rows = rehearse(tmp_path, "--only", crashes, follows)
+    assert (result.returncode, list(rows)) == (1, [crashes, follows])
+    assert rows[crashes]["error"] == "ended with status 11"
+    assert {"triton", "conv2d", "torchvision"} == set(rows[follows]["milliseconds"]["forward"])
+    assert "deformops" in rows[follows]["left_out"]
+    assert "times the speed of torchvision (1 layers)" in result.stdout
+    assert rows[follows]["hardware"] in result.stdout
+
+
+@needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("triton", "first_line", "met"),
+    ("options", "said"),
     [
-        ([1, 1], "6 (target 2, met)", True),
-        ([1, 4], "3 (target 2, met)", False),  # but not a quarter of the scratch memory
-        ([4, 9], "1 (target 2, NOT MET)", False),
-        ([1], "not measured (target 2, NOT MET)", False),  # triton declined a layer
+        (["--only", "56x56/float16", "tests"], "the speed of grid_sample"),
+        (["--sweep", "--only", "56x56"], "gather warps 2 forward: "),
     ],
 )
-def test_verdicts_are_geometric_means_over_every_layer(capsys, triton, first_line, met):
-    assert gpu.print_verdicts("float16", stand_in_report([4, 9], triton)) == met
-    assert capsys.readouterr().out.splitlines()[0].endswith(first_line)
+def test_the_tests_and_the_sweep(tmp_path, options, said):
+    result, _ = rehearse(tmp_path, *options)
+    assert result.returncode == 0
+    assert said in result.stdout
 
 
-def test_attention_is_compared_with_grid_sample(monkeypatch, capsys):
-    def bench(*options):
-        return stand_in_report([4, 9], [1, 1], "grid_sample" if "attention" in options else "stock")
-
-    monkeypatch.setattr(gpu, "bench", bench)
-    monkeypatch.setattr(gpu, "triton_reasons", lambda _: [])
-    monkeypatch.setattr("sys.argv", ["gpu.py", "--only", "benchmark"])
-    assert gpu.main() == 0
-    assert "attention forward, times faster than grid_sample: 6\n" in capsys.readouterr().out
+def test_each_operator_is_timed_before_the_tests_and_the_rest():
+    rows = gpu.planned_rows(argparse.Namespace(sweep=False, only=[""]))
+    assert {row.partition("/")[0] for row in rows[:3]} == {"conv", "aggregate", "attention"}
+    assert rows.index("tests") == 6
 
 
 def test_it_fails_without_a_gpu():

@@ -47,7 +47,7 @@ def test_training_follows_the_cpus():
     with cpu_alone():
         torch.manual_seed(0)
         model = nn.Sequential(block(1, 8, 1), block(8, 16, 2), nn.Flatten(), nn.Linear(256, 10))
-        moved = copy.deepcopy(model.eval())
+        moved = copy.deepcopy(model)
         expected = losses(model, images, labels)
     deform_compat.patch()
     found = losses(moved.to(DEVICE), images.to(DEVICE), labels.to(DEVICE))
