@@ -6,7 +6,6 @@ third of a millisecond. So this one needs only the names. Installed ``.pth`` fil
 
 import os
 import sys
-import time
 
 from deform_compat.names import FOREIGN, OFF, WATCH, WORDS
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 # A module's whole name or its last part, since projects keep extensions inside their packages.
 WAKERS = {row.ending if row.action == WATCH else row.ending.partition(".")[0] for row in FOREIGN}
 _waiting: "list[tuple[str | None, bool, str]]" = []
-_began = time.perf_counter()
 
 
 def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
@@ -46,7 +44,7 @@ def wake() -> None:
         if settings is not None:
             from deform_compat.patching import switch
 
-            switch.patch_on_import(settings, _began)
+            switch.patch_on_import(settings)
 
 
 class _Alarm:

@@ -22,10 +22,19 @@ class Recipe(NamedTuple):
     @property
     def clones(self) -> list[str]:
         """The one that it enters, and any beside that one."""
-        return re.findall(r"(?:^cd |\.\./)([\w-]+)", self.commands, re.MULTILINE)
+        return re.findall(r"(?:^cd |\.\./)(\w[\w-]*)", self.commands, re.MULTILINE)
 
 
 def recipes() -> list[Recipe]:
-    """Each is a shell block right under a third-level heading."""
-    found = re.findall(r"^### (\S+)\n\n```sh\n(.*?)```", PAGE.read_text("utf-8"), re.M | re.S)
-    return [Recipe(*pair) for pair in found]
+    """Each is a row of the table, whose notes may begin with commands to run first."""
+    section = PAGE.read_text("utf-8").partition("## Recipes")[2].partition("\n## ")[0]
+    command = re.search(r"Then run `(.*?)`", section)[1]
+    found = []
+    for row in re.findall(r"^\| (.*) \|$", section, re.MULTILINE)[1:]:
+        name, folder, packages, notes = [cell.strip() for cell in f"{row} ".split("|")]
+        first = re.match(r"First((?: (?:and )?`[^`]*`)*)", notes)
+        lines = [f"cd {folder.strip('`')}"] * bool(folder)
+        lines += [f"pip install {packages.strip('`')}"] * bool(packages)
+        lines += re.findall(r"`([^`]*)`", first[1]) if first else []
+        found.append(Recipe(name, "\n".join([*lines, command])))
+    return found

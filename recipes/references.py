@@ -18,6 +18,18 @@ def modulated_conv(
     return torchvision.ops.deform_conv2d(input, offset, weight, bias, *window[:3], mask=mask)
 
 
+def flat_modulated_conv(
+    input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, *window: Any
+) -> Tensor:
+    """The extension reads the start of each image's offsets and masks, however large they are."""
+    size = torch.conv2d(input[:, :1], weight[:1, :1], None, *window[:3]).shape[2:]
+    offset, mask = (
+        maps.flatten(1)[:, : maps.shape[1] * size.numel()].unflatten(1, (-1, *size))
+        for maps in (offset, mask)
+    )
+    return modulated_conv(input, offset, mask, weight, bias, *window)
+
+
 def conv(input: Tensor, offset: Tensor, weight: Tensor, *window: Any) -> Tensor:
     return torchvision.ops.deform_conv2d(input, offset, weight, None, *window[:3])
 

@@ -57,7 +57,7 @@ def test_imports_point_down():
 def test_private_torch_calls_have_one_owner():
     private = re.compile(r"\b(torch|_TORCH)(?!\.ops)(\.\w+)*\._[a-zA-Z]")
     users = {name for name, path in FILES.items() if private.search(path.read_text("utf-8"))}
-    assert not {name for name in users if not name.startswith(("core.", "export."))}
+    assert not {name for name in users if not name.startswith(("core.", "export.", "portable.dev"))}
 
 
 def test_shared_code_names_no_vendor():

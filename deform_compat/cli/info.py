@@ -12,6 +12,7 @@ from pathlib import Path
 import deform_compat
 from deform_compat.cli import embedded
 from deform_compat.cli.check import installed_versions
+from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
 from deform_compat.patching import rescue
 from deform_compat.process.import_hook import import_failure
 from deform_compat.settings import environment, marker
@@ -91,6 +92,8 @@ def _extensions() -> Iterator[str]:
 
     for name, status in finder.status().items():
         yield f"{name}: {status}"
+    yield f"In any module, under extensions: autograd functions that call {', '.join(ENTRY_POINTS)}"
+    yield f"In any module, under fast: {', '.join(ATTENTION_COPIES)}"
 
 
 def _lost_features() -> Iterator[str]:

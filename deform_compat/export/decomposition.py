@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from deform_compat.core.torch_state import constant_under_dynamo
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.path import decomposed
 from deform_compat.native import torchvision_op
@@ -23,6 +24,11 @@ Parts = tuple[Operator[Any], Sequence[Any], Sequence[Any]]  # with its tensors a
 _FIRST_OPSET_WITH_NODE = 19
 
 forced = ContextVar("forced", default=False)
+
+
+@constant_under_dynamo
+def is_forced() -> bool:
+    return forced.get()
 
 
 def is_wanted_in_onnx(opset: int) -> bool:

@@ -10,7 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deform_compat.export import decomposition, onnx_default, onnx_foreign, onnx_legacy, tensorrt
+from deform_compat.export import (
+    decomposition,
+    foreign_functions,
+    onnx_default,
+    onnx_legacy,
+    tensorrt,
+)
 from deform_compat.process.import_hook import when_imported
 from deform_compat.process.locks import Lock
 
@@ -95,7 +101,7 @@ def force_decomposition() -> Iterator[None]:
     with ExitStack() as undo:
         install(undo)
         with _lock:
-            onnx_foreign.hide_symbolics(_attached)
+            foreign_functions.open_to_tracers(_attached)
         undo.callback(decomposition.forced.reset, decomposition.forced.set(True))
         yield
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from deform_compat.export import decomposition
+from deform_compat.process.modules import restore
 
 
 def attach(passes: Any, undo: ExitStack) -> None:
@@ -25,8 +26,7 @@ def attach(passes: Any, undo: ExitStack) -> None:
     def detach() -> None:
         nonlocal attached
         attached = False  # in case someone else has wrapped ours since
-        if passes.decompose_with_registry is decompose_with_registry:
-            passes.decompose_with_registry = original
+        restore(passes, "decompose_with_registry", decompose_with_registry, original)
 
     passes.decompose_with_registry = decompose_with_registry
     undo.callback(detach)

@@ -58,10 +58,12 @@ def unsupported(what: str) -> NotImplementedError:
     )
 
 
-def refusing(what: str) -> Callable[..., NoReturn]:
+def refusing(module: str, name: str) -> Callable[..., NoReturn]:
     """A function that can be imported, and raises when it is called."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
-        raise unsupported(what)
+        raise unsupported(f"{module.partition('.')[0]}'s operator {name}")
 
     return refuse

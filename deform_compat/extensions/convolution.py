@@ -26,7 +26,7 @@ torchvision_op.import_error()
 
 
 def forward(given: Named) -> Tensor | None:
-    request = _request(given, backward=False)
+    request = request_of(given, backward=False)
     if "output" not in given:
         return compute(request)
     output = given["output"]
@@ -41,7 +41,7 @@ def forward(given: Named) -> Tensor | None:
 def backward_into_buffers(given: Named) -> None:
     # Where the weight is not passed, its gradient depends on its shape alone.
     given = {"weight": given.get("grad_weight"), **given}
-    request = _request(given, backward=True)
+    request = request_of(given, backward=True)
     names = [k for k, t in zip(CONV.names, request.call) if f"grad_{k}" in given and t is not None]
     for name in names:
         check_like(f"grad_{name}", given[f"grad_{name}"], given[name])
@@ -57,10 +57,21 @@ def backward_returning(order: str) -> Callable[[Named], list[Tensor]]:
     names = order.split()
 
     def backward(given: Named) -> list[Tensor]:
-        found = gradients(_request(given, backward=True), given["grad_output"], names)
+        found = gradients(request_of(given, backward=True), given["grad_output"], names)
         return [found[k].to(given[k].dtype).view(given[k].shape) for k in names]
 
     return backward
+
+
+def convolve(given: Named) -> Tensor:
+    """For the arguments of the autograd functions around those calls."""
+    tensors = {name: given.get(name) for name in CONV.names}
+    window = given["stride"], given["padding"], given["dilation"]
+    if given.get("mask") is not None:
+        check_tensors(CONV.names, list(tensors.values()), CONV.optional)
+        tensors = _flat_if_oversized(tensors, window)
+    groups = given["groups"], given["deformable_groups"]
+    return compute(checked_request(list(tensors.values()), window, *groups))
 
 
 def checked_request(
@@ -88,7 +99,7 @@ def checked_request(
     return request
 
 
-def _request(given: Named, backward: bool) -> Request:
+def request_of(given: Named, backward: bool) -> Request:
     names = [k for k in CONV.names if k in given and (k != "bias" or given.get("with_bias", True))]
     tensors, (kernel, *window) = {name: given[name] for name in names}, window_of(given)
     check_tensors(names, list(tensors.values()))
@@ -100,17 +111,25 @@ def _request(given: Named, backward: bool) -> Request:
                 f"the kernel's height and width are given as {kernel}, but the weight's are "
                 f"{tuple(given['weight'].shape[2:])}"
             )
-        size = make_window(kernel, *window).output_size(*given["input"].shape[2:])
     if "with_bias" in given:  # mmcv's modulated convolution, and its copies
-        tensors.update({name: _read_flat(tensors[name], *size) for name in ("offset", "mask")})
+        tensors = _flat_if_oversized(tensors, window)
     ordered: Sequence[Any] = [tensors.get(name) for name in CONV.names]
     if backward:  # autocast may have been on in the forward alone
         ordered = cast(CONV, ordered, fast=True)
     return checked_request(ordered, window, given.get("group", 1), given["deformable_group"])
 
 
+def _flat_if_oversized(tensors: Named, window: Sequence[Any]) -> Named:
+    if any(tensors[name].dim() != 4 for name in ("input", "weight", "offset", "mask")):
+        return tensors  # validation reports it
+    with untraced():
+        frame = make_window(tensors["weight"].shape[2:], *window)
+        size = frame.output_size(*tensors["input"].shape[2:])
+    return {**tensors, **{name: _read_flat(tensors[name], *size) for name in ("offset", "mask")}}
+
+
 def _read_flat(maps: Tensor, rows: int, columns: int) -> Tensor:
-    """DyHead passes maps larger than the output. mmcv reads the start of each image's memory."""
+    """DyHead and DBNet pass maps larger than the output, of which each image's start is read."""
     with untraced():
         _, channels, height, width = maps.shape
     if (height, width) == (rows, columns) or not (0 < rows <= height and 0 < columns <= width):

@@ -1,20 +1,23 @@
-"""mmcv's focal loss, and its ``nms`` and ``roi_align`` on torchvision's operators."""
+"""Detectors' focal loss, and their ``nms`` and RoI operators on torchvision's."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import MOST_POINTS, as_int, as_pair, check_like, check_tensors
+from deform_compat.core import arguments
+from deform_compat.core.arguments import Pair, as_int, as_pair, check_like, check_tensors
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
-from deform_compat.core.torch_state import is_compiling, untraced
+from deform_compat.core.torch_state import is_compiling, private_autograd, untraced
 from deform_compat.extensions import focal_loss as focal
 from deform_compat.extensions.adapters import Named, unless_empty, unsupported
 from deform_compat.extensions.roi_pooling.rois import check_rois
 from deform_compat.native import torchvision_op
 
 _AVERAGE = 1  # mmcv's pool_mode
+_UNALIGNED = {"pool_mode": _AVERAGE, "aligned": False}
+_SIZES = ("batch", "channels", "height", "width")
 _MOST_ELEMENTS = 2**31 - 1  # torchvision indexes with an int
 
 
@@ -25,6 +28,14 @@ def focal_loss(given: Named) -> None:
     focal.check(*tensors)
     check_like(name, given[name], given["input"])
     focal.write(term, given[name], *tensors, given["gamma"], given["alpha"])
+
+
+def focal_from_one(given: Named) -> Tensor:
+    """maskrcnn-benchmark's classes begin at 1, and a row with a negative one is ignored."""
+    target, result = given["target"].long(), torch.empty_like(given["input"])
+    name = "grad_input" if "grad_output" in given else "output"
+    focal_loss({**given, "target": target - 1, "weight": None, name: result})
+    return result.masked_fill_((target < 0).unsqueeze(1), 0).mul_(given.get("grad_output", 1))
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
@@ -63,6 +74,44 @@ def roi_align_backward(given: Named) -> None:
     total.add_(found.to(total.device))
 
 
+def unaligned_forward(given: Named) -> Tensor:
+    """maskrcnn-benchmark's ``roi_align``."""
+    size = (len(given["rois"]), given["input"].shape[1], *_pooled_size(given))
+    output: Tensor = given["input"].new_empty(size)
+    roi_align_forward({**given, **_UNALIGNED, "output": output})
+    return output
+
+
+def unaligned_backward(given: Named) -> Tensor:
+    total: Tensor = given["grad_output"].new_zeros([given[name] for name in _SIZES])
+    roi_align_backward({**given, **_UNALIGNED, "grad_input": total})
+    return total
+
+
+def roi_pool_forward(given: Named) -> tuple[Tensor, Tensor]:
+    """With the place of each maximum."""
+    maps, scale, size = given["input"], given["spatial_scale"], _pooled_size(given)
+    check_tensors(("input", "rois"), (maps, given["rois"]))
+    check_rois(maps, given["rois"], size, scale, ratio=1)
+    tensors = _for_torchvision("roi_pool", maps, given["rois"])
+    output, places = torch.ops.torchvision.roi_pool(*tensors, scale, *size)
+    return output.to(maps), places.to(maps.device)
+
+
+def roi_pool_backward(given: Named) -> Tensor:
+    """It finds the maxima again, since their places would become addresses unchecked."""
+    with private_autograd():
+        maps = given["input"].detach().requires_grad_()
+        output, _ = roi_pool_forward({**given, "input": maps})
+        gradient: Tensor = torch.autograd.grad(output, maps, given["grad_output"])[0]
+        return gradient
+
+
+def _pooled_size(given: Named) -> Pair:
+    size = given["aligned_height"], given["aligned_width"]
+    return as_pair("the output size", size, 1, arguments.MOST_POINTS)
+
+
 def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[Any, list[Any]]:
     """Gives the output's size, and torchvision's other options."""
     names = maps_name, "rois", pooled_name
@@ -75,7 +124,7 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
         given[k] for k in ("spatial_scale", "sampling_ratio", "aligned")
     ]
     with untraced():
-        pair = as_pair("the output size", size, 1, MOST_POINTS)
+        pair = _pooled_size(given)
     # mmcv refuses a reversed box only on a CPU.
     check_rois(maps, rois, pair, scale, ratio, ordered=aligned and rois.is_cpu)
     with untraced():

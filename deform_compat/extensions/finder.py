@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 from deform_compat.names import SUPPLY, foreign
 from deform_compat.process.import_hook import find_elsewhere, supply, when_imported
+from deform_compat.process.modules import SUPPLIED
 from deform_compat.settings import state
 
 TYPE_CHECKING = False
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
     from types import FrameType
 
-_FOLDER = os.path.join(os.path.dirname(__file__), "supplied")
 _ROWS = foreign(SUPPLY)
 _ENDINGS = tuple(row.ending for row in _ROWS)
 _PROOFS = {row.module: row.proof for row in _ROWS if row.proof}
@@ -103,7 +103,7 @@ def _supplied_spec(name: str) -> "ModuleSpec | None":
         if row.matches(name):
             from importlib.util import spec_from_file_location
 
-            return spec_from_file_location(name, os.path.join(_FOLDER, *row.ours.split("/")))
+            return spec_from_file_location(name, os.path.join(SUPPLIED, *row.ours.split("/")))
     return None
 
 
@@ -130,7 +130,7 @@ def _announce_dcnv3() -> None:
 
 
 def _is_supplied(spec: "ModuleSpec") -> bool:
-    return (spec.origin or "").startswith(_FOLDER)
+    return (spec.origin or "").startswith(SUPPLIED)
 
 
 def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":

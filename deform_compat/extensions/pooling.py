@@ -53,6 +53,18 @@ def _psroi_backward(given: Named) -> tuple[Any, ...]:
     return (*found, torch.zeros_like(given["offset"])) if given["no_trans"] else found
 
 
+def _psroi_into_buffers(given: Named) -> None:
+    """The forward overwrites them, and the backward adds to them."""
+    if "output" in given:
+        write, results = "copy_", dict(zip(("output", "count"), psroi_forward(given)))
+    else:
+        write, results = "add_", dict(zip(("grad_input", "grad_offset"), _psroi_backward(given)))
+    for name, result in results.items():
+        check_like(name, given[name], result)
+    for name, result in results.items():
+        getattr(given[name], write)(result)
+
+
 def _psroi(given: Named) -> tuple[layouts.Lay, Tensor, Tensor, Tensor | None]:
     lay = partial(
         layouts.position_sensitive,
@@ -69,3 +81,14 @@ def _psroi(given: Named) -> tuple[layouts.Lay, Tensor, Tensor, Tensor | None]:
 
 PSROI_FORWARD: Row = (psroi_forward, f"input rois offset {_PSROI}")
 PSROI_BACKWARD: Row = (_psroi_backward, f"grad_output input rois offset count {_PSROI}")
+# mmdet 1.x's.
+BUFFERED: dict[str, Row] = {
+    "deform_psroi_pooling_forward": (
+        _psroi_into_buffers,
+        f"input rois offset output count {_PSROI}",
+    ),
+    "deform_psroi_pooling_backward": (
+        _psroi_into_buffers,
+        f"grad_output input rois offset count grad_input grad_offset {_PSROI}",
+    ),
+}

@@ -12,6 +12,8 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
+from deform_compat.process.modules import restore
+
 # What the extensions say. In a call that mixes devices, ours then raises its own error.
 _REFUSAL = re.compile(
     r"not (implement(ed)?|supported) on (the )?cpu"
@@ -40,12 +42,7 @@ def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
         if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real):
             function = guarded(real, functools.partial(lambda name: ours().get(name), name))
             setattr(module, name, functools.update_wrapper(function, real))
-            undo.callback(_restore, module, name, function, real)
-
-
-def _restore(module: ModuleType, name: str, function: object, real: object) -> None:
-    if getattr(module, name, None) is function:  # a later patch by someone else is theirs to undo
-        setattr(module, name, real)
+            undo.callback(restore, module, name, function, real)
 
 
 def guarded(real: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from deform_compat.extensions import finder
+from deform_compat.extensions import builds, finder
 from deform_compat.names import BACKENDS, OUTLAST, foreign
 from deform_compat.patching import rescue
 from deform_compat.process.import_hook import when_imported, whenever_imported
@@ -85,14 +85,13 @@ def patched(
             _reconcile()
 
 
-def patch_on_import(wanted: Settings, began: float | None = None) -> None:
+def patch_on_import(wanted: Settings) -> None:
     """The auto-patch. It leaves alone a patch that is in place or already waiting.
 
     The settings take effect at once, and the rest when the program imports torchvision.
-    ``began`` is when the program did, on ``perf_counter``.
     """
     if wanted.report:
-        _arm_report(began)
+        _arm_report()
         state.reporting = state.always_reporting = True
     with _lock:
         if not is_patched():
@@ -114,10 +113,10 @@ def _prepared(
     return Settings(bool(fast), backend, bool(verify), bool(extensions), bool(report))
 
 
-def _arm_report(began: float | None = None) -> None:
+def _arm_report() -> None:
     from deform_compat.report import process
 
-    process.arm(began)
+    process.arm()
 
 
 def _start(scope: Scope, wanted: Settings) -> None:
@@ -139,6 +138,8 @@ def _reconcile(wait: bool = False) -> None:
         state.reported = wanted
     try:
         _turn(finder.arm, on=state.settings.extensions)
+        _turn(builds.arm, on=state.settings.extensions)
+        _turn(watch.arm_reader, on=state.settings.extensions or state.settings.fast)
         _turn(watch.arm_for_extensions, on=state.settings.extensions)
         _turn(watch.arm_for_fast, on=state.settings.fast)
         _turn(_outlast_rivals, on=wanted is not None)

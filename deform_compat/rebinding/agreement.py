@@ -11,23 +11,20 @@ from torch import Tensor
 from deform_compat.checking.comparison import compare
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import by_name, converted, differentiable
+from deform_compat.operators.base import Call, by_name, converted, differentiable
 from deform_compat.operators.draw import random_grad
-from deform_compat.process.import_hook import one_line, warn
-from deform_compat.rebinding.arguments import Variant, read, write
+from deform_compat.process.import_hook import one_line
+from deform_compat.rebinding.arguments import Variant, write
 
 Function = Callable[..., Tensor]
 
 
-def agrees(
-    original: Function, names: Sequence[str], variant: Variant, channels_first: bool
-) -> bool:
-    """On a tiny call, in the output and the gradients."""
+def first_fault(check: Callable[[], Sequence[str]]) -> str | None:
     faults: list[str] = []
 
     def run() -> None:
         try:
-            faults.extend(_differences(original, names, variant, channels_first))
+            faults.extend(check())
         except Exception as error:
             faults.append(one_line(error))
 
@@ -35,29 +32,26 @@ def agrees(
     thread = threading.Thread(target=run)
     thread.start()
     thread.join()
-    if faults:
-        warn(
-            f"{original.__module__}.{original.__qualname__} does not agree with deform_attention "
-            f"({faults[0]}), so it keeps its calls."
-        )
-    return not faults
+    return next(iter(faults), None)
 
 
-def _differences(
-    original: Function, names: Sequence[str], variant: Variant, channels_first: bool
+def of_attention(
+    original: Function, names: Sequence[str], variant: Variant, layout: str
 ) -> list[str]:
-    points = (2, 4, 3) if "num_points_list" in names else 4
-    call = converted(
-        ATTENTION.sample(points=points), lambda t: t.requires_grad_(t.is_floating_point())
-    )
-    written, grad = write(call, variant, channels_first), random_grad(call)
-    given = {name: written[name] for name in names}
-    output = original(**given)
-    if output.shape != grad.shape or output.dtype != grad.dtype:
+    """In the output and the gradients, on levels that are not square, and across their edges."""
+    sample = ATTENTION.sample(points=(2, 4, 3) if "num_points_list" in names else 4)
+    call = converted(sample, lambda t: t.requires_grad_(t.is_floating_point()))
+    written = write(call, variant, layout)
+    return differences(call, original(**{name: written[name] for name in names}), backward=True)
+
+
+def differences(call: Call, output: Tensor, backward: bool) -> list[str]:
+    if output.shape != call.output_shape or output.dtype != call.input.dtype:
         return [f"its output is {output.dtype} in shape {tuple(output.shape)}"]
-    leaves = {name: by_name(call)[name] for name in differentiable(call)}
-    found = torch.autograd.grad(output, list(leaves.values()), grad)
-    results = {"output": output.detach(), **dict(zip(leaves, found))}
+    results, grad = {"output": output.detach()}, random_grad(call) if backward else None
+    if backward:
+        leaves = {name: by_name(call)[name] for name in differentiable(call)}
+        results.update(zip(leaves, torch.autograd.grad(output, list(leaves.values()), grad)))
     with torch.no_grad():
-        differences = compare(read(given, channels_first).call, results, grad, Rounding())
-    return [str(difference) for difference in differences if not difference.ok]
+        found = compare(call, results, grad, Rounding(positions=True))
+    return [str(difference) for difference in found if not difference.ok]

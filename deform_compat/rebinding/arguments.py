@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deform_compat.dispatch.request import Request, make_request
@@ -14,9 +15,15 @@ from deform_compat.operators.attention.levels import as_tensor
 from deform_compat.operators.attention.normalize import flat_if_free
 
 TENSORS = ("value", "sampling_locations", "attention_weights")
-Variant = tuple[int, int, bool]  # the ranks of locations and weights; if the shapes are a tensor
+REQUIRED = (*TENSORS, "value_spatial_shapes")
+# The ranks of locations and weights; whether the shapes are a tensor; whether the value is a list.
+Variant = tuple[int, int, bool, bool]
+# The value is [N, S, heads, D], or [N, heads, D, S], or one of those for each level.
+PIXELS_FIRST, PIXELS_LAST, BY_LEVEL = "pixels first", "pixels last", "by level"
 
 _LISTS = ("value_spatial_shapes_list", "value_spatial_shapes_hw")  # these spare a wait
+_STARTS = ("level_start_index", "value_level_start_index")
+KNOWN = (*REQUIRED, *_LISTS, *_STARTS, "self", "num_points_list", "method", "im2col_step")
 
 
 def _shapes(given: Named) -> Any:
@@ -25,13 +32,15 @@ def _shapes(given: Named) -> Any:
 
 
 def variant_of(given: Named) -> Variant:
-    locations, weights = given["sampling_locations"], given["attention_weights"]
-    return locations.dim(), weights.dim(), isinstance(_shapes(given), Tensor)
+    ranks = given["sampling_locations"].dim(), given["attention_weights"].dim()
+    return *ranks, isinstance(_shapes(given), Tensor), not isinstance(given["value"], Tensor)
 
 
-def read(given: Named, channels_first: bool) -> Request:
+def read(given: Named, layout: str) -> Request:
     value, locations, weights = [given[name] for name in TENSORS]
-    if channels_first:
+    if layout == BY_LEVEL:
+        value = torch.cat([level.permute(0, 3, 1, 2) for level in value], dim=1)
+    elif layout == PIXELS_LAST:
         value = value.permute(0, 3, 1, 2)
     shapes, points = as_tensor(_shapes(given), value), given.get("num_points_list")
     if locations.dim() == 6 and weights.dim() == 4:
@@ -42,18 +51,19 @@ def read(given: Named, channels_first: bool) -> Request:
     return make_request(ATTENTION, (value, shapes, locations, weights), (points, False))
 
 
-def write(call: AttentionCall, variant: Variant, channels_first: bool) -> Named:
-    """A value for each parameter that any of the packages has."""
+def write(call: AttentionCall, variant: Variant, layout: str) -> Named:
+    """A value for each parameter that is ``KNOWN``."""
     shapes, levels = call.spatial_shapes, (len(call.points), -1)
     pairs, pixels = [tuple(level) for level in shapes.tolist()], shapes.prod(dim=1)
     locations, weights = call.locations, call.weights
-    locations_rank, weights_rank, as_tensor = variant
+    locations_rank, weights_rank, as_tensor, _ = variant
+    value = call.value if layout == PIXELS_FIRST else call.value.permute(0, 2, 3, 1).contiguous()
     return {
         "self": None,  # a method that reads its layer's settings must fail the comparison
-        "value": call.value.permute(0, 2, 3, 1).contiguous() if channels_first else call.value,
+        "value": value.split(pixels.tolist(), dim=3) if layout == BY_LEVEL else value,
         "value_spatial_shapes": shapes if as_tensor else pairs,
         **dict.fromkeys(_LISTS, None if as_tensor else pairs),
-        "level_start_index": pixels.cumsum(0) - pixels,
+        **dict.fromkeys(_STARTS, pixels.cumsum(0) - pixels),
         "sampling_locations": locations.unflatten(3, levels) if locations_rank == 6 else locations,
         "attention_weights": weights.unflatten(3, levels) if weights_rank == 5 else weights,
         "num_points_list": list(call.points),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,97 +14,109 @@ from torch import Tensor
 from deform_compat.core import old_torch, torch_state
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute
-from deform_compat.dispatch.request import Request
 from deform_compat.dispatch.routing import serves
+from deform_compat.export.decomposition import is_forced
 from deform_compat.extensions.adapters import Named
 from deform_compat.names import BACKENDS
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.rebinding import agreement
-from deform_compat.rebinding.arguments import TENSORS, Variant, read, variant_of
-from deform_compat.rebinding.swap import CodeSwap
+from deform_compat.process.import_hook import warn
+from deform_compat.rebinding import agreement, arguments
+from deform_compat.rebinding.arguments import BY_LEVEL, PIXELS_FIRST, PIXELS_LAST, Variant
+from deform_compat.rebinding.swap import CodeSwap, swap_of
 from deform_compat.settings import state
-
-Function = Callable[..., Tensor]
 
 _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, name))
 
 
-def _replacement(
-    parameters: str, swap: object, channels_first: bool = False, hook: str = ""
-) -> Any:
-    """``hook`` is a last parameter that only some releases have. We serve only its default."""
-    if not isinstance(swap, CodeSwap):
+def rebind(name: str, function: Any, undo: ExitStack) -> None:
+    notes = state.findings.setdefault(name, set())
+    if type(function) is not FunctionType or function.__closure__:
+        notes.add("left: it is not a plain Python function")
+    elif (swap := swap_of(function, lambda swap: _replacement(name, swap, notes))).replacement:
+        swap.switch_on(undo)
+
+
+def _replacement(name: str, swap: CodeSwap, notes: set[str]) -> Any:
+    original, parameters = swap.original, inspect.signature(swap.original).parameters
+    names, known = list(parameters), [k for k in parameters if k in arguments.KNOWN]
+    # A parameter that we do not know is served at its default.
+    defaults = [(k, one.default) for k, one in parameters.items() if k not in known]
+    if not set(arguments.REQUIRED) <= set(known) or any(
+        one.kind != one.POSITIONAL_OR_KEYWORD or (k not in known and one.default is one.empty)
+        for k, one in parameters.items()
+    ):
+        notes.add(f"left: its parameters are ({', '.join(names)})")
         return None
-    original: Function = swap.original
-    found = inspect.signature(original, follow_wrapped=False).parameters
-    names = parameters.split()
-    by_position = all(p.kind == p.POSITIONAL_OR_KEYWORD for p in found.values())
-    if list(found) not in (names, [*names, hook]) or not by_position:
-        return None
-    has_hook, default = hook in found, found[hook].default if hook in found else None
-    verdicts: dict[Variant, bool] = {}
+    layouts: dict[Variant, str] = {}
 
     @torch_state.constant_under_dynamo
-    def agrees(locations: int, weights: int, as_tensor: bool) -> bool:
-        variant = (locations, weights, as_tensor)
-        if variant not in verdicts:
-            verdicts[variant] = agreement.agrees(original, names, variant, channels_first)
-        return verdicts[variant]
+    def layout_of(locations: int, weights: int, as_tensor: bool, by_level: bool) -> str:
+        """The one in which it agrees with us, or nothing."""
+        variant = (locations, weights, as_tensor, by_level)
+        if variant not in layouts:
+            layouts[variant] = _agreeing_layout(name, original, known, variant, notes)
+        return layouts[variant]
 
-    def replacement(*arguments: Any) -> Tensor:
-        is_hooked = has_hook and arguments[-1] is not default
-        is_traced = torch_state.is_dynamo_tracing()
+    def replacement(*values: Any) -> Any:
+        is_traced, given = torch_state.is_dynamo_tracing(), dict(zip(names, values))
         served = swap.is_on and state.settings.backend not in _WITHOUT_ATTENTION
         may_be_recomputed = not is_traced and torch_state.has_saved_tensor_hooks()
         if may_be_recomputed:
             served = swap.history.is_served(served)
-        if is_hooked or not served or (is_traced and not old_torch.DYNAMO_READS_OUR_CODE):
-            return original(*arguments)
-        given = dict(zip(names, arguments))
-        request = _request(given, channels_first)
-        if request is not None and agrees(*variant_of(given)):
-            output = compute(request)
-            if may_be_recomputed:
-                swap.outlast(output)
-            return output.to(_dtype(given))
-        return original(*arguments)
+        if not served or (is_traced and not old_torch.DYNAMO_READS_OUR_CODE):
+            return original(*values)
+        why = _doubt(given, defaults)
+        if not why and (layout := layout_of(*arguments.variant_of(given))):
+            try:
+                request = arguments.read(given, layout)
+            except (RuntimeError, IndexError, ZeroDivisionError):
+                why = "we would refuse its arguments"  # the original accepts them, or says why not
+            else:
+                output = compute(request)
+                if may_be_recomputed:
+                    swap.outlast(output)
+                return output.to(_dtype(given))
+        if why and not is_traced:
+            notes.add(f"left for some calls: {why}")
+        return original(*values)
 
     return replacement
 
 
-def _request(given: Named, channels_first: bool) -> Request | None:
-    tensors = [given[name] for name in TENSORS]
-    if (
-        not all(isinstance(tensor, Tensor) for tensor in tensors)
-        or given.get("method", "default") != "default"
-        or torch_state.is_exporting()
-        or torch_state.needs_decomposition(tensors)
-        or not (torch_state.is_dynamo_tracing() or all(map(torch_state.is_ordinary, tensors)))
-    ):
-        return None
-    try:
-        return read(given, channels_first)
-    except (RuntimeError, IndexError, ZeroDivisionError):
-        return None  # the original accepts it, or says why not
+def _agreeing_layout(
+    name: str, original: Any, known: list[str], variant: Variant, notes: set[str]
+) -> str:
+    faults = []
+    for layout in [BY_LEVEL] if variant[-1] else [PIXELS_FIRST, PIXELS_LAST]:
+        check = functools.partial(agreement.of_attention, original, known, variant, layout)
+        faults.append(agreement.first_fault(check))
+        if faults[-1] is None:
+            notes.add(state.TAKEN)
+            return layout
+    notes.add(f"left: it does not agree with deform_attention ({faults[0]})")
+    warn(f"{name} does not agree with deform_attention ({faults[0]}), so it keeps its calls.")
+    return ""
+
+
+def _doubt(given: Named, defaults: list[tuple[str, Any]]) -> str | None:
+    value, locations, weights = [given[name] for name in arguments.TENSORS]
+    tensors = [*(value if isinstance(value, (list, tuple)) else [value]), locations, weights]
+    if given.get("method", "default") != "default" or any(given[k] is not v for k, v in defaults):
+        return "an option is not at its default"
+    if not all(isinstance(tensor, Tensor) for tensor in tensors) or len(tensors) < 3:
+        return "an argument is not a tensor"
+    if torch_state.is_exporting():
+        return None if is_forced() else "it is being exported"
+    if torch_state.needs_decomposition(tensors):
+        return "under torch.func, or a lazy device's modes"
+    if not (torch_state.is_dynamo_tracing() or all(map(torch_state.is_ordinary, tensors))):
+        return "a tensor is a subclass or has no memory"
+    return None
 
 
 def _dtype(given: Named) -> torch.dtype:
     """What ``grid_sample`` and a weighted sum would give."""
-    value = given["value"]
+    value = given["value"] if isinstance(given["value"], Tensor) else given["value"][0]
     autocast = torch_state.is_autocast_enabled(value.device.type)
     other = torch.float32 if autocast else given["attention_weights"].dtype
     return torch.promote_types(value.dtype, other)
-
-
-_USUAL = "value value_spatial_shapes sampling_locations attention_weights"
-
-usual = partial(_replacement, _USUAL)
-with_points = partial(_replacement, f"{_USUAL} num_points_list method")
-rfdetr = partial(
-    _replacement, f"{_USUAL} value_spatial_shapes_hw", channels_first=True, hook="grid_sample"
-)
-method = partial(
-    _replacement,
-    "self value value_spatial_shapes value_spatial_shapes_list level_start_index "
-    "sampling_locations attention_weights im2col_step",
-)

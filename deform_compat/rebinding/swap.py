@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-import logging
-import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
 
 from deform_compat.process.locks import Lock
+from deform_compat.process.modules import name_of
 from deform_compat.rebinding.checkpoints import History
 
-_logger = logging.getLogger("deform_compat")
 replacements: dict[str, Callable[..., Any]] = {}
 
 
@@ -40,8 +37,10 @@ class CodeSwap:
         self._function, self._holders = function, 0
 
     def switch_on(self, undo: ExitStack) -> None:
-        undo.callback(self._switch_off)
         with _lock:
+            if self.is_on:
+                return
+            undo.callback(self._switch_off)
             self.is_on = True
             self.history.note(True)
             self._holders += 1
@@ -74,7 +73,7 @@ class CodeSwap:
 
     def _forward(self) -> None:
         function, scratch = self._function, dict[str, Any]()
-        key = f"{function.__module__}.{function.__qualname__}"
+        key = f"{name_of(function)} at {id(self):x}"  # copies of one file may share a name
         parameters = ", ".join(inspect.signature(self.original).parameters)
         source = (
             f"def forwarder({parameters}):\n"
@@ -92,31 +91,12 @@ _lock = Lock()
 _swaps: dict[object, CodeSwap] = {}  # for the life of the process, with what they have found out
 
 
-def rebind(module: ModuleType, name: str, adapter: str, undo: ExitStack) -> None:
-    """``adapter`` makes the replacement. It gives None for a function that it cannot read."""
-    owner, _, attribute = name.rpartition(".")
-    found = getattr(getattr(module, owner, None) if owner else module, attribute, None)
-    if found is None:
-        return
-    home, _, maker = adapter.partition(".")
-    replace = getattr(importlib.import_module(f"{__package__}.{home}"), maker)
-    if can_swap_code(found):
-        if found not in _swaps or _swaps[found].is_outdated():
-            _swaps[found] = swap = CodeSwap(found)
+def swap_of(function: FunctionType, replace: Callable[[CodeSwap], Any]) -> CodeSwap:
+    with _lock:
+        if function not in _swaps or _swaps[function].is_outdated():
+            _swaps[function] = swap = CodeSwap(function)
             swap.replacement = replace(swap)
-        if _swaps[found].replacement is not None:
-            return _swaps[found].switch_on(undo)
-    elif replacement := replace(found):
-        replacement.__module__ = module.__name__  # so that a pickle names theirs
-        replacement.__name__ = replacement.__qualname__ = name
-        _swap_names(found, replacement)
-        undo.callback(_swap_names, replacement, found)
-        return
-    _logger.info("%s.%s is left alone: its parameters have changed", module.__name__, name)
-
-
-def can_swap_code(function: object) -> bool:
-    return isinstance(function, FunctionType) and not function.__closure__
+        return _swaps[function]
 
 
 def _copy(function: FunctionType) -> FunctionType:
@@ -124,11 +104,3 @@ def _copy(function: FunctionType) -> FunctionType:
     copy.__kwdefaults__ = function.__kwdefaults__
     del functools.update_wrapper(copy, function).__wrapped__
     return copy
-
-
-def _swap_names(old: object, new: object) -> None:
-    """For what has no code of its own, such as an autograd function's ``apply``."""
-    for module in tuple(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
-            names.update({name: new for name, value in names.copy().items() if value is old})

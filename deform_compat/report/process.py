@@ -10,8 +10,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from deform_compat.names import FAST, foreign
-from deform_compat.report import ledger, text
+from deform_compat.report import findings, ledger, text
 from deform_compat.settings import state
 
 # They import torch on the way to starting other processes, or for ends of their own.
@@ -19,8 +18,8 @@ _TOOLS = ("torch", "multiprocessing", "deform_compat")
 
 
 class _Process:
-    def __init__(self, began: float, forked: bool = False) -> None:
-        self.began, self.forked = began, forked
+    def __init__(self, forked: bool = False) -> None:
+        self.began, self.forked = 0.0, forked
         self.label: str | None = None
         self.settle: Callable[[], None] = lambda: None
         self.printed = False
@@ -29,11 +28,10 @@ class _Process:
 _this: _Process | None = None
 
 
-def arm(began: float | None) -> None:
-    """``began`` is when the program did, on ``perf_counter``, if that is known."""
+def arm() -> None:
     global _this
     if _this is None:
-        _this = _Process(perf_counter() if began is None else began)
+        _this = _Process()
         atexit.register(_print)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_start_afresh)
@@ -41,7 +39,7 @@ def arm(began: float | None) -> None:
 
 def _start_afresh() -> None:
     global _this
-    _this = _Process(perf_counter(), forked=True)
+    _this = _Process(forked=True)
 
 
 def note_first_call(settle: Callable[[], None]) -> None:
@@ -50,6 +48,7 @@ def note_first_call(settle: Callable[[], None]) -> None:
 
     assert _this is not None
     _this.label, _this.settle = _label(), settle  # by the end, a process group may be gone
+    _this.began = perf_counter()
     atexit.register(_print)  # again, to come before the handlers that shut a device down
     if _is_worker():
         Finalize(None, _print, exitpriority=0)  # a forked one skips atexit
@@ -68,9 +67,7 @@ def _print() -> None:
         headline, *lines = text.nothing_arrived(state.reported, state.reporting)
     else:
         return
-    if not state.reported.fast:
-        endings = tuple(f".{row.ending}" for row in foreign(FAST))
-        lines += text.not_rebound([name for name in [*sys.modules] if f".{name}".endswith(endings)])
+    lines += findings.lines(state.reported)
     label = _label() if _this.label is None else _this.label
     report = "\n  ".join([f"deform_compat{label}: {headline}", *lines])
     with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is None or closed

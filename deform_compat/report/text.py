@@ -41,7 +41,8 @@ def table(layers: Sequence[Entry], program_seconds: float) -> list[str]:
     tallies = [tally for pair in total.tallies for tally in pair]
     if any(tally.timed for tally in tallies):
         share = total.seconds / program_seconds
-        headline += f" took {_time(tallies)}, {share:.1%} of {_duration(program_seconds)}"
+        since = f"{_duration(program_seconds)} since the first"
+        headline += f" took {_time(tallies)}, {share:.1%} of {since}"
     lines = [*_aligned([_HEADINGS, *(row.cells for row in rows)]), *_notes(layers)]
     if any(tally.timed < tally.calls for tally in tallies):
         lines.append("~ is scaled up from the calls that were timed, and ? means that none was.")
@@ -59,10 +60,6 @@ def nothing_arrived(settings: Settings, still_on: bool) -> list[str]:
         "A layer that is the model's own code must call deform_compat's function itself.",
         "Child processes report for themselves. `deform-compat info` shows what is supplied.",
     ]
-
-
-def not_rebound(modules: Sequence[str]) -> list[str]:
-    return [f"`fast` is off. It would take over the attention in {name}." for name in modules[:3]]
 
 
 def _rows(layer: Entry) -> Iterator[_Row]:

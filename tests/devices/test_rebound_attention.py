@@ -9,12 +9,11 @@ from torch.utils.checkpoint import checkpoint
 import deform_compat
 from deform_compat.cli.benchmarking.baselines import grid_sample_attention
 from deform_compat.dispatch.routing import load_backend
-from deform_compat.names import FAST, foreign
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.draw import random_grad
 from tests.cuda.support import deterministic_mode
-from tests.extensions.trees import plant_attention, planted
+from tests.extensions.trees import COPIES, plant_attention, planted
 from tests.stand_ins import device
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run
 
@@ -24,7 +23,7 @@ LEVELS = [(7, 9), (4, 5), (2, 3)]
 
 @pytest.fixture
 def theirs(tmp_path):
-    row = next(row for row in foreign(FAST) if row.ours == "attention.with_points")
+    row = COPIES["with_points"]
     with planted(tmp_path) as plant:
         function = getattr(import_module(plant_attention(plant, row)), row.function)
         deform_compat.patch(fast=True)

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +12,10 @@ from deform_compat.export import force_decomposition
 from tests.export import models
 from tests.export.models import assert_same_function, build
 from tests.export.onnx_files import count, default, legacy, runner
+from tests.extensions.conftest import plant as plant
+from tests.extensions.helpers import needs_jit, randomised
+from tests.extensions.trees import COPIES, plant_attention
+from tests.support.processes import run_code
 
 
 class DCNv3Function(torch.autograd.Function):
@@ -60,7 +63,9 @@ def test_the_legacy_exporter_keeps_mmdeploys_node_unless_forced():
 
 
 def test_a_compiled_extension_keeps_its_symbolic(monkeypatch):
+    deform_compat.unpatch()
     monkeypatch.setattr(sys.modules["DCNv3"], "__file__", "/site-packages/DCNv3.so")
+    deform_compat.patch(extensions=True)
     with force_decomposition():
         assert count(legacy(build(Block), 17), "TRTDCNv3") == 1
 
@@ -76,13 +81,87 @@ def test_mmcvs_own_layers(name):
         assert_same_function(runner(legacy(model, 17)), model)
 
 
-def test_forcing_hides_a_symbolic_from_its_own_thread_alone():
-    deform_compat.patch(extensions=True)
-    importlib.import_module("DCNv3")
-    real = staticmethod(print)
-    function = type("DCNv3Function", (torch.autograd.Function,), {"symbolic": real})
-    with force_decomposition(), ThreadPoolExecutor(1) as other:
-        assert not hasattr(function, "symbolic")
-        assert other.submit(lambda: function.symbolic).result() is print
-    deform_compat.unpatch()
-    assert vars(function)["symbolic"] is real
+ATTENTION = """
+import torch
+import MultiScaleDeformableAttention as MSDA
+
+class MSDeformAttnFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, shapes, starts, locations, weights, step):
+        ctx.step = step
+        ctx.save_for_backward(value, shapes, starts, locations, weights)
+        return MSDA.ms_deform_attn_forward(value, shapes, starts, locations, weights, step)
+
+class Layer(torch.nn.Module):
+    def forward(self, value, locations, weights):
+        shapes, starts = torch.tensor([[3, 4], [2, 2]]), torch.tensor([0, 12])
+        return MSDeformAttnFunction.apply(value, shapes, starts, locations, weights, 64)
+
+torch.manual_seed(0)
+inputs = torch.randn(2, 16, 2, 4), torch.rand(2, 5, 2, 2, 3, 2), torch.rand(2, 5, 2, 2, 3)
+"""
+
+
+@needs_jit
+def test_traced_functions_are_saved_and_run_without_us(plant, tmp_path):
+    project = importlib.import_module(plant("project.py", ATTENTION))
+    image = torch.randn(2, 4, 6, 7)
+    cases = [(project.Layer(), project.inputs), (build(Block), (image,))]
+    if importlib.util.find_spec("mmcv"):
+        ops = importlib.import_module("mmcv.ops")
+        for layer in (ops.DeformConv2dPack, ops.ModulatedDeformConv2dPack):
+            cases.append((randomised(layer(4, 6, 3, padding=1)), (image,)))
+    for number, (model, inputs) in enumerate(cases):
+        torch.jit.save(torch.jit.trace(model, inputs), tmp_path / f"{number}.pt")
+        others = [tensor * 0.9 for tensor in inputs]
+        torch.save((others, model(*others).detach()), tmp_path / f"{number}.data")
+    run_code(
+        f"""
+        import sys, torch, torchvision
+        for number in range({len(cases)}):
+            inputs, expected = torch.load(f"{{number}}.data")
+            torch.testing.assert_close(torch.jit.load(f"{{number}}.pt")(*inputs), expected)
+        assert "project" not in sys.modules and "deform_compat.dispatch" not in sys.modules
+        """,
+        cwd=tmp_path,
+    )
+
+
+def test_the_legacy_exporter_in_a_program_without_torchvision(plant, tmp_path):
+    plant("project.py", ATTENTION)
+    run_code(
+        """
+        import deform_compat.auto, onnxruntime, project, torch
+        old = {"dynamo": False} if torch.__version__ >= "2.5" else {}
+        torch.onnx.export(project.Layer(), project.inputs, "layer.onnx", opset_version=17, **old)
+        session = onnxruntime.InferenceSession("layer.onnx")
+        inputs = [tensor * 0.9 for tensor in project.inputs]
+        found = session.run(None, {i.name: t.numpy() for i, t in zip(session.get_inputs(), inputs)})
+        torch.testing.assert_close(torch.from_numpy(found[0]), project.Layer()(*inputs))
+        """,
+        cwd=tmp_path,
+        env={"DEFORM_COMPAT": "extensions"},
+    )
+
+
+@pytest.mark.parametrize("export", [legacy, default])
+def test_forcing_takes_grid_sample_out_of_a_rebound_copy(plant, export):
+    module = importlib.import_module(plant_attention(plant, COPIES["by_level"]))
+
+    class Model(nn.Module):
+        channels = 4
+
+        def forward(self, x):
+            pixels = x[:, :, :3, :4].flatten(2).unflatten(1, (2, 2))
+            locations = pixels.transpose(1, 3)[..., None, :].sigmoid()
+            return module.deformable_attention_core_func_v2(
+                [pixels], [(3, 4)], locations, locations[..., 0], [1]
+            )
+
+    deform_compat.patch(fast=True)
+    model = build(Model)
+    assert count(export(model, 18, dynamic=False), "GridSample") == 1
+    with force_decomposition():
+        graph = export(model, 18, dynamic=False)
+    assert count(graph, "GridSample") == 0
+    assert_same_function(runner(graph), model, [models.TRACED])

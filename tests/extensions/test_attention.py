@@ -41,7 +41,7 @@ def test_an_extension_inside_its_package(plant, supplied, package):
     plant(package.replace(".", "/") + "/__init__.py")
     ext = supplied(plant(package.replace(".", "/") + "/layer.py", f"from {package} import _C"))._C
     assert_agrees(lambda call: through(ext, call), CALL)
-    assert hasattr(ext, "dcnv3_forward") == (package == "detrex")
+    assert callable(ext.dcnv3_forward)  # detrex has that too
 
 
 def test_another_packages_c_is_not_supplied(plant, supplied):

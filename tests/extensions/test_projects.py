@@ -9,11 +9,13 @@ import torch
 import torchvision
 
 import deform_compat
+from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import (
     UNEQUAL,
     assert_agrees,
+    assert_close_to_reference,
     fast_backend,
     randomised,
     window_scalars,
@@ -145,22 +147,43 @@ def test_mmcvs_calls_under_other_names(plant, supplied, name, cuda, modulated):
 
 REFUSING = """
 from torch.autograd import Function
+from torch.nn.modules.utils import _pair
+from . import deform_conv_cuda, deform_pool_cuda
+
+def output_for(input, weight, stride, padding, dilation):
+    sides = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation)
+    size = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides]
+    return input.new_empty(len(input), len(weight), *size)
 
 class Unmodulated(Function):
     @staticmethod
     def forward(ctx, input, offset, weight, stride=1, padding=0, dilation=1, groups=1,
                 deformable_groups=1, im2col_step=64):
-        raise NotImplementedError("theirs")
+        if not input.is_cuda:
+            raise NotImplementedError("theirs")
+        window = [_pair(one) for one in (stride, padding, dilation)]
+        output, numbers = output_for(input, weight, *window), [weight.shape[2:], *window]
+        deform_conv_cuda.deform_conv_forward_cuda(
+            input, weight, offset, output, None, None, *[n for p in numbers for n in p[::-1]],
+            groups, deformable_groups, im2col_step)
+        return output
 
 class Modulated(Function):
     @staticmethod
     def forward(ctx, input, offset, mask, weight, bias=None, stride=1, padding=0, dilation=1,
                 groups=1, deformable_groups=1):
-        raise NotImplementedError("theirs")
+        if not input.is_cuda:
+            raise NotImplementedError("theirs")
+        window = [_pair(one) for one in (stride, padding, dilation)]
+        output, numbers = output_for(input, weight, *window), [weight.shape[2:], *window]
+        deform_conv_cuda.modulated_deform_conv_cuda_forward(
+            input, weight, bias, None, offset, mask, output, None, *[n for p in numbers for n in p],
+            groups, deformable_groups, bias is not None)
+        return output
 
 deform_conv, modulated_deform_conv = Unmodulated.apply, Modulated.apply
 """
-HOMES = ["basicsr/ops/dcn", "detectron2/layers"]
+UNBUILT = REFUSING.replace("from . import deform_conv_cuda, deform_pool_cuda", "")
 
 
 def convolve(package, call):
@@ -173,12 +196,11 @@ def convolve(package, call):
 
 @pytest.mark.parametrize("modulated", [False, True])
 @pytest.mark.parametrize("patch_first", [False, True])
-@pytest.mark.parametrize("home", HOMES)
-def test_python_that_refuses_a_cpu(plant, home, patch_first, modulated):
+def test_python_that_refuses_a_cpu_in_any_folder(plant, patch_first, modulated):
     deform_compat.patch(extensions=patch_first)
-    plant(f"{home}/deform_conv.py", REFUSING)
-    text = "from .deform_conv import deform_conv, modulated_deform_conv"
-    __import__(name := plant(f"{home}/__init__.py", text))
+    plant("nets/warp/layers.py", REFUSING if patch_first else UNBUILT)
+    text = "from .layers import deform_conv, modulated_deform_conv"
+    __import__(name := plant("nets/warp/__init__.py", text))
     package, call = sys.modules[name], grouped(modulated)
     call = call if modulated else call._replace(bias=None)
     deform_compat.patch(extensions=True)
@@ -189,7 +211,8 @@ def test_python_that_refuses_a_cpu(plant, home, patch_first, modulated):
 
 
 def test_detectron2_keeps_the_cpu_call_that_it_can_serve(plant, supplied):
-    module = supplied(plant("detectron2/layers/deform_conv.py", REFUSING))
+    text = UNBUILT.replace('Error("theirs")', 'Error("theirs") or deform_conv2d')
+    module = supplied(plant("detectron2/layers/deform_conv.py", text))
     with pytest.raises(NotImplementedError, match="theirs"):
         convolve(module, random_conv(offset_groups=1)._replace(mask=None))
 
@@ -201,3 +224,133 @@ def test_a_function_with_other_parameters_is_left_alone(plant, supplied):
         module = supplied(plant("basicsr/ops/dcn/deform_conv.py", text))
     with pytest.raises(NotImplementedError, match="theirs"):
         convolve(module, random_conv())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("None, offset, mask,", "None, 2 * offset, mask,"),
+        ("return output\n\nd", "return -output\n\nd"),
+    ],
+)
+def test_a_guard_that_computes_something_else_is_left_alone(plant, supplied, edit):
+    module = supplied(plant("nets/layers.py", REFUSING.replace(*edit)))
+    with pytest.raises(NotImplementedError, match="theirs"):
+        convolve(module, random_conv())
+
+
+def test_a_guards_class_is_served_and_its_subclass_is_not(plant, supplied):
+    module, call = supplied(plant("nets/layers.py", REFUSING)), random_conv()
+    assert_agrees(lambda c: module.Modulated.apply(*c[:2], c.mask, c.weight, c.bias, 1, 1), call)
+    assert pickle.loads(pickle.dumps(module.deform_conv)) == module.Unmodulated.apply
+    own = type("Own", (module.Modulated,), {"forward": staticmethod(lambda ctx, x: x + 1)})
+    assert own.apply(torch.zeros(())) == 1
+    deform_compat.unpatch()
+    assert "apply" not in vars(module.Modulated)
+
+
+def test_a_guard_reads_oversized_offsets_flat(plant, supplied):
+    """As in DBNet, whose offsets come from a layer without the stride."""
+    module, call = supplied(plant("nets/layers.py", REFUSING)), random_conv(stride=2)
+
+    def oversized(maps):
+        larger = maps.new_zeros(*maps.shape[:2], 7, 9)
+        larger.flatten(1)[:, : maps[0].numel()] = maps.flatten(1)
+        return larger
+
+    larger = call._replace(offset=oversized(call.offset), mask=oversized(call.mask))
+    assert_same_bits(convolve(module, larger), convolve(module, call))
+
+
+@pytest.mark.parametrize("build", ["cuda", "cpu"])
+def test_the_pooling_beside_it(plant, supplied, build):
+    ext = supplied(plant("nets/pool.py", f"from . import deform_pool_{build} as ext")).ext
+    maps, rois = torch.randn(1, 8, 9, 9), torch.tensor([[0, 1.0, 2, 7, 8]])
+    offset, options = torch.randn(1, 2, 3, 3), (False, 1.0, 2, 2, 3, 3, 2, 0.1)
+    expected = supplied("_ext").dcn_v2_psroi_pooling_forward(maps, rois, offset, *options)
+    found = [torch.empty(1, 2, 3, 3) for _ in expected]
+    getattr(ext, f"deform_psroi_pooling_{build}_forward")(maps, rois, offset, *found, *options)
+    assert_same_bits(found, list(expected))
+    given = (torch.randn(1, 2, 3, 3), maps, rois, offset, found[1])
+    expected = supplied("_ext").dcn_v2_psroi_pooling_backward(*given, *options)
+    found = [torch.zeros_like(maps), torch.zeros_like(offset)]
+    getattr(ext, f"deform_psroi_pooling_{build}_backward")(*given, *found, *options)
+    assert_same_bits(found, list(expected))
+
+
+@pytest.fixture(params=["adet", "maskrcnn_benchmark"])
+def project_c(request, plant, supplied):
+    plant(f"{request.param}/__init__.py")
+    return supplied(plant(f"{request.param}/layers.py", f"from {request.param} import _C"))._C
+
+
+def test_a_projects_own_c_has_our_operators_and_refuses_the_rest(project_c):
+    call = random_attention()
+    nested = [tensor.unflatten(3, (3, 4)) for tensor in (call.locations, call.weights)]
+    with ran_on(fast_backend(call)):
+        output = project_c.ms_deform_attn_forward(*call[:2], torch.tensor([0, 63, 83]), *nested, 64)
+    assert_close_to_reference(call, output, None, ())
+    assert callable(project_c.modulated_deform_conv_backward)
+    with pytest.raises(NotImplementedError, match="operator soft_nms needs the real compiled"):
+        project_c.soft_nms()
+
+
+@pytest.mark.parametrize("name", ["roi_align", "roi_pool"])
+def test_its_roi_operators_are_torchvisions(project_c, name):
+    maps, rois = torch.randn(2, 3, 9, 8, requires_grad=True), torch.tensor([[1, 1.0, 2, 13, 15]])
+    ratio, grad = [2] * (name == "roi_align"), torch.randn(1, 3, 2, 4)
+    expected = getattr(torchvision.ops, name)(maps, rois, (2, 4), 0.5, *ratio)
+    with torch.no_grad():
+        output = getattr(project_c, f"{name}_forward")(maps, rois, 0.5, 2, 4, *ratio)
+        output, given = (output, [rois]) if ratio else (output[0], [maps, rois, output[1]])
+        found = getattr(project_c, f"{name}_backward")(grad, *given, 0.5, 2, 4, *maps.shape, *ratio)
+    assert_same_bits((output, found), (expected, *torch.autograd.grad(expected, maps, grad)))
+
+
+def test_its_nms_and_focal_loss(project_c):
+    boxes = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 2], [0, 0, 1, 2], [9, 9, 9, 9.0]])
+    scores, labels = torch.tensor([0.1, 0.9, 0.2, 0.5]), torch.tensor([1, 1, 2, 1.0])
+    assert project_c.nms(boxes, scores, 0.6).tolist() == [1, 3]  # a box includes its last pixel
+    assert project_c.ml_nms(boxes, scores, labels, 0.6).tolist() == [1, 2, 3]
+    logits, targets = torch.randn(3, 2, requires_grad=True), torch.tensor([0, 2, -1]).int()
+    expected = torchvision.ops.sigmoid_focal_loss(logits, torch.tensor([[0, 0], [0, 1.0], [0, 0]]))
+    expected, grad = expected * (targets >= 0)[:, None], torch.randn(3, 2)
+    with torch.no_grad():
+        loss = project_c.sigmoid_focalloss_forward(logits, targets, 2, 2.0, 0.25)
+        slope = project_c.sigmoid_focalloss_backward(logits, targets, grad, 2, 2.0, 0.25)
+    torch.testing.assert_close(
+        (loss, slope), (expected, *torch.autograd.grad(expected, logits, grad))
+    )
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Builds a source that binds these names, on a machine whose compiler fails."""
+    from torch.utils import cpp_extension
+
+    def fail(*arguments, **options):
+        raise RuntimeError("no nvcc")
+
+    def build(*names, encoding="utf-8"):
+        source = "".join(f'm.def(\r\n  "{name}", &f);  // é\n' for name in names)
+        (tmp_path / "ext.cpp").write_text(source, encoding=encoding)
+        return cpp_extension.load("deform_conv", sources=[tmp_path / "ext.cpp", "absent.cu"])
+
+    monkeypatch.setattr(cpp_extension, "load", fail)
+    deform_compat.patch(extensions=True)
+    yield build
+    deform_compat.unpatch()
+    assert cpp_extension.load is fail
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+def test_a_known_extension_that_fails_to_build_at_import_is_ours(build, encoding):
+    with pytest.warns(RuntimeWarning, match=r"failed to build \(RuntimeError: no nvcc\)"):
+        ext = build("deform_conv_forward_cpu", "deform_conv_backward_input", encoding=encoding)
+    assert callable(ext.deform_conv_forward_cpu)
+
+
+@pytest.mark.parametrize("names", [(), ("fused_bias_act",), ("deform_conv_forward", "their_own")])
+def test_any_other_build_keeps_its_error(build, names):
+    with pytest.raises(RuntimeError, match="no nvcc"):
+        build(*names)

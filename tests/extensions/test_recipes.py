@@ -11,7 +11,8 @@ from recipes.__main__ import main, run
 def test_each_recipe_has_a_check_and_each_check_a_recipe():
     checks = {path.stem for path in (manual.ROOT / "recipes" / "checks").glob("[!_]*.py")}
     assert {recipe.check for recipe in manual.recipes()} == checks
-    assert len(checks) == manual.PAGE.read_text("utf-8").count("```sh")
+    commands = {recipe.name: recipe.commands for recipe in manual.recipes()}["CenterTrack"]
+    assert [line.split()[0][:6] for line in commands.splitlines()] == ["cd", "sed", "DEFORM"]
 
 
 def test_a_missing_clone_is_a_row(tmp_path, capsys):

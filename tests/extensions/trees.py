@@ -4,6 +4,7 @@ import importlib
 import sys
 import textwrap
 from contextlib import contextmanager
+from typing import NamedTuple
 
 
 @contextmanager
@@ -62,12 +63,12 @@ def evenly(value, shapes, locations, weights):
     return sample(value, levels, locations, weights, points)
 """
 _FUNCTIONS = {
-    "attention.usual": """
+    "usual": """
 def NAME(value, value_spatial_shapes, sampling_locations, attention_weights):
     "Their own words."
     return evenly(value, value_spatial_shapes, sampling_locations, attention_weights)
 """,
-    "attention.with_points": """
+    "with_points": """
 def NAME(
     value, value_spatial_shapes: List[Tuple[int, int]], sampling_locations, attention_weights,
     num_points_list: List[int], method: str = "default",
@@ -83,14 +84,27 @@ class Layer(nn.Module):
         super().__init__()
         self.core = NAME
 """,
-    "attention.rfdetr": """
+    "rfdetr": """
 def NAME(
     value, value_spatial_shapes, sampling_locations, attention_weights, value_spatial_shapes_hw=None
 ):
     shapes = value_spatial_shapes_hw or value_spatial_shapes
     return evenly(value.permute(0, 3, 1, 2), shapes, sampling_locations, attention_weights)
 """,
-    "attention.method": """
+    "pixels_last": """
+def NAME(value, value_spatial_shapes, sampling_locations, attention_weights):
+    return evenly(
+        value.permute(0, 3, 1, 2), value_spatial_shapes, sampling_locations, attention_weights
+    )
+""",
+    "by_level": """
+def NAME(value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list):
+    value = torch.cat(list(value), 3).permute(0, 3, 1, 2)
+    return sample(
+        value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list
+    )
+""",
+    "method": """
 class MultiScaleDeformableAttention(nn.Module):
     def forward(
         self, value, value_spatial_shapes, value_spatial_shapes_list, level_start_index,
@@ -101,12 +115,33 @@ class MultiScaleDeformableAttention(nn.Module):
 }
 
 
-def plant_attention(plant, row, edit=("", "")):
-    """A package that has the row's function, with one piece of its text replaced."""
-    module, function, adapter = row.ending, row.function, row.ours
-    parts = module.split(".")
+class Copy(NamedTuple):
+    kind: str
+    function: str
+    module: str = "my_net.ops.func"
+
+
+COPIES = {
+    copy.kind: copy
+    for copy in (
+        Copy("usual", "multi_scale_deformable_attn_pytorch"),
+        Copy("with_points", "multi_scale_deformable_attention_v2"),
+        Copy("rfdetr", "ms_deform_attn_core_pytorch"),
+        Copy("pixels_last", "ms_deform_attn_core_pytorch"),
+        Copy("by_level", "deformable_attention_core_func_v2"),
+        Copy("method", "MultiScaleDeformableAttention.forward"),
+    )
+}
+
+
+def source_of(copy):
+    return _SAMPLING + _FUNCTIONS[copy.kind].replace("NAME", copy.function)
+
+
+def plant_attention(plant, copy, edit=("", "")):
+    """A package that has the copy, with one piece of its text replaced."""
+    parts = copy.module.split(".")
     for depth in range(1, len(parts)):
         plant("/".join([*parts[:depth], "__init__.py"]))
-    text = _SAMPLING + _FUNCTIONS[adapter].replace("NAME", function)
-    assert edit[0] in text
-    return plant("/".join(parts) + ".py", text.replace(*edit))
+    assert edit[0] in source_of(copy)
+    return plant("/".join(parts) + ".py", source_of(copy).replace(*edit))

@@ -12,17 +12,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import deform_compat
-from deform_compat.names import FAST, foreign
+from deform_compat.names import ATTENTION_COPIES
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.rebinding import agreement
 from tests.extensions.helpers import assert_agrees, fast_backend, needs_jit
-from tests.extensions.trees import plant_attention
+from tests.extensions.trees import COPIES, plant_attention
 from tests.support.calls import as_leaves, assert_same_bits, ran_on
 from tests.support.processes import ROOT, run_code
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")
 
-ROWS = {row.ours.removeprefix("attention."): row for row in foreign(FAST)}
+ROWS = COPIES
 CALL = random_attention()
 LEVELS = [tuple(level) for level in CALL.spatial_shapes.tolist()]
 
@@ -45,6 +45,13 @@ FORMS = {
     "rfdetr": [
         lambda c: (c.value.permute(0, 2, 3, 1), c.spatial_shapes, nested(c.locations), c.weights),
         lambda c: (c.value.permute(0, 2, 3, 1), c.spatial_shapes, c.locations, c.weights, LEVELS),
+    ],
+    "pixels_last": [lambda c: (c.value.permute(0, 2, 3, 1), *usual(c)[1:])],
+    "by_level": [
+        lambda c: (
+            c.value.permute(0, 2, 3, 1).split([63, 20, 6], 3),
+            *FORMS["with_points"][0](c)[1:],
+        )
     ],
     "method": [
         lambda c: (c.value, c.spatial_shapes, LEVELS, None, *usual(c)[2:], 64),
@@ -69,11 +76,14 @@ def left_alone():
     assert deform_compat.stats() == before
 
 
-@pytest.mark.parametrize("row", foreign(FAST), ids=lambda row: row.ending)
+NAMED = [ROWS["usual"]._replace(function=name) for name in ATTENTION_COPIES if "." not in name]
+
+
+@pytest.mark.parametrize("row", [*ROWS.values(), *NAMED], ids=lambda row: "-".join(row[:2]))
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_each_row_whether_it_is_imported_before_or_after(load, row, patch_first):
     deform_compat.patch(fast=patch_first)
-    function, kind = load(row), row.ours.removeprefix("attention.")
+    function, kind = load(row), row.kind
     deform_compat.patch(fast=True)
     call = random_attention(batch=1 + patch_first, points=(3, 6, 3) if kind == "with_points" else 4)
     for form in FORMS[kind]:
@@ -83,7 +93,7 @@ def test_each_row_whether_it_is_imported_before_or_after(load, row, patch_first)
 def test_arming_imports_none_of_the_packages(plant):
     plant_attention(plant, ROWS["method"])
     deform_compat.patch(fast=True)
-    assert "transformers" not in sys.modules
+    assert "my_net" not in sys.modules
 
 
 def test_only_fast_touches_it_and_unpatch_restores_it(load):
@@ -149,15 +159,22 @@ def test_a_function_that_computes_something_else_keeps_its_calls(load, edit):
 @pytest.mark.parametrize(
     "edit",
     [
-        ("attention_weights):", "attention_weights, mode=None):"),
+        ("attention_weights):", "attention_weights, *, mode=None):"),
         ("attention_weights):", "attention_weights, **options):"),
-        ("def multi_scale", "@torch.no_grad()\ndef multi_scale"),
+        ("def multi_scale", "@(lambda real: lambda *given: real(*given))\ndef multi_scale"),
     ],
 )
 def test_a_changed_signature_is_left_alone(load, edit):
     deform_compat.patch(fast=True)
     with left_alone():
         assert load(edit=edit)(*usual()).shape == CALL.output_shape
+
+
+def test_a_decorator_goes_on_working(load):
+    deform_compat.patch(fast=True)
+    function = load(edit=("def multi_scale", "@torch.no_grad()\ndef multi_scale"))
+    with ran_on(fast_backend(CALL)):
+        assert not function(*usual(as_leaves(CALL))).requires_grad
 
 
 def test_a_function_that_is_gone_is_no_error(plant):
@@ -285,7 +302,7 @@ TENSORS = (CALL.value, CALL.locations, CALL.weights)
 @pytest.fixture(autouse=True)
 def _forget_dynamos_imports():
     """It keeps modules in this one's globals by name, and each test loads new ones."""
-    for name in [name for name in globals() if name.startswith("__import_transformers")]:
+    for name in [name for name in globals() if name.startswith("__import_my_net")]:
         del globals()[name]
 
 
@@ -401,8 +418,8 @@ def test_checkpoints_are_recomputed_as_they_ran_whatever_is_switched_since(load)
 
 
 def test_the_agreement_is_checked_once_in_a_process(load, monkeypatch):
-    function, checks, agrees = load(), [], agreement.agrees
-    monkeypatch.setattr(agreement, "agrees", lambda *given: checks.append(0) or agrees(*given))
+    function, checks, agrees = load(), [], agreement.first_fault
+    monkeypatch.setattr(agreement, "first_fault", lambda *given: checks.append(0) or agrees(*given))
     for _ in range(3):
         with deform_compat.patched(fast=True), ran_on(fast_backend(CALL)):
             function(*usual())

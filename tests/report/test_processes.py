@@ -31,7 +31,9 @@ def test_the_slowest_come_first_and_add_up_to_the_total(trained):
     report, stats = trained
     times = [seconds(row["forward"]) + seconds(row["backward"]) for row in rows(report)]
     assert all(earlier > later - 3e-4 for earlier, later in zip(times, times[1:]))
-    calls, total, share, program = re.match(r"(\d+) .* took (.*), (.*)% of (.*)", report).groups()
+    calls, total, share, program = re.match(
+        r"(\d+) .* took (.*), (.*)% of (.*) since", report
+    ).groups()
     assert int(calls) == sum(stats.values()) == 10
     assert seconds(total) == pytest.approx(sum(times), rel=0.01, abs=1e-3)
     assert float(share) == pytest.approx(100 * seconds(total) / seconds(program), rel=0.02, abs=0.1)
@@ -98,12 +100,12 @@ def test_ranks_are_labelled_and_their_launcher_is_silent(tmp_path):
 
 
 def test_if_nothing_arrived_it_says_what_to_try():
-    code = "import sys, torch; sys.modules['ultralytics.nn.modules.utils'] = type(sys)('')"
+    code = "import torch\ndef ms_deform_attn_core_pytorch(): ..."
     report = reports(run("-c", code, words="report,extensions").stderr)[""]
     assert report.startswith("no deformable call reached the patch.")
     assert "Try `extensions`" not in report
     assert "Try `fast`" in report
-    assert "It would take over the attention in ultralytics.nn.modules.utils." in report
+    assert "__main__.ms_deform_attn_core_pytorch: left: `fast` is off" in report
 
 
 @pytest.mark.parametrize("code", ["pass", "import importlib.metadata"])  # the second one wakes it

@@ -1,6 +1,5 @@
 import pytest
 
-from deform_compat import dormant, names
 from tests.support.processes import run_code
 
 START = """
@@ -13,11 +12,6 @@ dormant.start()
 def awake():
     return "deform_compat.settings" in sys.modules
 """
-
-
-def test_it_wakes_before_any_rebound_module_loads():
-    for row in (*names.foreign(names.FAST), *names.foreign(names.GUARD)):
-        assert not dormant.WAKERS.isdisjoint(row.ending.split(".")[:-1]), row.module
 
 
 @pytest.mark.parametrize("variable", ["1", "0", "Fast, verify,", "backend=portable"])

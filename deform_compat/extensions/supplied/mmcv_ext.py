@@ -46,6 +46,4 @@ def get_compiling_cuda_version() -> str:
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:
     """mmcv asserts at import that all of its operators exist, and each release has more."""
-    if name.startswith("_"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return refusing(f"mmcv's operator {name}")
+    return refusing(__name__, name)

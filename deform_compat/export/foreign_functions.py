@@ -1,0 +1,57 @@
+"""Other packages' autograd functions around our extensions, which a tracer takes for a black box.
+
+While it traces, such a function's forward runs without the box. A compiled extension runs nothing
+that the tracer sees, so only those that we supply qualify.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from deform_compat.core.torch_state import is_tracing
+from deform_compat.export.decomposition import forced
+from deform_compat.process import modules
+
+
+def open_to_tracers(undo: ExitStack) -> None:
+    for function, forward in modules.callers_of_extensions():
+        if "apply" not in vars(function) and modules.calls_ours(forward):
+            replace_apply(function, _opened(function, function.apply), undo)
+
+
+def _opened(function: Any, apply: Any) -> Any:
+    def opened(*arguments: Any, **keywords: Any) -> Any:
+        if not is_tracing():
+            return apply(*arguments, **keywords)
+        if hasattr(function, "symbolic") and torch.onnx.is_in_onnx_export() and not forced.get():
+            return apply(*arguments, **keywords)  # mmdeploy's node
+        return function.forward(FunctionCtx(), *arguments, **keywords)
+
+    return opened
+
+
+def replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
+    """In the class but not its subclasses, and under every name that a module has for it."""
+
+    def apply(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+        chosen = replacement if cls is function else super(function, cls).apply
+        return chosen(*arguments, **keywords)
+
+    theirs, function.apply = function.apply, classmethod(apply)
+    undo.callback(delattr, function, "apply")
+    undo.callback(_swap_names, function.apply, theirs)
+    _swap_names(theirs, function.apply)
+
+
+def _swap_names(old: Any, new: Any) -> None:
+    def aliases(names: dict[str, Any]) -> list[str]:
+        return [k for k, value in list(names.items()) if type(value) is type(old) and value == old]
+
+    if aliases(modules.globals_of(sys.modules.get(old.__self__.__module__))):
+        for names in modules.all_globals():
+            names.update(dict.fromkeys(aliases(names), new))

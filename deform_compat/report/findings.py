@@ -1,0 +1,30 @@
+"""What became of other people's modules and functions in this process."""
+
+import sys
+
+from deform_compat.process import modules
+from deform_compat.settings import state
+from deform_compat.settings.state import Settings
+
+_MOST_LINES = 20
+
+
+def lines(settings: Settings) -> list[str]:
+    found = {
+        name: sorted(notes) or ["found, but never called"] for name, notes in state.findings.items()
+    }
+    unseen = "left: `fast` is off" if not settings.fast else "left: it was not seen in time"
+    for name, module in list(sys.modules.items()):
+        if modules.is_supplied(module) and not modules.is_supplied(
+            sys.modules.get(name.rpartition(".")[0])
+        ):
+            found[name] = ["supplied"]
+        for copy, _ in modules.attention_copies(modules.globals_of(module)):
+            found.setdefault(copy, [unseen])
+    for function, forward in () if settings.extensions else modules.callers_of_extensions():
+        if not modules.calls_ours(forward):
+            found.setdefault(modules.name_of(function), ["left: `extensions` is off"])
+    listed = [f"{name}: {'; '.join(notes)}" for name, notes in found.items()]
+    return listed[:_MOST_LINES] + [f"({len(listed) - _MOST_LINES} more)"] * (
+        len(listed) > _MOST_LINES
+    )

@@ -1,0 +1,98 @@
+"""Finding code in modules that no table names, and leaving all the others as they are."""
+
+import importlib.util
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+
+import torch
+
+import deform_compat
+from deform_compat.report import findings
+from deform_compat.settings import state
+from tests.extensions.helpers import fast_backend
+from tests.extensions.trees import COPIES, plant_attention, source_of
+from tests.rebinding.test_attention import CALL, FORMS, left_alone, usual
+from tests.support.calls import ran_on
+
+WITNESS = """
+import sys
+seen = type(__loader__), type(__spec__), [f.f_code.co_name for f in map(sys._getframe, (3, 4))]
+"""
+
+
+def test_an_unrelated_module_loads_as_it_would_without_us(plant):
+    expected = import_module(plant("before.py", WITNESS)).seen
+    deform_compat.patch(fast=True, extensions=True)
+    name = plant("after.py", WITNESS + "reformatted = 'deformed'")
+    assert type(importlib.util.find_spec(name).loader) is SourceFileLoader
+    assert import_module(name).seen == expected
+
+
+def test_a_related_module_keeps_its_loader_and_spec_too(plant):
+    deform_compat.patch(fast=True)
+    module = import_module(plant_attention(plant, COPIES["usual"]))
+    assert (type(module.__loader__), type(module.__spec__)) == (SourceFileLoader, ModuleSpec)
+
+
+def test_a_lazy_module_is_not_woken(monkeypatch):
+    asked = []
+
+    class Lazy(ModuleType):
+        def __getattribute__(self, name):
+            asked.append(name)
+            return super().__getattribute__(name)
+
+    deform_compat.patch()
+    monkeypatch.setitem(sys.modules, "sleeper", Lazy("sleeper"))
+    monkeypatch.setitem(sys.modules, "not_a_module", object())
+    deform_compat.patch(fast=True, extensions=True)
+    findings.lines(state.settings)
+    assert asked == []
+
+
+def test_code_that_is_never_imported_is_seen_when_it_makes_a_layer():
+    deform_compat.patch(fast=True)
+    notebook = {"__name__": "notebook"}
+    layer = "class Net(nn.Module):\n    def forward(self): ..."
+    exec(source_of(COPIES["usual"]) + layer, notebook)
+    torch.nn.Sequential(notebook["Net"]())
+    with ran_on(fast_backend(CALL)):
+        notebook[COPIES["usual"].function](*usual())
+    deform_compat.unpatch()
+    assert not torch.nn.modules.module._global_module_registration_hooks
+
+
+def test_a_module_that_patches_before_it_defines_its_copy(plant):
+    edit = ("calls = []", "import deform_compat; deform_compat.patch(fast=True)")
+    module = import_module(plant_attention(plant, COPIES["usual"], edit))
+    assert type(module.__spec__) is ModuleSpec
+    with ran_on(fast_backend(CALL)):
+        module.multi_scale_deformable_attn_pytorch(*usual())
+
+
+def test_the_report_says_what_was_taken_and_why_the_rest_was_left(plant, monkeypatch, recwarn):
+    def load(kind, module, edit=("", "")):
+        copy = COPIES[kind]._replace(module=module)
+        return getattr(import_module(plant_attention(plant, copy, edit)), copy.function)
+
+    monkeypatch.setattr(state, "findings", {})
+    deform_compat.patch(fast=True, extensions=True)
+    import_module(plant("user.py", "import MultiScaleDeformableAttention"))
+    good, arguments = load("with_points", "good"), FORMS["with_points"][0](CALL)
+    good(*arguments)
+    with left_alone():
+        good(*arguments, "discrete")
+        load("usual", "wrong", ("align_corners=False", "align_corners=True"))(*usual())
+    load("usual", "other", ("attention_weights):", "attention_weights, scale):"))
+    load("usual", "idle")
+    monkeypatch.setattr(findings, "_MOST_LINES", 999)
+    said = {
+        line.partition(":")[0].partition(".")[0]: line for line in findings.lines(state.settings)
+    }
+    assert said["good"].endswith("left for some calls: an option is not at its default; taken over")
+    assert "left: it does not agree with deform_attention (output is off" in said["wrong"]
+    assert "left: its parameters are (value," in said["other"]
+    assert said["idle"].endswith("never called")
+    assert said["MultiScaleDeformableAttention"].endswith(": supplied")
