@@ -13,6 +13,7 @@ BACKENDS = {
     "grid_sample": "grid_sample.{}",
     "portable": "portable.{}",
     "cpu_fallback": "dispatch.cpu_fallback",
+    "reference": "checking.reference",
 }
 
 # Each device type's subclass of core.device.Device. The others get that class itself.
@@ -28,7 +29,7 @@ DEVICES = {
 
 # The words of DEFORM_COMPAT.
 ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-FLAGS = ("fast", "verify", "extensions", "report")
+FLAGS = ("fast", "verify", "extensions", "report", "strict")
 WORDS = (*ON, *OFF, *FLAGS, *[f"backend={name}" for name in BACKENDS])
 
 # What we do with someone else's module.

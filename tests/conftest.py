@@ -8,6 +8,7 @@ os.environ.pop("DEFORM_COMPAT", None)
 
 import deform_compat
 from deform_compat.operators.base import plans
+from deform_compat.settings import state
 
 pytest_plugins = ["tests.stand_ins.plugin"]
 pytest.register_assert_rewrite("tests.support", "tests.parity.suite")
@@ -32,4 +33,5 @@ if folder := os.environ.get("KERNEL_UNDER_TEST"):  # set by tests/cpu/sanitize.p
 def _unpatched():
     yield
     deform_compat.unpatch()
+    state.mismatches.clear()  # tests provoke them
     plans.clear()  # a test may have changed what they were made from

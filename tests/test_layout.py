@@ -10,7 +10,7 @@ from deform_compat.operators.base import Operator
 
 PACKAGE = Path(deform_compat.__file__).parent
 ROWS = [
-    {"__main__", "auto", "pyinstaller"},
+    {"__main__", "auto", "pyinstaller", "pytest_plugin"},
     {"cli"},
     {"dormant", "testing"},
     {"patching"},

@@ -21,6 +21,11 @@ def tolerance(call: Call, rounding: Rounding, dtype: torch.dtype) -> float:
     return _BY_DTYPE[dtype] + coordinates + _REDUCED_PRODUCT * rounding.products
 
 
+def model_tolerance(call: Call, rounding: Rounding) -> float:
+    """Of the outputs of a model that makes this call. Later layers enlarge a difference."""
+    return min(50 * tolerance(call, rounding, call.input.dtype), 0.05)
+
+
 def kink_distance(call: Call, rounding: Rounding) -> float:
     """How near a whole pixel a coordinate may be and still round to the other side."""
     return (1e-15 if call.input.dtype == torch.float64 else _PER_PIXEL) * (

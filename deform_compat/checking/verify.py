@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import Any
 
@@ -24,21 +25,33 @@ def verify(backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wan
     """
     outline = converted(call, lambda tensor: (tensor.shape, tensor.dtype))
     key = str((backend.name, call.input.device, outline, output is None, tuple(wanted)))
-    if key in state.dealt_with or 0 in call.output_shape or device_of(call.input).is_capturing():
+    if key in state.dealt_with:
         return
+    if problem := problem_with(backend, call, output, wanted):
+        state.mismatches.append(message := f"verify=True: {problem}")
+        logging.getLogger("deform_compat").error(message)  # many a project swallows every error
+        raise AssertionError(message)
+    if problem is not None:
+        state.dealt_with.add(key)
+
+
+def problem_with(
+    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted
+) -> str | None:
+    """Empty if the results are right, and None if they cannot be checked."""
+    if 0 in call.output_shape or device_of(call.input).is_capturing():
+        return None
     with torch_state.transforms_suspended(), torch.no_grad(), autocast_off():
         if not torch_state.is_ordinary_eager(()):
-            return
+            return None
         call = converted(call, torch_state.untransformed)
         if not torch_state.is_ordinary_eager(call.tensors):
-            return
+            return None
         if not all(tensor is None or _is_finite(tensor) for tensor in call.tensors):
-            return  # back ends may differ in how far a NaN spreads
+            return None  # back ends may differ in how far a NaN spreads
         output = None if output is None else torch_state.untransformed(output)
         differences = _measure(backend, call, output, wanted)
-    if problem := mismatch(f"the {backend.name} back end", call, differences):
-        raise AssertionError(f"verify=True: {problem}")
-    state.dealt_with.add(key)
+    return mismatch(f"the {backend.name} back end", call, differences) or ""
 
 
 def _is_finite(tensor: Tensor) -> bool:

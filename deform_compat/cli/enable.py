@@ -5,17 +5,14 @@ import sys
 
 from deform_compat.cli import disable, embedded
 from deform_compat.settings import marker
-from deform_compat.settings.words import Words, as_text, valid_words
+from deform_compat.settings.words import Words, as_text
 
 HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
 
 
 def checked(text: str) -> str:
-    """Unlike in the variable, a wrong word on the command line is an error."""
-    words = Words(text)
-    if words.complaint or words.is_silent:
-        complaint = words.complaint or f"no word given. {valid_words()}"
-        raise argparse.ArgumentTypeError(complaint.removeprefix("ignoring "))
+    if (words := Words(text)).objection:
+        raise argparse.ArgumentTypeError(words.objection)
     return as_text(words.settings)
 
 

@@ -57,6 +57,8 @@ def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = 
         output, _ = run_forward(backend, call, keep=False)
     if stop:
         stop()
+    if state.observer:
+        state.observer(backend, call, output)
     if settings.verify:
         verify(backend, call, output, requiring_grad(call) if training else ())
     return output

@@ -23,6 +23,7 @@ from deform_compat.dispatch.graphs import RECORDER, recorded, recorded_backward
 from deform_compat.dispatch.request import Request, make_request, new_request
 from deform_compat.native import interop
 from deform_compat.operators.base import OPERATORS, Gradients, Operator, Wanted, split
+from deform_compat.report.verdict import note_reached
 
 # The operators that the legacy ONNX exporter has been taught. It is then given those, because its
 # optimiser crashes on a decomposition inside an autograd function such as InternImage's.
@@ -58,6 +59,7 @@ def compute(request: Request) -> Tensor:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, misc]
 def _without_us(name: str, decompose: bool, *arguments: Any) -> Tensor:
     operator = OPERATORS[name]
+    note_reached()
     call = new_request(operator, *split(operator, arguments)).call
     is_theirs = interop.is_torchvisions(operator) and not decompose
     return (interop.exported if is_theirs else operator.decomposition)(call)
@@ -78,8 +80,9 @@ def from_autograd_key(request: Request) -> Tensor:
 def gradients(request: Request, grad: Any, wanted: Wanted) -> Gradients:
     """For callers with their own autograd, such as the extensions."""
     operator, call = request.operator, request.call
-    with torch_state.untraced():
-        check_like("grad_output", grad, call.input, call.output_shape)
+    if not torch_state.is_dynamo_tracing():  # the operator in its graph checks
+        with torch_state.untraced():
+            check_like("grad_output", grad, call.input, call.output_shape)
     if not torch_state.is_compiling() and is_beyond_kernels(grad):
         return batched_gradients(RECORDER, call, grad, wanted)
     if request.is_ordinary and is_ordinary_eager((grad,)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from deform_compat.report.verdict import note_reached
 from deform_compat.settings import state
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ def stats() -> dict[str, int]:
 
 
 def count(route: Route) -> None:
+    if not state.was_reached:
+        note_reached()
     with state.counting:
         state.counts[route.backend] = state.counts.get(route.backend, 0) + 1
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
 
 from deform_compat.extensions import builds, finder
 from deform_compat.names import BACKENDS, OUTLAST, foreign
@@ -15,22 +17,26 @@ from deform_compat.patching import rescue
 from deform_compat.process.import_hook import when_imported, whenever_imported
 from deform_compat.process.locks import Lock
 from deform_compat.rebinding import watch
-from deform_compat.settings import state
+from deform_compat.settings import environment, marker, state
 from deform_compat.settings.state import Scope, Settings
 
+_UNSET: Any = ...
 _lock = Lock()
 _undo: dict[object, Callable[[], object]] = {}  # for each part that is on
 
 
 def patch(
     *,
-    fast: bool = False,
-    backend: str | None = None,
-    verify: bool = False,
-    extensions: bool = False,
-    report: bool = False,
+    fast: bool = _UNSET,
+    backend: str | None = _UNSET,
+    verify: bool = _UNSET,
+    extensions: bool = _UNSET,
+    report: bool = _UNSET,
+    strict: bool = _UNSET,
 ) -> None:
     """Routes torchvision's deformable convolution by device. A later call replaces the settings.
+
+    One that is not given comes from ``deform-compat run``, ``DEFORM_COMPAT`` or ``enable``.
 
     Args:
         fast: take the fastest back end, for other packages' deformable attention too. Without it,
@@ -40,8 +46,9 @@ def patch(
         extensions: supply the compiled extensions of mmcv, DCNv2, DCNv3, DCNv4, Deformable-DETR
             and others, where they are missing or refuse the device.
         report: print a table of the calls and their times to stderr, when the process ends.
+        strict: fail the process as it ends, if no deformable call has reached us.
     """
-    wanted = _prepared(fast, backend, verify, extensions, report)
+    wanted = _prepared(locals())
     with _lock:
         _start(state.scopes[-1], wanted)
 
@@ -61,17 +68,18 @@ def is_patched() -> bool:
 @contextmanager
 def patched(
     *,
-    fast: bool = False,
-    backend: str | None = None,
-    verify: bool = False,
-    extensions: bool = False,
-    report: bool = False,
+    fast: bool = _UNSET,
+    backend: str | None = _UNSET,
+    verify: bool = _UNSET,
+    extensions: bool = _UNSET,
+    report: bool = _UNSET,
+    strict: bool = _UNSET,
 ) -> Iterator[None]:
     """``patch()`` for the length of a block, in all threads.
 
     Blocks may nest or overlap. The one that began last is in force, until none is left.
     """
-    wanted, scope = _prepared(fast, backend, verify, extensions, report), Scope()
+    wanted, scope = _prepared(locals()), Scope()
     try:
         with _lock:
             if not is_patched():
@@ -90,8 +98,8 @@ def patch_on_import(wanted: Settings) -> None:
 
     The settings take effect at once, and the rest when the program imports torchvision.
     """
+    _arm_the_exit(wanted)
     if wanted.report:
-        _arm_report()
         state.reporting = state.always_reporting = True
     with _lock:
         if not is_patched():
@@ -99,24 +107,26 @@ def patch_on_import(wanted: Settings) -> None:
             _reconcile(wait=True)
 
 
-def _prepared(
-    fast: bool, backend: str | None, verify: bool, extensions: bool, report: bool
-) -> Settings:
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+def _prepared(arguments: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in arguments.items() if value is not _UNSET}
+    if given.get("backend") not in (None, *BACKENDS):
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {given['backend']!r}")
     # Outside the lock: another thread may be in the same import, on its way to the auto-patch.
     rescue.import_torchvision()
     import deform_compat.core.private  # noqa: F401 - it raises for a torch that we cannot work with
 
-    if report:
-        _arm_report()
-    return Settings(bool(fast), backend, bool(verify), bool(extensions), bool(report))
+    words = environment.asked_for(marker.find())
+    given.update({name: bool(value) for name, value in given.items() if name != "backend"})
+    wanted = Settings(**vars((words and words.settings) or state.DEFAULTS) | given)
+    _arm_the_exit(wanted)
+    return wanted
 
 
-def _arm_report() -> None:
-    from deform_compat.report import process
-
-    process.arm()
+def _arm_the_exit(wanted: Settings) -> None:
+    if wanted.verify or wanted.strict:
+        import_module("deform_compat.report.verdict").arm(wanted.strict)
+    if wanted.report:
+        import_module("deform_compat.report.process").arm()
 
 
 def _start(scope: Scope, wanted: Settings) -> None:
@@ -134,7 +144,7 @@ def _reconcile(wait: bool = False) -> None:
     state.reporting = state.always_reporting or any(
         scope.settings is not None and scope.settings.report for scope in state.scopes
     )
-    if state.reporting and wanted is not None:
+    if wanted is not None and (state.reporting or wanted.strict):
         state.reported = wanted
     try:
         _turn(finder.arm, on=state.settings.extensions)

@@ -28,3 +28,21 @@ def lines(settings: Settings) -> list[str]:
     return listed[:_MOST_LINES] + [f"({len(listed) - _MOST_LINES} more)"] * (
         len(listed) > _MOST_LINES
     )
+
+
+def advice(settings: Settings) -> list[str]:
+    """For when no call has arrived."""
+    hints = {
+        "extensions": "the model uses mmcv, DCNv2, DCNv3 or another extension",
+        "fast": "it has deformable attention in PyTorch, as in transformers",
+    }
+    return [
+        *[
+            f"Try `{word}` if {case}."
+            for word, case in hints.items()
+            if not getattr(settings, word)
+        ],
+        "A layer that is the model's own code must call deform_compat's function itself.",
+        "Child processes report for themselves. `deform-compat info` shows what is looked for.",
+        *lines(settings),
+    ]

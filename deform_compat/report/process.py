@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from deform_compat.report import findings, ledger, text
+from deform_compat.report import findings, ledger, text, verdict
 from deform_compat.settings import state
-
-# They import torch on the way to starting other processes, or for ends of their own.
-_TOOLS = ("torch", "multiprocessing", "deform_compat")
 
 
 class _Process:
-    def __init__(self, forked: bool = False) -> None:
-        self.began, self.forked = 0.0, forked
+    def __init__(self) -> None:
+        self.began = 0.0
         self.label: str | None = None
         self.settle: Callable[[], None] = lambda: None
         self.printed = False
@@ -39,7 +35,7 @@ def arm() -> None:
 
 def _start_afresh() -> None:
     global _this
-    _this = _Process(forked=True)
+    _this = _Process()
 
 
 def note_first_call(settle: Callable[[], None]) -> None:
@@ -50,7 +46,7 @@ def note_first_call(settle: Callable[[], None]) -> None:
     _this.label, _this.settle = _label(), settle  # by the end, a process group may be gone
     _this.began = perf_counter()
     atexit.register(_print)  # again, to come before the handlers that shut a device down
-    if _is_worker():
+    if verdict.is_worker():
         Finalize(None, _print, exitpriority=0)  # a forked one skips atexit
 
 
@@ -63,34 +59,16 @@ def _print() -> None:
         _this.settle()
         with ledger.lock:
             headline, *lines = text.table([*ledger.layers.values()], perf_counter() - _this.began)
-    elif "torch" in sys.modules and not (_this.forked or _is_worker() or _is_tool()):
-        headline, *lines = text.nothing_arrived(state.reported, state.reporting)
+        lines += findings.lines(state.reported)
+    elif verdict.should_run_a_model():
+        headline = (
+            f"no deformable call reached the patch{' while report was on' * (not state.reporting)}."
+        )
+        lines = findings.advice(state.reported)
     else:
         return
-    lines += findings.lines(state.reported)
     label = _label() if _this.label is None else _this.label
-    report = "\n  ".join([f"deform_compat{label}: {headline}", *lines])
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is None or closed
-        sys.stderr.write(f"{report}\n")  # in one piece, since other ranks are writing too
-        sys.stderr.flush()
-
-
-def _is_worker() -> bool:
-    module = sys.modules.get("multiprocessing")
-    return module is not None and module.parent_process() is not None
-
-
-def _is_tool() -> bool:
-    """Such as torchrun, Inductor's compile workers, a fork server and our own commands."""
-    main = sys.modules.get("__main__")
-    names = vars(main) if main else {}
-    home = str(getattr(names.get("main"), "__module__", ""))  # a console script imports its main
-    torch_folders = tuple(path + os.sep for path in getattr(sys.modules["torch"], "__path__", ()))
-    return (
-        home.partition(".")[0] in _TOOLS
-        or names.get("__name__") == "__mp_main__"
-        or str(names.get("__file__")).startswith(torch_folders)
-    )
+    verdict.say(f"deform_compat{label}: {headline}", *lines)
 
 
 def _label() -> str:
@@ -104,6 +82,6 @@ def _label() -> str:
         parts.append(f"rank {os.environ['RANK']}")
     if data and (worker := data.get_worker_info()):
         parts.append(f"DataLoader worker {worker.id}")
-    elif _this.forked or _is_worker():
+    elif verdict.is_worker():
         parts.append(f"process {os.getpid()}")
     return f" [{', '.join(parts)}]" if parts else ""

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from deform_compat.report.ledger import Entry, Shapes, Tallies, Tally
-from deform_compat.settings.state import Settings
 
 MOST_ROWS = 20
 _MOST_NOTES = 8
@@ -47,19 +46,6 @@ def table(layers: Sequence[Entry], program_seconds: float) -> list[str]:
     if any(tally.timed < tally.calls for tally in tallies):
         lines.append("~ is scaled up from the calls that were timed, and ? means that none was.")
     return [headline, *lines]
-
-
-def nothing_arrived(settings: Settings, still_on: bool) -> list[str]:
-    lines = [f"no deformable call reached the patch{'' if still_on else ' while report was on'}."]
-    if not settings.extensions:
-        lines.append("Try `extensions` if the model uses mmcv, DCNv2, DCNv3 or another extension.")
-    if not settings.fast:
-        lines.append("Try `fast` if it has deformable attention in PyTorch, as in transformers.")
-    return [
-        *lines,
-        "A layer that is the model's own code must call deform_compat's function itself.",
-        "Child processes report for themselves. `deform-compat info` shows what is supplied.",
-    ]
 
 
 def _rows(layer: Entry) -> Iterator[_Row]:

@@ -2,22 +2,19 @@
 
 from deform_compat.process.locks import Lock
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 class Settings:
     """The arguments of ``patch()``. Never changed once made."""
 
-    __slots__ = ("backend", "extensions", "fast", "report", "verify")
+    fast = verify = extensions = report = strict = False
+    backend: "str | None" = None
 
-    def __init__(
-        self,
-        fast: bool = False,
-        backend: "str | None" = None,
-        verify: bool = False,
-        extensions: bool = False,
-        report: bool = False,
-    ) -> None:
-        self.fast, self.backend, self.verify = fast, backend, verify
-        self.extensions, self.report = extensions, report
+    def __init__(self, **given: object) -> None:
+        vars(self).update(given)
 
 
 class Scope:
@@ -43,3 +40,7 @@ dealt_with: "set[object]" = set()  # what has been logged or verified since the 
 epoch = 0  # rises with anything that may change a route, once the change is made
 findings: "dict[str, set[str]]" = {}  # for each foreign function that we saw, what became of it
 TAKEN = "taken over"
+was_reached = False  # by any call, an exported one too
+is_strict = False  # whether that was ever demanded
+mismatches: "list[str]" = []  # those that verify found, and no failing test has answered for
+observer: "Callable[..., None] | None" = None  # gets each call, with its back end and output

@@ -40,6 +40,9 @@ class Words:
                 f"To do without one setting, leave it out or write it as in verify=False"
             )
         self.complaint = f"{'. '.join(faults)}. {valid_words()}" if faults else None
+        # On a command line, unlike in the variable, a wrong word is an error.
+        silence = f"no word given. {valid_words()}" * self.is_silent
+        self.objection = (self.complaint or silence).removeprefix("ignoring ")
 
 
 def _meaning(word: str) -> "tuple[str, object] | None":

@@ -3,6 +3,7 @@ from pathlib import Path
 from unittest import mock
 
 import mmdet
+import pytest
 import torch
 import torchvision
 from mmdet.registry import MODELS
@@ -10,8 +11,12 @@ from mmdet.testing import demo_mm_inputs
 from mmdet.utils import register_all_modules
 from mmengine import Config
 
+from deform_compat.operators.conv import CONV
+from deform_compat.testing import assert_model_matches
 from recipes.comparison import compare, require
-from recipes.references import for_mmcv, modulated_conv
+from recipes.references import flat_modulated_conv as flat_conv
+from recipes.references import for_mmcv
+from tests.checking.faults import FAULTS
 
 CONFIGS = (
     "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco",
@@ -41,16 +46,17 @@ def by_roi_align(input, rois, offset, size, scale, ratio, gamma):
     return pooled.view(len(rois), *size, -1).movedim(3, 1).contiguous()
 
 
-def flat_maps(input, offset, mask, weight, bias, stride, *rest):
-    """DyHead's are larger than the output, and mmcv reads the start of their memory."""
-    rows, columns = [
-        (n - 1) // torch.nn.modules.utils._pair(stride)[0] + 1 for n in input.shape[2:]
-    ]
-    maps = [
-        t.flatten(1)[:, : t.shape[1] * rows * columns].unflatten(1, (-1, rows, columns))
-        for t in (offset, mask)
-    ]
-    return modulated_conv(input, *maps, weight, bias, stride, *rest)
+def check_the_assertion(model, data):
+    for fault in (None, *FAULTS):
+        with pytest.MonkeyPatch.context() as patch:
+            if fault:
+                FAULTS[fault](patch, CONV, "cpu")
+            try:
+                said = assert_model_matches(model, **data, mode="loss") or "passes"
+            except AssertionError as error:
+                said = str(error).partition(":")[0]
+        expected = "backbone.layer2.0.conv2 is the first layer that differs" if fault else "passes"
+        require(said == expected, f"assert_model_matches with {fault or 'no fault'}: {said}")
 
 
 def check(name):
@@ -69,9 +75,11 @@ def check(name):
         torch.nn.init.normal_(model.level_embed)  # until init_weights it is uninitialised memory
         compare(name, model, lambda: model(**data, mode="tensor"))
     else:
-        flat = mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", flat_maps)
+        flat = mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", flat_conv)
         head = model.bbox_head if "vfnet" in name else lambda maps: maps
         compare(name, model, lambda: head(model.extract_feat(input)), *for_mmcv(), flat)
+    if "mdconv-c3-c5_fpn_1x" in name:
+        check_the_assertion(model.eval(), data)
     model.zero_grad()
     loss = model.parse_losses(model.train()(**data, mode="loss"))[0]
     loss.backward()

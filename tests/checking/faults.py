@@ -18,3 +18,22 @@ def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 
         monkeypatch.setattr(target, "forward", lambda call: spoil(forward(call)))
     else:
         monkeypatch.setattr(target, "backward_with", wrong_backward)
+
+
+def _swap_axes(monkeypatch, operator, backend):
+    target = load_backend(operator, backend)
+    name, forward = operator.names[1 + (operator.short_name == "attention")], target.forward
+
+    def swapped(call):
+        pairs, axis = getattr(call, name), 1 if operator.short_name == "conv" else -1
+        flipped = pairs.movedim(axis, -1).unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        return forward(call._replace(**{name: flipped.movedim(-1, axis)}))
+
+    monkeypatch.setattr(target, "forward", swapped)
+
+
+FAULTS = {
+    "swapped axes": _swap_axes,
+    "no mask gradient": lambda *given: plant(*given, -1, lambda tensor: tensor * 0),
+    "an error of 1%": lambda *given: plant(*given, "output", lambda tensor: tensor * 1.01),
+}

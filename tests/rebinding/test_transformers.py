@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.samples import random_attention
+from deform_compat.testing import assert_model_matches
+from tests.checking.faults import FAULTS
 from tests.extensions.helpers import fast_backend
 from tests.support.calls import ran_on
 
@@ -35,3 +38,27 @@ def test_a_nan_shows_where_it_did(name):
     with ran_on(fast_backend(call)):
         torch.testing.assert_close(layer(*arguments), expected, equal_nan=True)
     assert expected.isnan().sum() == 2 * call.value.shape[3]
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_a_whole_deformable_detr_against_the_reference(transformers, monkeypatch, fault):
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4]
+    )
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_queries": 5}
+    config = transformers.DeformableDetrConfig(
+        backbone_config=backbone, encoder_layers=2, decoder_layers=1, **sizes
+    )
+    torch.manual_seed(0)
+    model, image = transformers.DeformableDetrModel(config).train(), torch.randn(2, 3, 64, 96)
+    deform_compat.patch(fast=True)
+    if not fault:
+        assert_model_matches(model, pixel_values=image)  # as built, it samples at whole pixels
+    for name, parameter in model.named_parameters():
+        if "sampling_offsets" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    if not fault:
+        return assert_model_matches(model, pixel_values=image)
+    FAULTS[fault](monkeypatch, ATTENTION, "cpu")
+    with pytest.raises(AssertionError, match=r"^encoder.layers.0.self_attn.attn is the first"):
+        assert_model_matches(model, pixel_values=image)

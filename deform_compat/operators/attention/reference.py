@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from deform_compat.core.torch_state import transforms_suspended, untransformed
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import read_levels
 from deform_compat.operators.bilinear import bilinear
@@ -14,7 +15,9 @@ from deform_compat.operators.bilinear import bilinear
 def level_positions(call: AttentionCall) -> Iterator[tuple[int, int, Tensor, Tensor]]:
     """Each level's height and width, and its samples' y and x as [N, heads, Q, points]."""
     by_level = call.locations.transpose(1, 2).split(list(call.points), dim=3)
-    for (height, width), part in zip(read_levels(call.spatial_shapes, call.value), by_level):
+    with transforms_suspended():
+        levels = read_levels(untransformed(call.spatial_shapes), call.value)
+    for (height, width), part in zip(levels, by_level):
         yield height, width, part[..., 1] * height - 0.5, part[..., 0] * width - 0.5
 
 

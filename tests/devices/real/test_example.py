@@ -38,9 +38,8 @@ def losses(model, images, labels):
 
 
 def test_training_follows_the_cpus():
+    load_digits = pytest.importorskip("sklearn.datasets").load_digits
     block = runpy.run_path(str(ROOT / "examples/train_digits.py"))["DeformableBlock"]
-    from sklearn.datasets import load_digits
-
     digits, on_cpu = load_digits(), {"device": "cpu"}
     images = torch.tensor(digits.images[:50, None] / 16, dtype=torch.float32, **on_cpu)
     labels = torch.tensor(digits.target[:50], **on_cpu)

@@ -1,4 +1,4 @@
-"""The float64 reference, and an assertion against it, for your own tests."""
+"""Each operator's float64 reference, and an assertion against it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from deform_compat.checking.comparison import compare, crop_grad, mismatch
 from deform_compat.core.private import autocast_off
-from deform_compat.dispatch import functions
 from deform_compat.dispatch.autograd import aliases
 from deform_compat.dispatch.functions import FUNCTIONS, read_call
 from deform_compat.dispatch.request import new_request
@@ -22,7 +21,7 @@ from deform_compat.settings import state
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 
-def _reference_of(function: _Function, name: str) -> _Function:
+def reference_of(function: _Function) -> _Function:
     operator, signature = FUNCTIONS[function], inspect.signature(function)
 
     def reference(*args: Any, **kwargs: Any) -> Tensor:
@@ -37,17 +36,11 @@ def _reference_of(function: _Function, name: str) -> _Function:
             request = new_request(operator, exact, options)
             return request.finish(operator.reference(request.call))
 
-    reference.__name__ = reference.__qualname__ = name
-    reference.__doc__ = (
-        f"``{operator.name}`` in float64 on the CPU, from any device. Differentiable."
-    )
+    reference.__name__ = reference.__qualname__ = operator.name.replace("deform", "reference")
+    reference.__module__ = "deform_compat.testing"
+    reference.__doc__ = f"``{operator.name}`` in float64 on the CPU. Differentiable."
     vars(reference)["__signature__"] = signature
     return reference  # type: ignore[return-value]
-
-
-reference_conv2d = _reference_of(functions.deform_conv2d, "reference_conv2d")
-reference_aggregate = _reference_of(functions.deform_aggregate, "reference_aggregate")
-reference_attention = _reference_of(functions.deform_attention, "reference_attention")
 
 
 def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> None:
