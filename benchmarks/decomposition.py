@@ -1,92 +1,86 @@
-"""Times the exported decomposition in ONNX Runtime, beside that of other checkouts.
+"""Times each exported decomposition in ONNX Runtime, beside what a user would export without us.
 
-python benchmarks/decomposition.py [checkout ...]
+That is the GridSample form, or the DeformConv node. The layers are those of `bench`, for one image.
 """
 
 import argparse
-import multiprocessing
+import io
 import statistics
-import sys
-import tempfile
 import timeit
 import warnings
-from pathlib import Path
 
 import numpy
 import onnxruntime
+import torch
 
-ROUNDS = 31
-LAYERS = {  # name: channels, side, groups
-    "conv, 4 channels at 128x128": (4, 128, 1),
-    "conv, 64 channels at 64x64": (64, 64, 1),
-    "conv, 64 channels in 8 offset groups at 64x64": (64, 64, 8),
-    "conv, 256 channels at 32x32": (256, 32, 1),
-    "aggregate, 64 channels in 4 groups at 56x56": (64, 56, 4),
-    "aggregate, 256 channels in 16 groups at 14x14": (256, 14, 16),
-}
+import deform_compat
+from deform_compat.cli.benchmarking.baselines import BASELINES
+from deform_compat.cli.benchmarking.layers import MODELS
+from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.operators.base import by_name
 
-
-def export(checkout: str, folder: Path, dynamo: bool) -> None:
-    """In a process of its own, which imports the package from that checkout."""
-    sys.path.insert(0, checkout)
-    import torch
-    import torchvision
-
-    import deform_compat
-
-    class Aggregation(torch.nn.Module):
-        def __init__(self, groups):
-            super().__init__()
-            self.options = {"kernel_size": 3, "padding": 1, "groups": groups}
-
-        def forward(self, input, offset, mask):
-            return deform_compat.deform_aggregate(input, offset, mask, **self.options)
-
-    assert Path(deform_compat.__file__).is_relative_to(checkout)
-    deform_compat.patch()
-    warnings.simplefilter("ignore")
-    for number, (name, (channels, side, groups)) in enumerate(LAYERS.items()):
-        torch.manual_seed(0)
-        tensors = [torch.randn(1, n, side, side) for n in (channels, 18 * groups, 9 * groups)]
-        if name.startswith("conv"):
-            layer = torchvision.ops.DeformConv2d(channels, channels, 3, padding=1)
-        else:
-            layer, tensors = Aggregation(groups), [t.permute(0, 2, 3, 1) for t in tensors]
-        file = str(folder / f"{number}.onnx")
-        torch.onnx.export(
-            layer.eval(), tuple(tensors), file, opset_version=18, dynamo=dynamo, verbose=False
-        )
+CONSTANTS = ("weight", "bias", "spatial_shapes")
 
 
-def milliseconds(files: list[Path]) -> list[float]:
-    """The files take turns, and must agree."""
+def task(function, tensors, opset, dynamo):
+    class Layer(torch.nn.Module):
+        def forward(self, *tensors):
+            return function(*tensors)
+
+    file = io.BytesIO()
+    if dynamo:
+        program = torch.onnx.export(Layer(), tuple(tensors), opset_version=opset, verbose=False)
+        file.write(program.model_proto.SerializeToString())
+    else:
+        torch.onnx.export(Layer(), tuple(tensors), file, opset_version=opset, dynamo=False)
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # it would slow the next
-    sessions = [onnxruntime.InferenceSession(str(file), options) for file in files]
-    random = numpy.random.default_rng(0)
-    feed = {i.name: random.standard_normal(i.shape, "float32") for i in sessions[0].get_inputs()}
-    runs = [lambda session=session: session.run(None, feed)[0] for session in sessions]
-    for run in runs:
-        numpy.testing.assert_allclose(run(), runs[0](), atol=1e-3)
-    rounds = [[timeit.timeit(run, number=1) * 1e3 for run in runs] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds)]
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    feed = {one.name: t.numpy() for one, t in zip(session.get_inputs(), tensors)}
+    return lambda: session.run(None, feed)[0]
 
 
-def main() -> None:
+def ratio(function, call, dynamo):
+    """Ours over the baseline's time. They take turns."""
+    inputs = {name: t for name, t in by_name(call).items() if name not in CONSTANTS}
+    options = dict(zip(call.operator.options, call.operator.options_of(call)))
+    options = {k: v for k, v in options.items() if k not in ("zero_edge", "fast", "skips_nan")}
+
+    def layer(*tensors):
+        return function(**{**by_name(call), **dict(zip(inputs, tensors))}, **options)
+
+    ours = task(layer, inputs.values(), 18, dynamo)
+    if call.operator.short_name == "conv":
+        theirs = task(layer, inputs.values(), 19, dynamo)
+    else:
+        theirs = task(*BASELINES[call.operator.short_name][1](call), 18, dynamo)
+    if call.operator.short_name != "aggregate":  # whose baseline has another layout
+        numpy.testing.assert_allclose(ours(), theirs(), atol=1e-3)
+    rounds = [[timeit.timeit(run, number=1) for run in (ours, theirs)] for _ in range(5)]
+    mine, other = map(min, zip(*rounds))
+    return mine / other
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkouts", nargs="*", help="others to time beside this one")
+    parser.add_argument("operators", nargs="*", default=["conv", "aggregate", "attention"])
     parser.add_argument("--legacy", action="store_true", help="export with dynamo=False")
     arguments = parser.parse_args()
-    checkouts = [str(Path(p).resolve()) for p in (Path(__file__).parents[1], *arguments.checkouts)]
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in checkouts]
-        with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
-            jobs = [(*pair, not arguments.legacy) for pair in zip(checkouts, folders)]
-            pool.starmap(export, jobs, chunksize=1)
-        print(f"ONNX Runtime {onnxruntime.__version__}: this checkout, then the others over it")
-        for number, name in enumerate(LAYERS):
-            ours, *others = milliseconds([folder / f"{number}.onnx" for folder in folders])
-            print(f"{name}: {ours:.1f} ms", *[f"{other / ours:.2f}x" for other in others])
+    deform_compat.patch()
+    warnings.simplefilter("ignore")
+    print(f"ONNX Runtime {onnxruntime.__version__}: our time over the baseline's")
+    for function, operator in FUNCTIONS.items():
+        if operator.short_name in arguments.operators:
+            ratios = {
+                name: ratio(
+                    function, operator.sample(**{**layer, "batch": 1}), not arguments.legacy
+                )
+                for name, layer in MODELS[operator.short_name].items()
+            }
+            print(f"{operator.name}: {statistics.geometric_mean(ratios.values()):.2f}")
+            print(
+                *[f"  {name} {value:.2f}" for name, value in ratios.items()], sep="\n", flush=True
+            )
 
 
 if __name__ == "__main__":

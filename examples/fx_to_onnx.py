@@ -15,7 +15,6 @@ from torch import fx, nn
 import deform_compat
 
 aten = torch.ops.aten
-DTYPES = {torch.float32: TensorProto.FLOAT, torch.int64: TensorProto.INT64}
 
 
 class Model(nn.Module):
@@ -56,6 +55,8 @@ class Converter(fx.Interpreter):
         return value
 
     def needs_input(self, node):
+        if node.target is aten.full_like.default:  # it reads only the shape
+            return False
         return any(self.is_variable(self.env[source]) for source in node.all_input_nodes)
 
     def is_variable(self, value):
@@ -74,6 +75,10 @@ class Converter(fx.Interpreter):
         name = f"constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(torch.as_tensor(value).numpy(), name))
         return name
+
+
+def onnx_dtype(tensor):
+    return helper.np_dtype_to_tensor_dtype(tensor.numpy().dtype)
 
 
 def same(op_type):
@@ -123,18 +128,21 @@ HANDLERS = {
     # If the target has a deformable layer of its own, this one handler is enough.
     deform_compat.deform_conv2d: deform_conv,
     # If it has none, lower() the graph and handle these.
-    aten._to_copy.default: lambda c, x: c.add("Cast", x, to=DTYPES[c.value.dtype]),
+    aten._to_copy.default: lambda c, x: c.add("Cast", x, to=onnx_dtype(c.value)),
     aten.abs.default: same("Abs"),
     aten.add.Tensor: binary("Add"),
+    aten.alias.default: same("Identity"),
     aten.bmm.default: same("MatMul"),
     aten.cat.default: lambda c, parts, axis=0: c.add("Concat", *parts, axis=axis),
     aten.clone.default: same("Identity"),
     aten.constant_pad_nd.default: pad,
     aten.embedding.default: same("Gather"),
+    aten.expand.default: lambda c, x, *_: c.add("Expand", x, list(c.value.shape)),
     aten.floor.default: same("Floor"),
     aten.gt.Scalar: binary("Greater"),
+    aten.gt.Tensor: binary("Greater"),
     aten.logical_and.default: same("And"),
-    aten.lt.Scalar: binary("Less"),
+    aten.lt.Tensor: binary("Less"),
     aten.mul.Tensor: binary("Mul"),
     aten.permute.default: lambda c, x, axes: c.add("Transpose", x, perm=axes),
     aten.slice.Tensor: lambda c, x, axis, a, b, step=1: c.add("Slice", x, [a], [b], [axis], [step]),

@@ -63,15 +63,14 @@ class PortableAttention(PortableBackend[AttentionCall]):
                         found.corners, found.cells.corner_weights(found.weights)
                     ):
                         shares = (part * weight.unsqueeze(4)).flatten(0, 3)
-                        grad_table.index_add_(0, rows.flatten(), shares)
+                        grad_table.index_add_(0, rows.flatten().long(), shares)
                 if grad_locations is not None or grad_weights is not None:
                     results = _sample_gradients(geometry, found, table, part)
                     for target, result in zip((grad_locations, grad_weights), results):
                         if target is not None:
                             target[tile].copy_(result)
             if grad_value is not None and grad_table is not None:
-                padded = grad_table.view(value.shape[0], -1, *value.shape[2:])
-                grad_value[images, :, heads].copy_(padded[:, :-1])
+                grad_value[images, :, heads].copy_(grad_table[1:].view(value.shape))
         return buffers
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.operators.backend import Rounding, new_gradients
+from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall
@@ -26,9 +26,6 @@ from deform_compat.portable.tiles import Tile, Tiling, even_slices
 
 class PortableConv(PortableBackend[ConvCall]):
     probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
-
-    def rounding(self, call: ConvCall) -> Rounding:
-        return Rounding(products=device_of(call.input).reduces_matmul())
 
     def forward(self, call: ConvCall) -> Tensor:
         tiling = _tiling(call)

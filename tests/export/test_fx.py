@@ -104,7 +104,7 @@ def test_a_lowered_module_holds_core_aten_and_takes_any_size_and_layout(kind):
     assert len(leaves(traced)) == 1
 
     added = {node.target for node in lowered.graph.nodes} - {n.target for n in traced.graph.nodes}
-    for target in added - {operator.add, operator.mul, torch.ops.aten.sym_size}:
+    for target in added - {operator.add, operator.sub, operator.mul, torch.ops.aten.sym_size}:
         assert torch.Tag.core in target.tags or torch.__version__ < "2.6", target
     run = fx.Interpreter(lowered, garbage_collect_values=False)
     run.run(image(model))

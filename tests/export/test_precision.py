@@ -5,6 +5,8 @@ import torch
 
 import deform_compat
 from deform_compat.checking.comparison import relative_error
+from deform_compat.cli.benchmarking.baselines import grid_sample_attention
+from deform_compat.operators.attention.samples import random_attention
 from tests.export import models
 from tests.export.models import build, image
 from tests.export.onnx_files import count, default, legacy, onnx, onnxruntime
@@ -30,7 +32,7 @@ def int8_error(model, file, x, folder, keep=()):
     before, after = str(folder / "float.onnx"), str(folder / "int8.onnx")
     onnx.save(file, before)
     quantization.quantize_static(before, after, Reader(), nodes_to_exclude=list(keep))
-    assert count(onnx.load(after), "QuantizeLinear") > 10
+    assert count(onnx.load(after), "QuantizeLinear") > 5
     (output,) = onnxruntime.InferenceSession(after).run(None, {"x": x.numpy()})
     return relative_error(torch.from_numpy(output), model(x).detach())
 
@@ -44,7 +46,7 @@ def float16_error(model, file, x, keep=()):
     values = ReferenceEvaluator(to_float16(file, list(keep))).run(
         None, {"x": x.numpy()}, intermediate=True
     )
-    assert sum(getattr(value, "dtype", None) == "float16" for value in values.values()) > 20
+    assert sum(getattr(value, "dtype", None) == "float16" for value in values.values()) > 10
     return relative_error(torch.from_numpy(values[file.graph.output[0].name]), model(x).detach())
 
 
@@ -80,8 +82,34 @@ def test_float16_on_a_wide_map(exporter, opset, shape, dynamic, kind):
     assert float16_error(model, exporter(model, opset, x, dynamic), x) < 4e-3
 
 
+class Attention(torch.nn.Module):
+    """Takes locations that no node before it has rounded. ``usual`` is the GridSample form."""
+
+    def __init__(self, usual):
+        super().__init__()
+        levels = [(100, 134), (25, 34)]
+        self.call = call = random_attention(batch=1, levels=levels, queries=60, heads=1, depth=2)
+        self.function = lambda v, *rest: deform_compat.deform_attention(
+            v, levels, *rest, points=[4, 4]
+        )
+        self.function = grid_sample_attention(call).function if usual else self.function
+
+    def forward(self, x):
+        return self.function(self.call.value, x, self.call.weights)
+
+
 @pytest.mark.parametrize(("exporter", "opset"), [(legacy, 17), slow(default, 18)])
-def test_attention_needs_its_coordinates_kept_in_float32(tmp_path, exporter, opset):
+def test_attention_loses_no_more_than_the_grid_sample_form(tmp_path, exporter, opset):
+    errors = []
+    for model in (Attention(usual=False), Attention(usual=True)):
+        x = model.call.locations
+        file = exporter(model, opset, x, dynamic=False)
+        errors.append([int8_error(model, file, x, tmp_path), float16_error(model, file, x)])
+    assert all(ours <= usual for ours, usual in zip(*errors)), errors
+
+
+@pytest.mark.parametrize(("exporter", "opset"), [(legacy, 17), slow(default, 18)])
+def test_a_model_needs_its_own_coordinates_kept_in_float32(tmp_path, exporter, opset):
     from examples.keep_coordinates import coordinate_nodes
 
     model = build(models.Attending)

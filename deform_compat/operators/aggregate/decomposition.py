@@ -5,29 +5,33 @@ from torch import Tensor
 
 from deform_compat.core.arguments import Pair
 from deform_compat.core.dtypes import working_dtype
+from deform_compat.operators import gather
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
-from deform_compat.operators.table import Axis, Samples, read_in_parts
+from deform_compat.operators.misfit import nan_unless_sizes_fit
+from deform_compat.operators.table import Axis, Samples
 from deform_compat.operators.window import steps
 
 
 def decomposition(call: AggregateCall) -> Tensor:
-    y, x = [
-        Axis(axis.start.transpose(-1, -2), axis.offset.transpose(3, 4))
+    groups, taps = call.groups, call.taps
+
+    def flat(tensor: Tensor) -> Tensor:
+        return tensor.expand(*[-1] * (tensor.dim() - 2), groups, taps).flatten(-2)
+
+    def by_group(corners: list[Tensor]) -> Tensor:
+        images, rows, columns, _ = call.output_shape
+        return torch.cat([t.reshape(images, rows * columns, groups, taps) for t in corners], dim=3)
+
+    y, x = (
+        Axis(flat(axis.start), axis.offset.flatten(3))
         for axis in axes_of(call, (0, 0), torch.int64)
-    ]
-    mask, plane = (part.transpose(3, 4) for part in _mask_and_plane(call, torch.int64))
-    image = image_of(call.input, call.groups)
-    total, *rest = (
-        _sum_of_taps(part, call) for part in read_in_parts(image, y, x, mask, plane, call.zero_edge)
     )
-    for part in rest:
-        total = total + part
-    return total.to(call.input.dtype).contiguous()
-
-
-def _sum_of_taps(shares: Tensor, call: AggregateCall) -> Tensor:
-    count = shares.shape[3] // call.groups
-    return shares.reshape(*shares.shape[:3], count, call.input.shape[3]).sum(dim=3)
+    group = flat(torch.arange(groups, device=call.input.device).unsqueeze(1))
+    table, rows, cells = gather.locate(call.input, y, x, group, groups, call.zero_edge)
+    weights = gather.corner_weights(cells, call.mask.to(table.dtype), by_group)
+    output = gather.weighted_sums(table, by_group(rows), weights)
+    output = nan_unless_sizes_fit(output.reshape(call.output_shape), call)
+    return output.to(call.input.dtype)
 
 
 def axes_of(call: AggregateCall, origin: Pair, dtype: torch.dtype) -> list[Axis]:
@@ -67,11 +71,7 @@ def samples_of(
 ) -> Samples:
     """As [N, Ho, Wo, groups, taps], so that those to be summed are adjacent."""
     y, x = axes_of(call, origin, index)
-    return Samples(y, x, *_mask_and_plane(call, index))
-
-
-def _mask_and_plane(call: AggregateCall, index: torch.dtype) -> tuple[Tensor, Tensor]:
     images, mask = call.offset.shape[0], call.mask.to(working_dtype(call.input.dtype))
     plane = torch.arange(images * call.groups, device=mask.device, dtype=index)
     shape = (images, *call.output_size, call.groups, call.taps)
-    return mask.reshape(shape), plane.reshape(-1, 1, 1, call.groups, 1)
+    return Samples(y, x, mask.reshape(shape), plane.reshape(-1, 1, 1, call.groups, 1))

@@ -10,9 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from deform_compat.core.dtypes import working_dtype
+from deform_compat.operators import gather
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import MOST_SIDE
-from deform_compat.operators.table import Cells, both, weighted
+from deform_compat.operators.gather import both
+from deform_compat.operators.misfit import nan_unless_sizes_fit
+from deform_compat.operators.table import Cells
+
+_STEPS = 128  # three times as many, times the longest side, still fit 32 bits
 
 
 class Geometry(NamedTuple):
@@ -36,14 +41,9 @@ class Located(NamedTuple):
 def decomposition(call: AttentionCall) -> Tensor:
     geometry, table = geometry_of(call), table_of(call.value)
     found = locate(geometry, call.value, call.locations, call.weights, call.skips_nan)
-    first, *rest = (
-        weighted(table, rows, weight)
-        for rows, weight in zip(found.corners, found.cells.corner_weights())
-    )
-    # The weights come last. Rare large ones would give each neighbour its own range in int8.
-    samples = (first + rest[0] + rest[1] + rest[2]) * found.weights.unsqueeze(4)
-    total: Tensor = samples.sum(dim=3) + geometry.poison
-    return total.flatten(2).to(call.value.dtype)
+    weights = gather.corner_weights(found.cells, found.weights, lambda four: torch.cat(four, dim=3))
+    total = gather.weighted_sums(table, torch.cat(found.corners, dim=3), weights)
+    return nan_unless_sizes_fit(total + geometry.poison, call).to(call.value.dtype)
 
 
 def geometry_of(call: AttentionCall) -> Geometry:
@@ -60,39 +60,62 @@ def geometry_of(call: AttentionCall) -> Geometry:
 
 
 def table_of(value: Tensor) -> Tensor:
-    """One row for each image, pixel and head. Each image ends in a pixel of zeros: the outside."""
-    return functional.pad(value.to(working_dtype(value.dtype)), (0, 0, 0, 0, 0, 1)).flatten(0, 2)
+    """One row for each image, pixel and head, after a row of zeros: the outside."""
+    return functional.pad(value.to(working_dtype(value.dtype)).flatten(0, 2), (0, 0, 1, 0))
 
 
 def locate(
     geometry: Geometry, value: Tensor, locations: Tensor, weights: Tensor, skips_nan: bool
 ) -> Located:
     (images, pixels, heads, _), dtype = value.shape, working_dtype(value.dtype)
-    height, width = geometry.height.to(dtype), geometry.width.to(dtype)
-    given_y, given_x = locations[..., 1].to(dtype), locations[..., 0].to(dtype)
-    y, x = given_y * height - 0.5, given_x * width - 0.5
-    counts = both(both(y > -1, y < height), both(x > -1, x < width))  # NaN does not
-    ignored = counts.logical_not()
-    y, x = y.masked_fill(ignored, -2), x.masked_fill(ignored, -2)
-    top, left = y.floor(), x.detach().floor()
-    row, column = top.to(torch.int64), left.to(torch.int64)
-    # From the integers alone, so that no rounding of the floats can take a row out of the table.
-    rows_in, columns_in = _within(row, geometry.height), _within(column, geometry.width)
-    pixel = geometry.start + row * geometry.width + column
-    image = torch.arange(images, device=value.device).reshape(-1, 1, 1, 1) * (pixels + 1)
-    head = torch.arange(heads, device=value.device).reshape(-1, 1)
-    outside, from_outside = (image + pixels) * heads + head, (pixel - pixels) * heads
-    corners = []
-    for down, right in ((0, 0), (0, 1), (1, 0), (1, 1)):
-        inside = both(rows_in[down], columns_in[right]).to(torch.int64)
-        corners.append((from_outside + (geometry.width * down + right) * heads) * inside + outside)
-    cells = Cells(pixel, y - top, x - left)
+    index, shape = gather.index_dtype(value.flatten(0, 2)), weights.shape
+
+    def flat(values: Tensor) -> Tensor:
+        return values.expand(heads, -1).flatten().to(index)
+
+    height, width, weights = (
+        flat(geometry.height),
+        flat(geometry.width),
+        weights.flatten(2).to(dtype),
+    )
+    pairs = locations.flatten(2).to(dtype)
+    given_y, given_x = pairs[..., 1::2], pairs[..., 0::2]
+    (row, down, rows_in), (column, right, columns_in) = (
+        _split(given_y, height),
+        _split(given_x, width),
+    )
+    image = torch.arange(images, device=value.device).reshape(-1, 1, 1) * (pixels * heads) + 1
+    head = torch.arange(heads, device=value.device).unsqueeze(1)
+    first, line = image.to(index) + flat(geometry.start * heads + head), width * heads
+    top_left = row * line + column * heads + first
+    steps = top_left, top_left + heads, top_left + line, top_left + (line + heads)
+    inside = [both(one, other) for one in rows_in for other in columns_in]
+    corners = [(rows * there.to(index)).reshape(shape) for rows, there in zip(steps, inside)]
+    counts = both(torch.logical_or(*rows_in), torch.logical_or(*columns_in))
     if skips_nan:
-        return Located(corners, cells, counts, weights.to(dtype).masked_fill(ignored, 0))
-    undefined = (given_y - given_y) + (given_x - given_x)  # NaN unless both are finite
-    return Located(corners, cells, counts, weights.to(dtype) + undefined.detach())
+        weights = weights.masked_fill(counts.logical_not(), 0)
+    else:  # NaN unless both are finite
+        weights = weights - ((given_y - given_y) - (given_x - given_x)).detach()
+    cells = Cells(corners[0], down.reshape(shape), right.reshape(shape))
+    return Located(corners, cells, counts.reshape(shape), weights.reshape(shape))
 
 
-def _within(pixel: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether the pixel is in the level, and whether the next one is."""
-    return both(pixel > -1, pixel < length), both(pixel > -2, pixel < length - 1)
+def _split(location: Tensor, length: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+    """The pixel at or before it, the distance from there, and whether that and the next exist.
+
+    ``location * length`` would be too coarse in float16 or int8. So the location's first bits are
+    multiplied as an integer, less a pixel nearby. Quantisers leave division and subtraction alone.
+    """
+    size = length.to(location.dtype)
+    pixel_size = 1 / (size + (length < 1).to(size.dtype))
+    near = both(location > pixel_size * -0.5, location < pixel_size + 1)  # NaN is not
+    location = location.masked_fill(near.logical_not(), 3)  # outside even a level of one pixel
+    nearby = (location.detach() / pixel_size).to(length.dtype)
+    scaled = location / (1 / _STEPS)
+    whole = scaled.floor()
+    gap = (whole.to(length.dtype) * length - nearby * _STEPS).to(size.dtype)
+    moved = (gap + (scaled - whole) * size) / _STEPS - 0.5
+    pixel = moved.floor()
+    rest, pixel = moved - pixel, pixel.to(length.dtype) + nearby
+    # From the integers alone, so that no rounding of the floats can take a row out of the table.
+    return pixel, rest, (both(pixel > -1, pixel < length), both(pixel > -2, pixel < length - 1))

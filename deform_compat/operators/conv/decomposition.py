@@ -4,37 +4,59 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deform_compat.core.arguments import Pair
 from deform_compat.core.dtypes import working_dtype
+from deform_compat.core.torch_state import untraced
+from deform_compat.operators import gather
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.table import Axis, Samples, read_in_parts
+from deform_compat.operators.misfit import nan_unless_sizes_fit
+from deform_compat.operators.table import Axis, Samples
 from deform_compat.operators.window import steps
+
+_THIN = 16  # channels in an offset group, too few for a product of their own
 
 
 def decomposition(call: ConvCall) -> Tensor:
-    y, x = (
-        Axis(axis.start.permute(1, 2, 0).unsqueeze(3), _in_two_steps(axis.offset))
-        for axis in _axes(call, (0, 0), torch.int64)
-    )
-    image = image_of(call.input, call.offset_groups)
-    mask, plane = _mask_and_plane(call, torch.int64)
-    mask = None if mask is None else _in_two_steps(mask)
-    parts = read_in_parts(image, y, x, mask, plane, call.zero_edge)
-    columns = torch.cat([_sum_of_four(part) for part in parts], dim=3)
+    groups, (mask, _) = call.offset_groups, _mask_and_plane(call, torch.int64)
+    group = torch.arange(groups, device=call.input.device).reshape(-1, 1, 1, 1)
+    image, (y, x) = call.input.permute(0, 2, 3, 1), _axes(call, (0, 0), torch.int64)
+    table, corners, cells = gather.locate(image, y, x, group, groups, call.zero_edge)
+    rows, weights = _stacked(corners), _stacked(cells.corner_weights())
+    if mask is not None:  # after the stack, for the reason in gather.corner_weights
+        weights = weights * mask.flatten(3).unsqueeze(3)
+    if groups > 1:
+        rows, weights = rows.transpose(1, 2), weights.transpose(1, 2)
+    columns = _columns(table, rows.flatten(1, 2), weights.flatten(1, 2))
     weight = weight_matrices(call, columns.dtype)
     output = torch.bmm(weight, column_matrices(columns, call).transpose(1, 2))
-    images, channels, rows, width = call.output_shape
-    output = output.reshape(channels, images, rows, width).transpose(0, 1)
+    images, channels, height, width = call.output_shape
+    output = output.reshape(channels, images, height, width).transpose(0, 1)
     if call.bias is not None:
         output = output + call.bias.to(output.dtype).reshape(-1, 1, 1)
+    output = nan_unless_sizes_fit(output, call).to(call.input.dtype)
     # contiguous() would ask whether the batch is 1, and an exported graph would keep the answer.
-    return output.to(call.input.dtype).clone(memory_format=torch.contiguous_format)
+    return output.clone(memory_format=torch.contiguous_format)
 
 
-def _sum_of_four(shares: Tensor) -> Tensor:
-    images, rows, columns, count, depth = shares.shape
-    return shares.reshape(images, rows, columns, 4, count // 4 * depth).sum(dim=3)
+def _stacked(corners: list[Tensor]) -> Tensor:
+    return torch.stack([corner.flatten(3) for corner in corners], dim=3)
+
+
+def _columns(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """From [N, taps * groups, 4, pixels] twice. Runtimes are quick at transposing matrices only."""
+    images, samples, _, pixels = rows.shape
+    with untraced():
+        is_thin = int(table.shape[1]) <= _THIN
+    if is_thin:
+        rows, weights = (t.flatten(2).transpose(1, 2) for t in (rows, weights))
+        shares = functional.embedding(rows, table) * weights.unsqueeze(3)
+        return shares.reshape(images, 4, pixels * samples * table.shape[1]).sum(1)
+    rows, weights = (
+        t.flatten(1, 2).transpose(1, 2).reshape(images, pixels, samples, 4) for t in (rows, weights)
+    )
+    return gather.weighted_sums(table, rows, weights)
 
 
 def _axes(call: ConvCall, origin: Pair, dtype: torch.dtype) -> tuple[Axis, Axis]:
@@ -91,13 +113,6 @@ def _pixels_first(values: Tensor) -> Tensor:
     return values.permute(0, 3, 4, 2, 1).contiguous()
 
 
-def _in_two_steps(values: Tensor) -> Tensor:
-    """``_pixels_first``, as the two transposes that runtimes have quick kernels for."""
-    images, groups, taps, rows, columns = values.shape
-    channels_last = values.transpose(1, 2).flatten(1, 2).permute(0, 2, 3, 1)
-    return channels_last.reshape(images, rows, columns, taps, groups)
-
-
 def weight_matrices(call: ConvCall, dtype: torch.dtype) -> Tensor:
     """[groups, O / groups, taps * C / groups]."""
     outputs, channels = call.weight.shape[:2]
@@ -108,5 +123,7 @@ def weight_matrices(call: ConvCall, dtype: torch.dtype) -> Tensor:
 def column_matrices(columns: Tensor, call: ConvCall) -> Tensor:
     """Sampled values in the order [pixels, taps, C], to [groups, pixels, taps * C / groups]."""
     channels = call.weight.shape[1]
+    if call.groups == 1:
+        return columns.reshape(1, -1, call.taps * channels)
     columns = columns.reshape(-1, call.taps, call.groups, channels).permute(2, 0, 1, 3)
     return columns.flatten(2)
