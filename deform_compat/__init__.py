@@ -8,15 +8,23 @@ if TYPE_CHECKING:
     from deform_compat.dispatch.functions import (
         deform_aggregate,
         deform_attention,
+        deform_conv1d,
         deform_conv2d,
+        deform_conv3d,
         explain,
     )
     from deform_compat.dispatch.record import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.3.0"
-__all__ = ["deform_aggregate", "deform_attention", "deform_conv2d", "explain", "stats"]
-__all__ += ["is_patched", "patch", "patched", "unpatch"]
+__all__ = [
+    "deform_aggregate",
+    "deform_attention",
+    "deform_conv1d",
+    "deform_conv2d",
+    "deform_conv3d",
+]
+__all__ += ["explain", "is_patched", "patch", "patched", "stats", "unpatch"]
 
 _HOMES = {
     **dict.fromkeys(__all__, "dispatch.functions"),

@@ -1,7 +1,7 @@
 """The tables of names: ours and other people's. Start-up reads them, so this imports nothing."""
 
-# The folders of operators/.
-OPERATORS = ("conv", "aggregate", "attention")
+# The operators' short names.
+OPERATORS = ("conv", "aggregate", "attention", "conv1d", "conv3d")
 
 # Each back end's module, which has a BACKEND. It serves an operator if {} can be that one's folder.
 BACKENDS = {
@@ -64,6 +64,8 @@ FOREIGN = (
     Foreign(SUPPLY, "DCN", "dcn.py", proof=b"deform_conv_forward"),
     *[Foreign(SUPPLY, f"*.deform_conv_{build}") for build in ("ext", "cuda", "cpu")],
     *[Foreign(SUPPLY, f"*.deform_pool_{build}") for build in ("ext", "cuda", "cpu")],
+    Foreign(SUPPLY, "D3D", "d3d.py", proof=b"deform_conv_forward"),
+    Foreign(SUPPLY, "*.deformable_aggregation_ext"),
     Foreign(SUPPLY, "DCNv3"),
     Foreign(SUPPLY, "DCNv4", "dcnv4/__init__.py"),
     Foreign(SUPPLY, "*.DCNv4.ext", "dcnv4/ext.py"),
@@ -92,7 +94,13 @@ ATTENTION_COPIES = (
     "MultiScaleDeformableAttention.forward",
 )
 # Under extensions, so are autograd functions that call an entry point with such a name.
-ENTRY_POINTS = ("deform_conv", "ms_deform_attn", "dcnv3_forward", "dcn_v2_forward")
+ENTRY_POINTS = (
+    "deform_conv",
+    "ms_deform_attn",
+    "dcnv3_forward",
+    "dcn_v2_forward",
+    "deformable_agg",
+)
 
 
 def foreign(action: str) -> "list[Foreign]":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -32,6 +33,18 @@ def flat_modulated_conv(
 
 def conv(input: Tensor, offset: Tensor, weight: Tensor, *window: Any) -> Tensor:
     return torchvision.ops.deform_conv2d(input, offset, weight, None, *window[:3])
+
+
+def conv3d(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, *_: Any) -> Tensor:
+    """On grid_sample, for a kernel of 3 with a padding of 1."""
+    size, total = torch.tensor(input.shape[2:]), bias.view(-1, 1, 1, 1)
+    voxels = torch.stack(torch.meshgrid(*map(torch.arange, size), indexing="ij"), -1)
+    for tap, moved in zip(itertools.product(range(3), repeat=3), offset.split(3, dim=1)):
+        at = voxels + torch.tensor(tap) - 1 + moved.movedim(1, -1)
+        grid = ((2 * at + 1) / size - 1).flip(-1)
+        samples = torch.nn.functional.grid_sample(input, grid, align_corners=False)
+        total = total + torch.einsum("oc,nc...->no...", weight[(..., *tap)], samples)
+    return total
 
 
 def for_dcn(layer: type) -> Any:

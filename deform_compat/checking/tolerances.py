@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -34,5 +35,5 @@ def kink_distance(call: Call, rounding: Rounding) -> float:
 
 
 def _extent(call: Any, rounding: Rounding) -> float:
-    sides = getattr(call, "image_size", ()) if rounding.positions else ()
-    return float(max(call.operator.extent(call), *sides, 0))
+    *rows, width = getattr(call, "image_size", [0]) if rounding.positions else [0]
+    return float(max(call.operator.extent(call), math.prod(rows), width))

@@ -35,8 +35,6 @@ def _positive(text: str) -> int:
 
 def _shape(text: str) -> list[int]:
     sizes = text.lower().replace(",", "x").split("x")
-    if len(sizes) != 4:
-        raise argparse.ArgumentTypeError(f"expected four sizes, such as 1x64x128x128, got {text!r}")
     return [_positive(size) for size in sizes]
 
 
@@ -47,8 +45,10 @@ def _layers(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     names = ("out_channels", "kernel", "stride", "groups", "offset_groups")
     given = {name: value for name in names if (value := getattr(arguments, name))}
     if arguments.channels_last and operator != "conv":
-        raise ValueError(f"--channels-last is for conv; {operator} has only that layout")
+        raise ValueError(f"--channels-last is for conv, not {operator}")
     if arguments.shape:
+        if len(arguments.shape) != (count := {"conv1d": 3, "conv3d": 5}.get(operator, 4)):
+            raise ValueError(f"--shape needs {count} sizes: the batch, channels and the image's")
         batch, channels, *size = arguments.shape
         outputs = given.pop("out_channels", channels)
         for field in ("groups", "offset_groups"):
@@ -56,7 +56,7 @@ def _layers(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
                 raise ValueError(f"--{field.replace('_', '-')} must divide the {channels} channels")
         if outputs % given.get("groups", 1):
             raise ValueError(f"--groups must divide the {outputs} output channels")
-        if operator == "conv":
+        if operator.startswith("conv"):
             layer = layers.conv(batch, channels, outputs, *size, **given)
         elif operator == "aggregate":
             given.pop("offset_groups", None)

@@ -12,7 +12,8 @@ from torch import Tensor
 from deform_compat.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, dtype_name
 from deform_compat.core.torch_state import is_compiling, missing_bytes, untraced
 
-Pair = tuple[int, int]
+Sizes = tuple[int, ...]  # one for each axis of an image
+AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 # Of a padded side, a dilated kernel, taps and channels. A position then fits in 32 bits, even with
 # an offset of 2**30, which leaves any image.
@@ -36,16 +37,16 @@ def as_int(name: str, value: Any, minimum: int, maximum: int = MOST_SIZE) -> int
     return value  # type: ignore[no-any-return]
 
 
-def as_pair(name: str, value: Any, minimum: int, maximum: int = MOST_STEP) -> Pair:
+def as_sizes(name: str, value: Any, minimum: int, maximum: int = MOST_STEP, rank: int = 2) -> Sizes:
     if isinstance(value, (tuple, list)):
         items = value
     elif isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0:
         items = tuple(value)
     else:
         items = (value,)
-    if len(items) not in (1, 2):
-        raise ArgumentTypeError(f"{name} must be an integer or (height, width), got {value!r}")
-    return as_int(name, items[0], minimum, maximum), as_int(name, items[-1], minimum, maximum)
+    if len(items) not in (1, rank):
+        raise ArgumentTypeError(f"{name} must be an integer or ({AXES[rank]}), got {value!r}")
+    return tuple([as_int(name, item, minimum, maximum) for item in items]) * (rank // len(items))
 
 
 def check_tensors(

@@ -2,7 +2,7 @@
 
 import functools
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.cpu import gather
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.window import Window
@@ -20,14 +20,14 @@ def shape_of(call: AggregateCall) -> gather.Shape:
 
 
 @functools.lru_cache(maxsize=256)
-def _level(size: Pair, window: Window, remove_center: bool) -> tuple[gather.Level, Pair]:
+def _level(size: Sizes, window: Window, remove_center: bool) -> tuple[gather.Level, Sizes]:
     """With the centre of the first window."""
     (kh, kw), _, (ph, pw), (dh, dw) = window
     y, x = dh * (kh - 1) // 2, dw * (kw - 1) // 2
     taps = [(j * dh - y, i * dw - x) for i in range(kw) for j in range(kh)]
     if remove_center:
         del taps[kw // 2 * kh + kh // 2]
-    return gather.Level(*size, tuple(taps)), (y - ph, x - pw)
+    return gather.Level(size[0], size[1], tuple(taps)), (y - ph, x - pw)
 
 
 BACKEND = gather.GatherBackend(shape_of)

@@ -7,7 +7,7 @@ from deform_compat.operators.attention.levels import read_levels
 
 def shape_of(call: AttentionCall) -> gather.Shape:
     sizes = read_levels(call.spatial_shapes, call.value)  # so the kernel never sees wrong ones
-    levels = [gather.Level(*size, ((0, 0),) * count) for size, count in zip(sizes, call.points)]
+    levels = [gather.Level(h, w, ((0, 0),) * count) for (h, w), count in zip(sizes, call.points)]
     _, _, heads, depth = call.value.shape
     fields = (("skips_nan", call.skips_nan),)
     return gather.Shape(call.locations.shape[1], heads, depth, tuple(levels), fields)

@@ -101,5 +101,5 @@ def too_large(pixels: int, channels: int, taps: int) -> list[str]:
 
 def _probe(call: Call) -> list[str]:
     """The typical call has enough work to be shared among threads."""
-    backend = importlib.import_module(f"deform_compat.cpu.{call.operator.short_name}").BACKEND
+    backend = importlib.import_module(f"deform_compat.cpu.{call.operator.folder}").BACKEND
     return probe_samples(backend, call._replace(training=True), ({}, call.operator.typical))

@@ -14,7 +14,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 
 _SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side
 _BUNDLE_CHANNELS, _BUNDLE_OUTPUTS = 32, 64
@@ -25,7 +25,7 @@ class Specialization(NamedTuple):
 
     channels: int
     outputs: int
-    kernel: Pair
+    kernel: Sizes
     taps: int
     groups: int
     offset_groups: int

@@ -21,10 +21,10 @@ from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.levels import as_tensor
 from deform_compat.operators.attention.normalize import flat_if_free
 from deform_compat.operators.base import Operator
-from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv import CONV, CONV1D, CONV3D
 from deform_compat.settings import state
 
-IntOrPair = Union[int, Sequence[int]]
+IntOrSizes = Union[int, Sequence[int]]
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 FUNCTIONS: dict[Callable[..., Tensor], Operator[Any]] = {}
@@ -47,9 +47,9 @@ def deform_conv2d(
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: IntOrPair = (1, 1),
-    padding: IntOrPair | str = (0, 0),
-    dilation: IntOrPair = (1, 1),
+    stride: IntOrSizes = (1, 1),
+    padding: IntOrSizes | str = (0, 0),
+    dilation: IntOrSizes = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
     """``torchvision.ops.deform_conv2d``, on any device.
@@ -80,10 +80,10 @@ def deform_aggregate(
     offset: Tensor,
     mask: Tensor,
     *,
-    kernel_size: IntOrPair,
-    stride: IntOrPair = 1,
-    padding: IntOrPair = 0,
-    dilation: IntOrPair = 1,
+    kernel_size: IntOrSizes,
+    stride: IntOrSizes = 1,
+    padding: IntOrSizes = 0,
+    dilation: IntOrSizes = 1,
     groups: int = 1,
     offset_scale: float = 1.0,
     remove_center: bool = False,
@@ -136,6 +136,40 @@ def deform_attention(
     return attend(value, spatial_shapes, locations, weights, points, skips_nan=False)
 
 
+@public(CONV1D)
+def deform_conv1d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntOrSizes = 1,
+    padding: IntOrSizes | str = 0,
+    dilation: IntOrSizes = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """``deform_conv2d`` for ``[N, C, L]``. Each tap has one offset."""
+    node = fx_leaf(deform_conv1d, input, offset, weight, bias, stride, padding, dilation, mask)
+    tensors, options = (input, offset, weight, bias, mask), (stride, padding, dilation, False, True)
+    return run(CONV1D, tensors, options) if node is None else node
+
+
+@public(CONV3D)
+def deform_conv3d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntOrSizes = 1,
+    padding: IntOrSizes | str = 0,
+    dilation: IntOrSizes = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """``deform_conv2d`` for ``[N, C, D, H, W]``. Each tap has a (d, h, w) offset."""
+    node = fx_leaf(deform_conv3d, input, offset, weight, bias, stride, padding, dilation, mask)
+    tensors, options = (input, offset, weight, bias, mask), (stride, padding, dilation, False, True)
+    return run(CONV3D, tensors, options) if node is None else node
+
+
 def attend(
     value: Tensor,
     spatial_shapes: Any,
@@ -173,7 +207,8 @@ def read_call(function: Any, args: Any, kwargs: Any) -> tuple[Request, tuple[Any
             return new_request(FUNCTIONS[candidate], tensors, options), tensors
         except (TypeError, RuntimeError) as error:
             errors.append(error)
-    raise max(errors, key=lambda error: isinstance(error, RuntimeError))
+    # That of the function whose parameters fit, and whose weight has this rank.
+    raise max(errors, key=lambda e: (isinstance(e, RuntimeError), "weight must have" not in str(e)))
 
 
 def _prepare_scriptable() -> Callable[..., Any]:

@@ -61,8 +61,15 @@ def _without_us(name: str, decompose: bool, *arguments: Any) -> Tensor:
     operator = OPERATORS[name]
     note_reached()
     call = new_request(operator, *split(operator, arguments)).call
-    is_theirs = interop.is_torchvisions(operator) and not decompose
-    return (interop.exported if is_theirs else operator.decomposition)(call)
+    if decompose:
+        return operator.decomposition(call)
+    return (interop.exported if interop.is_torchvisions(operator) else _for_export)(call)
+
+
+def _for_export(call: Any) -> Tensor:
+    if "zero_edge" in call._fields:
+        call = call._replace(zero_edge=True)  # the same output, with no second copy of the image
+    return call.operator.decomposition(call)  # type: ignore[no-any-return]
 
 
 def from_autograd_key(request: Request) -> Tensor:
@@ -95,11 +102,8 @@ def decomposed(
 ) -> Tensor:
     """The call as standard operators, for a graph that will run elsewhere."""
     request = new_request(operator, tensors, options, sizes=sizes)
-    call = request.call
-    if interop.is_torchvisions(operator):
-        call = call._replace(zero_edge=True)  # the same output, with no second copy of the image
-    with traceable_autocast_off(call.input.device.type):
-        return request.finish(operator.decomposition(call))
+    with traceable_autocast_off(request.call.input.device.type):
+        return request.finish(_for_export(request.call))
 
 
 def fx_leaf(function: Any, *arguments: Any, **keywords: Any) -> Tensor | None:

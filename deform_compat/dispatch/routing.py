@@ -15,6 +15,7 @@ from deform_compat import names
 from deform_compat.core.device import device_named
 from deform_compat.core.torch_state import is_unwrapped
 from deform_compat.dispatch import autotune
+from deform_compat.dispatch.planar import Planar
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Call, Operator, Wanted, describe
 
@@ -43,11 +44,12 @@ def serves(operator: Operator[Any], name: str) -> bool:
 @functools.cache
 def load_backend(operator: Operator[Any], name: str) -> Backend[Any]:
     backend: Backend[Any] = importlib.import_module(_module(operator, name)).BACKEND
-    return backend
+    is_planar = operator.folder != operator.short_name and "{}" in names.BACKENDS[name]
+    return Planar(backend) if is_planar else backend
 
 
 def _module(operator: Operator[Any], name: str) -> str:
-    return f"deform_compat.{names.BACKENDS[name].format(operator.short_name)}"
+    return f"deform_compat.{names.BACKENDS[name].format(operator.folder)}"
 
 
 @functools.cache

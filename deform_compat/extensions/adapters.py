@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 Named = dict[str, Any]
 Row = tuple[Callable[[Named], Any], str]  # a parameter that ends in "?" may be left out
 
-WINDOW = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w"
+_WINDOW = ("kernel", "stride", "pad", "dilation")
+WINDOW, WINDOW_3D = (" ".join(f"{k}_{x}" for k in _WINDOW for x in axes) for axes in ("hw", "dhw"))
 WIDTH_FIRST = "kW kH dW dH padW padH dilationW dilationH"
 _SYNONYMS = {
     **{theirs: WINDOW.split()[index ^ 1] for index, theirs in enumerate(WIDTH_FIRST.split())},
@@ -41,9 +42,10 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
     return function
 
 
-def window_of(given: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    """Kernel, stride, padding and dilation, each as (height, width)."""
-    return [(given[f"{k}_h"], given[f"{k}_w"]) for k in ("kernel", "stride", "pad", "dilation")]
+def window_of(given: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    """Kernel, stride, padding and dilation, each as (height, width), after any depth."""
+    axes = "dhw" if "kernel_d" in given else "hw"
+    return [tuple([given[f"{k}_{axis}"] for axis in axes]) for k in _WINDOW]
 
 
 def unless_empty(tensor: Any) -> Any:

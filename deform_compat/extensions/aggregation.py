@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from deform_compat.core.arguments import as_int, as_pair, check_rank, check_tensors
+from deform_compat.core.arguments import as_int, as_sizes, check_rank, check_tensors
 from deform_compat.core.torch_state import untraced
 from deform_compat.dispatch.functions import deform_aggregate
 from deform_compat.dispatch.gradient_layout import laid_out
@@ -55,7 +55,7 @@ def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
             _check_channels(input, groups, as_int("group_channels", given["group_channels"], 0))
     if "offset_mask" in given:
         kernel, *_ = window
-        height, width = as_pair("kernel", kernel, 1)
+        height, width = as_sizes("kernel", kernel, 1)
         offset, mask = _unpack(given["offset_mask"], groups, height * width - (1 if center else 0))
         mask = (softmax(mask) if given.get("softmax") else mask).flatten(3)
     else:

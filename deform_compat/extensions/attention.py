@@ -25,17 +25,17 @@ _GIVEN = ("value", "sampling_locations", "attention_weights")
 _BUFFERS = ("grad_value", "grad_sampling_loc", "grad_attn_weight")
 
 
-def forward(given: Named) -> Tensor:
+def forward(given: Named, skips_nan: bool = True) -> Tensor:
     value, shapes, locations, weights = _read(given)
     if isinstance(given["value"], Proxy):  # a graph holds the public function
         return deform_attention(value, shapes, locations, weights)
-    return attend(value, shapes, locations, weights, points=None, skips_nan=True)
+    return attend(value, shapes, locations, weights, points=None, skips_nan=skips_nan)
 
 
-def backward(given: Named) -> list[Tensor]:
+def backward(given: Named, skips_nan: bool = True) -> list[Tensor]:
     """The gradients of the tensors that were given."""
     *_, weights = tensors = _read(given)
-    request = make_request(ATTENTION, tensors, (None, True))
+    request = make_request(ATTENTION, tensors, (None, skips_nan))
     found = gradients(request, given["grad_output"], _DIFFERENTIABLE)
     if "sampling_loc_attn" not in given:
         pairs = zip(_DIFFERENTIABLE, [given[name] for name in _GIVEN])

@@ -2,7 +2,7 @@
 
 import re
 
-from deform_compat.extensions import aggregation, attention, convolution, pooling
+from deform_compat.extensions import aggregation, attention, convolution, multi_view, pooling
 from deform_compat.extensions.adapters import WINDOW, Row
 
 _BUFFERED = convolution.BUFFERED | pooling.BUFFERED
@@ -19,6 +19,8 @@ ROWS: dict[str, Row] = {
     },
     "ms_deform_attn_forward": attention.FORWARD,
     "ms_deform_attn_backward": attention.BACKWARD,
+    "deformable_aggregation_forward": multi_view.FORWARD,
+    "deformable_aggregation_backward": multi_view.BACKWARD,
     "dcnv3_forward": aggregation.V3_FORWARD,
     "dcnv3_backward": aggregation.V3_BACKWARD,
     "dcn_v2_forward": (convolution.forward, f"{_DCN_V2} {WINDOW} deformable_group"),

@@ -11,14 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core.arguments import as_int, as_pair, check_like, check_rank, check_tensors
+from deform_compat.core.arguments import (
+    AXES,
+    as_int,
+    as_sizes,
+    check_like,
+    check_rank,
+    check_tensors,
+)
 from deform_compat.core.torch_state import trace_as, untraced
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, make_request
-from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, Named, Row, window_of
+from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, WINDOW_3D, Named, Row, window_of
 from deform_compat.native import torchvision_op
-from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv import CONV, CONV3D, Conv
 from deform_compat.operators.window import make_window
 
 # A patch that is waiting for torchvision takes effect now, and not in the middle of a capture.
@@ -70,20 +77,25 @@ def convolve(given: Named) -> Tensor:
     if given.get("mask") is not None:
         check_tensors(CONV.names, list(tensors.values()), CONV.optional)
         tensors = _flat_if_oversized(tensors, window)
-    groups = given["groups"], given["deformable_groups"]
-    return compute(checked_request(list(tensors.values()), window, *groups))
+    groups = given.get("groups", given.get("group")), given["deformable_groups"]
+    operator = CONV3D if "group" in given else CONV  # D3D's word
+    return compute(checked_request(list(tensors.values()), window, *groups, operator))
 
 
 def checked_request(
-    tensors: Sequence[Any], window: Sequence[Any], groups: Any, offset_groups: Any
+    tensors: Sequence[Any],
+    window: Sequence[Any],
+    groups: Any,
+    offset_groups: Any,
+    operator: Conv = CONV,
 ) -> Request:
     """The caller states the groups, though the tensors imply them."""
     zero_edge = fast = True
-    request = make_request(CONV, tensors, (*window, zero_edge, fast))
+    request = make_request(operator, tensors, (*window, zero_edge, fast))
     call = request.call
     if request.epilogue is not None:
         input, _, _, bias, _ = tensors
-        check_rank("input", input, "[batch, channels, height, width]")
+        check_rank("input", input, f"[batch, channels, {AXES[operator.rank]}]")
         check_like("bias", bias, call.input)
     with untraced():
         if as_int("group", groups, 1) != call.groups:
@@ -93,8 +105,8 @@ def checked_request(
             )
         if as_int("deformable_group", offset_groups, 1) != call.offset_groups:
             raise RuntimeError(
-                f"offset has {call.offset.shape[1]} channels, expected {2 * call.taps} for each of "
-                f"{offset_groups} deformable groups. Check the layer that predicts it."
+                f"offset has {call.offset.shape[1]} channels, expected {operator.rank * call.taps} "
+                f"for each of {offset_groups} deformable groups. Check the layer that predicts it."
             )
     return request
 
@@ -104,11 +116,11 @@ def request_of(given: Named, backward: bool) -> Request:
     tensors, (kernel, *window) = {name: given[name] for name in names}, window_of(given)
     check_tensors(names, list(tensors.values()))
     for name in [name for name in names if name != "bias"]:
-        check_rank(name, tensors[name], "[batch, channels, height, width]")
+        check_rank(name, tensors[name], f"[batch, channels, {AXES[len(kernel)]}]")
     with untraced():
-        if as_pair("kernel", kernel, 1) != tuple(given["weight"].shape[2:]):
+        if as_sizes("kernel", kernel, 1, rank=len(kernel)) != tuple(given["weight"].shape[2:]):
             raise RuntimeError(
-                f"the kernel's height and width are given as {kernel}, but the weight's are "
+                f"the kernel's size is given as {kernel}, but the weight's is "
                 f"{tuple(given['weight'].shape[2:])}"
             )
     if "with_bias" in given:  # mmcv's modulated convolution, and its copies
@@ -116,7 +128,8 @@ def request_of(given: Named, backward: bool) -> Request:
     ordered: Sequence[Any] = [tensors.get(name) for name in CONV.names]
     if backward:  # autocast may have been on in the forward alone
         ordered = cast(CONV, ordered, fast=True)
-    return checked_request(ordered, window, given.get("group", 1), given["deformable_group"])
+    groups = given.get("group", 1), given["deformable_group"]
+    return checked_request(ordered, window, *groups, CONV3D if len(kernel) == 3 else CONV)
 
 
 def _flat_if_oversized(tensors: Named, window: Sequence[Any]) -> Named:
@@ -167,5 +180,14 @@ BUFFERED: dict[str, Row] = {
         backward_into_buffers,
         "input weight bias ones offset mask columns "
         f"grad_input grad_weight grad_bias grad_offset grad_mask grad_output {_V2}",
+    ),
+}
+
+_D3D = f"{WINDOW_3D} group deformable_group im2col_step"
+D3D: dict[str, Row] = {
+    "deform_conv_forward": (forward, f"input weight bias offset {_D3D}"),
+    "deform_conv_backward": (
+        backward_returning("input offset weight bias"),
+        f"input weight bias offset grad_output {_D3D}",
     ),
 }

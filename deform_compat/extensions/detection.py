@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import arguments
-from deform_compat.core.arguments import Pair, as_int, as_pair, check_like, check_tensors
+from deform_compat.core.arguments import Sizes, as_int, as_sizes, check_like, check_tensors
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.core.torch_state import is_compiling, private_autograd, untraced
@@ -107,9 +107,9 @@ def roi_pool_backward(given: Named) -> Tensor:
         return gradient
 
 
-def _pooled_size(given: Named) -> Pair:
+def _pooled_size(given: Named) -> Sizes:
     size = given["aligned_height"], given["aligned_width"]
-    return as_pair("the output size", size, 1, arguments.MOST_POINTS)
+    return as_sizes("the output size", size, 1, arguments.MOST_POINTS)
 
 
 def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[Any, list[Any]]:

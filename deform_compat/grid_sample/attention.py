@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.grid_sample import base
@@ -60,7 +60,7 @@ class GridSampleAttention(GridSampleBackend[AttentionCall]):
 
 @functools.lru_cache(maxsize=256)  # a copy to a device would wait for it
 def _constants(
-    levels: tuple[Pair, ...], points: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    levels: tuple[Sizes, ...], points: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
     """How far from a level's centre each of a query's samples counts, then -1 and ``OUTSIDE``."""
     sizes = [size for size, count in zip(levels, points) for _ in range(count)]

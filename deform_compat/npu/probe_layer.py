@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.operators.base import converted
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.samples import random_conv
@@ -73,7 +73,7 @@ def shrink(call: ConvCall) -> ProbeLayer:
     return ProbeLayer(small, max(groups, 8), groups, min(call.offset_groups, 2), window)
 
 
-def _capped(pair: Pair, most: int) -> Pair:
+def _capped(pair: Sizes, most: int) -> Sizes:
     """The shorter side stays the shorter."""
     height, width = pair
     return min(height, most - (height < width)), min(width, most - (width < height))

@@ -65,7 +65,7 @@ class Operator(ABC, Generic[CallT]):
     """Its *arguments* are its tensors and then its options, in the order of its schema."""
 
     name: ClassVar[str]  # of the public function
-    short_name: ClassVar[str]  # of its folder, its back ends' modules and its dispatcher operator
+    short_name: ClassVar[str]  # of its dispatcher operator, and in commands
     roles: ClassVar[dict[str, Role]]  # for each tensor
     optional: ClassVar[tuple[str, ...]] = ()  # tensors that may be None
     factors: ClassVar[tuple[str, ...]] = ()  # for ``flops``: the tensors that make up each factor
@@ -83,6 +83,7 @@ class Operator(ABC, Generic[CallT]):
         self.names, self.option_names = tuple(self.roles), tuple(self.options)
         # For each tensor, how many axes between its batch and its channels count pixels or queries.
         self.pixel_axes = tuple(sum(x > 0 for x in self.free_axes.get(k, ())) for k in self.names)
+        self.folder = self.short_name.removesuffix("1d").removesuffix("3d")  # and back ends' module
         self.schema_name = f"{self.short_name}_v{_REVISION}"
         self.data_names = tuple(name for name, role in self.roles.items() if role is Role.DATA)
 

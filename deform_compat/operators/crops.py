@@ -17,7 +17,7 @@ from deform_compat.operators.window import WindowCall
 WHOLE_CALL_BUDGET = 1 << 18  # sampled values
 _BLOCK_SIDE = 8
 
-TapPositions = Callable[[Any], Iterable[tuple[Tensor, Tensor]]]
+TapPositions = Callable[[Any], Iterable[Sequence[Tensor]]]
 
 
 def crop_of(call: Any, **places: Any) -> Crop:
@@ -40,23 +40,21 @@ def window_crops(call: WindowCall, channel_axis: int, taps: TapPositions) -> lis
     return [_cut(call, channel_axis, taps, *block) for block in blocks]
 
 
-def _cut(
-    call: Any, channel_axis: int, taps: TapPositions, images: slice, rows: slice, columns: slice
-) -> Crop:
+def _cut(call: Any, channel_axis: int, taps: TapPositions, images: slice, *outputs: slice) -> Crop:
     def place(*pixels: slice) -> tuple[slice, ...]:
         return (images, slice(None), *pixels) if channel_axis == 1 else (images, *pixels)
 
     def cropped(reads: Sequence[slice]) -> Crop:
         """Negative padding moves the window to where the block begins."""
-        starts = zip(call.window.padding, (rows, columns), call.window.stride, reads)
+        starts = zip(call.window.padding, outputs, call.window.stride, reads)
         padding = tuple(
             pad - first.start * stride + read.start for pad, first, stride, read in starts
         )
         moved = call._replace(window=call.window._replace(padding=padding))
-        block = place(rows, columns)
+        block = place(*outputs)
         return crop_of(moved, output=block, input=place(*reads), offset=block, mask=block)
 
-    positions = zip(*taps(in_float64(cropped([slice(0, 0)] * 2).call)))
+    positions = zip(*taps(in_float64(cropped([slice(0, 0)] * len(outputs)).call)))
     return cropped([_span(torch.stack(axis), n) for axis, n in zip(positions, call.image_size)])
 
 

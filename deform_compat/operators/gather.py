@@ -7,7 +7,8 @@ Core ML can do. No float holds a position, so a later tool may round them to flo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import example_sizes, untraced
-from deform_compat.operators.table import BORDER, FAR, Axis, Cells
+from deform_compat.operators.table import BORDER, FAR, Axis
 
 
 def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
@@ -25,31 +26,41 @@ def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return (weights.unsqueeze(3) @ functional.embedding(rows, table)).flatten(2)
 
 
-def corner_weights(cells: Cells, scale: Tensor, join: Callable[..., Tensor]) -> Tensor:
-    """Scaled after ``join``, so that int8 gives the four one range: rounding moves weight about."""
-    return join(cells.corner_weights()) * join([scale] * 4)
+def scaled(weights: list[Tensor], scale: Tensor, join: Callable[..., Tensor]) -> Tensor:
+    """After ``join``, so that int8 gives the corners one range: rounding moves weight about."""
+    return join(weights) * join([scale] * len(weights))
 
 
 def locate(
-    image: Tensor, y: Axis, x: Axis, group: Tensor, groups: int, zero_edge: bool
-) -> tuple[Tensor, list[Tensor], Cells]:
-    """From [N, H, W, C]: its table, and each corner's rows. Samples are of any layout, N first."""
-    images, height, width, channels = image.shape
-    padded = functional.pad(image.to(working_dtype(image.dtype)), (0, 0, *[BORDER] * 4))
-    table, line = padded.reshape(-1, channels // groups), (width + 2 * BORDER) * groups
-    index = index_dtype(table)
-    top, down, y_inside, y_on_edge = _split(y, height, zero_edge, index)
-    left, right, x_inside, x_on_edge = _split(x, width, zero_edge, index)
-    image_number = torch.arange(images, device=image.device).reshape(-1, *[1] * (top.dim() - 1))
-    first = (image_number * (height + 2 * BORDER) + y.start + BORDER) * line + group
-    row = top * line + first.to(index) + (left + (x.start + BORDER).to(index)) * groups
-    row = row * both(y_inside, x_inside).to(index)  # the table begins with four zeros
-    if y_on_edge is not None:
+    image: Tensor, axes: Sequence[Axis], group: Tensor, groups: int, zero_edge: bool
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """From [N, H, W, C]: its table, and each corner's rows and weights. Samples have N first."""
+    images, *size, channels = image.shape
+    table = _bordered(image.to(working_dtype(image.dtype))).reshape(-1, channels // groups)
+    index, step, steps, first = index_dtype(table), groups, [0], group
+    moves, insides, edges, weights = (list[Tensor]() for _ in range(4))
+    for axis, length in zip(axes[::-1], size[::-1]):
+        whole, rest, inside, on_edge = _split(axis, length, zero_edge, index)
+        moves, insides, edges = [*moves, whole * step], [*insides, inside], [*edges, on_edge]
+        shares = [1 - rest, rest]
+        weights = [share * w for share in shares for w in weights] if weights else shares
+        steps, first = steps + [s + step for s in steps], first + (axis.start + BORDER) * step
+        step = step * (length + 2 * BORDER)
+    image_number = torch.arange(images, device=image.device).reshape(-1, *[1] * (whole.dim() - 1))
+    row = sum(moves, (first + image_number * step).to(index))
+    row = row * functools.reduce(both, insides).to(index)  # the table begins with zeros
+    if not zero_edge:
         # A sample at exactly -1 reads the image for its slope alone, with weight zero.
         # It reads a finite copy, or that zero would let a NaN into its value.
-        row = row + torch.logical_or(y_on_edge, x_on_edge).to(index) * table.shape[0]
+        row = row + functools.reduce(torch.logical_or, edges).to(index) * table.shape[0]
         table = torch.cat([table, table.nan_to_num(0.0, 0.0, 0.0)])
-    return table, [row, row + groups, row + line, row + (line + groups)], Cells(row, down, right)
+    return table, [row, *[row + step for step in steps[1:]]], weights
+
+
+def _bordered(image: Tensor) -> Tensor:
+    if image.dim() == 5:  # at which rank MPS may corrupt a pad
+        image = _bordered(image.flatten(0, 1)).reshape(image.shape[0], image.shape[1], -1)
+    return functional.pad(image, (0, 0, *[BORDER] * 2 * (image.dim() - 2)))
 
 
 def _split(axis: Axis, length: int, zero_edge: bool, index: torch.dtype) -> tuple[Any, ...]:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from deform_compat.operators.base import by_name
 
+_AXES = (("depth", "slices"), ("height", "rows"), ("width", "columns"))
+
 
 def nan_unless_sizes_fit(output: Tensor, call: Any) -> Tensor:
     sizes: dict[str, list[Any]] = {}
@@ -17,11 +19,9 @@ def nan_unless_sizes_fit(output: Tensor, call: Any) -> Tensor:
             sizes.setdefault(label, []).append(_length(tensor, axis % tensor.dim()))
     # Each number must lie from 0 to its bound.
     ranges = [(size - first, 0) for first, *others in sizes.values() for size in others]
-    if "rows" in sizes:
-        lengths = [
-            [sizes[k][0] for k in pair] for pair in (("height", "width"), ("rows", "columns"))
-        ]
-        for side, count, kernel, stride, padding, dilation in zip(*lengths, *call.window):
+    axes = [(sizes[side][0], sizes[count][0]) for side, count in _AXES if count in sizes]
+    if axes:
+        for (side, count), kernel, stride, padding, dilation in zip(axes, *call.window):
             spare = side + 2 * padding - dilation * (kernel - 1) - 1 - (count - 1) * stride
             # One output may overhang by less than a stride, as in torchvision.
             ranges += [(spare + stride - 1, 2 * stride - 2), (spare * (count - 1), 2**30)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.dtypes import working_dtype
 
 BORDER = 2
@@ -68,7 +68,7 @@ def crop_table(table: Tensor, shape: torch.Size) -> Tensor:
     return padded[:, :, BORDER:-BORDER, BORDER:-BORDER]
 
 
-def corner_steps(size: Pair) -> list[int]:
+def corner_steps(size: Sizes) -> list[int]:
     """How many table rows each of the four neighbours lies past the top-left one."""
     line = size[1] + 2 * BORDER
     return [0, 1, line, line + 1]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import Pair, as_int, as_pair
+from deform_compat.core.arguments import AXES, Sizes, as_int, as_sizes
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import Call
 
@@ -31,15 +31,15 @@ WIDE_ROWS: dict[str, Any] = {"batch": 1, "size": (3, 260), "stride": (2, 13)}
 
 
 class Window(NamedTuple):
-    """Every pair is (height, width)."""
+    """Each has a number for each axis, such as (height, width)."""
 
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    kernel: Sizes
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
 
-    def output_size(self, height: int, width: int) -> Pair:
-        return self._output_length(height, 0), self._output_length(width, 1)
+    def output_size(self, *size: int) -> Sizes:
+        return tuple([self._output_length(length, axis) for axis, length in enumerate(size)])
 
     def _output_length(self, length: int, axis: int) -> int:
         room = length + 2 * self.padding[axis] - self.dilation[axis] * (self.kernel[axis] - 1) - 1
@@ -63,9 +63,9 @@ class WindowCall(Call, Protocol):
     @property
     def taps(self) -> int: ...
     @property
-    def image_size(self) -> Pair: ...
+    def image_size(self) -> Sizes: ...
     @property
-    def output_size(self) -> Pair: ...
+    def output_size(self) -> Sizes: ...
 
 
 class Sample(NamedTuple):
@@ -84,10 +84,10 @@ class Sample(NamedTuple):
     device: torch.device | str = "cpu"
     seed: int = 0
 
-    def geometry(self) -> tuple[Window, Pair, tuple[int, ...]]:
+    def geometry(self, rank: int = 2) -> tuple[Window, Sizes, Sizes]:
         """The window, and the size of the input and of the output."""
-        window = make_window(self.kernel, self.stride, self.padding, self.dilation)
-        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        window = make_window(self.kernel, self.stride, self.padding, self.dilation, rank)
+        size = (self.size,) * rank if isinstance(self.size, int) else self.size
         return window, size, tuple(max(length, 0) for length in window.output_size(*size))
 
 
@@ -105,33 +105,37 @@ def steps(count: int, step: int, dtype: torch.dtype, device: torch.device) -> Te
     return torch.arange(count, device=device).to(dtype) * step
 
 
-def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
-    kernel, dilation = as_pair("kernel_size", kernel, 1), as_pair("dilation", dilation, 1)
-    as_int("the kernel's height times its width", kernel[0] * kernel[1], 1)
+def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any, rank: int = 2) -> Window:
+    kernel = as_sizes("kernel_size", kernel, 1, rank=rank)
+    dilation = as_sizes("dilation", dilation, 1, rank=rank)
+    taps = 1
     for side, step in zip(kernel, dilation):
+        taps = as_int("the number of the kernel's taps", taps * side, 1)
         as_int("dilation * (kernel size - 1)", step * (side - 1), 0)
-    return Window(kernel, as_pair("stride", stride, 1), as_pair("padding", padding, 0), dilation)
+    stride = as_sizes("stride", stride, 1, rank=rank)
+    return Window(kernel, stride, as_sizes("padding", padding, 0, rank=rank), dilation)
 
 
 def check_grid(name: str, found: Sequence[int], input: Sequence[int], window: Window) -> None:
-    """Each is a (batch, height, width): of a tensor with an entry per output pixel; the input's."""
+    """Each is a batch and an image's size: of a tensor with an entry per output; the input's."""
     sizes = example_sizes([*found, *input])
     if sizes is None:
         return
-    images, rows, columns, batch, height, width = sizes
-    as_int("the input's height with its padding", height + 2 * window.padding[0], 0)
-    as_int("the input's width with its padding", width + 2 * window.padding[1], 0)
-    size = window.output_size(height, width)
-    if size[0] <= 0 or size[1] <= 0:
+    (images, *grid), (batch, *image) = sizes[: len(found)], sizes[len(found) :]
+    axes = AXES[len(image)].split(", ")
+    for axis, length, padding in zip(axes, image, window.padding):
+        as_int(f"the input's {axis} with its padding", length + 2 * padding, 0)
+    size = window.output_size(*image)
+    if min(size) <= 0:
         raise RuntimeError(
-            f"Calculated output size too small: {size} from input size {height, width} and "
+            f"Calculated output size too small: {size} from input size {tuple(image)} and "
             f"{window}. The padded input is smaller than the dilated kernel."
         )
     if images != batch:
         raise RuntimeError(f"invalid batch size of {name}: got {images}, the input has {batch}")
-    if rows != size[0] or columns != size[1]:
+    if tuple(grid) != size:
         raise RuntimeError(
-            f"{name} has height and width {rows, columns}, expected the output's {size}, from "
-            f"input size {height, width} and {window}. The layer that predicts {name} needs the "
+            f"{name} has {' and '.join(axes)} {tuple(grid)}, expected the output's {size}, from "
+            f"input size {tuple(image)} and {window}. The layer that predicts {name} needs the "
             f"same window."
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.device import device_of
 from deform_compat.operators.table import BORDER, FAR, Axis, Cells, Samples, corner_steps
 
@@ -15,7 +15,7 @@ class Sampler:
     """Values come as [samples, D]. Gradients of values may be any shape that broadcasts to
     the samples' shape plus [D]."""
 
-    def __init__(self, table: Tensor, samples: Samples, size: Pair) -> None:
+    def __init__(self, table: Tensor, samples: Samples, size: Sizes) -> None:
         self._table, self._samples, self._size = table, samples, size
         self._cells = locate(samples.y, samples.x, samples.plane, size)
 
@@ -74,7 +74,7 @@ def dot(values: Tensor, grad: Tensor, shape: torch.Size) -> Tensor:
     return values.sum(dim=1).view(shape)  # above rank 4, MPS has summed the wrong axis
 
 
-def locate(y: Axis, x: Axis, plane: Tensor, size: Pair, keep_edge: bool = False) -> Cells:
+def locate(y: Axis, x: Axis, plane: Tensor, size: Sizes, keep_edge: bool = False) -> Cells:
     """``plane`` is each sample's image * groups + group, in the integer dtype to use for rows.
 
     A sample at exactly -1 is outside, unless ``keep_edge`` asks for torchvision's slope there.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.device import device_of
 from deform_compat.operators.table import BORDER
 from deform_compat.operators.window import WindowCall
@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     columns: slice
 
     @property
-    def origin(self) -> Pair:
+    def origin(self) -> Sizes:
         return self.rows.start, self.columns.start
 
 

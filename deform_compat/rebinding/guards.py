@@ -20,10 +20,10 @@ from deform_compat.core.torch_state import constant_under_dynamo
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.export import foreign_functions
 from deform_compat.extensions import convolution
-from deform_compat.extensions.adapters import Named, adapter
+from deform_compat.extensions.adapters import Named, Row, adapter
 from deform_compat.extensions.refusals import guarded
 from deform_compat.operators.base import by_name
-from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv import CONV, CONV3D
 from deform_compat.process import modules
 from deform_compat.rebinding import agreement
 from deform_compat.settings import state
@@ -32,6 +32,7 @@ _COMMON = "stride=1 padding=0 dilation=1 groups=1 deformable_groups=1"
 _SIGNATURES = (
     f"input offset weight {_COMMON} im2col_step=64",
     f"input offset mask weight bias=None {_COMMON}",
+    "input offset weight bias stride padding dilation group deformable_groups im2col_step",  # D3D's
 )
 
 
@@ -89,11 +90,15 @@ class _AsIfOnCuda(Tensor):
 
 
 class _ReferenceExtension:
-    def __getattr__(self, name: str) -> Any:
-        def body(given: Named) -> None:
-            given["output"].copy_(expected_output(convolution.request_of(given, False).call))
+    def __init__(self, rows: dict[str, Row]) -> None:
+        self.rows = rows
 
-        row = convolution.BUFFERED["modulated_" * ("modulated" in name) + "deform_conv_forward"]
+    def __getattr__(self, name: str) -> Any:
+        def body(given: Named) -> Tensor:
+            output = expected_output(convolution.request_of(given, False).call).float()
+            return given.get("output", output).copy_(output)  # type: ignore[no-any-return]
+
+        row = self.rows["modulated_" * ("modulated" in name) + "deform_conv_forward"]
         return adapter(__name__, name, body, row[1])
 
 
@@ -105,11 +110,19 @@ def _differences(forward: Any, defaults: Named) -> list[str]:
         return found is None or (isinstance(found, ModuleType) and name not in ("torch", "math"))
 
     layer = {"stride": 2, "padding": 3, "dilation": 2, "groups": 2}
-    call = CONV.sample(**layer, offset_groups=4, mask="mask" in defaults, bias="bias" in defaults)
+    operator, rows = (
+        (CONV3D, convolution.D3D) if "group" in defaults else (CONV, convolution.BUFFERED)
+    )
+    call = operator.sample(
+        **layer, offset_groups=4, mask="mask" in defaults, bias="bias" in defaults
+    )
     tensors = {name: tensor.as_subclass(_AsIfOnCuda) for name, tensor in by_name(call).items()}
-    names = dict.fromkeys(filter(is_extension, forward.__code__.co_names), _ReferenceExtension())
+    names = dict.fromkeys(
+        filter(is_extension, forward.__code__.co_names), _ReferenceExtension(rows)
+    )
     copy = FunctionType(
         forward.__code__, forward.__globals__ | names, None, None, forward.__closure__
     )
-    output = copy(FunctionCtx(), **{**defaults, **layer, "deformable_groups": 4, **tensors})
+    given = {**layer, "group": 2, "deformable_groups": 4, "im2col_step": 64, **tensors}
+    output = copy(FunctionCtx(), **{name: given.get(name, one) for name, one in defaults.items()})
     return agreement.differences(call, output, backward=False)

@@ -5,6 +5,7 @@ from models import build_model
 from models.ops.functions import ms_deform_attn_func as ops
 
 from recipes.comparison import compare, image
+from recipes.exports import compare_exports
 from recipes.references import for_attention
 
 options = get_args_parser()
@@ -12,3 +13,4 @@ with mock.patch("models.backbone.is_main_process", return_value=False):  # spare
     model, input = build_model(options.parse_args(["--device", "cpu"]))[0], image()
 reference = for_attention(ops.MSDeformAttnFunction, ops.ms_deform_attn_core_pytorch)
 compare("the whole model", model, lambda: model(list(input)), reference)
+compare_exports(model, lambda x: model(x)["pred_boxes"], input)

@@ -5,6 +5,7 @@ from mask2former import add_maskformer2_config
 from mask2former.modeling.pixel_decoder.ops.functions import ms_deform_attn_func as ops
 
 from recipes.comparison import compare, image
+from recipes.exports import compare_exports
 from recipes.references import for_attention
 
 config = get_cfg()
@@ -16,3 +17,4 @@ model, input = build_model(config), image()
 head = model.sem_seg_head
 reference = for_attention(ops.MSDeformAttnFunction, ops.ms_deform_attn_core_pytorch)
 compare("backbone and head", model, lambda: head(model.backbone(input)), reference)
+compare_exports(model, lambda x: head(model.backbone(x))["pred_masks"], input)

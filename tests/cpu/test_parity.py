@@ -1,11 +1,25 @@
 import pytest
 
-from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
+from tests.parity.suite import (
+    AggregateParity,
+    AttentionParity,
+    Conv1dParity,
+    Conv3dParity,
+    ConvParity,
+)
 
 
 @pytest.fixture(autouse=True, params=["avx512", "avx2", "baseline"])
 def _each_build(request, use_build):
     use_build(request.param)
+
+
+class TestConv1d(Conv1dParity):
+    backend = "cpu"
+
+
+class TestConv3d(Conv3dParity):
+    backend = "cpu"
 
 
 class TestConv(ConvParity):

@@ -13,6 +13,7 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
+from tests.parity.suite import Conv1dParity, Conv3dParity
 from tests.support.calls import (
     assert_close_to,
     assert_matches_reference,
@@ -44,6 +45,14 @@ class _OnGpu:
 
 class TestConv(_OnGpu, TritonConvParity):
     pass
+
+
+class TestConv1d(_OnGpu, Conv1dParity):
+    backend = "triton"
+
+
+class TestConv3d(_OnGpu, Conv3dParity):
+    backend = "triton"
 
 
 class TestAggregate(_OnGpu, TritonAggregateParity):

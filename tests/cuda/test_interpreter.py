@@ -18,11 +18,13 @@ from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.backend import Rounding
+from deform_compat.operators.conv import CONV1D, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.cuda import checked_interpreter
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
+from tests.parity.suite import Conv3dParity
 from tests.support.calls import (
     as_leaves,
     assert_matches_reference,
@@ -79,6 +81,18 @@ class _Interpreted:
 
 class TestConv(_Interpreted, TritonConvParity):
     pass
+
+
+@pytest.mark.slow
+class TestConv3d(_Interpreted, Conv3dParity):
+    backend = "triton"
+
+
+@pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)
+@pytest.mark.usefixtures("_no_probe")
+def test_other_ranks_reach_the_kernels(operator):
+    deform_compat.patch(backend="triton")
+    assert_matches_reference(operator.sample(batch=1, size=3, kernel=1, padding=0), "triton")
 
 
 class TestAggregate(_Interpreted, TritonAggregateParity):

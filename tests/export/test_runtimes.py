@@ -34,12 +34,13 @@ def core_ml_operations(program, **options):
     return list(converted._mil_program.functions["main"].operations)
 
 
-def assert_positions_stay_integers(operations):
+def assert_positions_stay_integers(operations, distances=0):
     from coremltools.converters.mil.mil import types
 
     casts = [op for op in operations if op.op_type == "cast"]
     assert any(op.op_type == "floor" and op.x.dtype == types.fp16 for op in operations)
-    assert not [op for op in casts if types.is_int(op.x.dtype) and op.dtype.val.startswith("fp")]
+    to_floats = [op for op in casts if types.is_int(op.x.dtype) and op.dtype.val.startswith("fp")]
+    assert len(to_floats) == distances
     reads = [op for op in operations if op.op_type == "gather" and op.x.shape[0] > 2**16]
     assert {op.indices.dtype for op in reads} == {types.int32}
 
@@ -47,7 +48,9 @@ def assert_positions_stay_integers(operations):
 @pytest.mark.parametrize("kind", [models.Usual, *KINDS])
 def test_core_ml_converts(kind):
     model = build(kind)
-    assert_positions_stay_integers(core_ml_operations(lowered(model, image(model, (1, 70, 1000)))))
+    operations = core_ml_operations(lowered(model, image(model, (1, 70, 1000))))
+    # Attention works out each axis's distance from a pixel nearby in integers.
+    assert_positions_stay_integers(operations, distances=2 * (kind is models.Attending))
 
 
 @pytest.mark.parametrize("kind", [models.Modulated, models.Aggregating])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
+from tests.parity.suite import Conv1dParity, Conv3dParity
 
 pytestmark = pytest.mark.stand_in("npu")
 
@@ -20,6 +21,16 @@ class TestEmulated950WithoutHf32(NpuParity):
     @pytest.fixture(autouse=True)
     def _full_precision(self, chip):
         torch.npu.conv.allow_hf32 = False
+
+
+@pytest.mark.usefixtures("chip")
+class TestEmulated1d(Conv1dParity):
+    backend, device, dtypes = "npu", "npu", (torch.float32,)
+
+
+@pytest.mark.usefixtures("chip")
+class TestEmulated3d(Conv3dParity):
+    backend, device, dtypes = "npu", "npu", (torch.float32,)
 
 
 @pytest.mark.usefixtures("fused")

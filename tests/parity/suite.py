@@ -18,6 +18,7 @@ from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.base import converted, differentiable
+from deform_compat.operators.conv import CONV1D, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import aggregations, attentions, convolutions
@@ -223,6 +224,62 @@ class ConvParity(_WindowParity):
         expected = expected_results(call, grad)[2]
         assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
         assert (actual.cpu()[:, :2, 0] == 0).all()
+
+
+class _OtherRankParity(_Parity):
+    """They run on the convolution's back ends."""
+
+    def random_call(self, **options):
+        return self.operator.sample(**options)
+
+    def test_matches_the_reference(self):
+        @given(convolutions(self.operator.rank))
+        def matches(options):
+            self.check(self.make(**options))
+
+        matches()
+
+    @each_dtype
+    def test_whole_offsets_and_the_edge(self, dtype):
+        self.check(self.make(dtype=dtype, kernel=2, whole=True))
+
+    @pytest.mark.parametrize("wild", [math.nan, math.inf, -1e10, 2.0**31, 3e6])
+    def test_a_wild_offset_affects_only_its_own_outputs(self, wild):
+        call = self.make(kernel=2)
+        offset = call.offset.cpu().clone()
+        for axis in range(self.operator.rank):
+            offset.flatten(2)[0, axis, 3 * axis + 1] = wild
+        output = self.check_output(call._replace(offset=offset.to(self.device)))
+        assert output.isnan().sum() == 8 * self.operator.rank * math.isnan(wild)
+
+
+class Conv1dParity(_OtherRankParity):
+    operator = CONV1D
+
+
+class Conv3dParity(_OtherRankParity):
+    operator = CONV3D
+
+    @pytest.mark.parametrize("size", [(3, 4, 5), (2, 130, 2)])
+    def test_no_sample_reaches_the_next_slice_through_the_row_between(self, size):
+        """Those that lie just inside the last row have the slope down to zero, and no other."""
+        call = self.make(size=size, kernel=1, padding=0, spread=0.0, batch=1)
+        for moved in (1 - 2**-24, -1 + 2**-24, -(2**-20)):
+            self.check(call._replace(offset=call.offset + moved))
+        last = [slice(None)] * (2 if size[1] < 128 else 3) + [-1]
+        spoilt = call._replace(input=self.changed(call.input, tuple(last), math.nan))
+        moved = torch.tensor([1.0, 0.0, 0.0] if size[1] > 128 else [0.0, 1.0, 0.0])
+        offset = (call.offset.cpu() + 1.5 * moved.view(3, 1, 1, 1)).to(self.device)
+        assert not self.check_output(spoilt._replace(offset=offset)).isnan().all()
+
+    @pytest.mark.parametrize("size", [(300, 100, 2), (3, 3000, 2)])
+    def test_many_rows_cost_no_precision(self, size):
+        call = self.make(size=size, batch=1, kernel=1, padding=0, in_channels=2, out_channels=2)
+        if load_backend(call.operator, self.backend).rounding(call).positions:
+            with pytest.raises(RuntimeError, match="rows in all of a volume's slices"):
+                run(call)
+        else:
+            self.check(call)
 
 
 class AggregateParity(_WindowParity):

@@ -3,7 +3,13 @@ import torch
 
 from deform_compat.cpu.device import Cpu
 from deform_compat.portable import tiles
-from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
+from tests.parity.suite import (
+    AggregateParity,
+    AttentionParity,
+    Conv1dParity,
+    Conv3dParity,
+    ConvParity,
+)
 
 
 class TestNative(ConvParity):
@@ -13,6 +19,18 @@ class TestNative(ConvParity):
 
 class TestPortable(ConvParity):
     backend = "portable"
+
+
+class TestPortable1d(Conv1dParity):
+    backend = "portable"
+
+
+class TestPortable3d(Conv3dParity):
+    backend = "portable"
+
+
+class TestNative3d(Conv3dParity):
+    backend, dtypes = "native", TestNative.dtypes
 
 
 class TestPortableAggregate(AggregateParity):

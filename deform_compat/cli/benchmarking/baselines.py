@@ -22,10 +22,11 @@ class Contender(NamedTuple):
     tensors: Sequence[Tensor | None]
 
 
-def conv2d(call: ConvCall) -> Contender:
+def convolution(call: ConvCall) -> Contender:
     _, stride, padding, dilation = call.window
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
     function = functools.partial(
-        functional.conv2d, stride=stride, padding=padding, dilation=dilation, groups=call.groups
+        getattr(functional, f"conv{len(stride)}d"), **window, groups=call.groups
     )
     return Contender(function, (call.input, call.weight, call.bias))
 
@@ -70,7 +71,8 @@ def grid_sample_attention(call: AttentionCall) -> Contender:
 
 
 BASELINES: dict[str, tuple[str, Callable[[Any], Contender]]] = {
-    "conv": ("conv2d", conv2d),
+    "conv": ("conv2d", convolution),
+    **{name: (name, convolution) for name in ("conv1d", "conv3d")},
     "aggregate": ("grid_sample", grid_sample_aggregate),
     "attention": ("grid_sample", grid_sample_attention),
 }

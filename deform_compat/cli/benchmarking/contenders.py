@@ -45,8 +45,9 @@ def contenders(call: Call, backward: bool) -> dict[str, Contender]:
     found = {label: make_baseline(call)}
     names = [candidates(call.operator, call.input.device.type, fast) for fast in (False, True)]
     for name in [n for n in BACKENDS if n in chain(*names) and not reasons(n, call, forced=n)]:
-        function = _torchvisions if name == "native" else functools.partial(_backend, name)
-        label = "stock" if name == "native" else f"our {name}" if name in found else name
+        is_stock = name == "native" and interop.is_torchvisions(call.operator)
+        function = _torchvisions if is_stock else functools.partial(_backend, name)
+        label = "stock" if is_stock else f"our {name}" if name in found else name
         found[label] = Contender(functools.partial(function, call), call.tensors)
     return found
 

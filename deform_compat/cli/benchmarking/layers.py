@@ -5,20 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 
 Layers = dict[str, dict[str, Any]]
 
 
-def window(batch: int, height: int, width: int, kernel: int = 3, **more: Any) -> dict[str, Any]:
+def window(batch: int, *size: int, kernel: int = 3, **more: Any) -> dict[str, Any]:
     """Padding keeps the size at stride 1."""
-    return {
-        "batch": batch,
-        "size": (height, width),
-        "kernel": kernel,
-        "padding": kernel // 2,
-        **more,
-    }
+    return {"batch": batch, "size": size, "kernel": kernel, "padding": kernel // 2, **more}
 
 
 def conv(batch: int, channels: int, outputs: int, *size: int, **more: Any) -> dict[str, Any]:
@@ -32,7 +26,7 @@ def aggregate(
 
 
 def _attention(
-    batch: int, queries: int | None, levels: Sequence[Pair], **more: Any
+    batch: int, queries: int | None, levels: Sequence[Sizes], **more: Any
 ) -> dict[str, Any]:
     """An encoder has no ``queries``: there is one for each pixel."""
     return {"batch": batch, "queries": queries, "levels": levels, "heads": 8, "depth": 32, **more}
@@ -57,6 +51,8 @@ MODELS: dict[str, Layers] = {
         "birefnet-1x1": conv(1, 64, 256, 128, 128, kernel=1),
         "aliked": conv(1, 32, 64, 96, 128, mask=False),
     },
+    "conv1d": {"256-channels": conv(8, 256, 256, 1000)},
+    "conv3d": {"d3dnet": conv(1, 64, 64, 7, 64, 64, mask=False)},
     "aggregate": {
         f"{side}x{side}": aggregate(8, 32 * groups, side, side, groups=groups)
         for side, groups in ((56, 4), (28, 8), (14, 16), (7, 32))

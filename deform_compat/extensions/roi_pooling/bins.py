@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.private import autocast_off
 
 _TILE = 2**21  # elements of the pixels that are gathered at once
@@ -25,7 +25,7 @@ class Bins(NamedTuple):
     step: Tensor  # [bins, 2], between samples
     grid: Tensor  # [bins, 2], the number of samples
     base: Tensor  # [bins], the row at which the bin's map begins
-    size: Pair  # of a map
+    size: Sizes  # of a map
     margin: float
     skips_outside: bool  # DCNv2's rule: those are left out of the mean, and a pixel has no slope
 

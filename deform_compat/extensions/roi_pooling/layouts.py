@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import arguments
-from deform_compat.core.arguments import MOST_POINTS, Pair, as_int, as_pair
+from deform_compat.core.arguments import MOST_POINTS, Sizes, as_int, as_sizes
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import hidden_from_dynamo, private_autograd
 from deform_compat.extensions.roi_pooling import bins
@@ -69,13 +69,13 @@ def aligned(
     rois: Tensor,
     offset: Tensor | None,
     *,
-    size: Pair,
+    size: Sizes,
     scale: float,
     ratio: int,
     gamma: float,
 ) -> Layout:
     """mmcv's: aligned RoIAlign, with each bin shifted by ``gamma * offset`` box sizes."""
-    size = as_pair("the output size", size, 1, MOST_POINTS)
+    size = as_sizes("the output size", size, 1, MOST_POINTS)
     check_rois(input, rois, size, scale, ratio)
     corners = rois.detach()[:, 1:].to(working_dtype(input.dtype)) * scale - 0.5
     start, extent = _y_first(corners[:, :2]), _y_first(corners[:, 2:] - corners[:, :2])
@@ -143,7 +143,7 @@ def _y_first(pairs: Tensor) -> Tensor:
     return pairs.flip(1).view(-1, 1, 1, 1, 2)
 
 
-def _cells(size: Pair, device: torch.device) -> Tensor:
+def _cells(size: Sizes, device: torch.device) -> Tensor:
     """Each bin's row and column, as [rows, columns, 2]."""
     axes = [torch.arange(count, device=device) for count in size]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=2)

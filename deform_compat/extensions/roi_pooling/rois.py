@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import MOST_POINTS, Pair, as_int, check_dtypes, check_rank
+from deform_compat.core.arguments import MOST_POINTS, Sizes, as_int, check_dtypes, check_rank
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import is_ordinary_eager, untraced
 
@@ -14,7 +14,7 @@ _MOST_SAMPLES = 2**26  # in one box: one for each pixel of 8192 x 8192
 
 
 def check_rois(
-    maps: Tensor, rois: Tensor, size: Pair, scale: float, ratio: int, ordered: bool = False
+    maps: Tensor, rois: Tensor, size: Sizes, scale: float, ratio: int, ordered: bool = False
 ) -> None:
     """A bin has ``ratio`` samples a side, or one per pixel. ``ordered`` refuses a reversed box."""
     check_rank("input", maps, "[batch, channels, height, width]")

@@ -9,7 +9,7 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
-from deform_compat.core.arguments import as_pair
+from deform_compat.core.arguments import as_sizes
 from deform_compat.dispatch.path import compute
 from deform_compat.extensions.convolution import checked_request
 from deform_compat.extensions.pooling import psroi_forward
@@ -46,10 +46,10 @@ class DCNv2(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size = as_pair("kernel_size", kernel_size, 1)
-        self.stride = as_pair("stride", stride, 1)
-        self.padding = as_pair("padding", padding, 0)
-        self.dilation = as_pair("dilation", dilation, 1)
+        self.kernel_size = as_sizes("kernel_size", kernel_size, 1)
+        self.stride = as_sizes("stride", stride, 1)
+        self.padding = as_sizes("padding", padding, 0)
+        self.dilation = as_sizes("dilation", dilation, 1)
         self.deformable_groups = deformable_groups
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels, *self.kernel_size))
         self.bias = nn.Parameter(torch.empty(out_channels))
@@ -75,9 +75,8 @@ class DCN(DCNv2):
         super().__init__(*arguments, **options)
         samples = self.deformable_groups * self.kernel_size[0] * self.kernel_size[1]
         # Not dilated, as upstream's is not: checkpoints depend on it.
-        self.conv_offset_mask = nn.Conv2d(
-            self.in_channels, 3 * samples, self.kernel_size, self.stride, self.padding
-        )
+        window: list[Any] = [self.kernel_size, self.stride, self.padding]
+        self.conv_offset_mask = nn.Conv2d(self.in_channels, 3 * samples, *window)
         self.init_offset()
 
     def init_offset(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from deform_compat.core.arguments import ArgumentTypeError, Pair, as_int, check_dtypes, check_rank
+from deform_compat.core.arguments import ArgumentTypeError, Sizes, as_int, check_dtypes, check_rank
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import OPERATORS, Operator, Tensors
 from deform_compat.operators.window import Window, check_grid, make_window
@@ -45,15 +45,15 @@ class AggregateCall(NamedTuple):
         return self.window.kernel[0] * self.window.kernel[1] - self.remove_center
 
     @property
-    def image_size(self) -> Pair:
+    def image_size(self) -> Sizes:
         return self.input.shape[1], self.input.shape[2]
 
     @property
-    def output_size(self) -> Pair:
+    def output_size(self) -> Sizes:
         return self.offset.shape[1], self.offset.shape[2]
 
     @property
-    def output_shape(self) -> tuple[int, int, int, int]:
+    def output_shape(self) -> tuple[int, ...]:
         return (self.input.shape[0], *self.output_size, self.input.shape[3])
 
 

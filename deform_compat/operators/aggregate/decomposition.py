@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators import gather
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
@@ -22,19 +22,16 @@ def decomposition(call: AggregateCall) -> Tensor:
         images, rows, columns, _ = call.output_shape
         return torch.cat([t.reshape(images, rows * columns, groups, taps) for t in corners], dim=3)
 
-    y, x = (
-        Axis(flat(axis.start), axis.offset.flatten(3))
-        for axis in axes_of(call, (0, 0), torch.int64)
-    )
+    axes = [Axis(flat(start), by.flatten(3)) for start, by in axes_of(call, (0, 0), torch.int64)]
     group = flat(torch.arange(groups, device=call.input.device).unsqueeze(1))
-    table, rows, cells = gather.locate(call.input, y, x, group, groups, call.zero_edge)
-    weights = gather.corner_weights(cells, call.mask.to(table.dtype), by_group)
+    table, rows, corners = gather.locate(call.input, axes, group, groups, call.zero_edge)
+    weights = gather.scaled(corners, call.mask.to(table.dtype), by_group)
     output = gather.weighted_sums(table, by_group(rows), weights)
     output = nan_unless_sizes_fit(output.reshape(call.output_shape), call)
     return output.to(call.input.dtype)
 
 
-def axes_of(call: AggregateCall, origin: Pair, dtype: torch.dtype) -> list[Axis]:
+def axes_of(call: AggregateCall, origin: Sizes, dtype: torch.dtype) -> list[Axis]:
     """y and x. Offsets are [N, Ho, Wo, groups, taps], and starts are integers of ``dtype``."""
     window, (rows, columns) = call.window, call.output_size
     offset = call.offset.to(working_dtype(call.input.dtype))
@@ -67,7 +64,7 @@ def image_of(input: Tensor, groups: int) -> Tensor:
 
 
 def samples_of(
-    call: AggregateCall, origin: Pair = (0, 0), index: torch.dtype = torch.int64
+    call: AggregateCall, origin: Sizes = (0, 0), index: torch.dtype = torch.int64
 ) -> Samples:
     """As [N, Ho, Wo, groups, taps], so that those to be summed are adjacent."""
     y, x = axes_of(call, origin, index)

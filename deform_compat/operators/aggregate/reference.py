@@ -28,6 +28,6 @@ def reference(call: AggregateCall) -> Tensor:
     image = call.input.permute(0, 3, 1, 2).unflatten(1, (call.groups, depth))
     mask = call.mask.permute(0, 3, 1, 2)
     total: Tensor = image.new_zeros(())
-    for k, (y, x) in enumerate(tap_positions(call)):
-        total = total + bilinear(image, y, x, call.zero_edge) * mask[:, k :: call.taps, None]
+    for k, at in enumerate(tap_positions(call)):
+        total = total + bilinear(image, at, call.zero_edge) * mask[:, k :: call.taps, None]
     return total.flatten(1, 2).permute(0, 2, 3, 1)

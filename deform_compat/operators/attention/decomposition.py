@@ -3,6 +3,7 @@
 The levels' sizes stay in their tensor, so nothing waits for a device and no graph fixes them.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -41,8 +42,9 @@ class Located(NamedTuple):
 def decomposition(call: AttentionCall) -> Tensor:
     geometry, table = geometry_of(call), table_of(call.value)
     found = locate(geometry, call.value, call.locations, call.weights, call.skips_nan)
-    weights = gather.corner_weights(found.cells, found.weights, lambda four: torch.cat(four, dim=3))
-    total = gather.weighted_sums(table, torch.cat(found.corners, dim=3), weights)
+    join = functools.partial(torch.cat, dim=3)
+    weights = gather.scaled(found.cells.corner_weights(), found.weights, join)
+    total = gather.weighted_sums(table, join(found.corners), weights)
     return nan_unless_sizes_fit(total + geometry.poison, call).to(call.value.dtype)
 
 

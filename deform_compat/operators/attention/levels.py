@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.core.arguments import ArgumentTypeError, Pair, as_int, check_rank
+from deform_compat.core.arguments import ArgumentTypeError, Sizes, as_int, check_rank
 from deform_compat.core.device import device_of
 
 VALUE_AXES = "[batch, pixels of all levels, heads, channels]"
@@ -19,7 +19,7 @@ _MOST_REMEMBERED = 4096
 _checked: set[tuple[Any, ...]] = set()
 
 
-def read_levels(shapes: Tensor, value: Tensor) -> tuple[Pair, ...]:
+def read_levels(shapes: Tensor, value: Tensor) -> tuple[Sizes, ...]:
     """Checked. It waits for the tensor's device, unless they came as a list."""
     return _fitting(vars(shapes).get("levels") or shapes.tolist(), value.shape[1])
 
@@ -28,7 +28,7 @@ def is_uploaded(shapes: Tensor) -> bool:
     return "levels" in vars(shapes)
 
 
-def _fitting(shapes: Sequence[Sequence[Any]], pixels: int) -> tuple[Pair, ...]:
+def _fitting(shapes: Sequence[Sequence[Any]], pixels: int) -> tuple[Sizes, ...]:
     levels = tuple(
         (as_int("a level's height", h, 0, MOST_SIDE), as_int("a level's width", w, 0, MOST_SIDE))
         for h, w in shapes
@@ -100,7 +100,7 @@ def _is_pair(level: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)  # a copy to a device would wait for it
-def _uploaded(levels: tuple[Pair, ...], device: torch.device) -> Tensor:
+def _uploaded(levels: tuple[Sizes, ...], device: torch.device) -> Tensor:
     _checked.add((device, len(levels), sum(height * width for height, width in levels)))
     with torch.inference_mode(False):  # autograd may save it later
         shapes = torch.tensor(levels, dtype=torch.int64, device=device).reshape(-1, 2)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import Pair
+from deform_compat.core.arguments import Sizes
 from deform_compat.operators.attention.call import AttentionCall, validate
 from deform_compat.operators.base import converted
 from deform_compat.operators.draw import Draw
@@ -33,7 +33,7 @@ def random_attention(
     *,
     batch: int = 2,
     queries: int | None = 11,
-    levels: Sequence[Pair] = ((7, 9), (4, 5), (2, 3)),
+    levels: Sequence[Sizes] = ((7, 9), (4, 5), (2, 3)),
     points: int | Sequence[int] = 4,
     heads: int = 2,
     depth: int = 4,

@@ -1,9 +1,9 @@
-"""``deform_conv2d``."""
+"""``deform_conv2d``, and its kin in one and three dimensions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -14,15 +14,22 @@ from deform_compat.operators.conv import samples
 from deform_compat.operators.conv.call import ConvCall, validate
 from deform_compat.operators.conv.decomposition import decomposition
 from deform_compat.operators.conv.normalize import normalize
+from deform_compat.operators.conv.planar import Volume
 from deform_compat.operators.conv.reference import reference, tap_positions
 from deform_compat.operators.crops import window_crops
 from deform_compat.settings import state
 
-_MAP = {-4: "batch", -2: "rows", -1: "columns"}
+
+def _free_axes(image: str, output: str) -> dict[str, dict[int, str]]:
+    def axes(labels: str) -> dict[int, str]:
+        return {-len(labels.split()) - 2: "batch", **dict(zip((-1, -2, -3), labels.split()[::-1]))}
+
+    return {"input": axes(image), "offset": axes(output), "mask": axes(output)}
 
 
 class Conv(Operator[ConvCall]):
     name, short_name = "deform_conv2d", "conv"
+    rank = 2
     roles: ClassVar = {
         "input": Role.DATA,
         "offset": Role.COORDINATE,
@@ -35,26 +42,33 @@ class Conv(Operator[ConvCall]):
         **dict.fromkeys(("stride", "padding", "dilation"), "SymInt[]"),
         **dict.fromkeys(("zero_edge", "fast"), "bool"),
     }
-    free_axes: ClassVar = {
-        "input": {-4: "batch", -2: "height", -1: "width"},
-        "offset": _MAP,
-        "mask": _MAP,
-    }
+    free_axes = _free_axes("height width", "rows columns")
     cases = samples.CASES
     typical = cases["64 channels"]
 
-    validate = staticmethod(validate)
     reference = staticmethod(reference)
     decomposition = staticmethod(decomposition)
-    sample = staticmethod(samples.random_conv)
-    normalize = staticmethod(normalize)
+
+    def validate(
+        self, tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True
+    ) -> ConvCall:
+        return validate(tensors, options, sizes, self.rank)
+
+    def normalize(
+        self, tensors: Sequence[Any], options: Sequence[Any], validate: Any
+    ) -> tuple[ConvCall, Any]:
+        return normalize(tensors, options, validate, self.rank)
+
+    def sample(self, **options: Any) -> ConvCall:
+        return samples.random_conv(rank=self.rank, **options)
 
     def options_of(self, call: ConvCall) -> tuple[Any, ...]:
         _, stride, padding, dilation = call.window
         return stride, padding, dilation, call.zero_edge, call.fast
 
     def bind(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return super().bind({"zero_edge": False, "fast": state.settings.fast, **named})
+        fast = state.settings.fast or self.rank != 2  # only there are torchvision's bits to keep
+        return super().bind({"zero_edge": False, "fast": fast, **named})
 
     def flops(self, call: ConvCall) -> int:
         return 2 * math.prod(call.output_shape) * math.prod(call.weight.shape[1:])  # as conv2d's
@@ -67,4 +81,19 @@ class Conv(Operator[ConvCall]):
         return window_crops(call, 1, tap_positions)
 
 
-CONV = Conv()
+class Conv1d(Conv):
+    name, short_name = "deform_conv1d", "conv1d"
+    rank, free_axes = 1, _free_axes("width", "columns")
+    cases, typical = samples.LINE_CASES, {}
+
+
+class Conv3d(Conv):
+    name, short_name = "deform_conv3d", "conv3d"
+    rank, free_axes = 3, _free_axes("depth height width", "slices rows columns")
+    cases, typical = samples.VOLUME_CASES, {"kernel": 2, "padding": 0}
+
+    def extent(self, call: ConvCall) -> float:
+        return Volume(call).longest_offset()
+
+
+CONV, CONV1D, CONV3D = Conv(), Conv1d(), Conv3d()

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from deform_compat.core.arguments import Pair, as_int, check_dtypes, check_rank, dtype_mismatch
+from deform_compat.core.arguments import (
+    AXES,
+    Sizes,
+    as_int,
+    check_dtypes,
+    check_rank,
+    dtype_mismatch,
+)
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import OPERATORS, Operator, Tensors
 from deform_compat.operators.window import Window, check_grid, make_window
 
 
 class ConvCall(NamedTuple):
-    """A deformable convolution, in torchvision's layout."""
+    """A deformable convolution, in torchvision's layout. H and W stand for 1 to 3 axes."""
 
     input: Tensor  # [N, C, H, W]
     offset: Tensor  # [N, offset_groups * taps * 2, Ho, Wo], as (y, x)
@@ -30,7 +38,7 @@ class ConvCall(NamedTuple):
 
     @property
     def operator(self) -> Operator[Any]:
-        return OPERATORS["deform_conv2d"]
+        return OPERATORS[f"deform_conv{len(self.window.kernel)}d"]
 
     @property
     def tensors(self) -> Tensors:
@@ -41,52 +49,56 @@ class ConvCall(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return self.window.kernel[0] * self.window.kernel[1]
+        return math.prod(self.window.kernel)
 
     @property
-    def image_size(self) -> Pair:
-        return self.input.shape[2], self.input.shape[3]
+    def image_size(self) -> Sizes:
+        return tuple(self.input.shape)[2:]
 
     @property
-    def output_size(self) -> Pair:
-        return self.offset.shape[2], self.offset.shape[3]
+    def output_size(self) -> Sizes:
+        return tuple(self.offset.shape)[2:]
 
     @property
-    def output_shape(self) -> tuple[int, int, int, int]:
-        _, _, rows, columns = self.offset.shape
-        return self.input.shape[0], self.weight.shape[0], rows, columns
+    def output_shape(self) -> tuple[int, ...]:
+        _, _, *size = self.offset.shape
+        return self.input.shape[0], self.weight.shape[0], *size
 
 
-def kernel_of(weight: Tensor) -> Pair:
-    check_rank("weight", weight, "[out_channels, in_channels / groups, height, width]")
+def kernel_of(weight: Tensor, rank: int) -> Sizes:
+    check_rank("weight", weight, f"[out_channels, in_channels / groups, {AXES[rank]}]")
     if 0 in weight.shape[1:]:
         raise RuntimeError(
             f"weight needs at least one input channel and one tap, got shape {tuple(weight.shape)}"
         )
-    return int(weight.shape[2]), int(weight.shape[3])
+    return tuple([int(side) for side in weight.shape[2:]])
 
 
-def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> ConvCall:
+def validate(
+    tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True, rank: int = 2
+) -> ConvCall:
     """The bias is only counted here. Any shape or dtype is legal, as in torchvision."""
     input, offset, weight, bias, mask = tensors
     stride, padding, dilation, zero_edge, fast = options
-    window = make_window(kernel_of(weight), stride, padding, dilation)
-    check_rank("input", input, "[batch, channels, height, width]")
-    check_rank("offset", offset, "[batch, 2 * offset_groups * taps, height, width]")
-    taps = window.kernel[0] * window.kernel[1]
+    window = make_window(kernel_of(weight, rank), stride, padding, dilation, rank)
+    check_rank("input", input, f"[batch, channels, {AXES[rank]}]")
+    check_rank("offset", offset, f"[batch, {rank} * offset_groups * taps, {AXES[rank]}]")
+    taps = 1
+    for side in window.kernel:  # old versions of torch.compile do not know math.prod
+        taps *= side
     groups = _weight_groups(input.shape[1], weight)
-    offset_groups = _offset_groups(input.shape[1], offset.shape[1], taps)
+    offset_groups = _offset_groups(input.shape[1], offset.shape[1], taps, rank)
     if bias is not None and bias.numel() != weight.shape[0]:
         raise RuntimeError(
             f"bias has shape {tuple(bias.shape)}, expected one value for each of the weight's "
             f"{weight.shape[0]} output channels"
         )
     if mask is not None:
-        check_rank("mask", mask, "[batch, offset_groups * taps, height, width]")
+        check_rank("mask", mask, f"[batch, offset_groups * taps, {AXES[rank]}]")
         if mask.shape[1] != offset_groups * taps:
             raise RuntimeError(
                 f"mask.shape[1] is not valid: got {mask.shape[1]}, expected {offset_groups * taps},"
-                f" half the offset's channels. Were offset and mask split in the wrong place?"
+                f" one for each sample. Were offset and mask split in the wrong place?"
             )
     if sizes:
         for count in example_sizes([input.shape[1], weight.shape[0]]) or ():
@@ -104,8 +116,8 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
     )
 
 
-def _grid(tensor: Tensor) -> tuple[int, int, int]:
-    return tensor.shape[0], tensor.shape[2], tensor.shape[3]
+def _grid(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.shape[0], *tensor.shape[2:]
 
 
 def _weight_groups(channels: int, weight: Tensor) -> int:
@@ -123,13 +135,13 @@ def _weight_groups(channels: int, weight: Tensor) -> int:
     return groups
 
 
-def _offset_groups(channels: int, offset_channels: int, taps: int) -> int:
-    groups = offset_channels // (2 * taps)
-    if groups == 0 or offset_channels % (2 * taps):
+def _offset_groups(channels: int, offset_channels: int, taps: int, rank: int) -> int:
+    groups = offset_channels // (rank * taps)
+    if groups == 0 or offset_channels % (rank * taps):
         raise RuntimeError(
             f"offset.shape[1] is not valid: the shape of the offset tensor needs a positive "
-            f"multiple of {2 * taps} channels (y and x for {taps} taps), got {offset_channels}. "
-            f"Check the output channels of the layer that predicts it."
+            f"multiple of {rank * taps} channels ({rank} for each of {taps} taps), got "
+            f"{offset_channels}. Check the output channels of the layer that predicts it."
         )
     if channels % groups:
         raise RuntimeError(

@@ -23,13 +23,13 @@ class Epilogue(NamedTuple):
 
     def apply(self, output: Tensor) -> Tensor:
         if self.late_bias is not None:
-            output = output + self.late_bias.reshape(1, -1, 1, 1)
+            output = output + self.late_bias.reshape(1, -1, *[1] * (output.dim() - 2))
         return output.squeeze(0) if self.unbatched else output
 
 
-def _in_call_ranks(tensors: Sequence[Any]) -> tuple[Any, ...]:
+def _in_call_ranks(tensors: Sequence[Any], rank: int) -> tuple[Any, ...]:
     input, offset, weight, bias, mask = tensors
-    if all(maps is None or maps.dim() == 3 for maps in (input, offset, mask)):
+    if all(maps is None or maps.dim() == rank + 1 for maps in (input, offset, mask)):
         input, offset, mask = [None if t is None else t[None] for t in (input, offset, mask)]
     if bias is not None and bias.dim() != 1:
         bias = bias.reshape(-1)
@@ -37,17 +37,17 @@ def _in_call_ranks(tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def normalize(
-    tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., ConvCall]
+    tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., ConvCall], rank: int
 ) -> tuple[ConvCall, Epilogue | None]:
     given, *_ = tensors
-    input, offset, weight, bias, mask = _in_call_ranks(tensors)
+    input, offset, weight, bias, mask = _in_call_ranks(tensors, rank)
     unbatched = input.dim() != given.dim()
     stride, padding, dilation, zero_edge, fast = options
     name = _padding_name(padding)
     if name == "valid":
         padding = 0
     elif name == "same":
-        input, padding = _pad_to_same(input, weight, stride, dilation)
+        input, padding = _pad_to_same(input, weight, stride, dilation, rank)
     options = (stride, padding, dilation, zero_edge, fast)
     call = validate((input, offset, weight, bias, mask), options)
     if bias is not None and bias.dtype != input.dtype:
@@ -66,13 +66,16 @@ def _padding_name(padding: Any) -> str | None:
     return padding
 
 
-def _pad_to_same(input: Tensor, weight: Tensor, stride: Any, dilation: Any) -> tuple[Tensor, Any]:
+def _pad_to_same(
+    input: Tensor, weight: Tensor, stride: Any, dilation: Any, rank: int
+) -> tuple[Tensor, Any]:
     """Like ``conv2d``, an even kernel gets its odd pixel of padding at the bottom and right."""
     with untraced():
-        (kh, kw), stride, _, (dh, dw) = make_window(kernel_of(weight), stride, 0, dilation)
-    if stride != (1, 1):
-        raise RuntimeError(f"padding='same' needs stride 1, got stride {stride}")
-    rows, columns = dh * (kh - 1), dw * (kw - 1)
-    if input.dim() == 4 and (rows % 2 or columns % 2):
-        input = functional.pad(input, (0, columns % 2, 0, rows % 2))
-    return input, (rows // 2, columns // 2)
+        window = make_window(kernel_of(weight, rank), stride, 0, dilation, rank)
+    if window.stride != (1,) * rank:
+        raise RuntimeError(f"padding='same' needs stride 1, got stride {window.stride}")
+    spans = [step * (side - 1) for side, step in zip(window.kernel, window.dilation)]
+    odd = [n for span in spans[::-1] for n in (0, span % 2)]
+    if input.dim() == rank + 2 and 1 in odd:
+        input = functional.pad(input, odd)
+    return input, tuple([span // 2 for span in spans])

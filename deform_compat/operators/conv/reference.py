@@ -1,5 +1,6 @@
 """The convolution in float64, one tap at a time."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -9,13 +10,13 @@ from deform_compat.operators.bilinear import bilinear, window_corners
 from deform_compat.operators.conv.call import ConvCall
 
 
-def tap_positions(call: ConvCall) -> Iterator[tuple[Tensor, Tensor]]:
+def tap_positions(call: ConvCall) -> Iterator[list[Tensor]]:
     """For each tap in turn, y and x as [N, offset_groups, Ho, Wo]."""
-    (top, left), (dh, dw) = window_corners(call), call.window.dilation
-    offset = call.offset.unflatten(1, (call.offset_groups, call.taps, 2))
-    for k in range(call.taps):
-        i, j = divmod(k, call.window.kernel[1])
-        yield top + i * dh + offset[:, :, k, 0], left + j * dw + offset[:, :, k, 1]
+    corners, window = window_corners(call), call.window
+    offset = call.offset.unflatten(1, (call.offset_groups, call.taps, len(corners)))
+    for k, tap in enumerate(itertools.product(*map(range, window.kernel))):
+        axes = zip(corners, tap, window.dilation, offset[:, :, k].unbind(2))
+        yield [corner + index * dilation + moved for corner, index, dilation, moved in axes]
 
 
 def reference(call: ConvCall) -> Tensor:
@@ -25,10 +26,14 @@ def reference(call: ConvCall) -> Tensor:
         call.groups, out_channels // call.groups, group_channels, call.taps
     )
     total: Tensor = image.new_zeros(call.output_shape)
-    for k, (y, x) in enumerate(tap_positions(call)):
-        samples = bilinear(image, y, x, call.zero_edge)
+    for k, position in enumerate(tap_positions(call)):
+        samples = bilinear(image, position, call.zero_edge)
         if call.mask is not None:
             samples = samples * call.mask[:, k :: call.taps].unsqueeze(2)
         samples = samples.flatten(1, 2).unflatten(1, (call.groups, group_channels))
-        total = total + torch.einsum("goc,ngchw->ngohw", weight[..., k], samples).flatten(1, 2)
-    return total if call.bias is None else total + call.bias.reshape(-1, 1, 1)
+        total = total + torch.einsum("goc,ngc...->ngo...", weight[..., k], samples).flatten(1, 2)
+    return (
+        total
+        if call.bias is None
+        else total + call.bias.reshape(-1, *[1] * len(call.window.kernel))
+    )

@@ -1,5 +1,6 @@
 """Random convolutions, and the layers that are checked."""
 
+import math
 from typing import Any
 
 from deform_compat.operators import window
@@ -23,6 +24,14 @@ CASES: dict[str, dict[str, Any]] = {
         **{"in_channels": 16, "out_channels": 16},
     },
 }
+# Other ranks run on the same kernels, so these try only the way there and back.
+_GROUPED = {"in_channels": 24, "groups": 2, "offset_groups": 3, "mask": False, "kernel": 2}
+LINE_CASES: dict[str, dict[str, Any]] = {
+    "whole-number offsets": {"whole": True},
+    "groups and stride": {**_GROUPED, "stride": 2, "dilation": 3},
+}
+VOLUME_CASES = {**LINE_CASES, "tall slices": {"size": (2, 130, 2), "kernel": (2, 1, 2), "batch": 1}}
+_SIZES = {1: (19,), 2: (7, 9), 3: (3, 4, 5)}
 
 
 def random_conv(
@@ -32,17 +41,20 @@ def random_conv(
     offset_groups: int = 1,
     mask: bool = True,
     bias: bool = True,
+    rank: int = 2,
     **common: Any,
 ) -> ConvCall:
-    like = window.Sample(**common)
-    (frame, size, grid), draw = like.geometry(), Draw(like.seed, like.device)
-    taps, exact = frame.kernel[0] * frame.kernel[1], like.offset_dtype or like.dtype
+    like = window.Sample(**{"size": _SIZES[rank], **common})
+    (frame, size, grid), draw = like.geometry(rank), Draw(like.seed, like.device)
+    taps, exact = math.prod(frame.kernel), like.offset_dtype or like.dtype
     bound = 3 / max(in_channels // groups * taps, 1) ** 0.5
     tensors = (
         draw((like.batch, in_channels, *size), like.dtype),
-        draw((like.batch, 2 * offset_groups * taps, *grid), exact, like.spread, like.whole),
+        draw((like.batch, rank * offset_groups * taps, *grid), exact, like.spread, like.whole),
         draw((out_channels, in_channels // groups, *frame.kernel), like.dtype, bound),
         draw((out_channels,), like.dtype) if bias else None,
         draw((like.batch, offset_groups * taps, *grid), exact) if mask else None,
     )
-    return validate(tensors, (frame.stride, frame.padding, frame.dilation, False, False))
+    return validate(
+        tensors, (frame.stride, frame.padding, frame.dilation, False, rank != 2), rank=rank
+    )

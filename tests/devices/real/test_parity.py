@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from deform_compat.core.device import device_named
 from tests.devices.real import DEVICE, needs_autograd, on_it
 from tests.parity import suite
-from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
+from tests.parity.suite import AggregateParity, AttentionParity, Conv3dParity, ConvParity
 
 pytestmark = [*on_it, needs_autograd]
 has_grid_sample = pytest.mark.skipif(
@@ -26,6 +26,10 @@ class _OnIt:
 
 
 class TestConv(_OnIt, ConvParity):
+    pass
+
+
+class TestConv3d(_OnIt, Conv3dParity):
     pass
 
 

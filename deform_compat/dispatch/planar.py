@@ -1,0 +1,53 @@
+"""Makes a back end of the convolution serve it in one and three dimensions too."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from deform_compat.operators.backend import Backend, Rounding
+from deform_compat.operators.base import Gradients, Wanted
+from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.planar import planar_form
+
+_MOST_ROWS = 2**23  # a float32 offset can then name any of them
+_MOST_ROUNDED_ROWS = 2**11
+
+
+class Planar(Backend[ConvCall]):
+    def __init__(self, backend: Backend[ConvCall]) -> None:
+        self.backend, self.name = backend, backend.name
+
+    def reasons(self, call: ConvCall) -> list[str]:
+        flat = planar_form(call).outline()
+        rows = flat.image_size[0] + 2 * flat.window.padding[0]
+        most = _MOST_ROUNDED_ROWS if self.backend.rounding(flat).positions else _MOST_ROWS
+        if rows > most:
+            return [f"it takes at most {most} rows in all of a volume's slices, got {rows}"]
+        return self.backend.reasons(flat)
+
+    def when_forced(self, call: ConvCall) -> Backend[ConvCall]:
+        forced = self.backend.when_forced(planar_form(call).outline())
+        return self if forced is self.backend else Planar(forced)
+
+    def yields(self, call: ConvCall) -> bool:
+        return self.backend.yields(planar_form(call).outline())
+
+    def declared(self, call: ConvCall) -> ConvCall:
+        return call._replace(zero_edge=self.backend.declared(planar_form(call).outline()).zero_edge)
+
+    def rounding(self, call: ConvCall) -> Rounding:
+        return self.backend.rounding(planar_form(call).outline())
+
+    def forward(self, call: ConvCall) -> Tensor:
+        form = planar_form(call)
+        return form.outputs(self.backend.forward(form.planar(reads_edge=False)))
+
+    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
+        form = planar_form(call)
+        flat = form.planar(reads_edge=not self.declared(call).zero_edge)
+        padded = grad.new_zeros(flat.output_shape)
+        form.outputs(padded).copy_(grad)
+        # The slope along the slices comes from the masks.
+        needed = {*wanted, "mask"} if "offset" in wanted and form.copies > 1 else wanted
+        found = self.backend.backward(flat, padded, needed)
+        return form.gradients({name: found[name] for name in needed})

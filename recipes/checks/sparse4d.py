@@ -1,0 +1,58 @@
+import timeit
+from unittest import mock
+
+import torch
+from mmcv.cnn.bricks.registry import PLUGIN_LAYERS
+from projects.mmdet3d_plugin.models.blocks import DeformableFeatureAggregation
+from projects.mmdet3d_plugin.ops import feature_maps_format
+from torch.nn import functional
+
+from recipes.comparison import compare, report
+
+
+@PLUGIN_LAYERS.register_module()
+class Points(torch.nn.Module):
+    num_pts = 13
+
+    def __init__(self, embed_dims):
+        super().__init__()
+        self.offset = torch.nn.Linear(embed_dims, 3 * self.num_pts)
+
+    def forward(self, anchor, feature):
+        return anchor.unsqueeze(2) + self.offset(feature).unflatten(2, (-1, 3))
+
+
+def camera(turn):
+    angle = torch.tensor(turn * torch.pi / 3)
+    ahead = torch.tensor([angle.cos(), angle.sin(), 0, 0])
+    right, down = torch.tensor([angle.sin(), -angle.cos(), 0, 0]), torch.tensor([0.0, 0, -1, 0])
+    return torch.stack([0.8 * right + ahead / 2, 2 * down + ahead / 2, ahead, torch.eye(4)[3]])
+
+
+layer = DeformableFeatureAggregation(kps_generator={"type": "Points"}, use_deformable_func=True)
+# The PyTorch form also counts points up to half a pixel outside, so the borders are zero.
+maps = [torch.randn(1, 6, 256, (64 >> n) - 2, (176 >> n) - 2) for n in range(4)]
+maps = [functional.pad(level, (1, 1, 1, 1)) for level in maps]
+joined, metas = (
+    feature_maps_format(maps),
+    {"projection_mat": torch.stack([*map(camera, range(6))])[None]},
+)
+feature, anchors = torch.randn(1, 900, 256), torch.randn(1, 900, 3) * torch.tensor([20, 20, 1])
+
+
+def run():
+    return (
+        layer(feature, anchors, feature, joined if layer.use_deformable_func else maps, metas)
+        - feature
+    )
+
+
+pytorch_form = mock.patch.object(layer, "use_deformable_func", False)
+compare("its aggregation layer", layer, run, pytorch_form)
+with torch.no_grad():
+    ours = min(timeit.repeat(run, number=1))
+    with pytorch_form:
+        report(
+            "ok",
+            f"{min(timeit.repeat(run, number=1)) / ours:.1f} times as fast as its PyTorch form",
+        )

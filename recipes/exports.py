@@ -1,0 +1,48 @@
+"""Traces and exports a model, and runs the files in a Python that does not have us switched on."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from recipes.comparison import require
+
+_LIMIT = 1e-4
+_LOAD = "import torch; torch.save(torch.jit.load('traced.pt')(torch.load('x.pt')), 'y.pt')"
+
+
+class _Whole(nn.Module):
+    def __init__(self, model: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+@torch.no_grad()
+def compare_exports(
+    model: nn.Module, function: Callable[[Tensor], Tensor], example: Tensor
+) -> None:
+    whole, fresh = _Whole(model, function).eval(), torch.randn_like(example)
+    expected = whole(fresh)
+
+    def check(what: str, output: Tensor) -> None:
+        error = float((output - expected).norm() / expected.norm())
+        require(error < _LIMIT, f"{what}: output {error:.0e}")
+
+    torch.jit.save(torch.jit.trace(whole, example, check_trace=False), "traced.pt")
+    torch.save(fresh, "x.pt")
+    subprocess.run(
+        [sys.executable, "-c", _LOAD], env={**os.environ, "DEFORM_COMPAT": "0"}, check=True
+    )
+    check("traced, saved and loaded", torch.load("y.pt"))
+    torch.onnx.export(whole, (example,), "model.onnx", input_names=["x"], dynamo=False)
+    (output,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": fresh.numpy()})
+    check("in ONNX Runtime", torch.from_numpy(output))
