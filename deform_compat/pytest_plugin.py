@@ -1,7 +1,5 @@
 """``pytest --deform-compat=WORDS``. pytest always loads this, so it imports nothing until asked."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections import Counter

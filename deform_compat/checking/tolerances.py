@@ -1,7 +1,5 @@
 """How far a result may be from the reference."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -35,5 +33,5 @@ def kink_distance(call: Call, rounding: Rounding) -> float:
 
 
 def _extent(call: Any, rounding: Rounding) -> float:
-    *rows, width = getattr(call, "image_size", [0]) if rounding.positions else [0]
+    *rows, width = getattr(call, "image_size", (0, 0)) if rounding.positions else (0, 0)
     return float(max(call.operator.extent(call), math.prod(rows), width))

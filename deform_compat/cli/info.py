@@ -1,7 +1,5 @@
 """Show versions, devices, and the back end that each kind of call gets."""
 
-from __future__ import annotations
-
 import argparse
 import platform
 import sys

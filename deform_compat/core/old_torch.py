@@ -1,7 +1,5 @@
 """Workarounds for old releases of torch. Each names the first release that does not need it."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

@@ -4,8 +4,6 @@ All are looked up as this module loads, which is before anything is registered. 
 has moved one gets a single clear error, and is left as it was.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

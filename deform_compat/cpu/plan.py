@@ -1,7 +1,5 @@
 """How a convolution is cut up to fit the cache and to keep every thread busy."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import math

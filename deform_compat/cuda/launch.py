@@ -1,7 +1,5 @@
 """Puts tensors and sizes in the form that the kernels expect, and starts them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from importlib import import_module

@@ -8,8 +8,6 @@ Channels are cut up in four steps:
 - A *block* is the runs that a program handles at once: one, or several if they are short.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import NamedTuple

@@ -5,8 +5,6 @@ reshaped from a list of pixels. So a gradient that may get there leaves us with 
 as ``grid_sample``'s does. That takes a copy, which most models are spared by a linear layer.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -3,8 +3,6 @@
 Old versions of ``torch.compile`` trace this, and can read no property of a call.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Makes a back end of the convolution serve it in one and three dimensions too."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from deform_compat.operators.backend import Backend, Rounding
@@ -25,18 +23,14 @@ class Planar(Backend[ConvCall]):
             return [f"it takes at most {most} rows in all of a volume's slices, got {rows}"]
         return self.backend.reasons(flat)
 
-    def when_forced(self, call: ConvCall) -> Backend[ConvCall]:
-        forced = self.backend.when_forced(planar_form(call).outline())
-        return self if forced is self.backend else Planar(forced)
-
     def yields(self, call: ConvCall) -> bool:
-        return self.backend.yields(planar_form(call).outline())
+        return self.backend.yields(call)
 
     def declared(self, call: ConvCall) -> ConvCall:
-        return call._replace(zero_edge=self.backend.declared(planar_form(call).outline()).zero_edge)
+        return self.backend.declared(call)
 
     def rounding(self, call: ConvCall) -> Rounding:
-        return self.backend.rounding(planar_form(call).outline())
+        return self.backend.rounding(call)
 
     def forward(self, call: ConvCall) -> Tensor:
         form = planar_form(call)

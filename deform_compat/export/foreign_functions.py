@@ -4,8 +4,6 @@ While it traces, such a function's forward runs without the box. A compiled exte
 that the tracer sees, so only those that we supply qualify.
 """
 
-from __future__ import annotations
-
 import sys
 from contextlib import ExitStack
 from typing import Any

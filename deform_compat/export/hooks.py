@@ -1,7 +1,5 @@
 """Attaches to each exporter once it has loaded, without importing any of them."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """``deform_attention`` as the extensions ask for it. DCNv4 packs the locations with logits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

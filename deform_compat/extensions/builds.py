@@ -1,7 +1,5 @@
 """Stands in for an extension that a project compiles as it is imported, if that build fails."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

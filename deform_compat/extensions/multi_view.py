@@ -1,7 +1,5 @@
 """Sparse4D's aggregation: attention in which one location serves all of a camera's levels."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Takes the calls that a real build refuses for their device, and leaves it all the others."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re

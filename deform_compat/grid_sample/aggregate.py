@@ -30,7 +30,7 @@ class GridSampleAggregate(GridSampleBackend[AggregateCall]):
         return [call.taps]
 
     def maps(self, call: AggregateCall) -> Maps:
-        y, x = (axis.start + axis.offset for axis in axes_of(call, (0, 0), torch.int32))
+        y, x = (axis.start + axis.offset for axis in axes_of(call))
         (height, width), (rows, columns) = call.image_size, _padded(call)
         grid = torch.stack([_normalized(x, columns), _normalized(y, rows)], dim=5)
         mask = call.mask.to(y.dtype).reshape(y.shape).masked_fill((y != y) | (x != x), torch.nan)

@@ -1,7 +1,5 @@
 """Weighted sums of ``grid_sample``'s samples, and their gradients. Nothing is written in place."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Old versions of ``torch.compile`` trace parts of this, so those read no property of a call.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What torchvision's kernels can index."""
 
-from __future__ import annotations
-
 import torch
 
 from deform_compat.core.device import TorchvisionKernel, device_of

@@ -4,8 +4,6 @@ The kernel holds every sample at once, and its output's size follows from the in
 call is made in passes that each take every nth row or column, by a stride n times as long.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -4,8 +4,6 @@ Huawei's tests cover one offset group, stride 1, dilation 1 and square kernels. 
 also rule out 1x1 kernels, whole-number offsets, and channels that are no multiple of 8.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

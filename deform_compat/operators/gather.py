@@ -1,82 +1,109 @@
-"""What the decompositions share: a gather of each sample's neighbours, and a matrix product.
+"""Sampling in standard operators: a gather of each sample's neighbours, and a matrix product.
+
+The image is a table with one row of channels per pixel and group, in a border of zeros. A sample
+outside the image moves onto the border, so no read needs a mask and no NaN leaks into it.
 
 Runtimes are slow at elementwise work on tensors as large as the samples, and on short last axes.
 To stay exportable there is no tensor of rank above 5, and only what ONNX opset 11, TensorRT and
 Core ML can do. No float holds a position, so a later tool may round them to float16 or int8.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import example_sizes, untraced
-from deform_compat.operators.table import BORDER, FAR, Axis
+
+BORDER = 2
+FAR = 2.0**30  # an offset that leaves any image, and still fits a 32-bit integer
+
+
+class Axis(NamedTuple):
+    """One coordinate of the samples, as two terms that broadcast together."""
+
+    start: Tensor  # in whole pixels
+    offset: Tensor
+
+
+class Located(NamedTuple):
+    """All have the samples' shape."""
+
+    rows: list[Tensor]  # of the table: top left, top right, bottom left and bottom right
+    rests: list[Tensor]  # along y and x, from the first corner
+    scale: Any  # each sample's mask or weight, or None
+    valueless: Any  # those at exactly -1 that are kept for their slope, or None
+
+    def weights(self, scale: Any = None) -> list[Tensor]:
+        weights = [scale]
+        for shares in [(1 - rest, rest) for rest in self.rests]:
+            weights = [one if w is None else w * one for w in weights for one in shares]
+        return weights
+
+    def sums(self, table: Tensor, join: Callable[[list[Tensor]], Tensor]) -> Tensor:
+        """``join`` gives [N, outputs, groups, terms], and the result is [N, outputs, channels]."""
+        # Scaled last, so that int8 gives the corners one range: rounding moves weight among them.
+        weights = join(self.weights()) * join([self.scale] * len(self.rows))
+        return weighted_sums(table, join(self.rows), weights)
 
 
 def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """From [N, outputs, groups, terms] twice, to [N, outputs, groups * D]."""
     # index_select would need a flat index, and torch.export cannot prove that it unflattens.
     return (weights.unsqueeze(3) @ functional.embedding(rows, table)).flatten(2)
 
 
-def scaled(weights: list[Tensor], scale: Tensor, join: Callable[..., Tensor]) -> Tensor:
-    """After ``join``, so that int8 gives the corners one range: rounding moves weight about."""
-    return join(weights) * join([scale] * len(weights))
-
-
-def locate(
-    image: Tensor, axes: Sequence[Axis], group: Tensor, groups: int, zero_edge: bool
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """From [N, H, W, C]: its table, and each corner's rows and weights. Samples have N first."""
-    images, *size, channels = image.shape
-    table = _bordered(image.to(working_dtype(image.dtype))).reshape(-1, channels // groups)
-    index, step, steps, first = index_dtype(table), groups, [0], group
-    moves, insides, edges, weights = (list[Tensor]() for _ in range(4))
-    for axis, length in zip(axes[::-1], size[::-1]):
-        whole, rest, inside, on_edge = _split(axis, length, zero_edge, index)
-        moves, insides, edges = [*moves, whole * step], [*insides, inside], [*edges, on_edge]
-        shares = [1 - rest, rest]
-        weights = [share * w for share in shares for w in weights] if weights else shares
-        steps, first = steps + [s + step for s in steps], first + (axis.start + BORDER) * step
-        step = step * (length + 2 * BORDER)
-    image_number = torch.arange(images, device=image.device).reshape(-1, *[1] * (whole.dim() - 1))
-    row = sum(moves, (first + image_number * step).to(index))
-    row = row * functools.reduce(both, insides).to(index)  # the table begins with zeros
-    if not zero_edge:
-        # A sample at exactly -1 reads the image for its slope alone, with weight zero.
-        # It reads a finite copy, or that zero would let a NaN into its value.
-        row = row + functools.reduce(torch.logical_or, edges).to(index) * table.shape[0]
-        table = torch.cat([table, table.nan_to_num(0.0, 0.0, 0.0)])
-    return table, [row, *[row + step for step in steps[1:]]], weights
+def table_of(image: Tensor, groups: int) -> Tensor:
+    """From [N, H, W, C], or the like of another rank."""
+    return _bordered(image.to(working_dtype(image.dtype))).reshape(-1, image.shape[-1] // groups)
 
 
 def _bordered(image: Tensor) -> Tensor:
-    if image.dim() == 5:  # at which rank MPS may corrupt a pad
+    if image.dim() == 5:  # above rank 4, MPS corrupts a pad whose rows reach 65,536 elements
         image = _bordered(image.flatten(0, 1)).reshape(image.shape[0], image.shape[1], -1)
     return functional.pad(image, (0, 0, *[BORDER] * 2 * (image.dim() - 2)))
 
 
-def _split(axis: Axis, length: int, zero_edge: bool, index: torch.dtype) -> tuple[Any, ...]:
+def image_in(table: Tensor, images: int, size: Sizes) -> Tensor:
+    """The reverse of ``table_of``, as a view."""
+    bordered = table.view(images, *[length + 2 * BORDER for length in size], -1)
+    return bordered[:, BORDER:-BORDER, BORDER:-BORDER]
+
+
+def locate(
+    table: Tensor, call: Any, axes: Sequence[Axis], group: Tensor, groups: int, zero_edge: bool
+) -> Located:
+    """For a call with a window. Its samples may have any layout that begins with the batch."""
+    index, step, steps = index_dtype(table), groups, [0]
+    first, moves = group.to(index), []
+    wholes, rests, insides, edges = zip(*map(_split, axes, call.image_size, [zero_edge] * 3))
+    for axis, whole, length in [*zip(axes, wholes, call.image_size)][::-1]:
+        first = first + ((axis.start + BORDER) * step).to(index)
+        moves.append(whole.to(index) * step)
+        steps, step = steps + [one + step for one in steps], step * (length + 2 * BORDER)
+    image = torch.arange(whole.shape[0], device=table.device).reshape(-1, *[1] * (whole.dim() - 1))
+    row = sum(moves, first + (image * step).to(index)) * functools.reduce(both, insides).to(index)
+    scale = None if call.mask is None else call.mask.to(table.dtype)
+    on_edge = None if zero_edge else functools.reduce(torch.logical_or, edges)
+    return Located([row, *[row + step for step in steps[1:]]], list(rests), scale, on_edge)
+
+
+def _split(axis: Axis, length: int, zero_edge: bool) -> tuple[Any, ...]:
     """The offset's whole part and the rest, whether it is in reach, and whether it lands on -1.
 
     A NaN is out of reach, and its rest stays NaN. Runtimes disagree on what clamp, >= and <= do
     with NaN, so none of them is used. A bound is rounded only where the offset is as coarse.
     """
     low, high = [(bound - axis.start).to(axis.offset.dtype) for bound in (-1, length)]
-    on_edge = None if zero_edge else axis.offset == low
-    past_edge = (
-        axis.offset > low if on_edge is None else torch.logical_or(axis.offset > low, on_edge)
-    )
+    on_edge, past = None if zero_edge else axis.offset == low, axis.offset > low
+    inside = both(past if on_edge is None else torch.logical_or(past, on_edge), axis.offset < high)
     offset = axis.offset.masked_fill(axis.offset.abs() > FAR, 0)
     whole = offset.floor()
-    return whole.to(index), offset - whole, both(past_edge, axis.offset < high), on_edge
+    return whole, offset - whole, inside, on_edge
 
 
 def index_dtype(table: Tensor) -> torch.dtype:

@@ -46,13 +46,10 @@ class Window(NamedTuple):
         # Truncating, like the C++ division in torchvision and the extensions.
         return (room // self.stride[axis] if room >= 0 else -(-room // self.stride[axis])) + 1
 
-    def starts(
-        self, axis: int, first: int, count: int, dtype: torch.dtype, device: torch.device
-    ) -> Tensor:
+    def starts(self, axis: int, first: int, count: int, device: torch.device) -> Tensor:
         """Where the windows of ``count`` output pixels begin, from pixel ``first``."""
-        return steps(count, self.stride[axis], dtype, device) + (
-            first * self.stride[axis] - self.padding[axis]
-        )
+        stride = self.stride[axis]
+        return steps(count, stride, device) + (first * stride - self.padding[axis])
 
 
 class WindowCall(Call, Protocol):
@@ -101,8 +98,8 @@ def too_long_for_float32(call: WindowCall) -> list[str]:
     return [f"its positions are inexact on a side above {_LONGEST_FLOAT32_SIDE}, got {longest}"]
 
 
-def steps(count: int, step: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.arange(count, device=device).to(dtype) * step
+def steps(count: int, step: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device) * step
 
 
 def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any, rank: int = 2) -> Window:

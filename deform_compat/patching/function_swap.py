@@ -5,8 +5,6 @@ pickles as torchvision's, and whichever of the two is out of its place gets a se
 any process can import without us.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

@@ -1,19 +1,64 @@
-"""What the portable back ends share: off a CPU, they prove themselves at first use."""
+"""The decomposition's steps, a tile at a time. The backward samples again, so nothing is kept."""
 
-from __future__ import annotations
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from typing import Any, ClassVar
+import torch
+from torch import Tensor
 
 from deform_compat.checking.probe import probe_samples
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.device import device_of
 from deform_compat.core.torch_state import is_ordinary
-from deform_compat.operators.backend import Backend, Rounding
-from deform_compat.operators.base import CallT
+from deform_compat.operators.backend import Backend, Rounding, new_gradients
+from deform_compat.operators.base import CallT, Gradients, Role, Wanted, by_name
+from deform_compat.operators.gather import Located
+from deform_compat.portable import sampler, tiles
+
+_VALUES_PER_SAMPLE = 32  # coordinates, rows and weights
+
+
+class Tile(NamedTuple):
+    call: Any
+    table: Tensor
+    origin: Sizes  # its first output pixel
+    place: tuple[slice, ...]  # in the output and the coordinates
 
 
 class PortableBackend(Backend[CallT]):
     name = "portable"
     probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
+    channels_first = False
+
+    @abstractmethod
+    def depth(self, call: CallT) -> int:
+        """The channels of one sample."""
+
+    @abstractmethod
+    def table(self, call: CallT) -> Tensor: ...
+
+    @abstractmethod
+    def image_in(self, table: Tensor, call: CallT) -> Tensor:
+        """The reverse of ``table``, as a view."""
+
+    @abstractmethod
+    def locate(self, tile: Tile, backward: bool) -> Located:
+        """With the samples of one sum along the last axis."""
+
+    @abstractmethod
+    def gradients(self, tile: Tile, samples: Located, slopes: list[Tensor]) -> list[Tensor]:
+        """Those of the coordinates and of the scale, in the order of their memory."""
+
+    def outputs(self, tile: Tile) -> Tensor:
+        samples = self.locate(tile, backward=False)
+        return sampler.values(tile.table, samples, summed=samples.scale.shape[-1])
+
+    def through_outputs(self, tile: Tile, grad: Tensor, found: Gradients) -> Tensor:
+        """The gradient of the samples' values."""
+        return grad.reshape(*grad.shape[:-1], -1, 1, tile.table.shape[1])
 
     def rounding(self, call: CallT) -> Rounding:
         return Rounding(products=device_of(call.input).reduces_matmul())
@@ -22,3 +67,60 @@ class PortableBackend(Backend[CallT]):
         if call.input.is_cpu or not is_ordinary(call.input):
             return []
         return probe_samples(self, call, self.probes, last_resort=True)
+
+    def forward(self, call: CallT) -> Tensor:
+        output = call.input.new_empty(call.output_shape)
+        for _, _, run in self._runs(call):
+            for tile in run:
+                _store(self.outputs(tile), output[tile.place])
+        return output
+
+    def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
+        return self.add_gradients(call, grad, wanted, {})
+
+    def add_gradients(
+        self, call: CallT, grad: Tensor, wanted: Wanted, found: Gradients
+    ) -> Gradients:
+        image, coordinates = call.operator.names[0], _coordinates(call)
+        found.update(new_gradients(call, {image, *coordinates}.intersection(wanted)))
+        for images, table, run in self._runs(call):
+            grad_table = torch.zeros_like(table) if image in found else None
+            for tile in run:
+                part = self.through_outputs(tile, grad[tile.place].to(table.dtype), found)
+                samples = self.locate(tile, backward=True)
+                if grad_table is not None:
+                    sampler.add_table_gradient(grad_table, samples, part)
+                if found.keys() & coordinates:
+                    results = self.gradients(tile, samples, sampler.slopes(table, samples, part))
+                    for name, result in zip(coordinates, results):
+                        if name in found:
+                            _store(result, found[name][tile.place])
+            if grad_table is not None:
+                found[image][images].copy_(self.image_in(grad_table, tile.call))
+        return found
+
+    def _runs(self, call: Any) -> Iterator[tuple[slice, Tensor, Iterator[Tile]]]:
+        """Images that share a table, and their tiles."""
+        shape, given, names = call.output_shape, by_name(call), _coordinates(call)
+        size, channels = (shape[2:], [slice(None)]) if self.channels_first else (shape[1:-1], [])
+        pixels = shape[0] * math.prod(size)
+        samples = given[names[0]].numel() // 2 * (self.depth(call) + _VALUES_PER_SAMPLE)
+        runs, blocks = tiles.cut(call.input, size, (samples + math.prod(shape)) // pixels)
+
+        def tile(run: Any, table: Tensor, images: slice, block: Sequence[slice]) -> Tile:
+            place = (images, *channels, *block)
+            part = run._replace(**{name: given[name][place] for name in names if name in given})
+            return Tile(part, table, tuple(one.start for one in block), place)
+
+        for images in runs:
+            run = call.with_tensors([call.input[images], *call.tensors[1:]])
+            table = self.table(run)
+            yield images, table, map(functools.partial(tile, run, table, images), blocks)
+
+
+def _coordinates(call: Any) -> list[str]:
+    return [name for name, role in call.operator.roles.items() if role is Role.COORDINATE]
+
+
+def _store(values: Tensor, target: Tensor) -> None:
+    target.copy_(values.reshape(target.shape))

@@ -1,7 +1,5 @@
 """How other packages pass the arguments of attention: one reader, and its reverse."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ Our function and the original save different tensors, so a checkpoint cannot mix
 numbers its nodes as they are made, and the node that asks for a recomputation dates its forward.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 

@@ -3,8 +3,6 @@
 mmdet 1.x had the first. BasicSR, detectron2, DBNet, GLIP and many more have copies.
 """
 
-from __future__ import annotations
-
 import builtins
 import inspect
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Fails the process as it ends, after a mismatch under ``verify`` or no call under ``strict``."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

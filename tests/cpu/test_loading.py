@@ -11,6 +11,7 @@ from deform_compat.checking.probe import forget_probes
 from deform_compat.cpu import builds, library, threads
 from deform_compat.dispatch.routing import load_backend, serves
 from deform_compat.operators.base import OPERATORS
+from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import (
     assert_matches_reference,
@@ -118,8 +119,9 @@ def test_a_sound_kernel_passes_its_probe_unnoticed(untested, operator, dtype):
 
 @pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
 def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
-    backend = type(load_backend(operator, "cpu"))
+    probed = CONV if operator.folder == "conv" else operator
+    backend = type(load_backend(probed, "cpu"))
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda self, call: 1.01 * forward(self, call))
-    with pytest.warns(RuntimeWarning, match=f"failed its probe for {operator.name} in float32"):
+    with pytest.warns(RuntimeWarning, match=f"failed its probe for {probed.name} in float32"):
         assert_matches_reference(operator.sample(), "portable")

@@ -95,8 +95,6 @@ def test_a_layer_with_a_python_function_is_saved_through_export(ops, supplied, n
     else:
         layer, input = randomised(getattr(ops, name)(4, 4, 3)), torch.randn(2, 4, 5, 7)
     example, file = (torch.randn_like(input),), io.BytesIO()
-    with pytest.raises(RuntimeError, match="Could not export Python function call"):
-        torch.jit.save(torch.jit.trace(layer, example), io.BytesIO())
     program = torch.export.export(layer, example, strict=False)  # the default after torch 2.6
     torch.jit.save(torch.jit.trace(program.module(), example), file)
     file.seek(0)

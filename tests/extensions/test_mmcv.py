@@ -206,7 +206,7 @@ def test_each_v1_backward_asks_only_for_its_own_gradients(ops, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"kernel_h": 1, "pad_h": 0}, "kernel's height and width"),
+        ({"kernel_h": 1, "pad_h": 0}, "kernel's size"),
         ({"stride_w": 0}, "stride must be at least 1"),
         ({"group": 2}, "in each of 2 groups"),
         ({"deformable_group": 2}, "2 deformable groups"),

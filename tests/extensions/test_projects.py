@@ -326,6 +326,7 @@ def test_its_nms_and_focal_loss(project_c):
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     """Builds a source that binds these names, on a machine whose compiler fails."""
+    monkeypatch.setenv("SETUPTOOLS_USE_DISTUTILS", "stdlib")  # another test may have loaded that
     from torch.utils import cpp_extension
 
     def fail(*arguments, **options):

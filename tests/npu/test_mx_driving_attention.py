@@ -23,8 +23,8 @@ def why_not_fused(call):
     return "; ".join(choose(call, forced=None).declined["mx_driving"])
 
 
-@pytest.mark.parametrize(("cost", "winner"), [(1, "mx_driving"), (10_000, "portable")])
-def test_it_is_timed_against_portable_and_the_log_has_the_times(fused, caplog, cost, winner):
+@pytest.mark.parametrize(("cost", "winner"), [(1, "mx_driving"), (10_000, "grid_sample")])
+def test_it_is_timed_against_the_others_and_the_log_has_the_times(fused, caplog, cost, winner):
     fused.cost = cost
     deform_compat.patch()
     with caplog.at_level("INFO", "deform_compat"):
@@ -45,9 +45,9 @@ def test_it_is_timed_against_portable_and_the_log_has_the_times(fused, caplog, c
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_any_other_call_runs_on_portable(fused, options, reason):
+def test_any_other_call_runs_on_grid_sample(fused, options, reason):
     assert reason in why_not_fused(layer(**options))
-    assert_matches_reference(layer(**options), "portable")
+    assert_matches_reference(layer(**options), "grid_sample")
     assert fused.launches == []
 
 
@@ -74,7 +74,7 @@ def test_deterministic_mode_moves_only_training(fused):
 def test_a_faulty_backward_moves_only_training(fused):
     fused.fault = lambda output: 2 * output - output.detach()
     with pytest.warns(RuntimeWarning, match="mx_driving back end failed its probe for 2 heads"):
-        assert_matches_reference(layer(), "portable")
+        assert_matches_reference(layer(), "grid_sample")
     with ran_on("mx_driving"):
         run(layer())
 
@@ -83,5 +83,5 @@ def test_a_faulty_backward_moves_only_training(fused):
 def test_the_probe_finds_x_and_y_exchanged(fused):
     kernel = fused.multi_scale_deformable_attn
     fused.multi_scale_deformable_attn = lambda *a: kernel(*a[:3], a[3].flip(-1), a[4])
-    with pytest.warns(RuntimeWarning, match="output is off"), ran_on("portable"):
+    with pytest.warns(RuntimeWarning, match="output is off"), ran_on("grid_sample"):
         run(layer())

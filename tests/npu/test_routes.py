@@ -225,6 +225,6 @@ def test_the_offset_gradient_is_zero_at_minus_one_unlike_torchvision():
 
 
 @each_mode
-def test_deform_aggregate_runs_on_portable(fast):
+def test_deform_aggregate_runs_on_grid_sample(fast):
     deform_compat.patch(fast=fast)
-    assert_matches_reference(random_aggregate(device="npu"), "portable")
+    assert_matches_reference(random_aggregate(device="npu"), "grid_sample")

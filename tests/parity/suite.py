@@ -279,7 +279,7 @@ class Conv3dParity(_OtherRankParity):
             with pytest.raises(RuntimeError, match="rows in all of a volume's slices"):
                 run(call)
         else:
-            self.check(call)
+            assert relative_error(self.check(call)[0], reference.expected_output(call)) < 2e-5
 
 
 class AggregateParity(_WindowParity):

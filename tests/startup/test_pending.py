@@ -59,7 +59,7 @@ def test_unpatch_calls_it_off(import_torchvision):
 
 
 def test_patch_replaces_its_settings(import_torchvision):
-    deform_compat.patch(fast=True)
+    deform_compat.patch(fast=True, backend=None)
     assert is_swapped()
     assert (state.settings.fast, state.settings.backend) == (True, None)
 
@@ -72,7 +72,7 @@ def test_a_refused_patch_leaves_it_waiting(import_torchvision):
 
 
 def test_patched_returns_to_its_settings(import_torchvision):
-    with deform_compat.patched(fast=True):
+    with deform_compat.patched(fast=True, backend=None):
         assert state.settings.backend is None
     assert is_swapped()
     assert (state.settings.fast, state.settings.backend) == (False, "portable")

@@ -34,7 +34,7 @@ def convolution(call: ConvCall) -> Contender:
 def grid_sample_aggregate(call: AggregateCall) -> Contender:
     """The usual stand-in for the DCNv3 kernel, with its layouts and grid prepared beforehand."""
     height, width = call.image_size
-    y, x = (axis.start + axis.offset for axis in axes_of(call, (0, 0), torch.int64))
+    y, x = (axis.start + axis.offset for axis in axes_of(call))
     grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], dim=-1)
 
     def by_group(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from deform_compat.operators.table import FAR
+from deform_compat.operators.gather import FAR
 
 _FAR = tl.constexpr(FAR)
 

@@ -1,7 +1,5 @@
 """The mx_driving back end for ``deform_attention``."""
 
-from __future__ import annotations
-
 import functools
 import math
 

@@ -1,7 +1,5 @@
 """The mx_driving back end for ``deform_conv2d``."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """``deform_aggregate``, the operator of DCNv3 and DCNv4."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """``deform_attention``: multi-scale deformable attention."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -1,9 +1,8 @@
-"""Attention as ordinary PyTorch, and the geometry that the portable back end shares.
+"""Attention as ordinary PyTorch, in steps that the portable back end shares.
 
 The levels' sizes stay in their tensor, so nothing waits for a device and no graph fixes them.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -14,9 +13,8 @@ from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators import gather
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import MOST_SIDE
-from deform_compat.operators.gather import both
+from deform_compat.operators.gather import Located, both
 from deform_compat.operators.misfit import nan_unless_sizes_fit
-from deform_compat.operators.table import Cells
 
 _STEPS = 128  # three times as many, times the longest side, still fit 32 bits
 
@@ -30,21 +28,9 @@ class Geometry(NamedTuple):
     poison: Tensor  # one value: NaN if the levels do not fit, and then they have no rows; else 0
 
 
-class Located(NamedTuple):
-    """Samples as [N, Q, heads, samples]."""
-
-    corners: list[Tensor]  # rows of ``table_of``, in the order of Cells.corner_weights
-    cells: Cells
-    counts: Tensor  # whether it is near enough to its level
-    weights: Tensor
-
-
 def decomposition(call: AttentionCall) -> Tensor:
     geometry, table = geometry_of(call), table_of(call.value)
-    found = locate(geometry, call.value, call.locations, call.weights, call.skips_nan)
-    join = functools.partial(torch.cat, dim=3)
-    weights = gather.scaled(found.cells.corner_weights(), found.weights, join)
-    total = gather.weighted_sums(table, join(found.corners), weights)
+    total = locate(table, call, geometry).sums(table, lambda corners: torch.cat(corners, dim=3))
     return nan_unless_sizes_fit(total + geometry.poison, call).to(call.value.dtype)
 
 
@@ -66,40 +52,33 @@ def table_of(value: Tensor) -> Tensor:
     return functional.pad(value.to(working_dtype(value.dtype)).flatten(0, 2), (0, 0, 1, 0))
 
 
-def locate(
-    geometry: Geometry, value: Tensor, locations: Tensor, weights: Tensor, skips_nan: bool
-) -> Located:
-    (images, pixels, heads, _), dtype = value.shape, working_dtype(value.dtype)
-    index, shape = gather.index_dtype(value.flatten(0, 2)), weights.shape
+def locate(table: Tensor, call: AttentionCall, geometry: Geometry) -> Located:
+    """In the weights' layout. The ``valueless`` are off their level, and have no slope either."""
+    (images, pixels, heads, _), shape = call.value.shape, call.weights.shape
+    index = gather.index_dtype(table)
 
     def flat(values: Tensor) -> Tensor:
         return values.expand(heads, -1).flatten().to(index)
 
-    height, width, weights = (
-        flat(geometry.height),
-        flat(geometry.width),
-        weights.flatten(2).to(dtype),
-    )
-    pairs = locations.flatten(2).to(dtype)
+    height, width = flat(geometry.height), flat(geometry.width)
+    pairs, weights = (t.flatten(2).to(table.dtype) for t in (call.locations, call.weights))
     given_y, given_x = pairs[..., 1::2], pairs[..., 0::2]
-    (row, down, rows_in), (column, right, columns_in) = (
-        _split(given_y, height),
-        _split(given_x, width),
-    )
-    image = torch.arange(images, device=value.device).reshape(-1, 1, 1) * (pixels * heads) + 1
-    head = torch.arange(heads, device=value.device).unsqueeze(1)
+    row, down, rows_in = _split(given_y, height)
+    column, right, columns_in = _split(given_x, width)
+    image = torch.arange(images, device=table.device).reshape(-1, 1, 1) * (pixels * heads) + 1
+    head = torch.arange(heads, device=table.device).unsqueeze(1)
     first, line = image.to(index) + flat(geometry.start * heads + head), width * heads
     top_left = row * line + column * heads + first
     steps = top_left, top_left + heads, top_left + line, top_left + (line + heads)
     inside = [both(one, other) for one in rows_in for other in columns_in]
     corners = [(rows * there.to(index)).reshape(shape) for rows, there in zip(steps, inside)]
-    counts = both(torch.logical_or(*rows_in), torch.logical_or(*columns_in))
-    if skips_nan:
-        weights = weights.masked_fill(counts.logical_not(), 0)
+    outside = both(torch.logical_or(*rows_in), torch.logical_or(*columns_in)).logical_not()
+    if call.skips_nan:
+        weights = weights.masked_fill(outside, 0)
     else:  # NaN unless both are finite
         weights = weights - ((given_y - given_y) - (given_x - given_x)).detach()
-    cells = Cells(corners[0], down.reshape(shape), right.reshape(shape))
-    return Located(corners, cells, counts.reshape(shape), weights.reshape(shape))
+    rests = [down.reshape(shape), right.reshape(shape)]
+    return Located(corners, rests, weights.reshape(shape), outside.reshape(shape))
 
 
 def _split(location: Tensor, length: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:

@@ -1,7 +1,5 @@
 """The levels' heights and widths, which may come as a list or on a device."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """``deform_conv2d``, and its kin in one and three dimensions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

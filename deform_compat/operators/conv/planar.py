@@ -1,7 +1,6 @@
 """Convolutions in one and three dimensions as ones in two, which every back end can run."""
 
-from __future__ import annotations
-
+import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.base import Gradients, converted
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.decomposition import axes_of
-from deform_compat.operators.table import FAR
+from deform_compat.operators.gather import FAR
 from deform_compat.operators.window import Window
 
 _SHORT_SIDE = 128
@@ -96,8 +95,8 @@ class Volume(Line):
     def _by_group(self, maps: Tensor) -> Tensor:
         return torch.unflatten(maps, 1, (self.call.offset_groups, -1)).flatten(0, 1)
 
-    def _copies(self, maps: Tensor) -> tuple[Tensor, ...]:
-        return self.outputs(self._by_group(maps)).chunk(2, dim=1)
+    def _copies(self, maps: Tensor) -> list[Tensor]:
+        return _halves(self.outputs(self._by_group(maps)), 1)
 
     def planar(self, reads_edge: bool) -> ConvCall:
         call, outline = self.call, self.outline()
@@ -122,35 +121,35 @@ class Volume(Line):
 
     def _rows(self, reads_edge: bool) -> tuple[list[Tensor], Tensor]:
         """Each copy's offsets along the rows, and the second one's weight."""
-        axes = axes_of(self.call, (0, 0, 0), torch.int32)
-        (slice_start, across), (row_start, along) = (
-            (axes[axis].start, self._by_group(axes[axis].offset).clamp(-FAR, FAR))
-            for axis in (self.across, self.along)
-        )
-        slices, rows = across.floor(), along.floor()
-        before = torch.lt if reads_edge else torch.le
-        outside = before(along, (-1 - row_start).to(along.dtype))
-        outside |= before(across, (-1 - slice_start).to(along.dtype))
-        outside |= along >= (self.call.image_size[self.along] - row_start).to(along.dtype)
-        rest, (kernel, stride, padding, dilation) = along - rows, self.along_rows
-        share = (across - slices).add_(rest * 0)  # a NaN counts even outside
-        device, width = along.device, self.call.window.kernel[2]
+        axes, wholes, rests, beyond = axes_of(self.call, (0, 0, 0)), [], [], []
+        for axis in (self.across, self.along):
+            start, offset = axes[axis].start, self._by_group(axes[axis].offset)
+            low, high = ((end - start).to(offset.dtype) for end in (-1, self.call.image_size[axis]))
+            beyond.append((offset < low if reads_edge else offset <= low) | (offset >= high))
+            offset = offset.nan_to_num(math.nan, 0, 0)
+            wholes.append(offset.floor())
+            rests.append(offset.sub_(wholes[-1]))
+        (slices, rows), (share, rest), outside = wholes, rests, torch.logical_or(*beyond)
+        (kernel, stride, padding, dilation), device = self.along_rows, rest.device
+        width = self.call.window.kernel[2]
         tap = torch.arange(self.call.taps, device=device).reshape(-1, 1, 1, 1) // width * dilation
         output = self.outputs(torch.arange(self.output_rows, device=device).reshape(1, 1, -1, 1))
-        start = slice_start * self.pitch + row_start - (output[0] * stride - padding + tap)
-        whole = rows.add_(slices, alpha=self.pitch).add_(start.to(along.dtype))
+        start = axes[self.across].start * self.pitch + axes[self.along].start
+        start = (start - (output[0] * stride - padding + tap)).to(rest.dtype)
+        whole = rows.add_(slices, alpha=self.pitch).add_(start).masked_fill_(outside, -FAR)
         to_next = self.pitch - kernel // 2 * dilation
         # The sum must not round up to the next row, which has another slope.
-        room = whole.abs().add_(abs(to_next) + 2).mul_(-torch.finfo(along.dtype).eps).add_(1)
-        rest = torch.minimum(rest, room)
-        return [(y + rest).masked_fill_(outside, -FAR) for y in (whole, whole + to_next)], share
+        eps = torch.finfo(rest.dtype).eps
+        room = whole.abs().mul_(-eps).add_(1 - (abs(to_next) + 2) * eps)
+        rest = torch.where(rest > room, room, rest).add_(share * 0)  # a NaN counts even outside
+        return [whole + rest, whole.add_(to_next).add_(rest)], share
 
     def gradients(self, found: Gradients) -> Gradients:
         call, found = self.call, dict(found)
         if "input" in found:
             found["input"] = self._unstacked(found["input"], call.image_size, self.pitch)
         if "weight" in found:
-            found["weight"] = torch.add(*found["weight"].chunk(2, dim=2)).reshape(call.weight.shape)
+            found["weight"] = torch.add(*_halves(found["weight"], 2)).reshape(call.weight.shape)
         if "mask" in found:
             first, second = self._copies(found["mask"])
             slope = second - first
@@ -164,6 +163,11 @@ class Volume(Line):
             if call.mask is not None:
                 found["mask"] = first.addcmul(slope, self.share).reshape(call.mask.shape)
         return found
+
+
+def _halves(whole: Tensor, axis: int) -> list[Tensor]:
+    length = whole.shape[axis] // 2  # chunk does not work on the lazy device
+    return [whole.narrow(axis, first, length) for first in (0, length)]
 
 
 def planar_form(call: ConvCall) -> Line:
