@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from deform_compat.cpu.buffers import image_runs, part_of, scratch
 from deform_compat.cpu.jobs import ConvJob, map_steps
 from deform_compat.cpu.library import Library, library, reasons, too_large
 from deform_compat.cpu.plan import Method, Plan, Problem, backward_plan, forward_plan
-from deform_compat.cpu.threads import thread_count
+from deform_compat.cpu.threads import pool_entry, thread_count
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Gradients, Wanted
+from deform_compat.operators.base import Gradients, Wanted, by_shapes
 from deform_compat.operators.conv.call import ConvCall
+
+_SHORT = 1 << 21  # cycles
 
 
 class CpuConv(Backend[ConvCall]):
@@ -27,10 +30,30 @@ class CpuConv(Backend[ConvCall]):
         return reasons(call) or too_large(_cells(call), channels, call.taps)
 
     def forward(self, call: ConvCall) -> Tensor:
+        input, tensors, kernel = call.input, call.tensors, library()
+        addresses = [t if t is None else t.is_contiguous() and t.data_ptr() for t in tensors]
+        if input.dtype == torch.float32 and False not in addresses:
+            job, shape = _short_job(call, kernel, torch.get_num_threads())
+            if job is not None:
+                output = input.new_empty(shape)
+                if kernel.short_forward(job, pool_entry(), output.data_ptr(), *addresses):
+                    return output
+        return self._forward(call, copies=1)
+
+    def forward_in_halves(self, call: ConvCall) -> Tensor:
+        if call.groups == call.input.shape[1]:  # a depthwise layer has no product to halve
+            return self.forward(call)
+        return self._forward(call, copies=2)
+
+    def _forward(self, call: ConvCall, copies: int) -> Tensor:
+        if copies > 1:
+            kernel = call.window.kernel[0] // copies, call.window.kernel[1]
+            weight, window = call.weight[:, :, : kernel[0]], call.window._replace(kernel=kernel)
+            call = call._replace(weight=weight, window=window)
         layer, dtype = layer_of(call), working_dtype(call.input.dtype)
-        is_bfloat16 = call.input.dtype == torch.bfloat16
-        plan = forward_plan(layer, bfloat16_method(library()) if is_bfloat16 else Method.COLUMNS)
-        job = _job(call, layer, plan)
+        in_pairs = call.input.dtype == torch.bfloat16 and copies == 1
+        plan = forward_plan(layer, bfloat16_method(library()) if in_pairs else Method.COLUMNS)
+        job = _job(call, layer, plan, copies)
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
         if packed is not None:
@@ -54,6 +77,21 @@ class CpuConv(Backend[ConvCall]):
         if found:
             _run_backward(call, grad, mix_groups, found)
         return found | sums
+
+
+@by_shapes
+def _short_job(call: ConvCall, *_: object) -> tuple[Any, tuple[int, ...]]:
+    """For contiguous float32 tensors, if they need no packing but the table's."""
+    plan = forward_plan(layer := layer_of(call))
+    is_short = (
+        layer.batch * (layer.pixels * layer.cycles_per_pixel + layer.cells * layer.channels)
+        < _SHORT
+    )
+    if not is_short or plan.method != Method.COLUMNS or plan.images < layer.batch:
+        return None, ()
+    job = _job(call, layer, plan)
+    _load_images(job, call, None)
+    return bytes(job), call.output_shape
 
 
 def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, found: Gradients) -> None:
@@ -135,9 +173,13 @@ def layer_of(call: ConvCall) -> Problem:
     )
 
 
-def _job(call: ConvCall, layer: Problem, plan: Plan) -> ConvJob:
+def _job(call: ConvCall, layer: Problem, plan: Plan, copies: int = 1) -> ConvJob:
     job = ConvJob(
-        **plan._asdict(), threads=layer.threads, taps=layer.taps, zero_edge=call.zero_edge
+        **plan._asdict(),
+        threads=layer.threads,
+        taps=layer.taps,
+        zero_edge=call.zero_edge,
+        copies=copies,
     )
     job.channels, job.outputs = layer.channels, layer.outputs
     job.groups, job.offset_groups = layer.groups, layer.offset_groups

@@ -68,8 +68,8 @@ class ConvJob(Job):
             ctypes.c_int64,
             "images channels height width out_height out_width outputs groups offset_groups "
             "kernel_height kernel_width stride_y stride_x pad_y pad_x dilation_y dilation_x "
-            "taps zero_edge chunk tile pixel_parts output_parts tail method group_parts cuts "
-            "tiles_at_once",
+            "taps zero_edge copies chunk tile pixel_parts output_parts tail method group_parts "
+            "cuts tiles_at_once",
         ),
         *_fields(_Maps, "input offset mask grad weight"),
         *_fields(_Stored, "bias output grad_input grad_offset grad_mask grad_weight"),

@@ -35,6 +35,8 @@ class Library:
         if is_stale or self._code.job_bytes() != JOB_BYTES:
             raise OSError(f"{path.name} was built from another version of the source")
         self.vector_bytes: int = self._code.vector_bytes()
+        self.short_forward = self._code.short_forward
+        self.short_forward.argtypes = [ctypes.c_void_p] * 8
 
     def run(self, step: str, job: Job, dtype: torch.dtype) -> None:
         function = getattr(self._code, f"{step}_{dtype_name(dtype)}")

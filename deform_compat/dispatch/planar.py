@@ -34,7 +34,8 @@ class Planar(Backend[ConvCall]):
 
     def forward(self, call: ConvCall) -> Tensor:
         form = planar_form(call)
-        return form.outputs(self.backend.forward(form.planar(reads_edge=False)))
+        forward = self.backend.forward_in_halves if form.copies > 1 else self.backend.forward
+        return form.outputs(forward(form.planar(reads_edge=False)))
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         form = planar_form(call)

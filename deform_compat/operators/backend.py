@@ -75,6 +75,10 @@ class Backend(ABC, Generic[CallT]):
     def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
         """At least those that are wanted, in any layout and floating dtype."""
 
+    def forward_in_halves(self, call: CallT) -> Tensor:
+        """For a convolution whose kernel's lower half repeats the upper."""
+        return self.forward(call)
+
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Kept]:
         """The output, and by-products that save the backward some work."""
         return self.forward(call), ()

@@ -8,12 +8,6 @@
 #include "conv_deferred.h"
 #include "conv_tile.h"
 
-// Calls body with the flag as a constant.
-template <class Body>
-INLINE void with_flag(bool flag, Body body) {
-  flag ? body(std::true_type{}) : body(std::false_type{});
-}
-
 template <class T>
 class ConvBackward {
  public:
@@ -21,8 +15,8 @@ class ConvBackward {
       : job_(job),
         layout_(job),
         tile_(job, scratch),
-        step_(odd_lines(layout_.chunk_width)),
-        grad_step_(odd_lines(job.tile)),
+        step_(odd_lines<T>(layout_.chunk_width)),
+        grad_step_(odd_lines<T>(job.tile)),
         capacity_(DeferredList<T>::capacity(job)),
         columns_(scratch.take<T>(job.tile * step_)),
         grad_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
@@ -55,9 +49,6 @@ class ConvBackward {
   }
 
  private:
-  // Rows an even number of cache lines apart would crowd into a few of the cache's sets.
-  static i64 odd_lines(i64 length) { return round_up(length, 64 / sizeof(T)) | 64 / sizeof(T); }
-
   T* grad_table() const { return static_cast<T*>(job_.grad_table); }
 
   void clear_owned_cells() const {

@@ -12,7 +12,7 @@ class ConvForward {
       : job_(job),
         layout_(job),
         tile_(job, scratch),
-        step_(job.tile),
+        step_(odd_lines<T>(job.tile)),
         columns_(scratch.take<T>(job.method == kDepthwise ? 0 : job.chunk * job.taps * step_)),
         sums_(scratch.take<T>(
             larger(layout_.group_outputs + kAmxSide, kDepthwiseBlocks * kBlock<T>) * step_)),
@@ -49,11 +49,13 @@ class ConvForward {
       const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
       if (in_pairs(job_)) {
         sample_pairs(table, columns_ + first / 2, channels.size() / 2);
-      } else if (channels.size() == kBlock<T>) {
-        sample_block<true>(table, columns_ + first, kBlock<T>);
-      } else {
-        sample_block<false>(table, columns_ + first, channels.size());
+        continue;
       }
+      with_flag(channels.size() == kBlock<T>, [&](auto full) {
+        with_flag(job_.copies == 2, [&](auto twice) {
+          this->template sample_block<full, twice>(table, columns_ + first, channels.size());
+        });
+      });
     }
   }
 
@@ -85,19 +87,21 @@ class ConvForward {
 #endif
   }
 
-  template <bool Full>
+  template <bool Full, bool Twice>
   __attribute__((noinline)) void sample_block(const T* table, T* columns, i64 channels) const {
     constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
     const Steps steps{Full ? n : layout_.lanes, layout_.steps.down, 0};
-    const i64 channel_step = job_.taps * step_;
+    const i64 channel_step = job_.taps * step_, second = job_.taps * job_.tile;
+    const auto blend = [&](i64 at) {
+      return Blend<T>(samples, at).of(table + samples.cell[at] * steps.right, steps);
+    };
     for (i64 tap = 0; tap < job_.taps; ++tap) {
       T* to = columns + tap * step_;
       for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += n, to += n) {
         Block<T> rows[n];
-        UNROLL for (int i = 0; i < n; ++i) {
-          rows[i] = Blend<T>(samples, at + i).of(table + samples.cell[at + i] * steps.right, steps);
-        }
+        UNROLL for (int i = 0; i < n; ++i)
+          rows[i] = Twice ? blend(at + i) + blend(second + at + i) : blend(at + i);
         transpose<T>(rows);
         UNROLL for (int c = 0; c < n; ++c) {
           if (Full || c < channels) store(to + c * channel_step, rows[c]);

@@ -7,13 +7,13 @@ template <class T, bool Backward>
 class ConvTile {
  public:
   ConvTile(const ConvJob& job, Scratch& scratch)
-      : samples(scratch, job.taps * job.tile),
+      : samples(scratch, job.copies * job.taps * job.tile),
         job_(job),
         plane_(job.out_height * job.out_width),
         window_y_(scratch.take<int32_t>(job.tile)),
         window_x_(scratch.take<int32_t>(job.tile)),
         first_cell_(scratch.take<int32_t>(job.tile)),
-        gathered_(scratch.take<T>(3 * job.taps * job.tile)) {}
+        gathered_(scratch.take<T>(3 * job.copies * job.taps * job.tile)) {}
 
   void move_to(Range mine) {
     pixels = mine.size(), padded = round_up(pixels, kWide<T>);
@@ -74,7 +74,7 @@ class ConvTile {
     if (group == located_) return;
     located_ = group;
     Locator<T, Backward> locator(job_, samples);
-    const i64 taps = job_.taps, end = padded;
+    const i64 taps = job_.copies * job_.taps, end = padded;
     const int32_t *window_y = window_y_, *window_x = window_x_, *first_cell = first_cell_;
     const Rows offsets = rows(job_.offset, group, 2 * taps, gathered_);
     const Rows masks =

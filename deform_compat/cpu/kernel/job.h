@@ -19,6 +19,7 @@ struct ConvJob : Job {
   i64 images, channels, height, width, out_height, out_width, outputs, groups, offset_groups;
   i64 kernel_height, kernel_width, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x;
   i64 taps, zero_edge;
+  i64 copies;  // 2 if the offsets have twice the weight's taps, whose second half repeats the first
   // Channels are taken `chunk` at a time. A chunk divides, or is a multiple of, both an offset
   // group and a weight group.
   i64 chunk;

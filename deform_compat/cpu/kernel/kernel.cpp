@@ -24,6 +24,24 @@ STEP(gather_sums, GatherJob, GatherSums)
 STEP(gather_dots, GatherJob, GatherDots)
 STEP(gather_scatter, GatherJob, GatherScatter)
 
+template <class Worker>
+bool run_to_the_end(ConvJob job) {
+  while ((job.first_item = run_items<Worker>(job)) > 0) continue;
+  return job.first_item == kDone;
+}
+
+// A short forward in one call, since Python would take longer over the steps than they do.
+EXPORT i64 short_forward(const ConvJob* plan, void* pool, void* output, void* input, void* offset,
+                         void* weight, void* bias, void* mask) {
+  ConvJob job = *plan;
+  job.team.run_on_pool = pool, job.output.data = output, job.input.data = input;
+  job.offset.data = offset, job.weight.data = weight, job.bias.data = bias, job.mask.data = mask;
+  Scratch scratch;
+  job.table = scratch.take<char>(table_bytes<float>(job));
+  return !scratch.failed() && run_to_the_end<PackTable<float>>(job) &&
+         run_to_the_end<ConvForward<float>>(job);
+}
+
 // The buffers that Python allocates, in bytes.
 QUERY(table_bytes, table_bytes)
 QUERY(forward_weight_bytes, forward_weight_bytes)

@@ -12,6 +12,12 @@ constexpr int kPanelRows = 4, kPanelVectors = 3;
 #endif
 constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320;
 
+// Rows an even number of cache lines apart would crowd into a few of the cache's sets.
+template <class T>
+i64 odd_lines(i64 length) {
+  return round_up(length, 64 / sizeof(T)) | 64 / sizeof(T);
+}
+
 struct Answer {
   uint32_t a, b, c, d;
 };

@@ -19,6 +19,12 @@ struct Bfloat16 {
 };
 enum StorageType : i64 { kFull, kFloat16, kBfloat16 };  // kFull: the type of the arithmetic
 
+// Calls body with the flag as a constant.
+template <class Body>
+INLINE void with_flag(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
 // Calls body with a value of the type.
 template <class T, class Body>
 INLINE void with_storage(i64 type, Body body) {
