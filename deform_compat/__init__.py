@@ -17,14 +17,8 @@ if TYPE_CHECKING:
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.3.0"
-__all__ = [
-    "deform_aggregate",
-    "deform_attention",
-    "deform_conv1d",
-    "deform_conv2d",
-    "deform_conv3d",
-]
-__all__ += ["explain", "is_patched", "patch", "patched", "stats", "unpatch"]
+__all__ = ["deform_aggregate", "deform_conv1d", "deform_conv2d", "deform_conv3d"]
+__all__ += ["deform_attention", "explain", "is_patched", "patch", "patched", "stats", "unpatch"]
 
 _HOMES = {
     **dict.fromkeys(__all__, "dispatch.functions"),

@@ -17,15 +17,9 @@ BACKENDS = {
 }
 
 # Each device type's subclass of core.device.Device. The others get that class itself.
-DEVICES = {
-    "cpu": "cpu.device:Cpu",
-    "cuda": "cuda.device:Cuda",
-    "npu": "npu.device:Npu",
-    **{
-        name: f"portable.devices:{name.title()}"
-        for name in ("mps", "xpu", "lazy", "xla", "hpu", "jax", "vulkan")
-    },
-}
+DEVICES = {"cpu": "cpu.device:Cpu", "cuda": "cuda.device:Cuda", "npu": "npu.device:Npu"}
+for _name in ("mps", "xpu", "lazy", "xla", "hpu", "jax", "vulkan"):
+    DEVICES[_name] = f"portable.devices:{_name.title()}"
 
 # The words of DEFORM_COMPAT.
 ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -36,14 +30,13 @@ WORDS = (*ON, *OFF, *FLAGS, *[f"backend={name}" for name in BACKENDS])
 SUPPLY = "supply"  # under extensions, if it is missing or does not load
 OUTLAST = "outlast"  # it swaps torchvision's function too, so take the place back
 WATCH = "watch"  # the auto-patch must be awake when it loads
+COMMON = "common.py"
 
 
 class Foreign:
     """A ``module`` that begins with "*." may lie in any package."""
 
-    def __init__(
-        self, action: str, module: str, ours: str = "common.py", proof: bytes = b""
-    ) -> None:
+    def __init__(self, action: str, module: str, ours: str = COMMON, proof: bytes = b"") -> None:
         self.action, self.module = action, module
         self.ours = ours  # a file in extensions/supplied/
         self.proof = proof  # anyone may use the name, but the real library has this in it
@@ -94,13 +87,7 @@ ATTENTION_COPIES = (
     "MultiScaleDeformableAttention.forward",
 )
 # Under extensions, so are autograd functions that call an entry point with such a name.
-ENTRY_POINTS = (
-    "deform_conv",
-    "ms_deform_attn",
-    "dcnv3_forward",
-    "dcn_v2_forward",
-    "deformable_agg",
-)
+ENTRY_POINTS = ("deform_conv", "ms_deform_attn", "dcnv3_forward", "dcn_v2_forward", "deformable_ag")
 
 
 def foreign(action: str) -> "list[Foreign]":

@@ -77,6 +77,5 @@ def pytest_terminal_summary(terminalreporter: Any, config: Any) -> None:
         terminalreporter.write_sep("-", f"deformable calls: {routes or 'none'}")
     if _fails_strict(config):
         advice = dict.fromkeys(line for one in _of_workers for line in one["advice"])
-        terminalreporter.write_line(
-            "\n  ".join(["strict is on, so the run fails.", *advice]), red=True
-        )
+        text = "\n  ".join(["strict is on, so the run fails.", *advice])
+        terminalreporter.write_line(text, red=True)

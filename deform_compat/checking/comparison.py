@@ -56,21 +56,14 @@ def relative_error(
 
 
 def compare(
-    call: Call,
-    results: Gradients,
-    grad: Tensor | None,
-    rounding: Rounding,
-    crops: Sequence[Crop] = (),
+    call: Call, results: Gradients, grad: Any, rounding: Rounding, crops: Sequence[Crop] = ()
 ) -> list[Difference]:
     """``results`` may have the "output" and, under ``grad``, any gradients.
 
     With ``crops``, ``grad`` must be zero outside them.
     """
     if not crops and (aside := device_of(call.input).set_aside()):
-        call, grad = (
-            converted(call, lambda tensor: tensor.cpu()),
-            None if grad is None else grad.cpu(),
-        )
+        call, grad = converted(call, Tensor.cpu), None if grad is None else grad.cpu()
         results = {name: result.cpu() for name, result in results.items()}
         with aside:
             return compare(call, results, grad, rounding)

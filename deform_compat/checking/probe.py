@@ -15,13 +15,13 @@ from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import CallT
 from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.locks import Lock
-from deform_compat.settings import state
 
 
 class FailedProbe(str):
     """A reason to decline that is a fault, and not a limit."""
 
 
+Calls = Callable[[], Sequence[Any]]
 _GROSS_ERROR = 3e-2  # a TPU, for one, multiplies float32 in bfloat16
 
 _verdicts: dict[Hashable, str | None] = {}
@@ -34,7 +34,7 @@ def probe(
     device: torch.device,
     key: Hashable,
     subject: object,
-    tiny_calls: Callable[[], Sequence[CallT]],
+    tiny_calls: Calls,
     backward: bool = True,
     last_resort: bool = False,
 ) -> list[str]:
@@ -70,19 +70,8 @@ def probe_samples(
     return probe(backend, device, dtype, subject, calls, call.training, last_resort)
 
 
-def forget_probes() -> None:
-    with _lock:
-        _verdicts.clear()
-        _warned.clear()
-        state.epoch += 1
-
-
 def _verdict(
-    backend: Backend[CallT],
-    subject: object,
-    calls: Callable[[], Sequence[CallT]],
-    backward: bool,
-    forgiven: float,
+    backend: Backend[Any], subject: object, calls: Calls, backward: bool, forgiven: float
 ) -> str | None:
     try:
         with torch.inference_mode(False):

@@ -27,9 +27,8 @@ def model_tolerance(call: Call, rounding: Rounding) -> float:
 
 def kink_distance(call: Call, rounding: Rounding) -> float:
     """How near a whole pixel a coordinate may be and still round to the other side."""
-    return (1e-15 if call.input.dtype == torch.float64 else _PER_PIXEL) * (
-        _extent(call, rounding) + 1
-    )
+    per_pixel = 1e-15 if call.input.dtype == torch.float64 else _PER_PIXEL
+    return per_pixel * (_extent(call, rounding) + 1)
 
 
 def _extent(call: Any, rounding: Rounding) -> float:

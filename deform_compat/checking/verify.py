@@ -35,9 +35,7 @@ def verify(backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wan
         state.dealt_with.add(key)
 
 
-def problem_with(
-    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted
-) -> str | None:
+def problem_with(backend: Backend[Any], call: Call, output: Any, wanted: Wanted) -> str | None:
     """Empty if the results are right, and None if they cannot be checked."""
     if 0 in call.output_shape or device_of(call.input).is_capturing():
         return None
@@ -58,9 +56,7 @@ def _is_finite(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or all(math.isfinite(end) for end in (tensor.min(), tensor.max()))
 
 
-def _measure(
-    backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted
-) -> list[Difference]:
+def _measure(backend: Backend[Any], call: Call, output: Any, wanted: Wanted) -> list[Difference]:
     declared, results = backend.declared(call), {} if output is None else {"output": output}
     crops, grad = call.operator.crops(declared), None
     kept: Kept = ()

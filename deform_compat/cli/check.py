@@ -15,15 +15,9 @@ from deform_compat import __version__
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        action="append",
-        metavar="D",
-        help="such as cpu, cuda or cuda:1; may be repeated (default: every device present)",
-    )
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON document, with progress on stderr"
-    )
+    add = parser.add_argument
+    add("--device", action="append", metavar="D", help="such as cuda:1; may repeat (default: all)")
+    add("--json", action="store_true", help="print one JSON document, with progress on stderr")
 
 
 def run(arguments: argparse.Namespace) -> int:

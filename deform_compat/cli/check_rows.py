@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -79,12 +80,8 @@ def resolve_devices(requested: list[str] | None) -> tuple[dict[str, str], list[s
 
 def check_device(device: str) -> Iterator[Row]:
     kind = torch.device(device).type
-    pairs = {
-        (operator, name): None
-        for operator in FUNCTIONS.values()
-        for fast in (False, True)
-        for name in candidates(operator, kind, fast)
-    }
+    asked = itertools.product(FUNCTIONS.values(), (False, True))
+    pairs = {(one, name): None for one, fast in asked for name in candidates(one, kind, fast)}
     # Such an import may rewire torch, so the others are checked before it.
     opt_in = device_named(kind).opt_in
     for operator, name in sorted(pairs, key=lambda pair: not set(opt_in).isdisjoint(pair)):

@@ -32,6 +32,4 @@ def present_devices() -> dict[str, str]:
     """From each device, such as "cuda:0", to the name of its hardware if torch knows it."""
     for device in known_devices():
         load_plugin(device)
-    return {
-        name: hardware for device in known_devices() for name, hardware in device.present().items()
-    }
+    return dict(pair for device in known_devices() for pair in device.present().items())

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import choose, serves
@@ -35,9 +33,7 @@ def describe_routes(device: str, forced: str | None) -> Iterator[str]:
                     yield f"  {dtype_name(dtype)}, training: {training}"
 
 
-def _route(
-    operator: Operator[Any], device: str, dtype: torch.dtype, forced: str | None, **mode: bool
-) -> str:
+def _route(operator: Operator[Any], device: str, dtype: Any, forced: Any, **mode: bool) -> str:
     try:
         call = operator.sample(**operator.typical, dtype=dtype, device=device)
         return str(choose(call._replace(**mode), forced))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,9 +49,7 @@ def as_sizes(name: str, value: Any, minimum: int, maximum: int = MOST_STEP, rank
     return tuple([as_int(name, item, minimum, maximum) for item in items]) * (rank // len(items))
 
 
-def check_tensors(
-    names: Sequence[str], tensors: Sequence[Any], optional: Collection[str] = ()
-) -> None:
+def check_tensors(names: Sequence[str], tensors: Sequence[Any], optional: Any = ()) -> None:
     """Each is a dense tensor with its memory, on the device of the first."""
     (first_name, *_), (first, *_) = names, tensors
     for name, tensor in zip(names, tensors):
@@ -89,9 +87,8 @@ def check_rank(name: str, tensor: Tensor, layout: str) -> None:
     """``layout`` names the axes, such as "[batch, channels]"."""
     rank = len(layout.split(","))
     if tensor.dim() != rank:
-        raise RuntimeError(
-            f"{name} must have {rank} dimensions {layout}, got shape {tuple(tensor.shape)}"
-        )
+        shape = tuple(tensor.shape)
+        raise RuntimeError(f"{name} must have {rank} dimensions {layout}, got shape {shape}")
 
 
 def check_dtypes(names: Sequence[str], tensors: Sequence[Any]) -> None:

@@ -12,6 +12,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # 2.2: torch.compile can hold torchvision's operator, and an exported program can be decomposed.
 CAPTURES_WHOLE_GRAPHS = bool(_TORCH.__version__ >= "2.2")
+# 2.5: an operator can have a rule for vmap. Before, torch loops by itself, and warns.
+HAS_VMAP_RULES = hasattr(torch.library, "register_vmap")
 # 2.6: Dynamo can ask about torch.func, and read a call's properties and an operator's tables.
 DYNAMO_READS_OUR_CODE = bool(_TORCH.__version__ >= "2.6")
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
@@ -67,12 +69,6 @@ def is_autocast_enabled(device_type: str) -> bool:
     if device_type == "cuda":
         return torch.is_autocast_enabled()
     return bool(getattr(getattr(torch, device_type, None), "is_autocast_enabled", bool)())
-
-
-def register_vmap(overload: Any, rule: Callable[..., Any], library: Any) -> None:
-    """2.5: torch loops by itself, and warns."""
-    if hasattr(torch.library, "register_vmap"):
-        torch.library.register_vmap(overload, rule, lib=library)
 
 
 def is_export_flag_set(is_under_dynamo: bool) -> bool:

@@ -13,9 +13,7 @@ def shape_of(call: AggregateCall) -> gather.Shape:
     level, origin = _level(call.image_size, call.window, call.remove_center)
     window = {"windowed": 1, "out_width": columns, "scale": call.offset_scale}
     window["whole_scale"] = whole_scale(call)
-    window.update(
-        zip(("origin_y", "origin_x", "stride_y", "stride_x"), origin + call.window.stride)
-    )
+    window |= zip(("origin_y", "origin_x", "stride_y", "stride_x"), origin + call.window.stride)
     return gather.Shape(rows * columns, call.groups, depth, (level,), tuple(window.items()))
 
 

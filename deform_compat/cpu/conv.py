@@ -57,9 +57,8 @@ class CpuConv(Backend[ConvCall]):
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
         if packed is not None:
-            job.point_at(
-                packed_weight=packed.zero_() if plan.method == Method.DEPTHWISE else packed
-            )
+            is_depthwise = plan.method == Method.DEPTHWISE
+            job.point_at(packed_weight=packed.zero_() if is_depthwise else packed)
             library().run("pack_forward_weight", job, dtype)
         for images in image_runs(layer.batch, plan.images):
             _load_images(job, call, images)
@@ -83,11 +82,8 @@ class CpuConv(Backend[ConvCall]):
 def _short_job(call: ConvCall, *_: object) -> tuple[Any, tuple[int, ...]]:
     """For contiguous float32 tensors, if they need no packing but the table's."""
     plan = forward_plan(layer := layer_of(call))
-    is_short = (
-        layer.batch * (layer.pixels * layer.cycles_per_pixel + layer.cells * layer.channels)
-        < _SHORT
-    )
-    if not is_short or plan.method != Method.COLUMNS or plan.images < layer.batch:
+    cycles = layer.pixels * layer.cycles_per_pixel + layer.cells * layer.channels
+    if cycles * layer.batch >= _SHORT or plan.method != Method.COLUMNS or plan.images < layer.batch:
         return None, ()
     job = _job(call, layer, plan)
     _load_images(job, call, None)
@@ -174,13 +170,8 @@ def layer_of(call: ConvCall) -> Problem:
 
 
 def _job(call: ConvCall, layer: Problem, plan: Plan, copies: int = 1) -> ConvJob:
-    job = ConvJob(
-        **plan._asdict(),
-        threads=layer.threads,
-        taps=layer.taps,
-        zero_edge=call.zero_edge,
-        copies=copies,
-    )
+    job = ConvJob(**plan._asdict(), threads=layer.threads, copies=copies)
+    job.taps, job.zero_edge = layer.taps, call.zero_edge
     job.channels, job.outputs = layer.channels, layer.outputs
     job.groups, job.offset_groups = layer.groups, layer.offset_groups
     (job.height, job.width), (job.out_height, job.out_width) = call.image_size, call.output_size
@@ -200,9 +191,7 @@ def _job(call: ConvCall, layer: Problem, plan: Plan, copies: int = 1) -> ConvJob
 
 def _load_images(job: ConvJob, call: ConvCall, images: slice | None) -> None:
     job.images = call.input.shape[0] if images is None else images.stop - images.start
-    job.point_at(
-        **{name: _readable(getattr(call, name), images) for name in ("input", "offset", "mask")}
-    )
+    job.point_at(**{k: _readable(getattr(call, k), images) for k in ("input", "offset", "mask")})
     library().run("pack_table", job, working_dtype(call.input.dtype))
 
 

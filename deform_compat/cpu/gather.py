@@ -96,9 +96,7 @@ def _floats(call: Call) -> list[Tensor]:
     return [tensor for tensor in call.tensors if tensor.is_floating_point()]
 
 
-def _jobs(
-    shape: Shape, tensors: Sequence[Tensor], copies: bool
-) -> Iterator[tuple[GatherJob, slice | None]]:
+def _jobs(shape: Shape, tensors: Sequence[Tensor], copies: bool) -> Iterator[tuple[GatherJob, Any]]:
     batch = step = min(map(len, tensors))
     if copies or not all(tensor.is_contiguous() for tensor in tensors):
         step = max(_COPIED_VALUES * batch // max(tensor.numel() for tensor in tensors), 1)
@@ -115,15 +113,10 @@ def _jobs(
 @functools.lru_cache(maxsize=256)
 def planned(shape: Shape, images: int, threads: int) -> GatherJob:
     starts = [0, *itertools.accumulate(level.height * level.width for level in shape.levels)]
-    taps = [
-        (level.height, level.width, start, *tap)
-        for level, start in zip(shape.levels, starts)
-        for tap in level.taps
-    ]
+    by_level = zip(shape.levels, starts)
+    taps = [(h, w, start, *tap) for (h, w, own), start in by_level for tap in own]
     least = ceil_div(shape.work, _LONGEST_ITEM)  # parts of an image
-    query_parts = (
-        max(ceil_div(_PARTS_PER_THREAD * threads, images), least) if threads > 1 else least
-    )
+    query_parts = max(ceil_div(_PARTS_PER_THREAD * threads, images) * (threads > 1), least)
     head_parts, bands = _value_parts(shape, images, threads, least)
     job = GatherJob(
         threads=threads,
@@ -139,9 +132,8 @@ def planned(shape: Shape, images: int, threads: int) -> GatherJob:
         **dict(shape.fields),
     )
     with torch.inference_mode(False):
-        tap_table, band_table = [
-            torch.tensor(rows, device="cpu") for rows in (taps, band_rows(shape.levels, bands))
-        ]
+        tap_table = torch.tensor(taps, device="cpu")
+        band_table = torch.tensor(band_rows(shape.levels, bands), device="cpu")
     job.point_at(tap_table=tap_table, band_table=band_table)
     return job
 

@@ -124,16 +124,14 @@ def forward_plan(layer: Problem, preferred: Method = Method.COLUMNS) -> Plan:
         plan = plan._replace(tail=pixels % wide)
     if tiles >= threads:
         rounds = max(min(tiles // (4 * threads), _PARTS_PER_THREAD), 1)
-        least = min(
-            int(plan.images * layer.pixels * layer.cycles_per_pixel // _LONGEST_ITEM), tiles
-        )
+        cycles = plan.images * layer.pixels * layer.cycles_per_pixel
+        least = min(int(cycles // _LONGEST_ITEM), tiles)
         return plan._replace(pixel_parts=threads * max(rounds, ceil_div(least, threads)))
     if method == Method.DEPTHWISE:
         return plan._replace(pixel_parts=min(threads, ceil_div(plan.images * layer.pixels, wide)))
     # Threads that share pixels each sample them, but read only their own part of the weight.
-    return plan._replace(
-        pixel_parts=tiles, output_parts=max(min(threads // tiles, layer.outputs // 8), 1)
-    )
+    output_parts = max(min(threads // tiles, layer.outputs // 8), 1)
+    return plan._replace(pixel_parts=tiles, output_parts=output_parts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,11 +21,7 @@ class TritonAggregate(TritonWindowBackend[AggregateCall]):
 
     def sample_like(self, call: AggregateCall, **options: Any) -> AggregateCall:
         return random_aggregate(
-            channels=call.input.shape[3],
-            groups=call.groups,
-            offset_scale=0.75,
-            remove_center=call.remove_center,
-            **options,
+            call.input.shape[3], call.groups, 0.75, call.remove_center, **options
         )
 
     def forward(self, call: AggregateCall) -> Tensor:

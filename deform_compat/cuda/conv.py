@@ -50,13 +50,8 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         return "tf32" if self.rounding(call).products else "ieee"
 
     def sample_like(self, call: ConvCall, **options: Any) -> ConvCall:
-        return random_conv(
-            in_channels=call.input.shape[1],
-            out_channels=call.weight.shape[0],
-            groups=call.groups,
-            offset_groups=call.offset_groups,
-            **options,
-        )
+        channels = call.input.shape[1], call.weight.shape[0]
+        return random_conv(*channels, call.groups, call.offset_groups, **options)
 
     def forward(self, call: ConvCall) -> Tensor:
         tiling, grid, sizes, shape = _forward_plan(call, self._arithmetic(call))
@@ -77,9 +72,8 @@ class TritonConv(TritonWindowBackend[ConvCall]):
             found = new_gradients(call, [name for name in _SAMPLED if name in wanted])
             for images in slices:
                 part = _images_of(call, images)
-                for name, result in _gradients(
-                    part, grad[images], weight, wanted, units, mode
-                ).items():
+                results = _gradients(part, grad[images], weight, wanted, units, mode)
+                for name, result in results.items():
                     if name != "weight":
                         found[name][images].copy_(result)
                     else:

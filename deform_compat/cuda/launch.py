@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deform_compat.core.arguments import Sizes
 from deform_compat.cuda.requirements import is_interpreted
 from deform_compat.cuda.tiling import Tiling, ceil_div
+from deform_compat.operators.base import Tensors
 from deform_compat.operators.window import WindowCall
 
 # Pixels are counted in 32 bits, less the one that packing takes. Elements are counted in 64.
@@ -28,9 +30,7 @@ def kernel(module: str, name: str) -> Any:
     return getattr(import_module(f"deform_compat.cuda.kernels.{module}"), f"{module}_{name}")
 
 
-def start(
-    kernel: Any, grid: tuple[int, int], tensors: tuple[Any, ...], numbers: Any, *constants: Any
-) -> None:
+def start(kernel: Any, grid: Sizes, tensors: Tensors, numbers: Any, *constants: Any) -> None:
     """On the first tensor's device and its current stream. The last constant is the tiling.
 
     Triton would take longer to find the compiled kernel than many layers take to run. Its choice

@@ -9,20 +9,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.cuda.tiling import Tiling
+from deform_compat.operators.base import Tensors
 
 
 class Sums:
     def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        wanted: Sequence[bool],
-        tiling: Tiling,
-        units: Tensor | None,
+        self, tensors: Tensors, wanted: Sequence[bool], tiling: Tiling, units: Any
     ) -> None:
         """``tensors`` are a channels-last image, its offsets and its mask."""
         (image, *others), (of_image, *of_others) = tensors, wanted

@@ -113,13 +113,10 @@ def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
     limits = LIMITS[kernel][layer.arithmetic]
     if layer.channels // layer.offset_groups % 4 or layer.channels // layer.groups % 4:
         # With no vector loads, each value needs an address of its own.
-        limits = limits._replace(
-            channels=min(limits.channels, 32), run_channels=min(limits.run_channels, 32)
-        )
-    fit = min(
-        _BUNDLE_CHANNELS // (layer.channels // layer.groups),
-        _BUNDLE_OUTPUTS // (layer.outputs // layer.groups),
-    )
+        channels, in_run = min(limits.channels, 32), min(limits.run_channels, 32)
+        limits = limits._replace(channels=channels, run_channels=in_run)
+    channels, outputs = layer.channels // layer.groups, layer.outputs // layer.groups
+    fit = min(_BUNDLE_CHANNELS // channels, _BUNDLE_OUTPUTS // outputs)
     tiling = _cut(layer, max(min(fit, layer.groups), 1), limits, _SHORTEST_PRODUCT)
     small = tiling.block_runs * tiling.run_channels <= limits.channels // 2
     most = 4 if small and tiling.tile_outputs <= 64 else 8 if tiling.tile_outputs <= 128 else 32

@@ -16,7 +16,7 @@ from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.dispatch import reporting
 from deform_compat.dispatch.gradient_layout import all_laid_out
 from deform_compat.dispatch.graphs import RECORDER
-from deform_compat.dispatch.routing import Route, backend_for, choose
+from deform_compat.dispatch.routing import backend_for, choose
 from deform_compat.native import interop
 from deform_compat.native.torchvision_op import Operands
 from deform_compat.operators.backend import Backend, Kept, run_backward, run_forward
@@ -25,12 +25,7 @@ from deform_compat.settings import state
 
 
 def reported_backward(
-    backend: Backend[Any],
-    call: Call,
-    grad: Tensor,
-    wanted: Wanted,
-    kept: Kept,
-    route: Route | None = None,
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Wanted, kept: Kept, route: Any = None
 ) -> Gradients:
     """The recorder's call comes back here once it has been routed."""
     reported = state.reporting and backend is not RECORDER
@@ -45,9 +40,7 @@ class Deformable(torch.autograd.Function):
     """Keeps all that the backward needs, since it may run on another thread or after unpatch()."""
 
     @staticmethod
-    def forward(
-        ctx: Any, backend: Backend[Any], forced: str | None, call: Any, *tensors: Any
-    ) -> Tensor:
+    def forward(ctx: Any, backend: Backend[Any], forced: Any, call: Any, *tensors: Any) -> Tensor:
         output, kept = run_forward(backend, call, keep=True)
         if kept and torch_state.has_saved_tensor_hooks():
             kept = ()  # a checkpoint may be recomputed on a path that does not have them
@@ -107,9 +100,8 @@ class _Gradients(torch.autograd.Function):
             call = ctx.backend.declared(ctx.outline.with_tensors(tensors))
             first_order = _traced_gradients(call, grad, used, keep_graph=True)
         sources = dict(itertools.compress(zip(("grad", *call.operator.names), values), needed))
-        found = _pull_back(
-            [(g, used[name]) for name, g in first_order.items()], sources, keep_graph
-        )
+        pairs = [(gradient, used[name]) for name, gradient in first_order.items()]
+        found = _pull_back(pairs, sources, keep_graph)
         return None, found.get("grad"), *all_laid_out(call, found)
 
 
@@ -154,16 +146,13 @@ def _traced_gradients(call: Call, grad: Tensor, wanted: Wanted, keep_graph: bool
     return _pull_back([(output, grad)], sources, keep_graph)
 
 
-def _pull_back(
-    pairs: list[tuple[Tensor, Tensor]], sources: Gradients, keep_graph: bool
-) -> Gradients:
+def _pull_back(pairs: list[Any], sources: Gradients, keep_graph: bool) -> Gradients:
     """Each pair is an output and its cotangent."""
     pairs = [(output, cotangent) for output, cotangent in pairs if output.requires_grad]
     if not pairs or not sources:
         return {}
     outputs, cotangents = zip(*pairs)
     with autocast_off():
-        found = torch.autograd.grad(
-            outputs, [*sources.values()], cotangents, create_graph=keep_graph, allow_unused=True
-        )
+        options = {"create_graph": keep_graph, "allow_unused": True}
+        found = torch.autograd.grad(outputs, [*sources.values()], cotangents, **options)
     return {name: gradient for name, gradient in zip(sources, found) if gradient is not None}

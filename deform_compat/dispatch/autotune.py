@@ -66,11 +66,6 @@ def tune(
         return _times.get(kind)
 
 
-def forget_times() -> None:
-    _times.clear()
-    state.epoch += 1
-
-
 def _steps(backend: Backend[Any], call: Call, backward_for: Wanted | None) -> list[Step]:
     if not call.training:
         return [lambda: backend.forward(call)]

@@ -12,12 +12,7 @@ from torch import Tensor
 from deform_compat.checking.verify import verify
 from deform_compat.core.device import device_of
 from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
-from deform_compat.dispatch import reporting
-from deform_compat.dispatch.autograd import (
-    apply_to_ordinary,
-    differentiable_output,
-    reported_backward,
-)
+from deform_compat.dispatch import autograd, reporting
 from deform_compat.dispatch.gradient_layout import watched
 from deform_compat.dispatch.record import count, log
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
@@ -52,7 +47,7 @@ def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = 
     count(route)
     stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
-        output: Tensor = apply_to_ordinary(backend, settings.backend, call, *call.tensors)
+        output: Tensor = autograd.apply_to_ordinary(backend, settings.backend, call, *call.tensors)
     else:
         output, _ = run_forward(backend, call, keep=False)
     if stop:
@@ -76,7 +71,7 @@ def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
     if settings.verify:
         verify(backend, call, None, wanted)
     with torch.no_grad():
-        return reported_backward(backend, call, grad, wanted, (), route)
+        return autograd.reported_backward(backend, call, grad, wanted, (), route)
 
 
 @hidden_from_dynamo
@@ -91,7 +86,7 @@ def execute_decomposition(call: Call) -> Tensor:
         if torch.is_inference_mode_enabled():  # where a lazy device can make no view of a weight
             modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.no_grad())
-        output = differentiable_output(call)
+        output = autograd.differentiable_output(call)
     if stop:
         stop()
     if state.settings.verify:

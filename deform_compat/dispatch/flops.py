@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -32,9 +33,8 @@ def count_own(operator: Operator[Any]) -> None:
         wanted = None if flags is None else list(itertools.compress(operator.names, flags))
         tensors, options = split(operator, arguments)
         # Old versions lose the dtypes.
-        typed = [
-            t.long() if r is Role.INDEX else t for t, r in zip(tensors, operator.roles.values())
-        ]
+        pairs = zip(tensors, operator.roles.values())
+        typed = [tensor.long() if role is Role.INDEX else tensor for tensor, role in pairs]
         return _flops(operator.validate(typed, options, sizes=False), wanted)
 
     forever = ExitStack()
@@ -57,9 +57,8 @@ def count_torchvisions(undo: ExitStack) -> None:
 def _teach(overload: Any, flops: Callable[..., int], undo: ExitStack) -> None:
     def formula(*arguments: Any, **output: Any) -> int:
         # Old versions hand over shapes.
-        return flops(
-            *[torch.empty(a, device="meta") if type(a) is torch.Size else a for a in arguments]
-        )
+        meta = functools.partial(torch.empty, device="meta")
+        return flops(*[meta(one) if type(one) is torch.Size else one for one in arguments])
 
     def add() -> None:
         formulas = old_torch.flop_formulas(vars(sys.modules[_COUNTER]))

@@ -171,15 +171,10 @@ def deform_conv3d(
 
 
 def attend(
-    value: Tensor,
-    spatial_shapes: Any,
-    locations: Tensor,
-    weights: Tensor,
-    points: Any,
-    skips_nan: bool,
+    value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Any, skips_nan: bool
 ) -> Tensor:
     locations, weights, points = flat_if_free(locations, weights, points)
-    tensors = value, as_tensor(spatial_shapes, value), locations, weights
+    tensors = value, as_tensor(shapes, value), locations, weights
     return run(ATTENTION, tensors, (points, skips_nan))
 
 

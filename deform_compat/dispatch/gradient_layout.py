@@ -42,6 +42,19 @@ def watched(call: Call) -> Call:
     return call.with_tensors(tensors)
 
 
+def watch_selection(call: Call) -> None:
+    """torch's own loop for ``vmap`` selects each entry, and that backward undoes the layout."""
+    for tensor, axes in zip(call.tensors, call.operator.pixel_axes):
+        if tensor is not None and (node := tensor.grad_fn) and node.name() == "SelectBackward0":
+
+            def hook(grads: Any, _: Any, shape: Any = tensor.shape, axes: int = axes) -> Any:
+                if (grad := grads[0]) is not None and grad.numel() == shape.numel():
+                    return (_pixels_last(grad.reshape(shape), axes).view(grad.shape),)
+
+            if _is_at_risk(tensor, axes):
+                node.register_hook(hook)
+
+
 def _pixels_last(gradient: Tensor, pixel_axes: int) -> Tensor:
     pixels = gradient.shape[1 : 1 + pixel_axes].numel()
     matrix = gradient.reshape(pixels, gradient.shape[1 + pixel_axes :].numel())

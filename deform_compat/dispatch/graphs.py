@@ -22,9 +22,7 @@ def recorded(operator: Operator[Any], call: Any) -> Tensor:
     return output
 
 
-def recorded_backward(
-    operator: Operator[Any], call: Any, grad: Tensor, wanted: Wanted
-) -> Gradients:
+def recorded_backward(operator: Any, call: Any, grad: Tensor, wanted: Wanted) -> Gradients:
     names = [name for name in operator.names if name in wanted]
     if interop.expresses(operator, call):
         found = interop.call_backward(call, grad)

@@ -13,7 +13,7 @@ from torch import Tensor
 from deform_compat.core import old_torch
 from deform_compat.core.arguments import check_like
 from deform_compat.core.torch_state import hidden_from_dynamo, materialised
-from deform_compat.dispatch import flops, path
+from deform_compat.dispatch import flops, gradient_layout, path
 from deform_compat.dispatch.execute import execute, execute_backward
 from deform_compat.dispatch.request import make_request
 from deform_compat.operators.base import Operator, split
@@ -29,7 +29,10 @@ def define(operator: Operator[Any]) -> None:
     schema = ", ".join([*tensors, *(f"{kind} {k}" for k, kind in operator.options.items())])
 
     def autograd(*arguments: Any) -> Tensor:
-        return path.from_autograd_key(make_request(operator, *split(operator, arguments)))
+        request = make_request(operator, *split(operator, arguments))
+        if not old_torch.HAS_VMAP_RULES:
+            gradient_layout.watch_selection(request.call)
+        return path.from_autograd_key(request)
 
     def forward(*arguments: Any) -> Tensor:
         request = make_request(operator, *split(operator, arguments), in_kernel=True)
@@ -72,5 +75,6 @@ def define(operator: Operator[Any]) -> None:
     _library.impl(name, output_like, "Meta")
     _library.impl(f"{name}_backward", hidden_from_dynamo(backward), "CompositeExplicitAutograd")
     _library.impl(f"{name}_backward", gradients_like, "Meta")
-    old_torch.register_vmap(operator.overload, entry_by_entry, _library)
+    if old_torch.HAS_VMAP_RULES:
+        torch.library.register_vmap(operator.overload, entry_by_entry, lib=_library)
     flops.count_own(operator)

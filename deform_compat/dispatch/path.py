@@ -11,11 +11,7 @@ from torch.fx import Proxy
 
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_like
-from deform_compat.core.torch_state import (
-    is_ordinary_eager,
-    needs_decomposition,
-    traceable_autocast_off,
-)
+from deform_compat.core.torch_state import is_ordinary_eager, needs_decomposition
 from deform_compat.dispatch import execute
 from deform_compat.dispatch.autograd import Deformable, batched_gradients, is_beyond_kernels
 from deform_compat.dispatch.execute import needs_grad
@@ -43,11 +39,10 @@ def compute(request: Request) -> Tensor:
     if request.is_ordinary:
         return request.finish(execute.execute_hidden(call, needs_grad(tensors), request.routes))
     traced = not torch_state.is_dynamo_tracing() and torch_state.is_tracing()
-    for_legacy_onnx = (
-        traced and operator.name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()
-    )
+    is_known = traced and operator.name in known_to_legacy_onnx
+    for_legacy_onnx = is_known and torch.onnx.is_in_onnx_export()
     # The casts are made already, and torchvision's own rule would undo those of fast=True.
-    with traceable_autocast_off(input.device.type):
+    with torch_state.traceable_autocast_off(input.device.type):
         if decompose or (torch_state.is_exporting() and not for_legacy_onnx):
             output = _without_us(operator.name, decompose, *tensors, *operator.options_of(call))
         else:
@@ -102,7 +97,7 @@ def decomposed(
 ) -> Tensor:
     """The call as standard operators, for a graph that will run elsewhere."""
     request = new_request(operator, tensors, options, sizes=sizes)
-    with traceable_autocast_off(request.call.input.device.type):
+    with torch_state.traceable_autocast_off(request.call.input.device.type):
         return request.finish(_for_export(request.call))
 
 

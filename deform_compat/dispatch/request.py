@@ -69,16 +69,13 @@ def make_request(
         if found.casts:
             tensors = [t.to(dtype) if dtype else t for t, dtype in zip(tensors, found.casts)]
         call = tuple.__new__(found.call_type, (*tensors, *found.fields))
-        return tuple.__new__(
-            Request, (operator, call, True, found.result_dtype, None, found.routes)
-        )
+        fields = (operator, call, True, found.result_dtype, None, found.routes)
+        return tuple.__new__(Request, fields)
     request = new_request(operator, tensors, options, in_kernel)
     call, pairs = request.call, list(zip(tensors, request.call))
     is_cast = request.result_dtype is not None and request.epilogue is None
     dtypes = tuple([b.dtype if is_cast and a is not b else None for a, b in pairs])
-    unchanged = all(
-        a is b or (dtype and a.shape == b.shape) for (a, b), dtype in zip(pairs, dtypes)
-    )
+    unchanged = all(a is b or (to and a.shape == b.shape) for (a, b), to in zip(pairs, dtypes))
     if unchanged and is_ordinary_eager(tensors) and _is_literal(options):
         if len(_validated) >= _VALIDATED_LIMIT:
             _validated.clear()
@@ -95,11 +92,7 @@ def _is_literal(option: Any) -> bool:
 
 
 def new_request(
-    operator: Operator[Any],
-    tensors: Sequence[Any],
-    options: Sequence[Any],
-    in_kernel: bool = False,
-    sizes: bool = True,
+    operator: Operator[Any], tensors: Any, options: Any, in_kernel: bool = False, sizes: bool = True
 ) -> Request:
     check_tensors(operator.names, tensors, operator.optional)
     (input, *_), result_dtype = tensors, None

@@ -19,20 +19,22 @@ from deform_compat.dispatch.planar import Planar
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Call, Operator, Wanted, describe
 
+Declined = dict[str, list[str]]  # each back end's reasons
+
 
 @dataclass
 class Route:
     """The back end that takes a call, why those ahead of it declined, and any measured times."""
 
     backend: str
-    declined: dict[str, list[str]]
+    declined: Declined
     times: dict[str, float] | None = None  # in milliseconds, the shortest first
 
     def __str__(self) -> str:
         return f"runs on {self.backend}{autotune.listed(self.times)}{_list_reasons(self.declined)}"
 
 
-def _list_reasons(declined: dict[str, list[str]]) -> str:
+def _list_reasons(declined: Declined) -> str:
     return "".join(f"\n  {name} declined: {'; '.join(why)}" for name, why in declined.items())
 
 
@@ -81,7 +83,7 @@ def choose(
     call: Call, forced: str | None, may_measure: bool = False, backward_for: Wanted | None = None
 ) -> Route:
     """``backward_for`` has the wanted gradients of a backward that comes without its forward."""
-    declined: dict[str, list[str]] = {}
+    declined: Declined = {}
     times = None
     if forced:
         line: Sequence[str] = (forced,)
@@ -110,11 +112,7 @@ def _fixed_order(call: Call) -> list[str]:
 
 
 def _times(
-    call: Call,
-    line: Sequence[str],
-    declined: dict[str, list[str]],
-    may_measure: bool,
-    backward_for: Wanted | None,
+    call: Call, line: Sequence[str], declined: Declined, may_measure: bool, backward_for: Any
 ) -> dict[str, float] | None:
     """For this kind of call. A back end that accepts and has no time yet brings on autotuning."""
     kind = autotune.kind_of(call, backward_for is not None)
@@ -142,6 +140,6 @@ def choose_decomposition(call: Call, forced: str | None) -> Route:
     return Route("portable", declined)
 
 
-def refusal(call: Call, declined: dict[str, list[str]], forced: str | None) -> RuntimeError:
+def refusal(call: Call, declined: Declined, forced: str | None) -> RuntimeError:
     advice = f"\nDrop backend={forced!r} to let another back end take it." if forced else ""
     return RuntimeError(f"No back end can run {describe(call)}:{_list_reasons(declined)}{advice}")

@@ -4,10 +4,10 @@ It never goes into torch's global table, which would take the operators from ``t
 """
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -48,10 +48,7 @@ def readers() -> dict[Any, tuple[Sequence[str], Callable[..., Parts]]]:
 
     import torchvision  # noqa: F401 - it defines the operator
 
-    found = {
-        op.overload: ((*op.names, *op.options), functools.partial(own, op))
-        for op in FUNCTIONS.values()
-    }
+    found = {o.overload: ((*o.names, *o.options), partial(own, o)) for o in FUNCTIONS.values()}
     theirs = torchvision_op.overload(torchvision_op.FORWARD)
     return {theirs: (torchvision_op.Arguments._fields, torchvisions), **found}
 

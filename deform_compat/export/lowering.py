@@ -102,11 +102,9 @@ class _ExampleRun(fx.Interpreter):
 
 
 def _has_hooks(layer: Any) -> bool:
-    with (
-        layer.register_forward_pre_hook(print) as before,
-        layer.register_forward_hook(print) as after,
-    ):
-        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
+    with layer.register_forward_pre_hook(print) as before:
+        with layer.register_forward_hook(print) as after:
+            return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
 
 
 def _open_layer(node: fx.Node, layer: Any) -> None:

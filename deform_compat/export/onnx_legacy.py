@@ -64,9 +64,7 @@ def _deform_conv_node(g: Any, call: Any, values: dict[str, Any]) -> Any:
 _NODES = {"deform_conv2d": _deform_conv_node}  # the operators that ONNX has
 
 
-def _symbolic(
-    names: Sequence[str], read: Callable[..., decomposition.Parts], g: Any, *values: Any
-) -> Any:
+def _symbolic(names: Sequence[str], read: Callable[..., Any], g: Any, *values: Any) -> Any:
     tensor_names = {name for operator in OPERATORS.values() for name in operator.names}
     # A tensor comes with what the tracer saw, in case the exporter's shape inference knows less.
     arguments = [
@@ -95,9 +93,7 @@ def _symbolic(
 def _examples(operator: Operator[Any], given: dict[str, tuple[Any, Any]]) -> dict[str, Tensor]:
     """Small tensors with the node's channels and dtypes."""
     shapes = {name: _shape(name, *pair) for name, pair in given.items()}
-    dtypes = {
-        name: value.type().dtype() or seen.type().dtype() for name, (value, seen) in given.items()
-    }
+    dtypes = {k: value.type().dtype() or seen.type().dtype() for k, (value, seen) in given.items()}
     known = next(filter(None, dtypes.values()))
     examples = {}
     for name, axes in decomposition.stand_ins(operator, shapes).items():

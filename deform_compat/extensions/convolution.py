@@ -11,14 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core.arguments import (
-    AXES,
-    as_int,
-    as_sizes,
-    check_like,
-    check_rank,
-    check_tensors,
-)
+from deform_compat.core import arguments
+from deform_compat.core.arguments import as_int, as_sizes, check_like, check_rank, check_tensors
 from deform_compat.core.torch_state import trace_as, untraced
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute, gradients
@@ -83,11 +77,7 @@ def convolve(given: Named) -> Tensor:
 
 
 def checked_request(
-    tensors: Sequence[Any],
-    window: Sequence[Any],
-    groups: Any,
-    offset_groups: Any,
-    operator: Conv = CONV,
+    tensors: Any, window: Sequence[Any], groups: Any, offset_groups: Any, operator: Conv = CONV
 ) -> Request:
     """The caller states the groups, though the tensors imply them."""
     zero_edge = fast = True
@@ -95,7 +85,7 @@ def checked_request(
     call = request.call
     if request.epilogue is not None:
         input, _, _, bias, _ = tensors
-        check_rank("input", input, f"[batch, channels, {AXES[operator.rank]}]")
+        check_rank("input", input, f"[batch, channels, {arguments.AXES[operator.rank]}]")
         check_like("bias", bias, call.input)
     with untraced():
         if as_int("group", groups, 1) != call.groups:
@@ -116,7 +106,7 @@ def request_of(given: Named, backward: bool) -> Request:
     tensors, (kernel, *window) = {name: given[name] for name in names}, window_of(given)
     check_tensors(names, list(tensors.values()))
     for name in [name for name in names if name != "bias"]:
-        check_rank(name, tensors[name], f"[batch, channels, {AXES[len(kernel)]}]")
+        check_rank(name, tensors[name], f"[batch, channels, {arguments.AXES[len(kernel)]}]")
     with untraced():
         if as_sizes("kernel", kernel, 1, rank=len(kernel)) != tuple(given["weight"].shape[2:]):
             raise RuntimeError(

@@ -27,7 +27,7 @@ def focal_loss(given: Named) -> None:
     tensors = given["input"], given["target"], unless_empty(given["weight"])
     focal.check(*tensors)
     check_like(name, given[name], given["input"])
-    focal.write(term, given[name], *tensors, given["gamma"], given["alpha"])
+    focal.write(term, given[name], tensors, given["gamma"], given["alpha"])
 
 
 def focal_from_one(given: Named) -> Tensor:
@@ -120,9 +120,7 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
     if given["pool_mode"] != _AVERAGE:
         raise unsupported("mmcv's roi_align with pool_mode='max'")
     check_tensors(names, (maps, rois, pooled))
-    options = scale, ratio, aligned = [
-        given[k] for k in ("spatial_scale", "sampling_ratio", "aligned")
-    ]
+    scale, ratio, aligned = given["spatial_scale"], given["sampling_ratio"], given["aligned"]
     with untraced():
         pair = _pooled_size(given)
     # mmcv refuses a reversed box only on a CPU.
@@ -131,7 +129,7 @@ def _check_roi_align(given: Named, maps_name: str, pooled_name: str) -> tuple[An
         check_like(pooled_name, pooled, maps, (rois.shape[0], maps.shape[1], *pair))
         for name, tensor in zip(names, (maps, rois, pooled)):
             as_int(f"the number of elements in {name}", tensor.numel(), 0, _MOST_ELEMENTS)
-    return size, options
+    return size, [scale, ratio, aligned]
 
 
 def _for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

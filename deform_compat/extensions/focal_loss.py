@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,26 +42,17 @@ def check(input: Tensor, target: Tensor, weight: Tensor | None) -> None:
             )
     if weight is not None:
         check_rank("weight", weight, "[classes]")
-        if (
-            is_ordinary_eager((target,))
-            and (lacking := (target < 0) | (target >= len(weight))).any()
-        ):
+        lacking = (target < 0) | (target >= len(weight))
+        if is_ordinary_eager((target,)) and lacking.any():
             raise RuntimeError(
                 f"target has the class {int(target[lacking][0])}, but weight covers only "
                 f"{len(weight)} classes. The background cannot be used with class weights."
             )
 
 
-def write(
-    term: Term,
-    result: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    gamma: float,
-    alpha: float,
-) -> None:
+def write(term: Term, result: Tensor, tensors: tuple[Any, ...], gamma: float, alpha: float) -> None:
     """Fills ``result`` with ``loss`` or ``slope``. A target that is no column is the background."""
+    input, target, weight = tensors
     dtype, classes = working_dtype(input.dtype), torch.arange(input.shape[1], device=input.device)
     step = max(_TILE // max(input.shape[1], 1), 1)
     for first in range(0, input.shape[0], step):

@@ -32,9 +32,8 @@ def backward(given: Named) -> None:
     features, locations, weights = attention.backward({**given, **arguments}, skips_nan=False)
     by_camera = (given["weights"].shape[3], -1)
     given["grad_mc_ms_feat"].add_(features.flatten(2))
-    given["grad_sampling_location"].add_(
-        locations.sum(2).unflatten(2, by_camera).sum(3).transpose(2, 3)
-    )
+    locations = locations.sum(2).unflatten(2, by_camera).sum(3)
+    given["grad_sampling_location"].add_(locations.transpose(2, 3))
     weights = weights.unflatten(3, by_camera).permute(0, 1, 5, 3, 4, 2)
     given["grad_weights"].add_(weights.masked_fill(outside.unsqueeze(5), 0))
 

@@ -34,13 +34,7 @@ def mmcv_backward(given: Named) -> None:
 
 
 def _mmcv(given: Named) -> tuple[layouts.Lay, Tensor, Tensor, Tensor | None]:
-    lay = partial(
-        layouts.aligned,
-        size=(given["pooled_height"], given["pooled_width"]),
-        scale=given["spatial_scale"],
-        ratio=given["sampling_ratio"],
-        gamma=given["gamma"],
-    )
+    lay = partial(layouts.aligned, given)
     return lay, given["input"], given["rois"], unless_empty(given["offset"])
 
 
@@ -53,7 +47,7 @@ def _psroi_backward(given: Named) -> tuple[Any, ...]:
     return (*found, torch.zeros_like(given["offset"])) if given["no_trans"] else found
 
 
-def _psroi_into_buffers(given: Named) -> None:
+def _into_buffers(given: Named) -> None:
     """The forward overwrites them, and the backward adds to them."""
     if "output" in given:
         write, results = "copy_", dict(zip(("output", "count"), psroi_forward(given)))
@@ -66,29 +60,15 @@ def _psroi_into_buffers(given: Named) -> None:
 
 
 def _psroi(given: Named) -> tuple[layouts.Lay, Tensor, Tensor, Tensor | None]:
-    lay = partial(
-        layouts.position_sensitive,
-        size=given["pooled_size"],
-        scale=given["spatial_scale"],
-        ratio=given["sample_per_part"],
-        gamma=given["trans_std"],
-        channels=given["output_dim"],
-        groups=given["group_size"],
-        parts=given["part_size"],
-    )
+    lay = partial(layouts.position_sensitive, given)
     return lay, given["input"], given["rois"], None if given["no_trans"] else given["offset"]
 
 
 PSROI_FORWARD: Row = (psroi_forward, f"input rois offset {_PSROI}")
 PSROI_BACKWARD: Row = (_psroi_backward, f"grad_output input rois offset count {_PSROI}")
 # mmdet 1.x's.
+_WITH_BUFFERS = f"grad_output input rois offset count grad_input grad_offset {_PSROI}"
 BUFFERED: dict[str, Row] = {
-    "deform_psroi_pooling_forward": (
-        _psroi_into_buffers,
-        f"input rois offset output count {_PSROI}",
-    ),
-    "deform_psroi_pooling_backward": (
-        _psroi_into_buffers,
-        f"grad_output input rois offset count grad_input grad_offset {_PSROI}",
-    ),
+    "deform_psroi_pooling_forward": (_into_buffers, f"input rois offset output count {_PSROI}"),
+    "deform_psroi_pooling_backward": (_into_buffers, _WITH_BUFFERS),
 }

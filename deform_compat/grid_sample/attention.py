@@ -28,10 +28,8 @@ class GridSampleAttention(GridSampleBackend[AttentionCall]):
         return call.points
 
     def maps(self, call: AttentionCall) -> Maps:
-        levels, dtype = (
-            read_levels(call.spatial_shapes, call.value),
-            working_dtype(call.value.dtype),
-        )
+        levels = read_levels(call.spatial_shapes, call.value)
+        dtype = working_dtype(call.input.dtype)
         reach, minus_one, outside = _constants(levels, call.points, dtype, call.value.device)
         locations, weights = by_group(call.locations).to(dtype), by_group(call.weights).to(dtype)
         grid = torch.add(minus_one, locations, alpha=2)

@@ -35,9 +35,8 @@ class NativeConv(Backend[ConvCall]):
         if error := torchvision_op.import_error():
             return [f"torchvision does not import ({error})"]
         device, is_cpu = device_of(call.input), call.input.is_cpu
-        reasons = (
-            self._dtype_reasons(call) if is_cpu else device.torchvision_faults(call.input.device)
-        )
+        where = call.input.device
+        reasons = self._dtype_reasons(call) if is_cpu else device.torchvision_faults(where)
         if not _has_kernel(FORWARD, device):
             reasons.append(f"this torchvision has no kernel for {device.type}")
         elif call.training and not _has_kernel(BACKWARD, device):
@@ -167,9 +166,7 @@ def _zeros(length: int, dtype: torch.dtype) -> Tensor:
 
 def _backward(call: ConvCall, grad: Tensor) -> Gradients:
     key = dispatch_key(device_of(call.input).type)
-    found = dict(
-        zip(Operands._fields, torchvision_op.run(BACKWARD, key, grad, *arguments_of(call)))
-    )
+    found = Operands(*torchvision_op.run(BACKWARD, key, grad, *arguments_of(call)))._asdict()
     if call.zero_edge:
         found["offset"] = found["offset"].masked_fill(on_lower_edge(call), 0)
     return found

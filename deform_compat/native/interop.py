@@ -42,9 +42,8 @@ def call_backward(call: ConvCall, grad: Tensor) -> Gradients:
 
 def exported(call: ConvCall) -> Tensor:
     """torchvision's own kernel may get this graph, and must neither refuse nor spoil the call."""
-    if torchvision_op.import_error() or not (
-        state.installed or torchvision_op.has_kernel(FORWARD, "CPU")
-    ):
+    is_broken = torchvision_op.import_error()
+    if is_broken or not (state.installed or torchvision_op.has_kernel(FORWARD, "CPU")):
         return CONV.decomposition(call)
     dtype = call.input.dtype
     is_mixed = any(t is not None and t.dtype != dtype for t in call.tensors)

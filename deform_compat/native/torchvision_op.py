@@ -67,10 +67,8 @@ class Arguments(NamedTuple):
         return stride, padding, (self.dilation_h, self.dilation_w)
 
 
-SCHEMA = ", ".join(
-    f"{kind} {name}"
-    for kind, name in zip(["Tensor"] * 5 + ["SymInt"] * 8 + ["bool"], Arguments._fields)
-)
+_TYPES = ["Tensor"] * 5 + ["SymInt"] * 8 + ["bool"]
+SCHEMA = ", ".join(f"{kind} {name}" for kind, name in zip(_TYPES, Arguments._fields))
 
 
 def arguments_of(call: ConvCall) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Gradients, Wanted, converted
 from deform_compat.operators.conv.call import ConvCall
 
+Backward = Callable[[ConvCall, Tensor, Wanted], Gradients]
 _PASSES = 12
 _FEW_VALUES = 2**22  # among samples and outputs: one pass then costs less than its launches would
 
@@ -30,9 +31,7 @@ def forward(call: ConvCall, kernel: Callable[[ConvCall], Tensor]) -> Tensor:
     return output
 
 
-def backward(
-    call: ConvCall, grad: Tensor, wanted: Wanted, kernel: Callable[..., Gradients]
-) -> Gradients:
+def backward(call: ConvCall, grad: Tensor, wanted: Wanted, kernel: Backward) -> Gradients:
     if _is_small(call, len(call.input)):
         return kernel(converted(call, Tensor.float), grad.float(), wanted)
     results, sums = new_gradients(call, {"input", "offset", "mask"}), dict[str, Tensor]()
@@ -65,12 +64,8 @@ def _passes(call: ConvCall, images: slice) -> Iterator[tuple[ConvCall, tuple[sli
     across = min(passes // down, columns)
     size = -(-rows // down), -(-columns // across)
     window = call.window._replace(stride=(stride_y * down, stride_x * across))
-    shared = call._replace(
-        input=call.input[images].float(),
-        weight=call.weight.float(),
-        bias=None if call.bias is None else call.bias.float(),
-        window=window,
-    )
+    shared = call._replace(input=call.input[images], offset=None, mask=None, window=window)  # type: ignore[arg-type]
+    shared = converted(shared, Tensor.float)
     for y, x in itertools.product(range(down), range(across)):
         place = images, slice(None), slice(y, None, down), slice(x, None, across)
         offset = _filled(call.offset[place], size)

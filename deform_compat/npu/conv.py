@@ -14,7 +14,7 @@ from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.nonfinite import mark_nan_samples
 
 _OPERATORS = ("npu_deformable_conv2d", "npu_deformable_conv2dbk")
-_MOST_TAPS, _MOST_WEIGHTS_PER_OUTPUT = 2048, 65535
+_MOST_TAPS, _MOST_WEIGHTS = 2048, 65535
 _LARGEST = {"kernel": 63, "stride": 63, "padding": 255, "dilation": 255}
 
 
@@ -33,11 +33,8 @@ class NpuConv(AscendConv):
             reasons.append("it has no float64 kernel")
         if call.taps > _MOST_TAPS:
             reasons.append(f"it takes at most {_MOST_TAPS} kernel taps, got {call.taps}")
-        if (weights := call.taps * call.weight.shape[1]) > _MOST_WEIGHTS_PER_OUTPUT:
-            reasons.append(
-                f"it takes at most {_MOST_WEIGHTS_PER_OUTPUT} weights per output channel, "
-                f"got {weights}"
-            )
+        if (weights := call.taps * call.weight.shape[1]) > _MOST_WEIGHTS:
+            reasons.append(f"it takes at most {_MOST_WEIGHTS} weights per output, got {weights}")
         if _kernel_overhangs(call):
             reasons.append("the kernel is larger than the padded input")
         if device_of(call.input).is_capturing() and not _is_950(call.input.device):
@@ -89,9 +86,8 @@ def _kernel_overhangs(call: ConvCall) -> bool:
 
 def _convolve(sent: ConvCall, packed: Tensor) -> tuple[Tensor, Tensor]:
     """The output, and the masked samples that the backward needs."""
-    output, samples = torch.ops.npu.npu_deformable_conv2d(
-        sent.input, sent.weight, packed, sent.bias, *_attributes(sent)
-    )
+    tensors = sent.input, sent.weight, packed, sent.bias
+    output, samples = torch.ops.npu.npu_deformable_conv2d(*tensors, *_attributes(sent))
     return output, samples
 
 

@@ -36,15 +36,8 @@ class ProbeLayer(NamedTuple):
             max(least, dilation[axis] * (kernel[axis] - 1) + 2 * (stride[axis] - padding[axis]) + 2)
             for axis, least in enumerate((5, 7))
         ]
-        call = random_conv(
-            batch=2,
-            in_channels=self.in_channels,
-            out_channels=self.out_channels,
-            size=size,
-            groups=self.groups,
-            offset_groups=self.offset_groups,
-            **self.window._asdict(),
-        )
+        layer = self.in_channels, self.out_channels, self.groups, self.offset_groups
+        call = random_conv(*layer, batch=2, size=size, **self.window._asdict())
         call.offset[1].round_()
         return converted(call, lambda tensor: tensor.to(device))
 

@@ -13,15 +13,8 @@ from torch import Tensor
 from deform_compat.core.arguments import check_memory
 from deform_compat.core.private import autocast_off, is_profiling
 from deform_compat.core.torch_state import is_autocast_enabled, private_autograd
-from deform_compat.operators.base import (
-    Call,
-    CallT,
-    Gradients,
-    Wanted,
-    by_name,
-    converted,
-    differentiable,
-)
+from deform_compat.operators import base
+from deform_compat.operators.base import Call, CallT, Gradients, Wanted, by_name, converted
 
 Kept = Sequence[Tensor]
 
@@ -35,7 +28,7 @@ def by_autograd(forward: Callable[[CallT], Tensor], call: CallT, grad: Tensor) -
     """All the gradients, for a back end with no backward of its own. It runs the forward again."""
     with private_autograd():
         call = converted(call, lambda t: t.clone() if t.is_inference() else t.detach())
-        leaves = {name: by_name(call)[name].requires_grad_() for name in differentiable(call)}
+        leaves = {name: by_name(call)[name].requires_grad_() for name in base.differentiable(call)}
         return dict(zip(leaves, torch.autograd.grad(forward(call), list(leaves.values()), grad)))
 
 
@@ -119,9 +112,8 @@ def run_backward(
     else:
         with autocast_off(), _profiled(call, "_backward"):
             found = backend.backward_with(kept, call, grad, wanted)
-    return {
-        k: _fresh(_in_dtype(found[k], t.dtype)) for k, t in by_name(call).items() if k in wanted
-    }
+    given = by_name(call)
+    return {k: _fresh(_in_dtype(found[k], t.dtype)) for k, t in given.items() if k in wanted}
 
 
 def _profiled(call: Call, suffix: str) -> AbstractContextManager[Any]:

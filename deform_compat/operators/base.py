@@ -172,9 +172,8 @@ def layer_of(call: Call) -> Hashable:
     operator, tensors = call.operator, []
     for name, tensor in by_name(call).items():
         free = [axis % tensor.dim() for axis in operator.free_axes.get(name, ())]
-        tensors.append(
-            (name, tensor.dtype, *[n for i, n in enumerate(tensor.shape) if i not in free])
-        )
+        fixed = [size for axis, size in enumerate(tensor.shape) if axis not in free]
+        tensors.append((name, tensor.dtype, *fixed))
     return operator, *tensors, *operator.options_of(call)
 
 

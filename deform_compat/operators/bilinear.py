@@ -15,7 +15,7 @@ def bilinear(image: Tensor, position: Sequence[Tensor], zero_edge: bool) -> Tens
     depth, *size = image.shape[2:]
     pixels = torch.nn.functional.pad(image.flatten(3), (0, 1))  # the extra pixel is the outside
     at = torch.stack(list(position), dim=-1)
-    lengths = at.new_tensor(size)
+    lengths = torch.tensor(size, dtype=at.dtype, device=at.device)
     on_edge, near = (at == -1).any(-1), ((at >= -1) & (at < lengths)).all(-1)
     if zero_edge:
         near = near & ~on_edge

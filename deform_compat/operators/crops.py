@@ -32,10 +32,8 @@ def window_crops(call: WindowCall, channel_axis: int, taps: TapPositions) -> lis
     if values * call.taps <= WHOLE_CALL_BUDGET:
         return whole(call)
     sides = (1, *(min(max(length // 3, 1), _BLOCK_SIDE) for length in call.output_size))
-    corners = {
-        tuple((length - side) * half // 2 for length, side in zip(lengths, sides))
-        for half in range(3)
-    }
+    spare = [length - side for length, side in zip(lengths, sides)]
+    corners = {tuple(room * half // 2 for room in spare) for half in range(3)}
     blocks = [[slice(at, at + side) for at, side in zip(c, sides)] for c in sorted(corners)]
     return [_cut(call, channel_axis, taps, *block) for block in blocks]
 
@@ -47,9 +45,7 @@ def _cut(call: Any, channel_axis: int, taps: TapPositions, images: slice, *outpu
     def cropped(reads: Sequence[slice]) -> Crop:
         """Negative padding moves the window to where the block begins."""
         starts = zip(call.window.padding, outputs, call.window.stride, reads)
-        padding = tuple(
-            pad - first.start * stride + read.start for pad, first, stride, read in starts
-        )
+        padding = tuple(pad - at.start * stride + read.start for pad, at, stride, read in starts)
         moved = call._replace(window=call.window._replace(padding=padding))
         block = place(*outputs)
         return crop_of(moved, output=block, input=place(*reads), offset=block, mask=block)

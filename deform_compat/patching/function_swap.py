@@ -18,9 +18,8 @@ _SECOND_HOME = "torchvision.ops.__init__"
 
 
 def _new_copy() -> Any:
-    copy = FunctionType(
-        deform_conv2d.__code__, deform_conv2d.__globals__, None, deform_conv2d.__defaults__
-    )
+    ours = deform_conv2d
+    copy = FunctionType(ours.__code__, ours.__globals__, None, ours.__defaults__)
     del functools.update_wrapper(copy, deform_conv2d).__wrapped__
     return copy
 

@@ -19,10 +19,8 @@ def _library() -> Any:
 
 def define() -> None:
     _define(torchvision_op.FORWARD, f"({torchvision_op.SCHEMA}) -> Tensor")
-    _define(
-        torchvision_op.BACKWARD,
-        f"(Tensor grad, {torchvision_op.SCHEMA}) -> ({', '.join(['Tensor'] * 5)})",
-    )
+    gradients = ", ".join(["Tensor"] * 5)
+    _define(torchvision_op.BACKWARD, f"(Tensor grad, {torchvision_op.SCHEMA}) -> ({gradients})")
     for operator, kernel in (
         (torchvision_op.FORWARD, torchvision_op.output_like),
         (torchvision_op.BACKWARD, torchvision_op.gradients_like),

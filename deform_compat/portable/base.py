@@ -78,9 +78,7 @@ class PortableBackend(Backend[CallT]):
     def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
         return self.add_gradients(call, grad, wanted, {})
 
-    def add_gradients(
-        self, call: CallT, grad: Tensor, wanted: Wanted, found: Gradients
-    ) -> Gradients:
+    def add_gradients(self, call: Any, grad: Tensor, wanted: Wanted, found: Gradients) -> Gradients:
         image, coordinates = call.operator.names[0], _coordinates(call)
         found.update(new_gradients(call, {image, *coordinates}.intersection(wanted)))
         for images, table, run in self._runs(call):

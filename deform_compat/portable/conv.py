@@ -80,9 +80,7 @@ class PortableConv(PortableBackend[ConvCall]):
         if "bias" in wanted:
             found["bias"] = grad.sum(dim=(0, 2, 3), dtype=call.weight.dtype)
         self.add_gradients(call, grad, wanted, found)
-        return found | (
-            {"weight": found["weight"].permute(0, 3, 1, 2)} if "weight" in found else {}
-        )
+        return {k: t.permute(0, 3, 1, 2) if k == "weight" else t for k, t in found.items()}
 
 
 def _with_weight_in_order(call: ConvCall) -> ConvCall:

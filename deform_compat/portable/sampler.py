@@ -15,9 +15,7 @@ def values(table: Tensor, samples: Located, summed: int = 1) -> Tensor:
     """As [sums, D], where each sum has so many adjacent samples."""
     weights = samples.weights(samples.scale)
     if device_of(table).has_embedding_bag:
-        rows, bag = (
-            torch.stack(t, dim=-1).reshape(-1, 4 * summed) for t in (samples.rows, weights)
-        )
+        rows, bag = (torch.stack(t, -1).reshape(-1, 4 * summed) for t in (samples.rows, weights))
         return functional.embedding_bag(rows, table, per_sample_weights=bag, mode="sum")
     total, *rest = (
         table.index_select(0, rows.flatten()).mul_(weight.reshape(-1, 1))

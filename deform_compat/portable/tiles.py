@@ -8,14 +8,14 @@ from torch import Tensor
 
 from deform_compat.core.device import device_of
 
+Block = Sequence[slice]
+
 
 def tile_budget(like: Tensor) -> int:
     return device_of(like).tile_values(like.device)
 
 
-def cut(
-    image: Tensor, size: Sequence[int], per_pixel: int
-) -> tuple[list[slice], list[Sequence[slice]]]:
+def cut(image: Tensor, size: Sequence[int], per_pixel: int) -> tuple[list[slice], list[Block]]:
     """Runs of images that share a table, and the tiles of an output of this size."""
     budget = tile_budget(image)
     pixels = max(budget // per_pixel, 1)

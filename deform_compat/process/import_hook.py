@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     Forgive = Callable[[Exception], bool]
+    OnModule = Callable[[str], object]
 
 
 def when_imported(
@@ -36,9 +37,7 @@ def when_imported(
     return watch.cancel
 
 
-def whenever_imported(
-    endings: "Iterable[str]", callback: "Callable[[str], object]"
-) -> "Callable[[], None]":
+def whenever_imported(endings: "Iterable[str]", callback: "OnModule") -> "Callable[[], None]":
     """Calls ``callback(name)`` for each module whose dotted name ends so, in whatever package.
 
     That is now for those that are loaded, and then after each load. Returns the cancel.
@@ -48,9 +47,7 @@ def whenever_imported(
     return whenever_matched(lambda name: name.endswith(dotted) or name in whole, callback)
 
 
-def whenever_matched(
-    matches: "Callable[[str], bool]", callback: "Callable[[str], object]"
-) -> "Callable[[], None]":
+def whenever_matched(matches: "OnModule", callback: "OnModule") -> "Callable[[], None]":
     watch = _Watch(matches, callback, None)
     _watches.append(watch)
     _take_place()
@@ -115,14 +112,9 @@ def warn(message: str) -> None:
 
 class _Watch:
     def __init__(
-        self,
-        matches: "Callable[[str], bool]",
-        callback: "Callable[[str], object]",
-        forgive: "Forgive | None",
+        self, matches: "OnModule", callback: "OnModule", forgive: "Forgive | None"
     ) -> None:
-        self.matches = matches
-        self.callback = callback
-        self.forgive = forgive
+        self.matches, self.callback, self.forgive = matches, callback, forgive
 
     def cancel(self) -> None:
         if self in _watches:

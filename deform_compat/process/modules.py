@@ -50,10 +50,8 @@ def attention_copies(names: "dict[str, Any]") -> "Iterator[tuple[str, Any]]":
             if type(found) is not _FUNCTION or "sampling_locations" not in parameters_of(found):
                 continue
         found = unwrapped(found)
-        yield (
-            (name_of(found) if type(found) is _FUNCTION else f"{names['__name__']}.{name}"),
-            found,
-        )
+        is_function = type(found) is _FUNCTION
+        yield name_of(found) if is_function else f"{names['__name__']}.{name}", found
 
 
 def parameters_of(function: "Any") -> tuple[str, ...]:

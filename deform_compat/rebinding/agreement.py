@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,6 @@ from deform_compat.operators.base import Call, by_name, converted, differentiabl
 from deform_compat.operators.draw import random_grad
 from deform_compat.process.import_hook import one_line
 from deform_compat.rebinding.arguments import Variant, write
-
-Function = Callable[..., Tensor]
 
 
 def first_fault(check: Callable[[], Sequence[str]]) -> str | None:
@@ -35,9 +34,7 @@ def first_fault(check: Callable[[], Sequence[str]]) -> str | None:
     return next(iter(faults), None)
 
 
-def of_attention(
-    original: Function, names: Sequence[str], variant: Variant, layout: str
-) -> list[str]:
+def of_attention(original: Any, names: Sequence[str], variant: Variant, layout: str) -> list[str]:
     """In the output and the gradients, on levels that are not square, and across their edges."""
     sample = ATTENTION.sample(points=(2, 4, 3) if "num_points_list" in names else 4)
     call = converted(sample, lambda t: t.requires_grad_(t.is_floating_point()))

@@ -108,19 +108,12 @@ def _differences(forward: Any, defaults: Named) -> list[str]:
         return found is None or (isinstance(found, ModuleType) and name not in ("torch", "math"))
 
     layer = {"stride": 2, "padding": 3, "dilation": 2, "groups": 2}
-    operator, rows = (
-        (CONV3D, convolution.D3D) if "group" in defaults else (CONV, convolution.BUFFERED)
-    )
-    call = operator.sample(
-        **layer, offset_groups=4, mask="mask" in defaults, bias="bias" in defaults
-    )
+    operator = CONV3D if "group" in defaults else CONV
+    extension = _ReferenceExtension(convolution.BUFFERED if operator is CONV else convolution.D3D)
+    call = operator.sample(**layer, offset_groups=4, **{k: k in defaults for k in CONV.optional})
     tensors = {name: tensor.as_subclass(_AsIfOnCuda) for name, tensor in by_name(call).items()}
-    names = dict.fromkeys(
-        filter(is_extension, forward.__code__.co_names), _ReferenceExtension(rows)
-    )
-    copy = FunctionType(
-        forward.__code__, forward.__globals__ | names, None, None, forward.__closure__
-    )
+    names = dict.fromkeys(filter(is_extension, forward.__code__.co_names), extension)
+    copy = FunctionType(forward.__code__, forward.__globals__ | names, closure=forward.__closure__)
     given = {**layer, "group": 2, "deformable_groups": 4, "im2col_step": 64, **tensors}
     output = copy(FunctionCtx(), **{name: given.get(name, one) for name, one in defaults.items()})
     return agreement.differences(call, output, backward=False)

@@ -67,9 +67,8 @@ def _arm(look: Look, loaded: list[dict[str, Any]]) -> Callable[[], None]:
         for kind in {type(parent), type(layer)} - seen:
             seen.add(kind)
             if kind.__module__.partition(".")[0] not in _UNRELATED:
-                look_at(
-                    getattr(modules.unwrapped(getattr(kind, "forward", None)), "__globals__", {})
-                )
+                forward = modules.unwrapped(getattr(kind, "forward", None))
+                look_at(getattr(forward, "__globals__", {}))
 
     def watch_layers() -> None:
         register = sys.modules["torch.nn.modules.module"].register_module_module_registration_hook
@@ -115,6 +114,5 @@ def _after_loading(spec: ModuleSpec, callback: Callable[[str], None]) -> None:
             callback(self.name)
         real.__setattr__(self, name, value)
 
-    object.__setattr__(
-        spec, "__class__", type("ModuleSpec", (real,), {"__setattr__": set_attribute})
-    )
+    watched = type("ModuleSpec", (real,), {"__setattr__": set_attribute})
+    object.__setattr__(spec, "__class__", watched)

@@ -10,14 +10,11 @@ _MOST_LINES = 20
 
 
 def lines(settings: Settings) -> list[str]:
-    found = {
-        name: sorted(notes) or ["found, but never called"] for name, notes in state.findings.items()
-    }
+    found = {k: sorted(notes) or ["found, but never called"] for k, notes in state.findings.items()}
     unseen = "left: `fast` is off" if not settings.fast else "left: it was not seen in time"
     for name, module in list(sys.modules.items()):
-        if modules.is_supplied(module) and not modules.is_supplied(
-            sys.modules.get(name.rpartition(".")[0])
-        ):
+        parent = sys.modules.get(name.rpartition(".")[0])
+        if modules.is_supplied(module) and not modules.is_supplied(parent):
             found[name] = ["supplied"]
         for copy, _ in modules.attention_copies(modules.globals_of(module)):
             found.setdefault(copy, [unseen])
@@ -25,9 +22,8 @@ def lines(settings: Settings) -> list[str]:
         if not modules.calls_ours(forward):
             found.setdefault(modules.name_of(function), ["left: `extensions` is off"])
     listed = [f"{name}: {'; '.join(notes)}" for name, notes in found.items()]
-    return listed[:_MOST_LINES] + [f"({len(listed) - _MOST_LINES} more)"] * (
-        len(listed) > _MOST_LINES
-    )
+    more = len(listed) - _MOST_LINES
+    return listed[:_MOST_LINES] + [f"({more} more)"] * (more > 0)
 
 
 def advice(settings: Settings) -> list[str]:

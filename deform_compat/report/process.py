@@ -61,9 +61,8 @@ def _print() -> None:
             headline, *lines = text.table([*ledger.layers.values()], perf_counter() - _this.began)
         lines += findings.lines(state.reported)
     elif verdict.should_run_a_model():
-        headline = (
-            f"no deformable call reached the patch{' while report was on' * (not state.reporting)}."
-        )
+        when = "" if state.reporting else " while report was on"
+        headline = f"no deformable call reached the patch{when}."
         lines = findings.advice(state.reported)
     else:
         return

@@ -65,9 +65,8 @@ def _failures() -> bool:
     if state.mismatches:
         say("deform_compat: the process fails, because a result was wrong.", state.mismatches[0])
     elif state.is_strict and not is_left_to_pytest and should_run_a_model() and not was_reached():
-        say(
-            "deform_compat: strict is on, and no call reached us.", *findings.advice(state.reported)
-        )
+        advice = findings.advice(state.reported)
+        say("deform_compat: strict is on, and no call reached us.", *advice)
     else:
         return False
     return True

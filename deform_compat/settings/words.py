@@ -29,9 +29,8 @@ class Words:
             if len(values) == 1:
                 (chosen[name],) = values
             else:
-                faults.append(
-                    f"{' contradicts '.join(map(repr, values.values()))}, so neither counts"
-                )
+                both = " contradicts ".join(map(repr, values.values()))
+                faults.append(f"{both}, so neither counts")
         self.settings = None if self.is_silent or False in switch else Settings(**chosen)
         others = [w for values in (switch, *said.values()) for v, w in values.items() if v]
         if False in switch and others:

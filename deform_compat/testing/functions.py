@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -67,9 +67,7 @@ def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **k
         raise AssertionError(problem)
 
 
-def _compare(
-    name: str, call: Any, given: Sequence[Any], output: Tensor, is_ours: bool
-) -> str | None:
+def _compare(name: str, call: Any, given: Any, output: Tensor, is_ours: bool) -> str | None:
     operator = call.operator
     tensors = {k: tensor for k, tensor in zip(operator.names, given) if tensor is not None}
     wanted = {k: t for k, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()}

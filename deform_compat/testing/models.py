@@ -22,9 +22,7 @@ from deform_compat.report import findings
 from deform_compat.settings import state
 
 _MANY_KINKS = 1e-2  # of a layer's samples
-_NEGLIGIBLE = (
-    1e-3  # of the largest gradient; less may be all rounding, as a bias's before a norm is
-)
+_NEGLIGIBLE = 1e-3  # of the largest gradient; less may be all rounding, as a bias's before a norm
 
 
 def assert_model_matches(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -40,9 +38,8 @@ def assert_model_matches(model: nn.Module, /, *args: Any, **kwargs: Any) -> None
         actual = _results(model, args, kwargs)
     now = state.settings
     if not layers.allowed:
-        raise AssertionError(
-            "\n  ".join(["the model made no deformable call", *findings.advice(now)])
-        )
+        advice = findings.advice(now)
+        raise AssertionError("\n  ".join(["the model made no deformable call", *advice]))
     if layers.problem:
         raise AssertionError(layers.problem)
     with patched(fast=now.fast, extensions=now.extensions, backend="reference", verify=False):
@@ -99,9 +96,8 @@ def _results(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
     given = dict(_tensors_in({"args": args, "kwargs": kwargs}, "input", set()))
     leaves = {k: t.detach().requires_grad_(t.requires_grad) for k, t in given.items()}
     # The model may write into its arguments.
-    args, kwargs = copy.deepcopy(
-        (args, kwargs), {id(given[k]): t.clone() for k, t in leaves.items()}
-    )
+    clones = {id(given[name]): leaf.clone() for name, leaf in leaves.items()}
+    args, kwargs = copy.deepcopy((args, kwargs), clones)
     with _restored(model, given):
         found = dict(_tensors_in(model(*args, **kwargs), "output", set()))
         outputs = [t for t in found.values() if t.requires_grad]

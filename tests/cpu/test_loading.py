@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.checking.probe import forget_probes
 from deform_compat.cpu import builds, library, threads
 from deform_compat.dispatch.routing import load_backend, serves
 from deform_compat.operators.base import OPERATORS
@@ -20,6 +19,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.forgetting import forget_probes
 
 SERVED = [operator for operator in OPERATORS.values() if serves(operator, "cpu")]
 

@@ -4,8 +4,6 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.checking.probe import forget_probes
-from deform_compat.dispatch.autotune import forget_times
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
@@ -22,6 +20,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.forgetting import forget_probes, forget_times
 
 pytestmark = [needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_operator = pytest.mark.parametrize(

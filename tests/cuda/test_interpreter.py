@@ -9,7 +9,6 @@ import torchvision
 
 import deform_compat
 from deform_compat.checking.comparison import relative_error
-from deform_compat.checking.probe import forget_probes
 from deform_compat.cpu.device import Cpu
 from deform_compat.cuda import aggregate, attention, backend, conv, launch
 from deform_compat.cuda.device import Cuda
@@ -33,6 +32,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.forgetting import forget_probes
 from tests.support.processes import run_code
 
 pytestmark = needs_triton

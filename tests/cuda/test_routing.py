@@ -11,7 +11,6 @@ import torchvision
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import deform_compat
-from deform_compat.checking import probe
 from deform_compat.core import old_torch
 from deform_compat.core.device import Device, device_named
 from deform_compat.cuda import backend, conv, launch, requirements
@@ -22,6 +21,7 @@ from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.support import deterministic_mode, needs_triton
 from tests.support.calls import run
+from tests.support.forgetting import forget_probes
 from tests.support.processes import run_code
 
 _real_triton_problem = requirements.triton_problem.__wrapped__
@@ -56,9 +56,9 @@ def machine(monkeypatch):
     monkeypatch.setattr(torchvision_op, "has_kernel", stand_in_has_kernel)
     monkeypatch.setattr(backend, "probe", stand_in_probe)
     monkeypatch.setattr("deform_compat.grid_sample.base.probe_samples", lambda *_: [])
-    probe.forget_probes()
+    forget_probes()
     yield machine
-    probe.forget_probes()
+    forget_probes()
 
 
 def fake(random_call=random_conv, **options):

@@ -117,6 +117,7 @@ def test_a_version_without_the_function_is_passed_over(chip, monkeypatch):
     ids=["conv", "attention"],
 )
 def test_a_call_copies_nothing_from_the_host_and_never_waits(fused, make):
+    deform_compat.patch(backend="mx_driving")
     run_with_gradients(make())
     call = make()
     grad = random_grad(call)

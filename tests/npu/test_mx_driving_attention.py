@@ -75,7 +75,7 @@ def test_a_faulty_backward_moves_only_training(fused):
     fused.fault = lambda output: 2 * output - output.detach()
     with pytest.warns(RuntimeWarning, match="mx_driving back end failed its probe for 2 heads"):
         assert_matches_reference(layer(), "grid_sample")
-    with ran_on("mx_driving"):
+    with deform_compat.patched(backend="mx_driving"), ran_on("mx_driving"):  # it would raise
         run(layer())
 
 

@@ -328,6 +328,10 @@ def test_a_compiled_graph_holds_ours_from_the_first_use_until_unpatch(load, comp
     model = Model(load(ROWS["with_points"]))
     expected, compiled = model(*TENSORS), torch.compile(model, backend="eager", fullgraph=True)
     if compiled_first:
+        if "2.8" <= torch.__version__ < "2.13":
+            pytest.skip(
+                "its torch.compile does not notice new code, and keeps the original's graph"
+            )
         compiled(*TENSORS)
     with deform_compat.patched(fast=True), ran_on(fast_backend(CALL)):
         torch.testing.assert_close(compiled(*TENSORS), expected)

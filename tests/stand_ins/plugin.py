@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 
-from deform_compat.checking.probe import forget_probes
 from deform_compat.core.device import device_named
 from deform_compat.dispatch import autotune
 from tests.stand_ins import device
 from tests.stand_ins.process import DeviceProcess, RemoteTest, Server
 from tests.stand_ins.torchvision_kernels import TorchvisionKernels
+from tests.support.forgetting import forget_probes, forget_times
 
 
 def pytest_configure(config):
@@ -49,7 +49,7 @@ def load_real_device(name):
 def _autotuning_on_the_devices_clock(request, monkeypatch):
     if request.node.get_closest_marker("stand_in"):
         monkeypatch.setattr(autotune, "perf_counter", device.clock.seconds)
-        autotune.forget_times()
+        forget_times()
 
 
 @pytest.fixture

@@ -24,10 +24,8 @@ class Contender(NamedTuple):
 
 def convolution(call: ConvCall) -> Contender:
     _, stride, padding, dilation = call.window
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    function = functools.partial(
-        getattr(functional, f"conv{len(stride)}d"), **window, groups=call.groups
-    )
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": call.groups}
+    function = functools.partial(getattr(torch, f"conv{len(stride)}d"), **window)
     return Contender(function, (call.input, call.weight, call.bias))
 
 
@@ -41,9 +39,7 @@ def grid_sample_aggregate(call: AggregateCall) -> Contender:
         """[N, rows, columns, groups, ...] to [N * groups, pixels, ...]."""
         return values.flatten(1, 2).transpose(1, 2).flatten(0, 1).to(call.input.dtype).contiguous()
 
-    image = call.input.permute(0, 3, 1, 2).reshape(
-        -1, call.input.shape[3] // call.groups, height, width
-    )
+    image = call.input.permute(0, 3, 1, 2).unflatten(1, (call.groups, -1)).flatten(0, 1)
     mask = by_group(call.mask.reshape(y.shape)).unsqueeze(1)
 
     def function(image: Tensor, grid: Tensor, mask: Tensor) -> Tensor:

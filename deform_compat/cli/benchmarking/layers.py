@@ -7,27 +7,24 @@ from typing import Any
 
 from deform_compat.core.arguments import Sizes
 
-Layers = dict[str, dict[str, Any]]
+Layer = dict[str, Any]
+Layers = dict[str, Layer]
 
 
-def window(batch: int, *size: int, kernel: int = 3, **more: Any) -> dict[str, Any]:
+def window(batch: int, *size: int, kernel: int = 3, **more: Any) -> Layer:
     """Padding keeps the size at stride 1."""
     return {"batch": batch, "size": size, "kernel": kernel, "padding": kernel // 2, **more}
 
 
-def conv(batch: int, channels: int, outputs: int, *size: int, **more: Any) -> dict[str, Any]:
+def conv(batch: int, channels: int, outputs: int, *size: int, **more: Any) -> Layer:
     return window(batch, *size, in_channels=channels, out_channels=outputs, **more)
 
 
-def aggregate(
-    batch: int, channels: int, *size: int, groups: int = 1, **more: Any
-) -> dict[str, Any]:
+def aggregate(batch: int, channels: int, *size: int, groups: int = 1, **more: Any) -> Layer:
     return window(batch, *size, channels=channels, groups=groups, offset_scale=2.0, **more)
 
 
-def _attention(
-    batch: int, queries: int | None, levels: Sequence[Sizes], **more: Any
-) -> dict[str, Any]:
+def _attention(batch: int, queries: int | None, levels: Sequence[Sizes], **more: Any) -> Layer:
     """An encoder has no ``queries``: there is one for each pixel."""
     return {"batch": batch, "queries": queries, "levels": levels, "heads": 8, "depth": 32, **more}
 

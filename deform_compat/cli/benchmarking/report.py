@@ -43,9 +43,7 @@ def run_benchmark(
             call = operator.sample(**options, dtype=dtype, device=device)
             call = converted(call, channels_last) if in_channels_last else call
             backward = direction == TRAINING
-            tasks = {
-                name: task_of(one, backward) for name, one in contenders(call, backward).items()
-            }
+            tasks = {k: task_of(one, backward) for k, one in contenders(call, backward).items()}
             if peers is not None and not backward:
                 tasks.update(peers(call))
             timings = time_tasks(tasks, device)

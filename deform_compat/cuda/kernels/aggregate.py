@@ -16,14 +16,9 @@ _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask"])
 
 @triton.jit
 def _read_tap(
-    offset: tl.tensor,
-    mask: tl.tensor,
-    scales: tl.tuple,
-    rows: Rows,
-    number: tl.tensor,
-    sizes: Sizes,
-    tiling: tl.constexpr,
-) -> Tap:
+    offset: tl.tensor, mask: tl.tensor, scales: tl.tuple, rows: Rows, number: tl.tensor,
+    sizes: Sizes, tiling: tl.constexpr,
+) -> Tap:  # fmt: skip
     index = sampling.tap_index(rows, number, tiling)
     place = number
     if tiling.taps < tiling.kernel_height * tiling.kernel_width:  # the centre is left out
@@ -51,14 +46,9 @@ def _read_tap(
 
 @_kernel
 def aggregate_forward(
-    image: tl.tensor,
-    offset: tl.tensor,
-    mask: tl.tensor,
-    output: tl.tensor,
-    scales: tl.tuple,
-    packed_sizes: tl.tuple,
-    tiling: tl.constexpr,
-) -> None:
+    image: tl.tensor, offset: tl.tensor, mask: tl.tensor, output: tl.tensor, scales: tl.tuple,
+    packed_sizes: tl.tuple, tiling: tl.constexpr,
+) -> None:  # fmt: skip
     sizes = sampling.unpack_sizes(packed_sizes)
     rows, index, exists = sampling.own_rows(sizes, tiling)
     total = tl.full(index.shape, 0, tl.float32)
@@ -70,23 +60,14 @@ def aggregate_forward(
 
 @_kernel
 def aggregate_backward(
-    grad_output: tl.tensor,
-    image: tl.tensor,
-    offset: tl.tensor,
-    mask: tl.tensor,
-    sums: tl.tuple,
-    wanted: tl.tuple,
-    scales: tl.tuple,
-    packed_sizes: tl.tuple,
-    zero_edge: tl.constexpr,
+    grad_output: tl.tensor, image: tl.tensor, offset: tl.tensor, mask: tl.tensor, sums: tl.tuple,
+    wanted: tl.tuple, scales: tl.tuple, packed_sizes: tl.tuple, zero_edge: tl.constexpr,
     tiling: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     sizes = sampling.unpack_sizes(packed_sizes)
     rows, index, exists = sampling.own_rows(sizes, tiling)
-    scale, _ = scales
+    units = scales[0], scales[0]
     grad = load_float(grad_output + index, exists)
     for number in range(tiling.taps):
         tap = _read_tap(offset, mask, scales, rows, number, sizes, tiling)
-        add_gradients(
-            grad, image, sums, wanted, (scale, scale), rows, tap, sizes, zero_edge, tiling
-        )
+        add_gradients(grad, image, sums, wanted, units, rows, tap, sizes, zero_edge, tiling)

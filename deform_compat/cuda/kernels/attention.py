@@ -45,14 +45,9 @@ def _read_level(
 
 @triton.jit
 def _read_sample(
-    locations: tl.tensor,
-    weights: tl.tensor,
-    rows: Rows,
-    number: tl.tensor,
-    level: Level,
-    skips_nan: tl.constexpr,
-    tiling: tl.constexpr,
-) -> Tap:
+    locations: tl.tensor, weights: tl.tensor, rows: Rows, number: tl.tensor, level: Level,
+    skips_nan: tl.constexpr, tiling: tl.constexpr,
+) -> Tap:  # fmt: skip
     """One that is off its level moves to -1, which has neither value nor slope."""
     index = sampling.tap_index(rows, number, tiling)
     given_y = load_float(locations + 2 * index + 1, rows.active)
@@ -72,16 +67,10 @@ def _read_sample(
 
 @_kernel
 def attention_forward(
-    value: tl.tensor,
-    shapes: tl.tensor,
-    locations: tl.tensor,
-    weights: tl.tensor,
-    output: tl.tensor,
-    packed_sizes: tl.tuple,
-    ends: tl.constexpr,
-    skips_nan: tl.constexpr,
+    value: tl.tensor, shapes: tl.tensor, locations: tl.tensor, weights: tl.tensor,
+    output: tl.tensor, packed_sizes: tl.tuple, ends: tl.constexpr, skips_nan: tl.constexpr,
     tiling: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """``ends`` are the running totals of the levels' points."""
     sizes = sampling.unpack_sizes(packed_sizes)
     rows, index, exists = sampling.own_rows(sizes, tiling)
@@ -100,18 +89,10 @@ def attention_forward(
 
 @_kernel
 def attention_backward(
-    grad_output: tl.tensor,
-    value: tl.tensor,
-    shapes: tl.tensor,
-    locations: tl.tensor,
-    weights: tl.tensor,
-    sums: tl.tuple,
-    wanted: tl.tuple,
-    packed_sizes: tl.tuple,
-    ends: tl.constexpr,
-    skips_nan: tl.constexpr,
-    tiling: tl.constexpr,
-) -> None:
+    grad_output: tl.tensor, value: tl.tensor, shapes: tl.tensor, locations: tl.tensor,
+    weights: tl.tensor, sums: tl.tuple, wanted: tl.tuple, packed_sizes: tl.tuple,
+    ends: tl.constexpr, skips_nan: tl.constexpr, tiling: tl.constexpr,
+) -> None:  # fmt: skip
     sizes = sampling.unpack_sizes(packed_sizes)
     rows, index, exists = sampling.own_rows(sizes, tiling)
     fit = _levels_fit(shapes, sizes, ends)

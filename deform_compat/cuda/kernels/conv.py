@@ -19,13 +19,9 @@ _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask", "bias"])
 
 @triton.jit
 def _read_tap(
-    offset: tl.tensor,
-    mask: tl.tensor,
-    rows: Rows,
-    number: tl.tensor,
-    sizes: Sizes,
+    offset: tl.tensor, mask: tl.tensor, rows: Rows, number: tl.tensor, sizes: Sizes,
     tiling: tl.constexpr,
-) -> Tap:
+) -> Tap:  # fmt: skip
     area = sizes.out_height * sizes.out_width
     group = rows.batch_index.to(tl.int64) * tiling.offset_groups + rows.offset_group
     plane = (group * tiling.taps + number) * area
@@ -66,12 +62,9 @@ def _tile_outputs(bundle: tl.tensor, output_tile: tl.tensor, tiling: tl.constexp
 
 @triton.jit
 def _weight_tile(
-    bundle: tl.tensor,
-    output_tile: tl.tensor,
-    block: tl.tensor,
-    number: tl.tensor,
+    bundle: tl.tensor, output_tile: tl.tensor, block: tl.tensor, number: tl.tensor,
     tiling: tl.constexpr,
-) -> tl.tuple:
+) -> tl.tuple:  # fmt: skip
     """Indices into the weight as [outputs, the block's channels], and which pairs are linked."""
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     column = tl.arange(0, tiling.block_runs * tiling.run_channels)
@@ -90,13 +83,9 @@ def _weight_tile(
 
 @triton.jit
 def _grad_tile(
-    grad_output: tl.tensor,
-    tile: tl.tensor,
-    bundle: tl.tensor,
-    output_tile: tl.tensor,
-    sizes: Sizes,
-    tiling: tl.constexpr,
-) -> tl.tensor:
+    grad_output: tl.tensor, tile: tl.tensor, bundle: tl.tensor, output_tile: tl.tensor,
+    sizes: Sizes, tiling: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[pixels, outputs]."""
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
@@ -137,16 +126,9 @@ def _add_weighted(
 
 @_kernel
 def conv_forward(
-    image: tl.tensor,
-    offset: tl.tensor,
-    mask: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    output: tl.tensor,
-    parts: tl.tensor,
-    packed_sizes: tl.tuple,
-    tiling: tl.constexpr,
-) -> None:
+    image: tl.tensor, offset: tl.tensor, mask: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    output: tl.tensor, parts: tl.tensor, packed_sizes: tl.tuple, tiling: tl.constexpr,
+) -> None:  # fmt: skip
     """A program computes a tile of outputs for a tile of pixels, or a part of that in float32."""
     sizes = sampling.unpack_sizes(packed_sizes)
     output_tile = tl.program_id(0) % tiling.output_tiles
@@ -188,17 +170,10 @@ def conv_forward(
 
 @_kernel
 def conv_backward(
-    grad_output: tl.tensor,
-    image: tl.tensor,
-    offset: tl.tensor,
-    mask: tl.tensor,
-    weight: tl.tensor,
-    sums: tl.tuple,
-    wanted: tl.tuple,
-    packed_sizes: tl.tuple,
-    zero_edge: tl.constexpr,
+    grad_output: tl.tensor, image: tl.tensor, offset: tl.tensor, mask: tl.tensor, weight: tl.tensor,
+    sums: tl.tuple, wanted: tl.tuple, packed_sizes: tl.tuple, zero_edge: tl.constexpr,
     tiling: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """The gradients of image, offset and mask. A program takes a block for a tile of pixels."""
     sizes = sampling.unpack_sizes(packed_sizes)
     block = tl.program_id(0) % tiling.blocks
@@ -224,14 +199,9 @@ def conv_backward(
 
 @_kernel
 def conv_weight_gradient(
-    grad_output: tl.tensor,
-    image: tl.tensor,
-    offset: tl.tensor,
-    mask: tl.tensor,
-    grad_weight: tl.tensor,
-    packed_sizes: tl.tuple,
-    tiling: tl.constexpr,
-) -> None:
+    grad_output: tl.tensor, image: tl.tensor, offset: tl.tensor, mask: tl.tensor,
+    grad_weight: tl.tensor, packed_sizes: tl.tuple, tiling: tl.constexpr,
+) -> None:  # fmt: skip
     """Several programs share a tile of the weight. They take the tiles of pixels in turn."""
     sizes = sampling.unpack_sizes(packed_sizes)
     number = tl.program_id(0) % tiling.taps

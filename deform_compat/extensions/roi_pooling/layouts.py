@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from deform_compat.core import arguments
 from deform_compat.core.arguments import MOST_POINTS, Sizes, as_int, as_sizes
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import hidden_from_dynamo, private_autograd
+from deform_compat.extensions.adapters import Named
 from deform_compat.extensions.roi_pooling import bins
 from deform_compat.extensions.roi_pooling.bins import Bins
 from deform_compat.extensions.roi_pooling.rois import check_rois
 
+_MMCV_RULE, _DCN_V2_RULE = (1.0, False), (0.5, True)  # the last two fields of Bins
 _NAMES = ("input", "rois", "offset")
 
 
@@ -64,18 +66,11 @@ def gradients(
     return torch.autograd.grad(laid, leaves, found[: len(leaves)])
 
 
-def aligned(
-    input: Tensor,
-    rois: Tensor,
-    offset: Tensor | None,
-    *,
-    size: Sizes,
-    scale: float,
-    ratio: int,
-    gamma: float,
-) -> Layout:
+def aligned(given: Named, input: Tensor, rois: Tensor, offset: Tensor | None) -> Layout:
     """mmcv's: aligned RoIAlign, with each bin shifted by ``gamma * offset`` box sizes."""
-    size = as_sizes("the output size", size, 1, MOST_POINTS)
+    sides = given["pooled_height"], given["pooled_width"]
+    size = as_sizes("the output size", sides, 1, MOST_POINTS)
+    scale, ratio, gamma = given["spatial_scale"], given["sampling_ratio"], given["gamma"]
     check_rois(input, rois, size, scale, ratio)
     corners = rois.detach()[:, 1:].to(working_dtype(input.dtype)) * scale - 0.5
     start, extent = _y_first(corners[:, :2]), _y_first(corners[:, 2:] - corners[:, :2])
@@ -87,26 +82,14 @@ def aligned(
         _check_offset(offset, offset.shape == (len(rois), 2, *size), f"{(len(rois), 2, *size)}")
         first = first + gamma * extent * offset.to(first.dtype).flip(1).movedim(1, 3)[:, None]
     maps = rois[:, 0].long().view(-1, 1, 1, 1)
-    return _layout(input, 1, 1, first, step, grid, maps, margin=1.0, skips_outside=False)
+    return _layout(input, 1, 1, (first, step, grid), maps, _MMCV_RULE)
 
 
-def position_sensitive(
-    input: Tensor,
-    rois: Tensor,
-    offset: Tensor | None,
-    *,
-    size: int,
-    scale: float,
-    ratio: int,
-    gamma: float,
-    channels: int,
-    groups: int,
-    parts: int,
-) -> Layout:
+def position_sensitive(given: Named, input: Tensor, rois: Tensor, offset: Tensor | None) -> Layout:
     """DCNv2's. A bin reads one of ``groups``² sets of channels, and one of ``parts``² offsets."""
     names = ("pooled_size", "sample_per_part", "group_size", "part_size")
-    named = zip(names, (size, ratio, groups, parts))
-    size, ratio, groups, parts = (as_int(name, n, 1, MOST_POINTS) for name, n in named)
+    size, ratio, groups, parts = (as_int(name, given[name], 1, MOST_POINTS) for name in names)
+    scale, gamma, channels = given["spatial_scale"], given["trans_std"], given["output_dim"]
     check_rois(input, rois, (size, size), scale, ratio)
     if input.shape[1] != as_int("output_dim", channels, 0) * groups**2:
         raise RuntimeError(
@@ -135,7 +118,7 @@ def position_sensitive(
     maps = rois[:, 0].long().view(-1, 1) * classes + torch.arange(classes, device=input.device)
     maps = (maps[:, :, None, None] * groups + group[..., 0]) * groups + group[..., 1]
     step, grid = cell / ratio, torch.full_like(cell, ratio)
-    return _layout(input, classes, groups**2, first, step, grid, maps, 0.5, skips_outside=True)
+    return _layout(input, classes, groups**2, (first, step, grid), maps, _DCN_V2_RULE)
 
 
 def _y_first(pairs: Tensor) -> Tensor:
@@ -157,19 +140,9 @@ def _check_offset(offset: Tensor, fits: bool, expected: str) -> None:
         )
 
 
-def _layout(
-    input: Tensor,
-    classes: int,
-    sets: int,
-    first: Tensor,
-    step: Tensor,
-    grid: Tensor,
-    maps: Tensor,
-    margin: float,
-    skips_outside: bool,
-) -> Layout:
-    """``first`` is [boxes, classes, rows, columns, 2], and the rest broadcast to it."""
-    images, channels, height, width = input.shape
+def _layout(input: Tensor, classes: int, sets: int, places: Any, maps: Tensor, rule: Any) -> Layout:
+    """``places`` broadcast to the first of them: [boxes, classes, rows, columns, 2]."""
+    (first, step, grid), (images, channels, height, width) = places, input.shape
     depth = channels // (classes * sets)
     pixels = input.reshape(images * classes, depth, sets * height * width).transpose(1, 2)
     table = first.new_zeros(pixels.shape[0] * pixels.shape[1] + 1, depth)
@@ -177,5 +150,5 @@ def _layout(
     shape = (*first.shape[:4], depth)
     base = maps.expand(first.shape[:4]).flatten() * (height * width)
     first, step, grid = [t.expand_as(first).flatten(0, 3) for t in (first, step, grid.long())]
-    found = Bins(table, first, step, grid, base, (height, width), margin, skips_outside)
+    found = Bins(table, first, step, grid, base, (height, width), *rule)
     return Layout(found, shape)

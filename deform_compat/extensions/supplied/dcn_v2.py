@@ -61,10 +61,8 @@ class DCNv2(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
-        window = (self.stride, self.padding, self.dilation)
-        output: Tensor = dcn_v2_conv(
-            input, offset, mask, self.weight, self.bias, *window, self.deformable_groups
-        )
+        options = (self.stride, self.padding, self.dilation, self.deformable_groups)
+        output: Tensor = dcn_v2_conv(input, offset, mask, self.weight, self.bias, *options)
         return output
 
 

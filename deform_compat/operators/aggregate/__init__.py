@@ -13,7 +13,7 @@ from deform_compat.operators.base import Crop, Operator, Role, in_float64
 from deform_compat.operators.bilinear import near_whole_pixels
 from deform_compat.operators.crops import window_crops
 
-_MAP = {0: "batch", 1: "rows", 2: "columns"}
+_IMAGE, _MAP = {0: "batch", 1: "height", 2: "width"}, {0: "batch", 1: "rows", 2: "columns"}
 
 
 class Aggregate(Operator[AggregateCall]):
@@ -23,11 +23,7 @@ class Aggregate(Operator[AggregateCall]):
         **dict.fromkeys(("kernel_size", "stride", "padding", "dilation"), "int[]"),
         **{"groups": "int", "offset_scale": "float", "remove_center": "bool"},
     }
-    free_axes: ClassVar = {
-        "input": {0: "batch", 1: "height", 2: "width"},
-        "offset": _MAP,
-        "mask": _MAP,
-    }
+    free_axes: ClassVar = {"input": _IMAGE, "offset": _MAP, "mask": _MAP}
     cases, factors = samples.CASES, ("input offset", "mask")
 
     validate = staticmethod(validate)

@@ -49,10 +49,8 @@ def axes_of(call: AggregateCall, origin: Sizes = (0, 0)) -> list[Axis]:
     shape = (offset.shape[0], rows, columns, call.groups, call.taps)
     scale, whole = call.offset_scale, whole_scale(call)
     axes = []
-    for base, tap, pairs in (
-        (base_y, tap_y, offset[..., 1::2]),
-        (base_x, tap_x, offset[..., 0::2]),
-    ):
-        moved = pairs.reshape(shape) if whole else pairs.reshape(shape) + tap.to(offset.dtype)
+    for base, tap, first in ((base_y, tap_y, 1), (base_x, tap_x, 0)):
+        given = offset[..., first::2].reshape(shape)
+        moved = given if whole else given + tap.to(offset.dtype)
         axes.append(Axis(base + tap * whole, moved if scale == 1 else moved * scale))
     return axes

@@ -15,7 +15,7 @@ from deform_compat.operators.attention.normalize import normalize
 from deform_compat.operators.attention.reference import level_positions, reference
 from deform_compat.operators.base import Crop, Operator, Role, in_float64, whole
 
-_QUERIES = {0: "batch", 1: "queries"}
+_PIXELS, _QUERIES = {0: "batch", 1: "pixels"}, {0: "batch", 1: "queries"}
 _CROP_QUERIES = 32
 
 
@@ -28,11 +28,7 @@ class Attention(Operator[AttentionCall]):
         "weights": Role.COORDINATE,
     }
     options: ClassVar = {"points": "int[]", "skips_nan": "bool"}
-    free_axes: ClassVar = {
-        "value": {0: "batch", 1: "pixels"},
-        "locations": _QUERIES,
-        "weights": _QUERIES,
-    }
+    free_axes: ClassVar = {"value": _PIXELS, "locations": _QUERIES, "weights": _QUERIES}
     cases, factors = samples.CASES, ("value locations", "weights")
     typical = cases["8 heads of 32"]
 
@@ -75,9 +71,8 @@ class Attention(Operator[AttentionCall]):
         for image, first in sorted(corners):
             one = slice(image, image + 1)
             block = one, slice(first, first + count)
-            found.append(
-                crops.crop_of(call, output=block, value=one, locations=block, weights=block)
-            )
+            places = dict.fromkeys(("output", "locations", "weights"), block)
+            found.append(crops.crop_of(call, value=one, **places))
         return found
 
 

@@ -82,11 +82,8 @@ def as_tensor(shapes: Any, value: Any) -> Any:
 
 
 def _is_free_to_read(shapes: Tensor) -> bool:
-    if (
-        not torch_state.is_ordinary_eager((shapes,))
-        or not shapes.is_cpu
-        or shapes.is_floating_point()
-    ):
+    is_ordinary = torch_state.is_ordinary_eager((shapes,))
+    if not is_ordinary or not shapes.is_cpu or shapes.is_floating_point():
         return False
     return shapes.layout == torch.strided and not torch_state.missing_bytes(shapes)
 

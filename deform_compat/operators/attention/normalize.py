@@ -22,9 +22,7 @@ def normalize(
     elif isinstance(points, (list, tuple)):
         check_rank("locations", locations, "[batch, queries, heads, sum of points, 2]")
     else:
-        raise ArgumentTypeError(
-            f"points must be a list with a count for each level, got {points!r}"
-        )
+        raise ArgumentTypeError(f"points must list a count for each level, got {points!r}")
     shapes = shapes.long() if shapes.dtype == torch.int32 else shapes
     return validate((value, shapes, locations, weights), (points, skips_nan)), None
 

@@ -31,9 +31,7 @@ def reference(call: AttentionCall) -> Tensor:
         counts = (y > -1) & (y < height) & (x > -1) & (x < width)  # NaN does not
         undefined = torch.where(y.isfinite() & x.isfinite(), 0.0, math.nan)
         y, x = torch.where(counts, y, -2.0), torch.where(counts, x, -2.0)
-        samples = bilinear(
-            image.reshape(images, heads, depth, height, width), (y, x), zero_edge=True
-        )
+        samples = bilinear(image.unflatten(3, (height, width)), (y, x), zero_edge=True)
         weight = torch.where(counts, weight, 0.0) if call.skips_nan else weight + undefined
         total = total + (samples * weight.unsqueeze(2)).sum(dim=4)
     return total.permute(0, 3, 1, 2).flatten(2)

@@ -1,7 +1,7 @@
 """``deform_conv2d``, and its kin in one and three dimensions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -47,14 +47,10 @@ class Conv(Operator[ConvCall]):
     reference = staticmethod(reference)
     decomposition = staticmethod(decomposition)
 
-    def validate(
-        self, tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True
-    ) -> ConvCall:
+    def validate(self, tensors: Any, options: Any, sizes: bool = True) -> ConvCall:
         return validate(tensors, options, sizes, self.rank)
 
-    def normalize(
-        self, tensors: Sequence[Any], options: Sequence[Any], validate: Any
-    ) -> tuple[ConvCall, Any]:
+    def normalize(self, tensors: Any, options: Any, validate: Any) -> tuple[ConvCall, Any]:
         return normalize(tensors, options, validate, self.rank)
 
     def sample(self, **options: Any) -> ConvCall:

@@ -8,14 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from deform_compat.core.arguments import (
-    AXES,
-    Sizes,
-    as_int,
-    check_dtypes,
-    check_rank,
-    dtype_mismatch,
-)
+from deform_compat.core import arguments
+from deform_compat.core.arguments import AXES, Sizes, as_int, check_dtypes, check_rank
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import OPERATORS, Operator, Tensors
 from deform_compat.operators.window import Window, check_grid, make_window
@@ -74,9 +68,7 @@ def kernel_of(weight: Tensor, rank: int) -> Sizes:
     return tuple([int(side) for side in weight.shape[2:]])
 
 
-def validate(
-    tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True, rank: int = 2
-) -> ConvCall:
+def validate(tensors: Any, options: Sequence[Any], sizes: bool = True, rank: int = 2) -> ConvCall:
     """The bias is only counted here. Any shape or dtype is legal, as in torchvision."""
     input, offset, weight, bias, mask = tensors
     stride, padding, dilation, zero_edge, fast = options
@@ -110,7 +102,7 @@ def validate(
     if not sizes or example_sizes([input.shape[0]]) != [0]:
         check_dtypes(("input", "offset", "mask"), (input, offset, mask))
         if weight.dtype != input.dtype:
-            raise dtype_mismatch("weight", weight, input, float32_too=False)
+            raise arguments.dtype_mismatch("weight", weight, input, float32_too=False)
     return ConvCall(
         input, offset, weight, bias, mask, window, groups, offset_groups, zero_edge, fast, False
     )

@@ -49,9 +49,8 @@ def decomposition(call: ConvCall) -> Tensor:
 
 
 def table_of(call: ConvCall) -> Tensor:
-    return gather.table_of(
-        call.input.permute(0, *range(2, call.input.dim()), 1), call.offset_groups
-    )
+    image = call.input.permute(0, *range(2, call.input.dim()), 1)
+    return gather.table_of(image, call.offset_groups)
 
 
 def locate(
@@ -78,10 +77,8 @@ def _columns(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         rows, weights = (t.flatten(2).transpose(1, 2) for t in (rows, weights))
         shares = functional.embedding(rows, table) * weights.unsqueeze(3)
         return shares.reshape(images, corners, pixels * samples * table.shape[1]).sum(1)
-    rows, weights = (
-        t.flatten(1, 2).transpose(1, 2).reshape(images, pixels, samples, corners)
-        for t in (rows, weights)
-    )
+    shape = (images, pixels, samples, corners)
+    rows, weights = (t.flatten(1, 2).transpose(1, 2).reshape(shape) for t in (rows, weights))
     return gather.weighted_sums(table, rows, weights)
 
 

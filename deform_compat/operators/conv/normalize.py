@@ -66,9 +66,7 @@ def _padding_name(padding: Any) -> str | None:
     return padding
 
 
-def _pad_to_same(
-    input: Tensor, weight: Tensor, stride: Any, dilation: Any, rank: int
-) -> tuple[Tensor, Any]:
+def _pad_to_same(input: Tensor, weight: Tensor, stride: Any, dilation: Any, rank: int) -> Any:
     """Like ``conv2d``, an even kernel gets its odd pixel of padding at the bottom and right."""
     with untraced():
         window = make_window(kernel_of(weight, rank), stride, 0, dilation, rank)

@@ -27,10 +27,8 @@ class Line:
         """The 2-D call, with no memory behind its tensors."""
         call, exact = self.call, working_dtype(self.call.input.dtype)
         window = Window(*[(row, sizes[-1]) for row, sizes in zip(self.along_rows, call.window)])
-        (images, channels, *_, width), grid = (
-            call.input.shape,
-            (self.output_rows, call.output_size[-1]),
-        )
+        images, channels, *_, width = call.input.shape
+        grid = (self.output_rows, call.output_size[-1])
         samples, one = call.offset_groups * call.taps * self.copies, call.input.new_empty(())
         has_mask = call.mask is not None or self.copies > 1
         return call._replace(
@@ -111,9 +109,7 @@ class Volume(Line):
         _, _, _, _, mask = flat.tensors
         rows, self.share = self._rows(reads_edge)
         shares = 1 - self.share, self.share
-        for pairs, masks, y, share in zip(
-            self._copies(flat.offset), self._copies(mask), rows, shares
-        ):
+        for pairs, masks, y, share in zip(*map(self._copies, (flat.offset, mask)), rows, shares):
             pairs[:, 0::2].copy_(y)
             pairs[:, 1::2].copy_(self._by_group(call.offset)[:, 2::3])
             masks.copy_(share if call.mask is None else share * self.mask)
@@ -157,9 +153,8 @@ class Volume(Line):
                 pairs = torch.add(*self._copies(found["offset"]))
                 slopes = [slope * self.mask, pairs[:, 0::2], pairs[:, 1::2]]
                 slopes = [slopes[self.across], slopes[self.along], slopes[2]]
-                found["offset"] = torch.stack([t.flatten(2) for t in slopes], 2).view(
-                    call.offset.shape
-                )
+                by_tap = torch.stack([slope.flatten(2) for slope in slopes], dim=2)
+                found["offset"] = by_tap.view(call.offset.shape)
             if call.mask is not None:
                 found["mask"] = first.addcmul(slope, self.share).reshape(call.mask.shape)
         return found

@@ -22,9 +22,7 @@ def tap_positions(call: ConvCall) -> Iterator[list[Tensor]]:
 def reference(call: ConvCall) -> Tensor:
     image = call.input.unflatten(1, (call.offset_groups, -1))
     out_channels, group_channels = call.weight.shape[:2]
-    weight = call.weight.reshape(
-        call.groups, out_channels // call.groups, group_channels, call.taps
-    )
+    weight = call.weight.flatten(2).unflatten(0, (call.groups, out_channels // call.groups))
     total: Tensor = image.new_zeros(call.output_shape)
     for k, position in enumerate(tap_positions(call)):
         samples = bilinear(image, position, call.zero_edge)
@@ -32,8 +30,4 @@ def reference(call: ConvCall) -> Tensor:
             samples = samples * call.mask[:, k :: call.taps].unsqueeze(2)
         samples = samples.flatten(1, 2).unflatten(1, (call.groups, group_channels))
         total = total + torch.einsum("goc,ngc...->ngo...", weight[..., k], samples).flatten(1, 2)
-    return (
-        total
-        if call.bias is None
-        else total + call.bias.reshape(-1, *[1] * len(call.window.kernel))
-    )
+    return total if call.bias is None else (total.movedim(1, -1) + call.bias).movedim(-1, 1)

@@ -55,6 +55,4 @@ def random_conv(
         draw((out_channels,), like.dtype) if bias else None,
         draw((like.batch, offset_groups * taps, *grid), exact) if mask else None,
     )
-    return validate(
-        tensors, (frame.stride, frame.padding, frame.dilation, False, rank != 2), rank=rank
-    )
+    return validate(tensors, (*frame[1:], False, rank != 2), rank=rank)

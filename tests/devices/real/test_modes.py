@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
-from deform_compat.checking.probe import forget_probes
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import Rounding
@@ -19,6 +18,7 @@ from deform_compat.operators.draw import random_grad
 from tests.devices.real import DEVICE, needs_autograd, on_it, unless
 from tests.entries.entries import Model
 from tests.support.calls import as_leaves, assert_close_to, run, run_with_gradients
+from tests.support.forgetting import forget_probes
 
 pytestmark = on_it
 
@@ -29,7 +29,7 @@ class Watcher(TorchDispatchMode):
 
 
 def autocast():
-    if not torch.amp.is_autocast_available(DEVICE):
+    if not getattr(torch.amp, "is_autocast_available", lambda _: False)(DEVICE):
         pytest.skip(f"{DEVICE} has no autocast")
     return torch.autocast(DEVICE, dtype=torch.bfloat16)
 

@@ -65,14 +65,12 @@ class FlashDeformAttn(nn.Module):
         locations = (anchors[..., :2] + offsets).flatten(3).half()
         logits = self.attention_weights(query).unflatten(2, (self.n_heads, -1))
         dtype = torch.promote_types(locations.dtype, logits.dtype)  # autocast's cat would refuse
-        output: Tensor = self.output_proj(
-            FlashDeformAttnFunction.apply(
-                value.unflatten(2, (self.n_heads, -1)),
-                input_spatial_shapes,
-                input_level_start_index,
-                torch.cat([locations.to(dtype), logits.to(dtype)], dim=3),
-                self.im2col_step,
-                self.n_points,
-            )
+        samples = torch.cat([locations.to(dtype), logits.to(dtype)], dim=3)
+        levels = (
+            value.unflatten(2, (self.n_heads, -1)),
+            input_spatial_shapes,
+            input_level_start_index,
         )
+        total = FlashDeformAttnFunction.apply(*levels, samples, self.im2col_step, self.n_points)
+        output: Tensor = self.output_proj(total)
         return output
