@@ -55,7 +55,7 @@ class Row:
         else:
             summary = "; ".join(next(iter(self.declined.values()), []))
         status = "FAILED" if self.failures else self.status
-        line = f"  {self.operator:<17}{self.backend:<11}{self.dtype:<9}{status:<9}{summary}"
+        line = f"  {self.operator:<17}{self.backend:<13}{self.dtype:<9}{status:<9}{summary}"
         return "\n      ".join([line.rstrip(), *self.failures, *self.notes])
 
 

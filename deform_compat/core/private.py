@@ -73,5 +73,5 @@ next_node_number = _find("autograd._get_sequence_nr")
 # These are read where they are used.
 _find("_op_dk", torch.ops.aten.add.Tensor)
 _find("_dispatch_cache", torch.ops.aten.add.Tensor)
-_find("_C._FunctionBase._sequence_nr")
+_find("_sequence_nr", torch.autograd.Function)
 require("autograd.forward_ad._current_level", "Tensor._is_zerotensor")

@@ -36,14 +36,13 @@ class GridSampleAttention(GridSampleBackend[AttentionCall]):
         near = grid.abs() < reach  # NaN is not
         if call.skips_nan:
             weights = weights.masked_fill(~near.all(dim=3), 0)
-        else:
-            weights = weights + (locations - locations).sum(dim=3)  # NaN unless both are finite
+        poison = None if call.skips_nan else (locations - locations).sum(dim=3)  # if not finite
         pixels = call.value.to(dtype).permute(0, 2, 3, 1).flatten(0, 1)
         images = [
             part.unflatten(2, size) if all(size) else part.new_zeros((*part.shape[:2], 1, 1))
             for part, size in zip(base.split(pixels, [h * w for h, w in levels], 2), levels)
         ]
-        return Maps(images, torch.where(near, grid, outside), weights)
+        return Maps(images, torch.where(near, grid, outside), weights, poison)
 
     def gradients(self, call: AttentionCall, found: Maps) -> Gradients:
         images, pixels, heads, _ = call.value.shape

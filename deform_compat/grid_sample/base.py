@@ -1,5 +1,7 @@
 """Weighted sums of ``grid_sample``'s samples, and their gradients. Nothing is written in place."""
 
+from __future__ import annotations
+
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -23,6 +25,7 @@ class Maps(NamedTuple):
     images: list[Tensor]  # [B, D, H, W] each
     grid: Tensor  # [B, Q, samples, 2], as (x, y) from -1 to 1
     weights: Tensor  # [B, Q, samples]
+    poison: Tensor | None = None  # 0 or NaN, which is added to the weights in the forward alone
 
 
 class GridSampleBackend(Backend[CallT]):
@@ -56,7 +59,8 @@ class GridSampleBackend(Backend[CallT]):
         pairs = zip(maps.images, split(maps.grid, self.points(call), 2))
         parts = [torch.grid_sampler_2d(image, grid, *_MODE) for image, grid in pairs]
         samples = torch.cat(parts, dim=3) if len(parts) > 1 else parts.pop()  # [B, D, Q, samples]
-        total = (samples * maps.weights.unsqueeze(1)).sum(dim=3).reshape(images, channels, -1)
+        weights = maps.weights if maps.poison is None else maps.weights + maps.poison
+        total = (samples * weights.unsqueeze(1)).sum(dim=3).reshape(images, channels, -1)
         output = total.transpose(1, 2).reshape(call.output_shape).to(call.input.dtype)
         return output, (samples, maps.grid, maps.weights, *maps.images)
 

@@ -79,7 +79,7 @@ class PortableBackend(Backend[CallT]):
         return self.add_gradients(call, grad, wanted, {})
 
     def add_gradients(self, call: Any, grad: Tensor, wanted: Wanted, found: Gradients) -> Gradients:
-        image, coordinates = call.operator.names[0], _coordinates(call)
+        (image, *_), coordinates = call.operator.names, _coordinates(call)
         found.update(new_gradients(call, {image, *coordinates}.intersection(wanted)))
         for images, table, run in self._runs(call):
             grad_table = torch.zeros_like(table) if image in found else None
@@ -111,7 +111,7 @@ class PortableBackend(Backend[CallT]):
             return Tile(part, table, tuple(one.start for one in block), place)
 
         for images in runs:
-            run = call.with_tensors([call.input[images], *call.tensors[1:]])
+            run = call._replace(**{next(iter(given)): call.input[images]})
             table = self.table(run)
             yield images, table, map(functools.partial(tile, run, table, images), blocks)
 

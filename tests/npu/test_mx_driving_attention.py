@@ -10,6 +10,7 @@ import deform_compat
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.attention.samples import random_attention
 from tests.cuda.support import deterministic_mode
+from tests.stand_ins import device
 from tests.support.calls import assert_matches_reference, ran_on, run
 
 pytestmark = pytest.mark.stand_in("npu")
@@ -24,8 +25,16 @@ def why_not_fused(call):
 
 
 @pytest.mark.parametrize(("cost", "winner"), [(1, "mx_driving"), (10_000, "grid_sample")])
-def test_it_is_timed_against_the_others_and_the_log_has_the_times(fused, caplog, cost, winner):
-    fused.cost = cost
+def test_it_is_timed_against_the_others_and_the_log_has_the_times(
+    fused, caplog, monkeypatch, cost, winner
+):
+    fused.cost, sampler = cost, torch.grid_sampler_2d
+
+    def costly_sampler(*arguments):
+        device.clock.advance(30)
+        return sampler(*arguments)
+
+    monkeypatch.setattr(torch, "grid_sampler_2d", costly_sampler)
     deform_compat.patch()
     with caplog.at_level("INFO", "deform_compat"):
         assert_matches_reference(layer(), winner)

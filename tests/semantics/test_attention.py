@@ -95,7 +95,7 @@ def test_the_assertion_takes_the_usual_form():
         ({"weights": GOOD["weights"][:, :5]}, "one value for each location"),
         ({"weights": GOOD["weights"].to("meta")}, "weights is on meta"),
         ({"points": [4, 4, 4]}, "locations must have 5 dimensions"),
-        ({"points": 4}, "points must be a list"),
+        ({"points": 4}, "points must list"),
         ({"points": [4, 4, 5], "locations": CALL.locations, "weights": CALL.weights}, "13 points"),
     ],
 )
