@@ -73,6 +73,7 @@ class Environment:
     def pytest(self, arguments: list[str]) -> None:
         # Two workers share the cores, so neither's idle threads should spin.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start a hundred processes
         self.python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments)
 
 
@@ -106,7 +107,8 @@ def exports(arguments: list[str]) -> None:
 
 def lint(arguments: list[str]) -> None:
     environment = Environment()
-    environment.install("lint")
+    environment.install("test")  # what mypy finds depends on the packages that it can see
+    environment.pip_install("ruff", "mypy")
     environment.python("-m", "ruff", "check", *arguments)
     environment.python("-m", "ruff", "format", "--check")
     environment.python("-m", "mypy")

@@ -94,6 +94,7 @@ def test_an_absent_device_fails(check, device):
     assert f"device {device!r} is absent" in report["errors"][0]
 
 
+@pytest.mark.slow
 def test_every_case_passes_with_a_broken_torchvision(tmp_path):
     without_library(tmp_path)
     code = (

@@ -22,6 +22,7 @@ def rehearse(tmp_path, *options):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_a_crash_costs_only_its_own_row(tmp_path):
     (tmp_path / "deformops").mkdir()
     (tmp_path / "deformops/registry.py").write_text(FAULTY_PEER)

@@ -50,6 +50,7 @@ def test_one_engine_is_planned_if_the_import_came_first(imported_first, case):
 
 
 @pytest.mark.parametrize("case", ["early name", "supplied", "attention", "torch.compile"])
+@pytest.mark.slow
 def test_one_engine_is_planned_if_the_patch_came_first(patched_first, case):
     assert_one_engine(patched_first[case])
 
