@@ -105,6 +105,7 @@ def test_static_shapes_survive_the_layer(opset):
 
 
 @pytest.mark.parametrize(("exporter", "opset"), [(default, 20), (legacy, 19)])
+@pytest.mark.slow
 def test_forcing_needs_no_patch_and_a_batch_of_one_stays_free(exporter, opset):
     deform_compat.unpatch()
     model = build(models.EarlyName)

@@ -141,6 +141,7 @@ def test_exported(make, strict):
     assert_same_as_eager(model, program.module(), "portable", image(3))
 
 
+@pytest.mark.slow
 def test_saved_and_cached_graphs_run_in_a_process_without_the_package(tmp_path):
     """In fresh processes, since TorchScript caches classes and Inductor caches on disk."""
     start = """

@@ -22,7 +22,8 @@ print(deform_compat.stats())
 """
 
 
-@pytest.mark.parametrize("with_torch", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("with_torch", [False, True])
 def test_it_runs_on_our_kernel(tmp_path, with_torch):
     """Freezing torch takes minutes, so the quick case finds it, and what it needs, in place."""
     pytest.importorskip("PyInstaller", reason="PyInstaller is not installed")
