@@ -35,5 +35,6 @@ def _length(tensor: Tensor, axis: int) -> Tensor | int:
     """Counted when the graph runs: exporters take sizes that the example had equal for one."""
     if type(tensor.shape[axis]) is int:
         return tensor.shape[axis]
-    line = tensor[tuple(slice(None if one == axis else 1) for one in range(tensor.dim()))]
-    return torch.ones_like(line, dtype=torch.int64).sum().reshape(1)
+    for other in sorted({*range(tensor.dim())} - {axis}):  # a whole slice makes torch 2.7 guard
+        tensor = torch.ops.aten.slice.Tensor(tensor, other, 0, 1)
+    return torch.ones_like(tensor, dtype=torch.int64).sum().reshape(1)
