@@ -21,7 +21,7 @@ from recipes.manual import ROOT, Recipe, recipes
 
 # The environment borrows pip, and the check stands in for the reader's script.
 _PREAMBLE = """
-pip() { command python -m pip "$@"; }
+pip() { command python -m pip "$@" --constraint "$RECIPE_PINS"; }
 python() { cp "$RECIPE_SCRIPT" your_script.py; command python "$@"; }
 """
 _SETTINGS = {
@@ -67,6 +67,7 @@ def run(recipe: Recipe, folder: Path) -> list[str]:
             "PATH": os.pathsep.join([str(home / "bin"), os.environ["PATH"]]),
             "PYTHONPATH": str(ROOT),
             "RECIPE_CLONES": str(folder),
+            "RECIPE_PINS": str(ROOT / "recipes" / "pins.txt"),
             "RECIPE_ROWS": str(rows),
             "RECIPE_SCRIPT": str(script),
             "YOLO_CONFIG_DIR": scratch,

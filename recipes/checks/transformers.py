@@ -1,12 +1,15 @@
 import inspect
+import itertools
+import re
 from importlib import import_module
 from operator import attrgetter
+from pathlib import Path
 
 import torch
 import transformers as hf
 
 import deform_compat
-from deform_compat.names import FAST, foreign
+from deform_compat.names import ATTENTION_COPIES
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.rebinding import arguments
 from recipes.comparison import awakened, compare, image, require
@@ -35,11 +38,14 @@ for name, (options, inputs) in MODELS.items():
     key = "transformer_decoder_last_hidden_state" if "Mask" in name else "last_hidden_state"
     compare(name, awakened(model), lambda: model(**inputs)[key])  # noqa: B023 - it is called at once
 
-rows, served = [row for row in foreign(FAST) if row.ending.startswith("transformers.")], 0
-for module, name in [(row.ending, row.function) for row in rows]:
-    function, before = attrgetter(name)(import_module(module)), deform_compat.stats()
-    ranks = (5, 4) if name.endswith("v2") else (6, 5)
-    given = arguments.write(ATTENTION.sample(points=4), (*ranks, False), channels_first=False)
-    function(*[given[parameter] for parameter in inspect.signature(function).parameters])
-    served += deform_compat.stats() != before
-require(served == len(rows), f"the functions of {served} of its {len(rows)} models come to us")
+# Each model that has a function of a known name, found in the release's source.
+served, root = [], Path(hf.__file__).parent
+for file, name in itertools.product(sorted(root.glob("models/*/modeling_*.py")), ATTENTION_COPIES):
+    if re.search(rf"^(def|class) {name.partition('.')[0]}\(", file.read_text("utf-8"), re.M):
+        module = import_module(f"transformers.models.{file.parent.name}.{file.stem}")
+        function, before = attrgetter(name)(module), deform_compat.stats()
+        variant = (5, 4, False, False) if name.endswith("v2") else (6, 5, False, False)
+        given = arguments.write(ATTENTION.sample(points=4), variant, arguments.PIXELS_FIRST)
+        function(*[given[parameter] for parameter in inspect.signature(function).parameters])
+        served.append(deform_compat.stats() != before)
+require(all(served), f"the functions of {sum(served)} of its {len(served)} models come to us")
