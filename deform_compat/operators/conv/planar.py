@@ -1,6 +1,5 @@
 """Convolutions in one and three dimensions as ones in two, which every back end can run."""
 
-import math
 from typing import Any
 
 import torch
@@ -122,7 +121,7 @@ class Volume(Line):
             start, offset = axes[axis].start, self._by_group(axes[axis].offset)
             low, high = ((end - start).to(offset.dtype) for end in (-1, self.call.image_size[axis]))
             beyond.append((offset < low if reads_edge else offset <= low) | (offset >= high))
-            offset = offset.nan_to_num(math.nan, 0, 0)
+            offset = offset.masked_fill(beyond[-1], 0)
             wholes.append(offset.floor())
             rests.append(offset.sub_(wholes[-1]))
         (slices, rows), (share, rest), outside = wholes, rests, torch.logical_or(*beyond)
