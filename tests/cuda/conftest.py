@@ -20,7 +20,7 @@ def _run_child(session):
     selected = [item.nodeid for item in session.items if item.path.name == _INTERPRETED]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        options = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}", *selected]
+        options = ["-q", "-m", "", "-p", "no:cacheprovider", f"--junitxml={report}", *selected]
         env = {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
         child = run_python("-m", "pytest", *options, env=env, check=False)
         cases = ElementTree.parse(report).iter("testcase") if report.exists() else []
