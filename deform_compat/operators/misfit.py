@@ -35,6 +35,7 @@ def _length(tensor: Tensor, axis: int) -> Tensor | int:
     """Counted when the graph runs: exporters take sizes that the example had equal for one."""
     if type(tensor.shape[axis]) is int:
         return tensor.shape[axis]
-    for other in sorted({*range(tensor.dim())} - {axis}):  # a whole slice makes torch 2.7 guard
+    # The batch comes last, since its slice may be a copy of it all. A whole slice makes 2.7 guard.
+    for other in sorted({*range(tensor.dim())} - {axis}, reverse=True):
         tensor = torch.ops.aten.slice.Tensor(tensor, other, 0, 1)
     return torch.ones_like(tensor, dtype=torch.int64).sum().reshape(1)
