@@ -56,7 +56,11 @@ def relative_error(
 
 
 def compare(
-    call: Call, results: Gradients, grad: Any, rounding: Rounding, crops: Sequence[Crop] = ()
+    call: Call,
+    results: Gradients,
+    grad: Tensor | None,
+    rounding: Rounding,
+    crops: Sequence[Crop] = (),
 ) -> list[Difference]:
     """``results`` may have the "output" and, under ``grad``, any gradients.
 

@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
     passes = [FORWARD] if arguments.forward_only else [FORWARD, TRAINING]
     progress = sys.stderr if arguments.json else sys.stdout
     report = run_benchmark(
-        operator, layers, device, dtype, passes, progress, None, arguments.channels_last
+        operator, layers, device, dtype, passes, progress, in_channels_last=arguments.channels_last
     )
     if arguments.json:
         print(json.dumps(report, indent=1))

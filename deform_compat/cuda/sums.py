@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from deform_compat.operators.base import Tensors
 
 class Sums:
     def __init__(
-        self, tensors: Tensors, wanted: Sequence[bool], tiling: Tiling, units: Any
+        self, tensors: Tensors, wanted: Sequence[bool], tiling: Tiling, units: Tensor | None
     ) -> None:
         """``tensors`` are a channels-last image, its offsets and its mask."""
         (image, *others), (of_image, *of_others) = tensors, wanted

@@ -32,7 +32,7 @@ class FallbackLoader(Loader):
     """Stands in the real module's spec until it loads, and leaves no trace if that works."""
 
     def __init__(
-        self, real: ModuleSpec, supplied: ModuleSpec, on_real: Callable[..., None]
+        self, real: ModuleSpec, supplied: ModuleSpec, on_real: Callable[[str], None]
     ) -> None:
         self._on_real = on_real
         self._loader: Any = real.loader

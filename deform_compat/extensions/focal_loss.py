@@ -42,8 +42,8 @@ def check(input: Tensor, target: Tensor, weight: Tensor | None) -> None:
             )
     if weight is not None:
         check_rank("weight", weight, "[classes]")
-        lacking = (target < 0) | (target >= len(weight))
-        if is_ordinary_eager((target,)) and lacking.any():
+        is_readable = is_ordinary_eager((target,))
+        if is_readable and (lacking := (target < 0) | (target >= len(weight))).any():
             raise RuntimeError(
                 f"target has the class {int(target[lacking][0])}, but weight covers only "
                 f"{len(weight)} classes. The background cannot be used with class weights."

@@ -6,8 +6,6 @@ untouched.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,7 +19,7 @@ class Draw:
         self._device = device
 
     def __call__(
-        self, shape: Any, dtype: torch.dtype, bound: float = 1.0, whole: bool = False
+        self, shape: tuple[int, ...], dtype: torch.dtype, bound: float = 1.0, whole: bool = False
     ) -> Tensor:
         """Uniform within the bound, and rounded if ``whole``."""
         values = torch.empty(shape, dtype=torch.float32, device="cpu")

@@ -48,4 +48,6 @@ for file, name in itertools.product(sorted(root.glob("models/*/modeling_*.py")),
         given = arguments.write(ATTENTION.sample(points=4), variant, arguments.PIXELS_FIRST)
         function(*[given[parameter] for parameter in inspect.signature(function).parameters])
         served.append(deform_compat.stats() != before)
-require(all(served), f"the functions of {sum(served)} of its {len(served)} models come to us")
+require(
+    set(served) == {True}, f"the functions of {sum(served)} of its {len(served)} models come to us"
+)

@@ -82,9 +82,9 @@ def test_check_and_info_know_it(monkeypatch, capsys):
     monkeypatch.setattr(check_rows, "FLOAT_DTYPES", check_rows.FLOAT_DTYPES[:1])
     for operator in check_rows.FUNCTIONS.values():
         monkeypatch.setattr(operator, "cases", {})
-    main(["check", "--device", "gadget", "--json"])
+    status = main(["check", "--device", "gadget", "--json"])
     report = json.loads(capsys.readouterr().out)
-    assert report["ok"], [row["failures"] for row in report["rows"]]
+    assert (status, report["ok"]) == (0, True), [row["failures"] for row in report["rows"]]
     assert [row["status"] for row in report["rows"] if row["backend"] == "toy"] == ["ok"]
     assert "pytest" in report["versions"]
     assert main(["info"]) == 0

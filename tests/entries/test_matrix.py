@@ -82,7 +82,8 @@ def test_it_is_right_where_no_kernel_need_run(call, entry):
 def test_a_bad_shape_gets_eagers_error(call, entry):
     with pytest.raises(RuntimeError) as eager:
         run(misshapen(call))
-    with pytest.raises(RuntimeError, match=re.escape(str(eager.value).partition("'")[0][:50])):
+    start = re.escape(str(eager.value)[:50]).replace("'", r"\\*'")  # Dynamo quotes the message
+    with pytest.raises(RuntimeError, match=start):
         entry(misshapen(call))
     assert deform_compat.stats() == {}
 

@@ -41,7 +41,7 @@ def test_switching_while_other_threads_are_in_the_operator():
             results.append(True)
         threads = [threading.Thread(target=work) for _ in range(4)]
         [thread.start() for thread in threads]
-        for _ in range(500):
+        for _ in range(2000):
             with deform_compat.patched():
                 pass
         done.set()
