@@ -18,7 +18,7 @@ from deform_compat.operators.base import CallT, Gradients, Role, Wanted, by_name
 from deform_compat.operators.gather import Located
 from deform_compat.portable import sampler, tiles
 
-_VALUES_PER_SAMPLE = 32  # coordinates, rows and weights
+_VALUES_PER_SAMPLE = 16  # its rows and weights, apart and stacked
 
 
 class Tile(NamedTuple):
@@ -32,6 +32,7 @@ class PortableBackend(Backend[CallT]):
     name = "portable"
     probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
     channels_first = False
+    sums_samples = True  # in the forward, where embedding_bag then stores none
 
     @abstractmethod
     def depth(self, call: CallT) -> int:
@@ -56,7 +57,7 @@ class PortableBackend(Backend[CallT]):
         samples = self.locate(tile, backward=False)
         return sampler.values(tile.table, samples, summed=samples.scale.shape[-1])
 
-    def through_outputs(self, tile: Tile, grad: Tensor, found: Gradients) -> Tensor:
+    def through_outputs(self, tile: Tile, at: Located, grad: Tensor, found: Gradients) -> Tensor:
         """The gradient of the samples' values."""
         return grad.reshape(*grad.shape[:-1], -1, 1, tile.table.shape[1])
 
@@ -70,7 +71,8 @@ class PortableBackend(Backend[CallT]):
 
     def forward(self, call: CallT) -> Tensor:
         output = call.input.new_empty(call.output_shape)
-        for _, _, run in self._runs(call):
+        stores_none = self.sums_samples and device_of(output).has_embedding_bag
+        for _, _, run in self._runs(call, 0 if stores_none else self.depth(call)):
             for tile in run:
                 _store(self.outputs(tile), output[tile.place])
         return output
@@ -81,11 +83,11 @@ class PortableBackend(Backend[CallT]):
     def add_gradients(self, call: Any, grad: Tensor, wanted: Wanted, found: Gradients) -> Gradients:
         (image, *_), coordinates = call.operator.names, _coordinates(call)
         found.update(new_gradients(call, {image, *coordinates}.intersection(wanted)))
-        for images, table, run in self._runs(call):
+        for images, table, run in self._runs(call, self.depth(call)):
             grad_table = torch.zeros_like(table) if image in found else None
             for tile in run:
-                part = self.through_outputs(tile, grad[tile.place].to(table.dtype), found)
                 samples = self.locate(tile, backward=True)
+                part = self.through_outputs(tile, samples, grad[tile.place].to(table.dtype), found)
                 if grad_table is not None:
                     sampler.add_table_gradient(grad_table, samples, part)
                 if found.keys() & coordinates:
@@ -97,12 +99,12 @@ class PortableBackend(Backend[CallT]):
                 found[image][images].copy_(self.image_in(grad_table, tile.call))
         return found
 
-    def _runs(self, call: Any) -> Iterator[tuple[slice, Tensor, Iterator[Tile]]]:
+    def _runs(self, call: Any, depth: int) -> Iterator[tuple[slice, Tensor, Iterator[Tile]]]:
         """Images that share a table, and their tiles."""
         shape, given, names = call.output_shape, by_name(call), _coordinates(call)
         size, channels = (shape[2:], [slice(None)]) if self.channels_first else (shape[1:-1], [])
         pixels = shape[0] * math.prod(size)
-        samples = given[names[0]].numel() // 2 * (self.depth(call) + _VALUES_PER_SAMPLE)
+        samples = given[names[0]].numel() // 2 * (depth + _VALUES_PER_SAMPLE)
         runs, blocks = tiles.cut(call.input, size, (samples + math.prod(shape)) // pixels)
 
         def tile(run: Any, table: Tensor, images: slice, block: Sequence[slice]) -> Tile:

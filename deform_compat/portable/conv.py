@@ -25,7 +25,7 @@ from deform_compat.portable.tiles import even_slices
 
 class PortableConv(PortableBackend[ConvCall]):
     probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
-    channels_first = True
+    channels_first, sums_samples = True, False
 
     def depth(self, call: ConvCall) -> int:
         return call.input.shape[1] // call.offset_groups
@@ -51,24 +51,21 @@ class PortableConv(PortableBackend[ConvCall]):
         return [torch.stack([y, x], dim=3), mask]
 
     def outputs(self, tile: Tile) -> Tensor:
-        call = tile.call
-        product = _product(weight_matrices(call), self._columns(tile).transpose(1, 2))
+        call, columns = tile.call, _columns(tile, self.locate(tile, backward=False))
+        product = _product(weight_matrices(call), columns.transpose(1, 2))
         product = product.view(-1, len(call.input), *call.output_size)
         if call.bias is not None:
             product += call.bias.reshape(-1, 1, 1, 1)
         return product.transpose(0, 1)
 
-    def through_outputs(self, tile: Tile, grad: Tensor, found: Gradients) -> Tensor:
+    def through_outputs(self, tile: Tile, at: Located, grad: Tensor, found: Gradients) -> Tensor:
         call, weight = tile.call, weight_matrices(tile.call)
         grad = grad.transpose(0, 1).reshape(*weight.shape[:2], -1).contiguous()
         if "weight" in found:
-            _product(grad, self._columns(tile), found["weight"].view(weight.shape))
+            _product(grad, _columns(tile, at), found["weight"].view(weight.shape))
         by_tap = _product(grad.transpose(1, 2), weight).unflatten(2, (call.taps, -1))
         shape = (len(call.input), *call.output_size, call.taps, call.offset_groups, -1)
         return by_tap.permute(1, 2, 0, 3).reshape(shape)  # type: ignore[no-any-return]
-
-    def _columns(self, tile: Tile) -> Tensor:
-        return column_matrices(sampler.values(tile.table, self.locate(tile, False)), tile.call)
 
     def forward(self, call: ConvCall) -> Tensor:
         return super().forward(_with_weight_in_order(call))
@@ -81,6 +78,13 @@ class PortableConv(PortableBackend[ConvCall]):
             found["bias"] = grad.sum(dim=(0, 2, 3), dtype=call.weight.dtype)
         self.add_gradients(call, grad, wanted, found)
         return {k: t.permute(0, 3, 1, 2) if k == "weight" else t for k, t in found.items()}
+
+
+def _columns(tile: Tile, samples: Located) -> Tensor:
+    if samples.valueless is not None:  # their zero weight would let a NaN in
+        valued = samples.valueless.logical_not().to(samples.rows[0].dtype)
+        samples = samples._replace(rows=[rows * valued for rows in samples.rows])
+    return column_matrices(sampler.values(tile.table, samples), tile.call)
 
 
 def _with_weight_in_order(call: ConvCall) -> ConvCall:

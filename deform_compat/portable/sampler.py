@@ -30,6 +30,7 @@ def add_table_gradient(grad_table: Tensor, samples: Located, grad: Tensor) -> No
     for rows, weight in zip(samples.rows, samples.weights(samples.scale)):
         shares = grad * weight.contiguous().unsqueeze(-1)
         grad_table.index_add_(0, rows.flatten().long(), shares.flatten(0, -2))
+        del shares  # or two such buffers would be alive at once
 
 
 def slopes(table: Tensor, samples: Located, grad: Tensor) -> list[Tensor]:
