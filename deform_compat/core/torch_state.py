@@ -99,10 +99,11 @@ def traits(t: Any) -> tuple[Any, ...] | None:
     """All that validation and ``is_ordinary`` look at. It raises for some that are not plain."""
     if type(t) not in _ORDINARY_TYPES:
         return t if t is None else (type(t),)
-    if not t.is_cpu and device_of(t).is_lazy:  # a question about its memory may crash the process
-        return t.shape, t.dtype, t.device
-    memory = t.untyped_storage().nbytes(), t.storage_offset(), t.stride(), not t.data_ptr()
-    return t.shape, t.dtype, t.is_cpu or t.device, t.is_neg(), memory
+    device = None if t.is_cpu else t.device
+    if device and device_of(t).is_lazy:  # a question about its memory may crash the process
+        return t.shape, t.dtype, device
+    size, is_null = t.untyped_storage().nbytes(), not t.data_ptr()
+    return t.shape, t.dtype, device, t.is_neg(), size, is_null, t.storage_offset(), t.stride()
 
 
 @old_torch.reads_storage

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,13 +13,14 @@ from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu import buffers
 from deform_compat.cpu.buffers import image_runs, part_of, scratch
 from deform_compat.cpu.jobs import ConvJob, map_steps
-from deform_compat.cpu.library import Library, library, reasons, too_large
+from deform_compat.cpu.library import OUT_OF_MEMORY, Library, library, reasons, too_large
 from deform_compat.cpu.plan import Method, Plan, Problem, backward_plan, forward_plan
 from deform_compat.cpu.threads import pool_entry, thread_count
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Gradients, Wanted, by_shapes
 from deform_compat.operators.conv.call import ConvCall
 
+Forward = Callable[[ConvCall], Tensor]
 _SHORT = 1 << 21  # cycles
 
 
@@ -30,15 +32,14 @@ class CpuConv(Backend[ConvCall]):
         return reasons(call) or too_large(_cells(call), channels, call.taps)
 
     def forward(self, call: ConvCall) -> Tensor:
-        input, tensors, kernel = call.input, call.tensors, library()
-        addresses = [t if t is None else t.is_contiguous() and t.data_ptr() for t in tensors]
-        if input.dtype == torch.float32 and False not in addresses:
-            job, shape = _short_job(call, kernel, torch.get_num_threads())
-            if job is not None:
-                output = input.new_empty(shape)
-                if kernel.short_forward(job, pool_entry(), output.data_ptr(), *addresses):
-                    return output
-        return self._forward(call, copies=1)
+        short = self.prepared(call)
+        return short(call) if short else self._forward(call, copies=1)
+
+    def prepared(self, call: ConvCall) -> Forward | None:
+        is_contiguous = all(t is None or t.is_contiguous() for t in call.tensors)
+        if not is_contiguous or call.input.dtype != torch.float32:
+            return None
+        return _short_forward(call, library(), torch.get_num_threads()) or None
 
     def forward_in_halves(self, call: ConvCall) -> Tensor:
         if call.groups == call.input.shape[1]:  # a depthwise layer has no product to halve
@@ -79,15 +80,24 @@ class CpuConv(Backend[ConvCall]):
 
 
 @by_shapes
-def _short_job(call: ConvCall, *_: object) -> tuple[Any, tuple[int, ...]]:
+def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | Literal[False]:
     """For contiguous float32 tensors, if they need no packing but the table's."""
     plan = forward_plan(layer := layer_of(call))
     cycles = layer.pixels * layer.cycles_per_pixel + layer.cells * layer.channels
     if cycles * layer.batch >= _SHORT or plan.method != Method.COLUMNS or plan.images < layer.batch:
-        return None, ()
+        return False
     job = _job(call, layer, plan)
     _load_images(job, call, None)
-    return bytes(job), call.output_shape
+    numbers, shape, is_shared = bytes(job), call.output_shape, layer.threads > 1
+
+    def forward(call: ConvCall) -> Tensor:
+        output, pool = call.input.new_empty(*shape), pool_entry() if is_shared else None
+        addresses = [t if t is None else t.data_ptr() for t in call.tensors]
+        if not kernel.short_forward(numbers, pool, output.data_ptr(), *addresses):
+            raise MemoryError(OUT_OF_MEMORY)
+        return output
+
+    return forward
 
 
 def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, found: Gradients) -> None:

@@ -12,8 +12,8 @@ class Cpu(Device):
     def present(self) -> dict[str, str]:
         return {"cpu": ""}
 
-    def conditions(self, like: torch.Tensor) -> tuple[()]:
-        return ()
+    def conditions(self, like: torch.Tensor) -> int:
+        return torch.get_num_threads()
 
     def wait(self, device: torch.device) -> None:
         pass

@@ -18,6 +18,7 @@ from deform_compat.cpu.jobs import JOB_BYTES, Job
 from deform_compat.cpu.threads import pool_entry
 from deform_compat.operators.base import Call
 
+OUT_OF_MEMORY = "deform_compat: the CPU kernel ran out of memory"
 _FOLDER = Path(__file__).parent
 # For each of torch's CPU capabilities, the builds that can run, best first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
@@ -44,7 +45,7 @@ class Library:
         job.run_on_pool, job.first_item = pool_entry(), 0
         while item := function(ctypes.byref(job)):  # a long step pauses, so that Ctrl-C gets in
             if item < 0:
-                raise MemoryError("deform_compat: the CPU kernel ran out of memory")
+                raise MemoryError(OUT_OF_MEMORY)
             job.first_item = item
 
     def ask(self, name: str, job: Job | None = None, dtype: torch.dtype | None = None) -> int:

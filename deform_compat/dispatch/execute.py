@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deform_compat.checking.verify import verify
 from deform_compat.core.device import device_of
+from deform_compat.core.private import is_profiling
 from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
 from deform_compat.dispatch import autograd, reporting
 from deform_compat.dispatch.gradient_layout import watched
@@ -20,7 +21,7 @@ from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call, Gradients, Wanted, requiring_grad
 from deform_compat.settings import state
 
-_UNKNOWN: tuple[Any, Any, Any] = (None, None, None)
+_UNKNOWN: tuple[Any, ...] = (None, None, None, None)
 
 
 def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
@@ -37,17 +38,21 @@ def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = 
         call = call._replace(training=True)
     conditions = None if routes is None else device_of(call.input).conditions(call.input)
     key = (training, torch.are_deterministic_algorithms_enabled(), conditions)
-    epoch, route, backend = routes.get(key, _UNKNOWN) if routes else _UNKNOWN
+    epoch, route, backend, prepared = routes.get(key, _UNKNOWN) if routes else _UNKNOWN
     if epoch != now:
         route = choose(call, settings.backend, may_measure=True)
         backend = backend_for(route.backend, call, settings.backend)
         log(call, route)
+        prepared = None
         if routes is not None and conditions is not None:
-            routes[key] = now, route, backend
+            prepared = None if training or 0 in call.output_shape else backend.prepared(call)
+            routes[key] = now, route, backend, prepared
     count(route)
     stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
         output: Tensor = autograd.apply_to_ordinary(backend, settings.backend, call, *call.tensors)
+    elif prepared and not is_profiling():
+        output = prepared(call)
     else:
         output, _ = run_forward(backend, call, keep=False)
     if stop:

@@ -68,6 +68,13 @@ class Backend(ABC, Generic[CallT]):
     def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
         """At least those that are wanted, in any layout and floating dtype."""
 
+    def prepared(self, call: CallT) -> Callable[[CallT], Tensor] | None:
+        """A quicker forward for calls with these very shapes, strides, dtypes and options.
+
+        It runs with autocast as the caller left it, and gives a new contiguous tensor.
+        """
+        return None
+
     def forward_in_halves(self, call: CallT) -> Tensor:
         """For a convolution whose kernel's lower half repeats the upper."""
         return self.forward(call)
