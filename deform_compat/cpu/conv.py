@@ -52,8 +52,7 @@ class CpuConv(Backend[ConvCall]):
             weight, window = call.weight[:, :, : kernel[0]], call.window._replace(kernel=kernel)
             call = call._replace(weight=weight, window=window)
         layer, dtype = layer_of(call), working_dtype(call.input.dtype)
-        in_pairs = call.input.dtype == torch.bfloat16 and copies == 1
-        plan = forward_plan(layer, bfloat16_method(library()) if in_pairs else Method.COLUMNS)
+        plan = forward_plan(layer, _preferred_method(call) if copies == 1 else Method.COLUMNS)
         job = _job(call, layer, plan, copies)
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
@@ -103,7 +102,7 @@ def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | 
 def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, found: Gradients) -> None:
     grad_input, grad_offset, grad_weight, _, grad_mask = map(found.get, call.operator.names)
     layer, dtype, kernel = layer_of(call), working_dtype(call.input.dtype), library()
-    plan = backward_plan(layer, mix_groups)
+    plan = backward_plan(layer, mix_groups, _preferred_method(call))
     job = _job(call, layer, plan)
     weight_bytes = kernel.ask("backward_weight_bytes", job, dtype)
     if grad_input is not None:
@@ -148,6 +147,10 @@ def _one_for_each_cut(target: Tensor | None, cuts: int) -> Tensor | None:
     if target is None or cuts == 1:
         return target
     return target.new_empty((cuts, *target.shape), dtype=working_dtype(target.dtype))
+
+
+def _preferred_method(call: ConvCall) -> Method:
+    return bfloat16_method(library()) if call.input.dtype == torch.bfloat16 else Method.COLUMNS
 
 
 @functools.cache

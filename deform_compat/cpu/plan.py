@@ -15,6 +15,7 @@ _SMALL_MAPS_TOGETHER = 32
 _TINY_CALL = 128  # output pixels
 _PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
 _ROUNDS = 16  # at least, in a backward, so that a part that must pause loses little
+_WORTH_PAIRING = 32  # outputs; rounding the columns takes as many instructions as 16 would save
 _LONGEST_ITEM = 1 << 27  # cycles: a fraction of a second, so that Ctrl-C is seen
 
 
@@ -135,10 +136,13 @@ def forward_plan(layer: Problem, preferred: Method = Method.COLUMNS) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def backward_plan(layer: Problem, mix_groups: bool) -> Plan:
+def backward_plan(layer: Problem, mix_groups: bool, preferred: Method = Method.COLUMNS) -> Plan:
     """Of the splits that are about the quickest, the one with the fewest copies."""
     plan = _sized(layer, _best_chunk(layer, backward=True, mix_groups=mix_groups))
     chunks, pixels = layer.channels // plan.chunk, plan.images * layer.pixels
+    outputs = layer.outputs // min(layer.groups, chunks)  # that read one chunk
+    if preferred == Method.BFLOAT16_PAIRS and outputs % 2 == 0 and outputs >= _WORTH_PAIRING:
+        plan = plan._replace(method=preferred)
     groups, tiles = min(layer.offset_groups, chunks), ceil_div(pixels, plan.tile)
     weights = layer.outputs * layer.taps * max(layer.channels // layer.groups, plan.chunk)
     offsets = 3 * layer.offset_groups * layer.taps * pixels

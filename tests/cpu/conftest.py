@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from deform_compat.cpu import library, threads
+from deform_compat.settings import state
 
 
 @pytest.fixture
@@ -15,6 +16,7 @@ def use_build(monkeypatch):
             pytest.skip(f"there is no {name} build that this processor can run")
         loaded = library.Library(builds[name])
         monkeypatch.setattr(library, "_load", lambda: loaded)
+        state.epoch += 1  # a remembered route may hold the last build
 
     return use
 

@@ -1,4 +1,4 @@
-"""The forward's ways to multiply in bfloat16, of which a processor uses one."""
+"""The kernel's ways to multiply in bfloat16, of which a processor uses one."""
 
 import math
 
@@ -9,7 +9,7 @@ from hypothesis import given
 import deform_compat
 from deform_compat.cpu import conv
 from deform_compat.cpu.library import library
-from deform_compat.cpu.plan import Method, forward_plan
+from deform_compat.cpu.plan import Method, backward_plan, forward_plan
 from deform_compat.operators.conv.samples import random_conv
 from tests.parity.strategies import convolutions
 from tests.support.calls import assert_matches_reference, assert_same_bits, ran_on, run
@@ -36,6 +36,39 @@ def layer(method, **options):
 def test_every_edge_of_the_product(method, outputs, channels, kernel):
     sizes = {"in_channels": channels, "out_channels": outputs, "size": (9, 13)}
     assert_matches_reference(layer(method, **sizes, kernel=kernel, padding=kernel // 2), "cpu")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("size", [(1, 1), (9, 13), (10, 20)])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups", "offset_groups"),
+    [
+        (3, 32, 1, 1),
+        (64, 34, 1, 8),
+        (128, 68, 2, 1),
+        (8, 40, 8, 1),
+        (32, 144, 16, 2),
+        (4, 700, 1, 2),
+    ],
+)
+def test_the_backward_pairs_outputs_and_pixels(
+    method, use_threads, threads, size, channels, outputs, groups, offset_groups
+):
+    use_threads(threads)
+    options = {"batch": 1, "size": size, "padding": 1, "dtype": torch.bfloat16}
+    call = random_conv(channels, outputs, groups, offset_groups, **options)
+    chosen = backward_plan(conv.layer_of(call), True, method).method
+    assert chosen == (method if method == Method.BFLOAT16_PAIRS else Method.COLUMNS)
+    assert_matches_reference(call, "cpu")
+
+
+def test_a_nan_gradient_stays_with_its_own_output(method):
+    call = layer(method, batch=1, in_channels=8, out_channels=32, size=(9, 13), padding=1)
+    grad = torch.ones(call.output_shape, dtype=torch.bfloat16)
+    grad[0, 5, 4, 4] = math.nan
+    found = conv.BACKEND.backward(call, grad, ["weight", "mask"])
+    assert found["weight"].isnan().any(dim=1).flatten(1).any(dim=1).nonzero().tolist() == [[5]]
+    assert found["mask"].isnan().any(dim=1).nonzero().tolist() == [[0, 4, 4]]
 
 
 def test_random_layers():

@@ -3,6 +3,7 @@
 //   2. one pass over the samples scatters it, takes its dot products, and leaves the sampled
 //      columns in its place;
 //   3. the weight's gradient += grad * columns.
+// In bfloat16 the first product may pair up outputs, and the last one pixels.
 #pragma once
 
 #include "conv_deferred.h"
@@ -20,6 +21,7 @@ class ConvBackward {
         capacity_(DeferredList<T>::capacity(job)),
         columns_(scratch.take<T>(job.tile * step_)),
         grad_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
+        pairs_(scratch.take<T>(in_pairs(job) ? layout_.chunk_outputs * grad_step_ : 0)),
         dots_(scratch.take<T>(4 * job.taps * job.tile)),
         rows_(scratch.take<T>(3 * job.tile)) {}
   static i64 items(const ConvJob& job) { return backward_items(job); }
@@ -60,25 +62,54 @@ class ConvBackward {
   }
 
   void run_chunk(i64 chunk) {
-    const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width;
-    const i64 group = layout_.first_group(chunk), packed = chunk * outputs * width;
+    const i64 outputs = layout_.chunk_outputs, packed = chunk * outputs * layout_.chunk_width;
+    const i64 group = layout_.first_group(chunk);
     if (chunk == chunks_.begin || group != layout_.first_group(chunk - 1)) {
       const i64 first = group * layout_.group_outputs;
       tile_.gather(job_.grad, {first, first + outputs}, grad_, grad_step_);
+      if (in_pairs(job_)) pair_grad();
     }
     if (job_.packed_weight) {
-      const T* weight = static_cast<const T*>(job_.packed_weight) + packed;
-      multiply<T>({grad_, 1, grad_step_, weight, width, columns_, step_, outputs, false},
-                  tile_.pixels, width);
+      through_weight(static_cast<const T*>(job_.packed_weight) + packed);
     } else {
       memset(columns_, 0, tile_.pixels * step_ * sizeof(T));
     }
     for (i64 span = 0; span < layout_.chunk_spans; ++span) run_span(chunk, span);
     if (job_.packed_grad_weight) {
-      T* sums = static_cast<T*>(job_.packed_grad_weight) + part_ * layout_.packed_size() + packed;
-      multiply<T>({grad_, grad_step_, 1, columns_, step_, sums, width, tile_.pixels, true}, outputs,
-                  width);
+      add_weight_gradient(static_cast<T*>(job_.packed_grad_weight) + part_ * layout_.packed_size() +
+                          packed);
     }
+  }
+
+  // By outputs in the first half of pairs_, and by pixels in the second, in rows half as long.
+  void pair_grad() const {
+    if constexpr (kHasPairs<T>) {
+      const i64 outputs = layout_.chunk_outputs;
+      pair_rows(pairs_, grad_, grad_step_, outputs, tile_.padded);
+      Bfloat16* by_pixels = reinterpret_cast<Bfloat16*>(pairs_ + outputs / 2 * grad_step_);
+      for (i64 at = 0; at < outputs * grad_step_; at += grad_step_) {
+        convert<T>(by_pixels + at, grad_ + at, tile_.padded);
+      }
+    }
+  }
+
+  void through_weight(const T* weight) const {
+    const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width;
+    Product<T> product{grad_, 1, grad_step_, weight, width, columns_, step_, outputs, false};
+    if (!in_pairs(job_)) return multiply(product, tile_.pixels, width);
+    product.left = pairs_, product.right_step *= 2, product.depth /= 2;
+    multiply<T, kHasPairs<T>>(product, tile_.pixels, width);
+  }
+
+  void add_weight_gradient(T* sums) const {
+    const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width, pixels = tile_.pixels;
+    Product<T> product{grad_, grad_step_, 1, columns_, step_, sums, width, pixels, true};
+    if (!in_pairs(job_)) return multiply(product, outputs, width);
+    if (pixels % 2) memset(columns_ + pixels * step_, 0, width * sizeof(T));
+    pair_rows(columns_, columns_, step_, round_up(pixels, 2), width);
+    product.left = pairs_ + outputs / 2 * grad_step_, product.left_row_step /= 2;
+    product.depth = divide_up(pixels, 2);
+    multiply<T, kHasPairs<T>>(product, outputs, width);
   }
 
   void run_span(i64 chunk, i64 span) {
@@ -204,7 +235,7 @@ class ConvBackward {
   const ConvLayout<T> layout_;
   ConvTile<T, true> tile_;
   const i64 step_, grad_step_, capacity_;
-  T *const columns_, *const grad_, *const dots_, *const rows_;
+  T *const columns_, *const grad_, *const pairs_, *const dots_, *const rows_;
   i64 part_ = 0, cut_ = 0;
   Range chunks_{}, owned_{};
   DeferredList<T>* list_ = nullptr;

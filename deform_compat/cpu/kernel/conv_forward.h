@@ -61,8 +61,7 @@ class ConvForward {
 
   // As sample_block, but each value of the columns is two neighbouring channels in bfloat16.
   __attribute__((noinline)) void sample_pairs(const T* table, T* columns, i64 pairs) const {
-#if defined(__AVX512F__)
-    if constexpr (sizeof(T) == 4) {
+    if constexpr (kHasPairs<T>) {
       const Samples<T> samples = tile_.samples;
       const Steps steps = layout_.steps;
       const i64 channel_step = job_.taps * step_;
@@ -73,18 +72,14 @@ class ConvForward {
         T* to = columns + tap * step_;
         for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += 8, to += 8) {
           Block<T> rows[4];
-          UNROLL for (int i = 0; i < 4; ++i) {
-            asm("vcvtne2ps2bf16 %2, %1, %0"
-                : "=v"(rows[i])
-                : "v"(blend(at + i + 4)), "v"(blend(at + i)));
-          }
+          UNROLL for (int i = 0; i < 4; ++i)
+            rows[i] = rounded_to_pairs(blend(at + i), blend(at + i + 4));
           transpose_runs<T>(rows);
           UNROLL for (int c = 0; c < 4; ++c)
             if (c < pairs) store(to + c * channel_step, rows[c]);
         }
       }
     }
-#endif
   }
 
   template <bool Full, bool Twice>
@@ -132,7 +127,7 @@ class ConvForward {
           AmxProduct(layout_.group_outputs, depth).multiply(product, rows.size(), tile_.padded);
         }
       } else if (packing == 2) {
-        multiply<T, VECTOR_BYTES == 64 && sizeof(T) == 4>(product, rows.size(), tile_.padded);
+        multiply<T, kHasPairs<T>>(product, rows.size(), tile_.padded);
       } else {
         const i64 whole =
             job_.tail && tile_.pixels < tile_.padded ? tile_.pixels - job_.tail : tile_.padded;

@@ -99,23 +99,26 @@ struct PackForwardWeight : WeightWorker<T> {
   }
 };
 
-// A chunk of several weight groups is block-diagonal, filled with zeros.
+// A chunk of several weight groups is block-diagonal, filled with zeros. Pairs of outputs take the
+// place of the first of the two.
 template <class T>
 struct PackBackwardWeight : WeightWorker<T> {
   using WeightWorker<T>::WeightWorker;
 
   void run(i64 item) const {
-    const i64 taps = this->job_.taps;
+    const i64 taps = this->job_.taps, width = this->layout_.chunk_width;
     const Range outputs = this->outputs_of(item);
     for (i64 o = outputs.begin; o < outputs.end; ++o) {
       read_weights(this->job_, o, this->row_, this->spare_);
       this->for_each_chunk(o, [&](i64 row, i64 first, i64 in_chunk, i64 count) {
         T* packed = static_cast<T*>(this->job_.packed_weight) + row;
-        memset(packed, 0, this->layout_.chunk_width * sizeof(T));
+        memset(packed, 0, width * sizeof(T));
         for (i64 c = 0; c < count; ++c) {
           T* to = packed + this->place(in_chunk + c);
           for (i64 k = 0; k < taps; ++k) to[k * kBlock<T>] = this->row_[(first + c) * taps + k];
         }
+        if (in_pairs(this->job_) && o % 2)
+          pair_rows(packed - width, packed - width, width, 2, width);
       });
     }
   }

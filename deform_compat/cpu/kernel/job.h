@@ -27,7 +27,7 @@ struct ConvJob : Job {
   i64 pixel_parts;   // work items along the output pixels
   i64 output_parts;  // forward: work items along the output channels
   i64 tail;          // forward: so many pixels past the last whole vector get dot products
-  i64 method;        // forward: a ForwardMethod
+  i64 method;        // a Method; the backward knows kColumns and kBfloat16Pairs
   // Backward: work items along the channels are `group_parts` runs of whole offset groups, each
   // cut into `cuts`. Each cut has its own copy of grad_offset and grad_mask, and each pixel part
   // its own packed_grad_weight.
@@ -39,7 +39,7 @@ struct ConvJob : Job {
   void *table, *grad_table, *packed_weight, *packed_grad_weight, *deferred;
 };
 
-enum ForwardMethod : i64 { kColumns, kDepthwise, kBfloat16Pairs, kPairsOnAmx };
+enum Method : i64 { kColumns, kDepthwise, kBfloat16Pairs, kPairsOnAmx };
 INLINE bool in_pairs(const ConvJob& job) { return job.method >= kBfloat16Pairs; }
 
 // The aggregation and attention. All tensors are contiguous:

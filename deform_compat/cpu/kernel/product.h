@@ -1,7 +1,7 @@
 // A matrix product for operands that are already in cache.
 #pragma once
 
-#include "storage.h"
+#include "pairs.h"
 
 #if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 vector registers
 constexpr int kPanelRows = 8, kPanelVectors = 3;
@@ -18,36 +18,32 @@ i64 odd_lines(i64 length) {
   return round_up(length, 64 / sizeof(T)) | 64 / sizeof(T);
 }
 
-struct Answer {
-  uint32_t a, b, c, d;
-};
-
-// Zeros in a build that has no use for the answer. Asking is slow in a virtual machine.
-inline Answer ask_processor(uint32_t leaf, uint32_t part) {
-  Answer r{};
-#if defined(__AVX512F__)
-  asm("cpuid" : "=a"(r.a), "=b"(r.b), "=c"(r.c), "=d"(r.d) : "a"(leaf), "c"(part));
-#endif
-  return r;
-}
-
-// AVX512-BF16. Intel's processors have it too, but multiply faster in float32.
-inline bool has_quick_pairs() {
-  constexpr uint32_t kStartOfAuthenticAmd = 0x68747541;
-  return ask_processor(0, 0).b == kStartOfAuthenticAmd && ask_processor(7, 1).a >> 5 & 1;
-}
+// The builds that can multiply pairs of bfloat16 values.
+template <class T>
+constexpr bool kHasPairs = VECTOR_BYTES == 64 && sizeof(T) == 4;
 
 // With Paired, each float of the factors stands for two bfloat16 values, and both products count.
 template <bool Paired, class T>
 INLINE void multiply_add(Wide<T>& sum, T left, Wide<T> right) {
-#if defined(__AVX512F__)
   if constexpr (Paired) {
-    const Wide<T> repeated = bits_as<Wide<T>>(_mm512_set1_ps(left));
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(repeated), "v"(right));
-    return;
+    add_pair_products(sum, shuffle<First>(Wide<T>{left}, Wide<T>{}), right);
+  } else {
+    sum += left * right;
   }
-#endif
-  sum += left * right;
+}
+
+// Rounds an even number of rows to bfloat16, and makes one row of pairs from each two.
+template <class T>
+void pair_rows(T* to, const T* from, i64 step, i64 rows, i64 length) {
+  if constexpr (kHasPairs<T>) {
+    for (; rows > 0; rows -= 2, from += 2 * step, to += step) {
+      for (i64 at = 0; at < length; at += kWide<T>) {
+        const auto low = bfloat16_bits(load<kWide<T>>(from + at));
+        store(to + at,
+              bits_as<Wide<T>>(low | bfloat16_bits(load<kWide<T>>(from + step + at)) << 16));
+      }
+    }
+  }
 }
 
 // result (+)= left * right. Left is read one value at a time, so it may lie either way round.

@@ -121,11 +121,11 @@ INLINE Vector<uint16_t, N> to_float16(Vector<float, N> value) {
   return __builtin_convertvector(half | (bits >> 31 << 15), Result);
 }
 
-template <int N>
-INLINE Vector<uint16_t, N> to_bfloat16(Vector<float, N> value) {
-  using Bits = Vector<uint32_t, N>;
+template <class V>
+INLINE auto bfloat16_bits(V value) {
+  using Bits = Vector<uint32_t, kLanes<V>>;
   const Bits bits = bits_as<Bits>(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(value != value ? Bits{} + 0x7fc0 : rounded, Vector<uint16_t, N>);
+  return value != value ? Bits{} + 0x7fc0 : rounded;
 }
 
 template <int N, class S>
@@ -146,7 +146,7 @@ INLINE void write(S* to, V value) {
   } else if constexpr (std::is_same_v<S, Float16>) {
     store(&to->bits, to_float16<kLanes<V>>(value));
   } else {
-    store(&to->bits, to_bfloat16<kLanes<V>>(value));
+    store(&to->bits, __builtin_convertvector(bfloat16_bits(value), Vector<uint16_t, kLanes<V>>));
   }
 }
 
