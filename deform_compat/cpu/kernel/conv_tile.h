@@ -112,8 +112,11 @@ class ConvTile {
     }
     const T* first =
         maps.as(T{}) + image_ * maps.image_step + group * count * maps.channel_step + pixel_;
-    // There are too many channels for the hardware to foresee the next tile's.
-    for (i64 c = 0; c < count; ++c) prefetch<T>(first + c * maps.channel_step, padded, padded);
+    // There are too many channels for the hardware to foresee. All of the next tile's would crowd
+    // each other out of the cache, since they often lie whole pages apart.
+    const i64 group_step = count * maps.channel_step;
+    const i64 next = group + 1 < job_.offset_groups ? group_step : padded - group * group_step;
+    for (i64 c = 0; c < count; ++c) prefetch<T>(first + c * maps.channel_step, next, padded);
     return {first, maps.channel_step};
   }
 
