@@ -2,6 +2,7 @@
 
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.base import OPERATORS
+from deform_compat.settings import state
 
 
 def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 1.05):
@@ -15,9 +16,16 @@ def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 
         return found | ({name: spoil(found[name])} if name in found else {})
 
     if result == "output":
-        monkeypatch.setattr(target, "forward", lambda call: spoil(forward(call)))
+        _replace_forward(monkeypatch, target, lambda call: spoil(forward(call)))
     else:
         monkeypatch.setattr(target, "backward_with", wrong_backward)
+
+
+def _replace_forward(monkeypatch, target, forward):
+    """For repeated calls too."""
+    monkeypatch.setattr(target, "forward", forward)
+    monkeypatch.setattr(target, "prepared", lambda call: None)
+    state.epoch += 1
 
 
 def _swap_axes(monkeypatch, operator, backend):
@@ -30,7 +38,7 @@ def _swap_axes(monkeypatch, operator, backend):
         flipped = pairs.movedim(axis, -1).unflatten(-1, (-1, rank)).flip(-1).flatten(-2)
         return forward(call._replace(**{name: flipped.movedim(-1, axis)}))
 
-    monkeypatch.setattr(target, "forward", swapped)
+    _replace_forward(monkeypatch, target, swapped)
 
 
 FAULTS = {
