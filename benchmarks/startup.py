@@ -40,12 +40,12 @@ print(elapsed, deform_compat.is_patched(), "torch" in sys.modules)
 """
 
 
-def make_folder(folder: Path, with_pth: bool, marker: str | None) -> Path:
-    shutil.copytree(ROOT / "deform_compat", folder / "deform_compat")
+def make_folder(folder: Path, root: Path, with_pth: bool, marker: str | None) -> Path:
+    shutil.copytree(root / "deform_compat", folder / "deform_compat")
     compileall.compile_dir(folder, quiet=1)  # as pip does
     (folder / "other.pth").write_text("# An earlier .pth file pays for loading the codecs.\n")
     if with_pth:
-        shutil.copy(ROOT / "deform_compat.pth", folder)
+        shutil.copy(root / "deform_compat.pth", folder)
     if marker:
         (folder / "deform_compat.enabled").write_text(marker)
     return folder
@@ -62,17 +62,27 @@ def sample(folder: Path, variable: str) -> tuple[float, str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=100)
-    samples = parser.parse_args().samples
+    parser.add_argument("checkouts", nargs="*", type=Path, help="others to time beside this one")
+    options = parser.parse_args()
+    samples, roots = options.samples, [ROOT, *options.checkouts]
     print(f"Python {platform.python_version()}, {platform.machine()}, {samples} processes a row\n")
     print("| Case | Added ms, median | Quartiles | Armed | Imports torch |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        baseline = make_folder(Path(scratch, "baseline"), with_pth=False, marker=None)
+        baseline = make_folder(Path(scratch, "baseline"), ROOT, with_pth=False, marker=None)
         for number, (name, (variable, marker)) in enumerate(CASES.items()):
-            folder = make_folder(Path(scratch, str(number)), with_pth=True, marker=marker)
-            added = [sample(folder, variable)[0] - sample(baseline, "")[0] for _ in range(samples)]
-            low, median, high = statistics.quantiles(added)
-            _, armed, torch = sample(folder, variable)
-            print(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {armed} | {torch} |")
+            folders = [
+                make_folder(Path(scratch, f"{number}-{place}"), root, with_pth=True, marker=marker)
+                for place, root in enumerate(roots)
+            ]
+            rounds = [
+                [sample(folder, variable)[0] - sample(baseline, "")[0] for folder in folders]
+                for _ in range(samples)
+            ]
+            for root, folder, added in zip(roots, folders, zip(*rounds)):
+                low, median, high = statistics.quantiles(added)
+                _, armed, torch = sample(folder, variable)
+                title = name if root == ROOT else f"{name}, in {root}"
+                print(f"| {title} | {median:.2f} | {low:.2f} to {high:.2f} | {armed} | {torch} |")
 
 
 if __name__ == "__main__":
