@@ -21,12 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report: dict[str, Any] = {"versions": _versions(), "devices": {}, "rows": [], "errors": []}
+    versions = {"deform_compat": __version__, "Python": platform.python_version()}
+    versions |= installed_versions("torch", "torchvision")
+    report: dict[str, Any] = {"versions": versions, "devices": {}, "rows": [], "errors": []}
     # This also keeps what imported packages print out of the document.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "deform_compat: ")  # the rows say the same
         warnings.filterwarnings("ignore", category=UserWarning)  # a device's, about our dtypes
-        print(", ".join(" ".join(item) for item in report["versions"].items()), flush=True)
+        print(", ".join(" ".join(item) for item in versions.items()), flush=True)
         try:
             _fill(report, arguments.device)
         except (ImportError, OSError) as error:
@@ -35,11 +37,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report, indent=2))
     return 0 if report["ok"] else 1
-
-
-def _versions() -> dict[str, str]:
-    found = installed_versions("torch", "torchvision")
-    return {"deform_compat": __version__, "Python": platform.python_version(), **found}
 
 
 def installed_versions(*names: str) -> dict[str, str]:

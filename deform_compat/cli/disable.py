@@ -8,10 +8,6 @@ from deform_compat.settings import environment, marker
 from deform_compat.settings.words import as_text
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
 def run(arguments: argparse.Namespace) -> int:
     path = marker.find()
     if path is None or not os.path.lexists(path):

@@ -19,10 +19,6 @@ from deform_compat.settings.words import as_text
 _COMPANIONS = ("numpy", "mmcv", "mmcv-lite", "mmcv-full", "onnx", "onnxscript", "torch_tensorrt")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
 def run(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "deform_compat: ")  # the report says the same

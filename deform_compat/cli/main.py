@@ -1,7 +1,7 @@
 """The entry point of ``deform-compat``.
 
-Each command is a module with ``add_arguments(parser)`` and ``run(arguments) -> int``. The first
-line of its docstring is its help, and it imports torch only inside ``run``.
+Each command is a module with ``run(arguments) -> int``, and perhaps ``add_arguments(parser)``. The
+first line of its docstring is its help, and it imports torch only inside ``run``.
 """
 
 from __future__ import annotations
@@ -48,5 +48,6 @@ def _parser(words: list[str]) -> argparse.ArgumentParser:
         summary = (command.__doc__ or "").partition("\n")[0]
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(command=command)
-        command.add_arguments(subparser)
+        if hasattr(command, "add_arguments"):
+            command.add_arguments(subparser)
     return parser

@@ -45,7 +45,3 @@ def with_huge_pages(tensor: Tensor) -> Tensor:
         length = ctypes.c_size_t((tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE)
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
     return tensor
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)

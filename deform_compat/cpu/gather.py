@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deform_compat.core.cutting import ceil_div
 from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
 from deform_compat.cpu import buffers
-from deform_compat.cpu.buffers import ceil_div, image_runs, part_of, scratch
+from deform_compat.cpu.buffers import image_runs, part_of, scratch
 from deform_compat.cpu.jobs import GatherJob
 from deform_compat.cpu.library import library, reasons, too_large
 from deform_compat.cpu.threads import thread_count

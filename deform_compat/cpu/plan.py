@@ -5,7 +5,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from deform_compat.cpu.buffers import ceil_div
+from deform_compat.core.cutting import ceil_div
 
 # Tuned for 32 KiB of first-level and at least 512 KiB of second-level cache.
 _CHUNK_VALUES = 288  # channels times taps

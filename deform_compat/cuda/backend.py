@@ -1,4 +1,4 @@
-"""What the triton back ends share: their reasons to decline, and the probe."""
+"""What the triton back ends share: their reasons to decline, the probe, and two launches."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from deform_compat.checking.probe import probe
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.cuda.launch import PIXEL_LIMIT, output_pixels
-from deform_compat.cuda.requirements import unmet_requirements
+from deform_compat.cuda import launch
+from deform_compat.cuda.requirements import backward_mode, unmet_requirements
+from deform_compat.cuda.sums import Sums, units_for
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import CallT
+from deform_compat.operators.base import CallT, Gradients, Wanted
 from deform_compat.operators.window import WindowCall
 
 WindowT = TypeVar("WindowT", bound=WindowCall)
@@ -36,7 +38,7 @@ class TritonBackend(Backend[CallT]):
     name = "triton"
 
     def reasons(self, call: CallT) -> list[str]:
-        if self.most_pixels(call) > PIXEL_LIMIT:
+        if self.most_pixels(call) > launch.PIXEL_LIMIT:
             return ["it counts pixels only up to 2**30"]
         return unmet_requirements(call.input.device, call.input.dtype) or self._probe(call)
 
@@ -72,6 +74,33 @@ class TritonBackend(Backend[CallT]):
         return tiny.with_tensors(tensors)
 
 
+class TritonGather(TritonBackend[CallT]):
+    """The aggregation and attention, whose kernels take their arguments alike."""
+
+    differentiable: tuple[str, ...]  # the image, the positions and their weights
+
+    @abstractmethod
+    def plan(self, call: CallT, *mode: bool) -> tuple[Any, Any, Any]:
+        """The grid, the numbers and the constants."""
+
+    def forward(self, call: CallT) -> Tensor:
+        grid, numbers, constants = self.plan(call)
+        output = call.input.new_empty(call.output_shape)
+        kernel = launch.kernel(call.operator.folder, "forward")
+        launch.start(kernel, grid, (*launch.readable(*call.tensors), output), numbers, *constants)
+        return output
+
+    def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
+        grid, numbers, constants = self.plan(call, *backward_mode(grad))
+        *_, weights = floats = tuple([getattr(call, name) for name in self.differentiable])
+        flags = [name in wanted for name in self.differentiable]
+        sums = Sums(floats, flags, constants[-1], units_for((grad, weights), weights.numel()))
+        tensors = (launch.vector_loadable(grad), *launch.readable(*call.tensors), sums.tensors)
+        kernel = launch.kernel(call.operator.folder, "backward")
+        launch.start(kernel, grid, tensors, (sums.flags, *numbers), *constants)
+        return dict(zip(self.differentiable, sums.results()))
+
+
 class TritonWindowBackend(TritonBackend[WindowT]):
     def reasons(self, call: WindowT) -> list[str]:
         if call.taps > _MOST_TAPS:
@@ -81,7 +110,7 @@ class TritonWindowBackend(TritonBackend[WindowT]):
     def most_pixels(self, call: WindowT) -> int:
         (height, width), (kernel, stride, padding, dilation) = call.image_size, call.window
         reach = max(height, width) + 2 * max(padding) + max(stride) + max(kernel) * max(dilation)
-        return max(call.input.shape[0] * height * width, output_pixels(call), reach)
+        return max(call.input.shape[0] * height * width, launch.output_pixels(call), reach)
 
     @abstractmethod
     def sample_like(self, call: WindowT, **options: Any) -> Any:

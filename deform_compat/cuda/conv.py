@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deform_compat.core.cutting import ceil_div, even_slices
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.cuda import launch
 from deform_compat.cuda.backend import TritonWindowBackend
 from deform_compat.cuda.requirements import backward_mode, lacks_tensor_cores
 from deform_compat.cuda.sums import Sums, units_for
-from deform_compat.cuda.tiling import Specialization, ceil_div, conv_tiling
+from deform_compat.cuda.tiling import Specialization, conv_tiling
 from deform_compat.operators.backend import Rounding, new_gradients
 from deform_compat.operators.base import Gradients, Tensors, Wanted, by_shapes
 from deform_compat.operators.conv.call import ConvCall
@@ -151,18 +152,16 @@ def _unused(device: torch.device) -> Tensor:
 
 
 def _sampled(call: ConvCall) -> Tensors:
-    mask = None if call.mask is None else call.mask.contiguous()
-    return launch.channels_last(call.input), call.offset.contiguous(), mask
+    return launch.readable(call.input.permute(0, 2, 3, 1), call.offset, call.mask)
 
 
 @by_shapes
 def _batch_slices(call: ConvCall) -> list[slice]:
-    """Evenly sized. An image needs channels-last copies, and float32 sums for its gradient."""
+    """An image needs channels-last copies, and float32 sums for its gradient."""
     batch, outputs, rows, columns = call.output_shape
     values, size = call.input.numel() // batch, call.input.element_size()
     image_bytes = values * (size + 4) + outputs * rows * columns * size
-    count = ceil_div(batch, ceil_div(batch, max(_SCRATCH_BYTES // image_bytes, 1)))
-    return [slice(first, first + count) for first in range(0, batch, count)]
+    return even_slices(batch, max(_SCRATCH_BYTES // image_bytes, 1))
 
 
 def _images_of(call: ConvCall, images: slice) -> ConvCall:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import Sizes
+from deform_compat.core.cutting import ceil_div
 from deform_compat.cuda.requirements import is_interpreted
-from deform_compat.cuda.tiling import Tiling, ceil_div
+from deform_compat.cuda.tiling import Tiling
 from deform_compat.operators.base import Tensors
 from deform_compat.operators.window import WindowCall
 
@@ -79,6 +80,10 @@ def vector_loadable(tensor: Tensor) -> Tensor:
     """Contiguous and aligned, with a copy only if it is not."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % _VECTOR_BYTES else tensor
+
+
+def readable(image: Tensor, *others: Any) -> Tensors:
+    return vector_loadable(image), *[t if t is None else t.contiguous() for t in others]
 
 
 def channels_last(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import math
 from typing import NamedTuple
 
 from deform_compat.core.arguments import Sizes
+from deform_compat.core.cutting import ceil_div
 
 _SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side
 _BUNDLE_CHANNELS, _BUNDLE_OUTPUTS = 32, 64
@@ -102,10 +103,6 @@ class Tiling(NamedTuple):
     outputs_fit: bool
     tf32: bool
     warps: int
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
 
 
 @functools.cache

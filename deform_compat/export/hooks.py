@@ -103,15 +103,12 @@ def lost_features() -> list[str]:
     """One line for each installed exporter that we cannot attach to."""
     lost = []
     for seam in _SEAMS:
+        is_installed = sys.modules.get(seam.package) or find_spec(seam.package)
         if seam.feature in _failures:
             lost.append(f"{seam.feature}: {_failures[seam.feature]}")
-        elif _is_installed(seam.package) and not any(_has(m, seam.name) for m in seam.modules):
+        elif is_installed and not any(_has(m, seam.name) for m in seam.modules):
             lost.append(f"{seam.feature}: this version has no {seam.modules[0]}.{seam.name}")
     return lost
-
-
-def _is_installed(package: str) -> bool:
-    return sys.modules.get(package) is not None or find_spec(package) is not None
 
 
 def _has(module: str, name: str) -> bool:

@@ -6,10 +6,12 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.util import spec_from_file_location
 from typing import Any
 
+from deform_compat.names import COMMON
 from deform_compat.process.import_hook import one_line, warn, when_imported
-from deform_compat.process.modules import SUPPLIED, restore
+from deform_compat.process.modules import SUPPLIED, loaded, restore
 from deform_compat.settings import state
 
 _BUILDER = "torch.utils.cpp_extension"
@@ -54,10 +56,5 @@ def _is_known(sources: Any) -> bool:
 
 
 def _stand_in(name: str) -> Any:
-    from importlib.util import module_from_spec, spec_from_file_location
-
-    spec: Any = spec_from_file_location(name, os.path.join(SUPPLIED, "common.py"))
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
     state.findings[name] = {"supplied in place of its build"}
-    return module
+    return loaded(spec_from_file_location(name, os.path.join(SUPPLIED, COMMON)))

@@ -1,36 +1,37 @@
 """Supplies a compiled extension's module when the real one is absent or fails to load.
 
-The auto-patch arms it before torch is imported, so it imports next to nothing until a name matches.
+The auto-patch arms it before torch is imported, so it imports little until a name matches.
 """
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from types import FrameType
+from typing import TYPE_CHECKING
 
 from deform_compat.names import SUPPLY, foreign
 from deform_compat.process.import_hook import find_elsewhere, supply, when_imported
-from deform_compat.process.modules import SUPPLIED
+from deform_compat.process.modules import SUPPLIED, is_supplied
 from deform_compat.settings import state
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
     from importlib.metadata import Distribution, DistributionFinder
-    from types import FrameType
 
 _ROWS = foreign(SUPPLY)
 _ENDINGS = tuple(row.ending for row in _ROWS)
 _PROOFS = {row.module: row.proof for row in _ROWS if row.proof}
 
 
-def arm() -> "Callable[[], None]":
+def arm() -> Callable[[], None]:
     """Returns the undo. Modules that were supplied stay, as the models built on them need them."""
     undo = ExitStack()
 
     def guard(name: str) -> None:
         module, supplied = sys.modules.get(name), _supplied_spec(name)
-        if supplied is not None and module is not None and not is_supplied(name):
+        if supplied is not None and module is not None and not is_supplied(module):
             from deform_compat.extensions import refusals
 
             refusals.guard(module, supplied, undo)
@@ -51,20 +52,14 @@ def arm() -> "Callable[[], None]":
     return disarm
 
 
-def status() -> "dict[str, str]":
+def status() -> dict[str, str]:
     """One line for each module. Nothing is imported to find it out."""
     names = [name for name in _ENDINGS if "." not in name or name.split(".")[0] not in _ENDINGS]
     return {name: _status(name) for name in names}
 
 
-def is_supplied(name: str) -> bool:
-    """Whether the module that is loaded under this name is ours."""
-    spec = getattr(sys.modules.get(name), "__spec__", None)
-    return spec is not None and _is_supplied(spec)
-
-
 class _Supplier:
-    def __init__(self, on_real: "Callable[[str], None]") -> None:
+    def __init__(self, on_real: Callable[[str], None]) -> None:
         self._on_real = on_real
 
     def find_spec(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
@@ -101,8 +96,6 @@ def _supplied_spec(name: str) -> "ModuleSpec | None":
         return None
     for row in _ROWS:
         if row.matches(name):
-            from importlib.util import spec_from_file_location
-
             return spec_from_file_location(name, os.path.join(SUPPLIED, *row.ours.split("/")))
     return None
 
@@ -129,7 +122,7 @@ def _announce_dcnv3() -> None:
         version.announce()
 
 
-def _is_supplied(spec: "ModuleSpec") -> bool:
+def _is_supplied(spec: ModuleSpec) -> bool:
     return (spec.origin or "").startswith(SUPPLIED)
 
 
@@ -155,7 +148,7 @@ def _is_unrelated(spec: "ModuleSpec | None") -> bool:
 
 
 def _status(name: str) -> str:
-    if is_supplied(name):
+    if is_supplied(sys.modules.get(name)):
         return "supplied"
     loaded, path = getattr(sys.modules.get(name), "__spec__", None), None
     if parent := name.rpartition(".")[0]:

@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
-from deform_compat.process.modules import restore
+from deform_compat.process.modules import loaded, restore
 
 # What the extensions say. In a call that mixes devices, ours then raises its own error.
 _REFUSAL = re.compile(
@@ -28,14 +27,7 @@ _ENTRY_POINT = re.compile(
 
 def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
     """Puts ``guarded`` around each of a real build's entry points."""
-
-    @functools.cache
-    def ours() -> dict[str, Any]:
-        stand_in = module_from_spec(supplied)
-        assert supplied.loader is not None
-        supplied.loader.exec_module(stand_in)
-        return vars(stand_in)
-
+    ours = functools.cache(lambda: vars(loaded(supplied)))
     for name, real in list(vars(module).items()):
         if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real):
             function = guarded(real, functools.partial(lambda name: ours().get(name), name))

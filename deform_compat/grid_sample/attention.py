@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import Sizes
+from deform_compat.core.cutting import split
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.grid_sample import base
 from deform_compat.grid_sample.base import OUTSIDE, GridSampleBackend, Maps, by_group, by_output
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import is_uploaded, read_levels
@@ -40,7 +40,7 @@ class GridSampleAttention(GridSampleBackend[AttentionCall]):
         pixels = call.value.to(dtype).permute(0, 2, 3, 1).flatten(0, 1)
         images = [
             part.unflatten(2, size) if all(size) else part.new_zeros((*part.shape[:2], 1, 1))
-            for part, size in zip(base.split(pixels, [h * w for h, w in levels], 2), levels)
+            for part, size in zip(split(pixels, [h * w for h, w in levels], 2), levels)
         ]
         return Maps(images, torch.where(near, grid, outside), weights, poison)
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.probe import probe_samples
+from deform_compat.core.cutting import split
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.operators.backend import Backend, Kept
+from deform_compat.operators.backend import KeepingBackend, Kept
 from deform_compat.operators.base import CallT, Gradients, Wanted
 
 OUTSIDE = 3.0  # of even a map of one pixel, where it has neither value nor slope
@@ -28,7 +29,7 @@ class Maps(NamedTuple):
     poison: Tensor | None = None  # 0 or NaN, which is added to the weights in the forward alone
 
 
-class GridSampleBackend(Backend[CallT]):
+class GridSampleBackend(KeepingBackend[CallT]):
     name = "grid_sample"
     probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
 
@@ -50,10 +51,6 @@ class GridSampleBackend(Backend[CallT]):
             return ["it holds all samples at once, and takes fewer than 2**31 values"]
         return [] if call.input.is_cpu else probe_samples(self, call, self.probes)
 
-    def forward(self, call: CallT) -> Tensor:
-        output, _ = self.forward_keeping(call)
-        return output
-
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Kept]:
         maps, (images, *_, channels) = self.maps(call), call.output_shape
         pairs = zip(maps.images, split(maps.grid, self.points(call), 2))
@@ -63,9 +60,6 @@ class GridSampleBackend(Backend[CallT]):
         total = (samples * weights.unsqueeze(1)).sum(dim=3).reshape(images, channels, -1)
         output = total.transpose(1, 2).reshape(call.output_shape).to(call.input.dtype)
         return output, (samples, maps.grid, maps.weights, *maps.images)
-
-    def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
-        return self.backward_with((), call, grad, wanted)
 
     def backward_with(self, kept: Kept, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
         samples, grid, weights, *maps = kept or self.forward_keeping(call)[1]
@@ -78,11 +72,6 @@ class GridSampleBackend(Backend[CallT]):
         of_maps, of_grids = zip(*[backward(*one, *_MODE, [True, True]) for one in each])
         found = Maps(list(of_maps), torch.cat(of_grids, dim=2), (samples * grad).sum(dim=1))
         return self.gradients(call, found)
-
-
-def split(values: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
-    """``Tensor.split`` does not work on the lazy device."""
-    return [values.narrow(axis, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
 
 
 def by_group(values: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from deform_compat.core.torch_dispatcher import dispatch_key
 from deform_compat.native import interop, torchvision_op, widened
 from deform_compat.native.kernels import kernel_for, overflows, survives_nan
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands, arguments_of
-from deform_compat.operators.backend import Backend, Kept, Rounding
+from deform_compat.operators.backend import KeepingBackend, Kept, Rounding
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv import nonfinite
 from deform_compat.operators.conv.call import ConvCall
@@ -23,7 +23,7 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.window import too_long_for_float32
 
 
-class NativeConv(Backend[ConvCall]):
+class NativeConv(KeepingBackend[ConvCall]):
     name = "native"
 
     def __init__(self, exact: bool) -> None:
@@ -73,9 +73,6 @@ class NativeConv(Backend[ConvCall]):
         if call.input.is_cpu or self._needs_float32(call):
             return self.forward(call), ()
         return _guarded_forward(call, keep=True)
-
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        return self.backward_with((), call, grad, wanted)
 
     def backward_with(self, kept: Kept, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         if self._needs_float32(call):

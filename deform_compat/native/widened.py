@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from deform_compat.core.cutting import ceil_div, even_slices
 from deform_compat.native.kernels import images_at_once
 from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Gradients, Wanted, converted
@@ -25,7 +26,7 @@ def forward(call: ConvCall, kernel: Callable[[ConvCall], Tensor]) -> Tensor:
     if _is_small(call, len(call.input)):
         return kernel(converted(call, Tensor.float)).to(call.input.dtype)
     output = call.input.new_empty(call.output_shape)
-    for images in _image_runs(call):
+    for images in even_slices(len(call.input), images_at_once(call)):
         for part, place in _passes(call, images):
             _store(kernel(part), output[place])
     return output
@@ -35,7 +36,7 @@ def backward(call: ConvCall, grad: Tensor, wanted: Wanted, kernel: Backward) -> 
     if _is_small(call, len(call.input)):
         return kernel(converted(call, Tensor.float), grad.float(), wanted)
     results, sums = new_gradients(call, {"input", "offset", "mask"}), dict[str, Tensor]()
-    for images in _image_runs(call):
+    for images in even_slices(len(call.input), images_at_once(call)):
         for part, place in _passes(call, images):
             for name, found in kernel(part, _filled(grad[place], part.output_size), wanted).items():
                 if name not in ("offset", "mask"):
@@ -51,18 +52,13 @@ def _is_small(call: ConvCall, images: int) -> bool:
     return images * math.prod(size) * (call.input.shape[1] * call.taps + outputs) <= _FEW_VALUES
 
 
-def _image_runs(call: ConvCall) -> Iterator[slice]:
-    step = images_at_once(call)
-    return (slice(first, first + step) for first in range(0, call.input.shape[0], step))
-
-
 def _passes(call: ConvCall, images: slice) -> Iterator[tuple[ConvCall, tuple[slice, ...]]]:
     """Each one's call in float32, and its place in the output, the offset and the mask."""
     (rows, columns), (stride_y, stride_x) = call.output_size, call.window.stride
     passes = 1 if _is_small(call, images.stop - images.start) else _PASSES
     down = min(passes, rows)
     across = min(passes // down, columns)
-    size = -(-rows // down), -(-columns // across)
+    size = ceil_div(rows, down), ceil_div(columns, across)
     window = call.window._replace(stride=(stride_y * down, stride_x * across))
     shared = call._replace(input=call.input[images], offset=None, mask=None, window=window)  # type: ignore[arg-type]
     shared = converted(shared, Tensor.float)

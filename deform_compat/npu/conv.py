@@ -8,7 +8,7 @@ from torch import Tensor
 from deform_compat.core.device import device_of
 from deform_compat.npu.base import AscendConv, for_kernel
 from deform_compat.npu.probe_layer import ProbeLayer, shrink
-from deform_compat.operators.backend import Kept
+from deform_compat.operators.backend import KeepingBackend, Kept
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.nonfinite import mark_nan_samples
@@ -18,7 +18,7 @@ _MOST_TAPS, _MOST_WEIGHTS = 2048, 65535
 _LARGEST = {"kernel": 63, "stride": 63, "padding": 255, "dilation": 255}
 
 
-class NpuConv(AscendConv):
+class NpuConv(AscendConv, KeepingBackend[ConvCall]):
     name = "npu"
 
     def limits_exceeded(self, call: ConvCall) -> list[str]:
@@ -44,17 +44,10 @@ class NpuConv(AscendConv):
     def probe_layer(self, call: ConvCall) -> ProbeLayer:
         return shrink(call)
 
-    def forward(self, call: ConvCall) -> Tensor:
-        output, _ = self.forward_keeping(call)
-        return output
-
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Kept]:
         sent = for_kernel(call)
         output, samples = _convolve(sent, _packed_offset(sent))
         return mark_nan_samples(output, call).to(call.input.dtype), (samples,)
-
-    def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        return self.backward_with((), call, grad, wanted)
 
     def backward_with(self, kept: Kept, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         sent = for_kernel(call)

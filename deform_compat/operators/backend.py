@@ -99,6 +99,17 @@ class Backend(ABC, Generic[CallT]):
         return Rounding()
 
 
+class KeepingBackend(Backend[CallT]):
+    """For one that defines ``forward_keeping`` and ``backward_with``."""
+
+    def forward(self, call: CallT) -> Tensor:
+        output, _ = self.forward_keeping(call)
+        return output
+
+    def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
+        return self.backward_with((), call, grad, wanted)
+
+
 def run_forward(backend: Backend[Any], call: Call, keep: bool) -> tuple[Tensor, Kept]:
     if 0 in call.output_shape:
         return call.input.new_empty(call.output_shape), ()

@@ -5,26 +5,18 @@ pickles as torchvision's, and whichever of the two is out of its place gets a se
 any process can import without us.
 """
 
-import functools
 import importlib
 import sys
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from deform_compat.dispatch.functions import deform_conv2d
+from deform_compat.process.modules import copy_of
 
 HOMES = ("torchvision.ops", "torchvision.ops.deform_conv")
 _SECOND_HOME = "torchvision.ops.__init__"
 
-
-def _new_copy() -> Any:
-    ours = deform_conv2d
-    copy = FunctionType(ours.__code__, ours.__globals__, None, ours.__defaults__)
-    del functools.update_wrapper(copy, deform_conv2d).__wrapped__
-    return copy
-
-
-_FIRST = _new_copy()
+_FIRST = copy_of(deform_conv2d)
 _displaced: dict[tuple[str, int], Any] = {}  # by the module and the id of the copy in its place
 _copies = [_FIRST]
 
@@ -43,7 +35,7 @@ def take_place(for_good: bool = False) -> None:
             continue
         is_second = _displaced.get((name, id(_FIRST)), found) is not found
         if is_second and copy is _FIRST and not for_good:
-            _copies.append(copy := _new_copy())
+            _copies.append(copy := copy_of(deform_conv2d))
         _displaced[name, id(copy)], module.deform_conv2d = found, copy
         copy.__module__ = name
         if getattr(found, "__module__", None) == name == HOMES[1]:

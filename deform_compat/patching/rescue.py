@@ -5,14 +5,11 @@ Nothing is changed in a torchvision whose library loads.
 """
 
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 from deform_compat.process.import_hook import warn, when_imported
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from contextlib import ExitStack
-    from typing import Any
 
 _EXTENSION = "torchvision.extension"
 # They only add kernels to the library's operators, and some releases do so even without it.
@@ -22,7 +19,7 @@ cause: "str | None" = None  # why the library is unusable, once a rescue has run
 _cuda_mismatch: "str | None" = None
 
 
-def watch() -> "Callable[[], None]":
+def watch() -> Callable[[], None]:
     """Steps in right after torchvision has tried to load its library. Returns the cancel."""
     _forget_failed_import()
     return when_imported(_EXTENSION, _rescue_if_needed, _forgive_cuda_mismatch)
@@ -36,7 +33,7 @@ def import_torchvision() -> None:
         cancel()
 
 
-def let_deform_conv_through(undo: "ExitStack") -> None:
+def let_deform_conv_through(undo: ExitStack) -> None:
     """torchvision's function, which early aliases still name, first asks for the library."""
     if cause is not None:
         module: Any = sys.modules["torchvision.ops.deform_conv"]

@@ -14,7 +14,7 @@ from typing import Any
 from deform_compat.extensions import builds, finder
 from deform_compat.names import BACKENDS, OUTLAST, foreign
 from deform_compat.patching import rescue
-from deform_compat.process.import_hook import when_imported, whenever_imported
+from deform_compat.process.import_hook import when_imported, whenever_matched
 from deform_compat.process.locks import Lock
 from deform_compat.rebinding import watch
 from deform_compat.settings import environment, marker, state
@@ -183,7 +183,7 @@ def _take_place(for_good: bool = False) -> None:
 def _outlast_rivals() -> Callable[[], object]:
     """Their import swaps the same function, perhaps after importing torchvision itself."""
     rivals = [row.module for row in foreign(OUTLAST)]
-    return whenever_imported(rivals, lambda _: _take_place(for_good=True))
+    return whenever_matched(rivals.__contains__, lambda _: _take_place(for_good=True))
 
 
 def _wait_for_torchvision() -> Callable[[], object]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from deform_compat.core.cutting import even_slices
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators import gather
@@ -20,7 +21,6 @@ from deform_compat.operators.conv.samples import CASES
 from deform_compat.operators.gather import Located
 from deform_compat.portable import sampler
 from deform_compat.portable.base import PortableBackend, Tile
-from deform_compat.portable.tiles import even_slices
 
 
 class PortableConv(PortableBackend[ConvCall]):

@@ -2,21 +2,18 @@
 
 import sys
 from _thread import get_ident
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
-
-    Forgive = Callable[[Exception], bool]
-    OnModule = Callable[[str], object]
+Forgive = Callable[[Exception], bool]
+OnModule = Callable[[str], object]
 
 
 def when_imported(
-    module_name: str, callback: "Callable[[], object]", forgive: "Forgive | None" = None
-) -> "Callable[[], None]":
+    module_name: str, callback: Callable[[], object], forgive: "Forgive | None" = None
+) -> Callable[[], None]:
     """Calls ``callback()`` once: now if the module is loaded, or else right after it loads.
 
     A failure of the callback becomes a warning, since the import is somebody else's. If the module
@@ -37,17 +34,8 @@ def when_imported(
     return watch.cancel
 
 
-def whenever_imported(endings: "Iterable[str]", callback: "OnModule") -> "Callable[[], None]":
-    """Calls ``callback(name)`` for each module whose dotted name ends so, in whatever package.
-
-    That is now for those that are loaded, and then after each load. Returns the cancel.
-    """
-    whole = tuple(endings)
-    dotted = tuple(f".{ending}" for ending in whole)
-    return whenever_matched(lambda name: name.endswith(dotted) or name in whole, callback)
-
-
-def whenever_matched(matches: "OnModule", callback: "OnModule") -> "Callable[[], None]":
+def whenever_matched(matches: OnModule, callback: OnModule) -> Callable[[], None]:
+    """Calls ``callback(name)`` now for the loaded modules, and then after each load."""
     watch = _Watch(matches, callback, None)
     _watches.append(watch)
     _take_place()
@@ -57,10 +45,10 @@ def whenever_matched(matches: "OnModule", callback: "OnModule") -> "Callable[[],
     return watch.cancel
 
 
-def supply(supplier: "Any") -> "Callable[[], None]":
+def supply(supplier: Any) -> Callable[[], None]:
     """Asks ``supplier`` before the other finders, until the function that is returned is called.
 
-    It has a finder's ``find_spec`` and ``find_distributions``.
+    It has a finder's ``find_spec``, and may have its ``find_distributions``.
     """
     _suppliers.append(supplier)
     _take_place()
@@ -111,9 +99,7 @@ def warn(message: str) -> None:
 
 
 class _Watch:
-    def __init__(
-        self, matches: "OnModule", callback: "OnModule", forgive: "Forgive | None"
-    ) -> None:
+    def __init__(self, matches: OnModule, callback: OnModule, forgive: "Forgive | None") -> None:
         self.matches, self.callback, self.forgive = matches, callback, forgive
 
     def cancel(self) -> None:
@@ -148,21 +134,22 @@ class _Finder:
                 spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
         return spec
 
-    def find_distributions(self, context: "Any" = None) -> "list[Any]":
-        return [found for one in tuple(_suppliers) for found in one.find_distributions(context)]
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        asked = [one for one in tuple(_suppliers) if hasattr(one, "find_distributions")]
+        return [found for one in asked for found in one.find_distributions(context)]
 
 
 class _Loader:
     """Watches end here and not in the finder, since a spec may be only a probe."""
 
-    def __init__(self, name: str, real: "Any") -> None:
+    def __init__(self, name: str, real: Any) -> None:
         self._name = name
         self._real = real
 
-    def __getattr__(self, attribute: str) -> "Any":
+    def __getattr__(self, attribute: str) -> Any:
         return getattr(object.__getattribute__(self, "_real"), attribute)
 
-    def exec_module(self, module: "ModuleType") -> None:
+    def exec_module(self, module: ModuleType) -> None:
         if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
             module.__spec__.loader = module.__loader__ = self._real
         try:
@@ -176,6 +163,6 @@ class _Loader:
 
 
 _watches: "list[_Watch]" = []
-_suppliers: "list[Any]" = []
-_searching: "set[tuple[int, str]]" = set()
+_suppliers: list[Any] = []
+_searching: set[tuple[int, str]] = set()
 _FINDER = _Finder()

@@ -30,9 +30,6 @@ class _Restorer:
             return ModuleSpec(name, self)  # type: ignore[arg-type]
         return None
 
-    def find_distributions(self, context: object) -> list[object]:
-        return []
-
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from deform_compat.process.locks import Lock
-from deform_compat.process.modules import name_of
+from deform_compat.process.modules import copy_of, name_of
 from deform_compat.rebinding.checkpoints import History
 
 replacements: dict[str, Callable[..., Any]] = {}
@@ -30,7 +29,7 @@ class CodeSwap:
     """
 
     def __init__(self, function: Any) -> None:
-        self.original = _copy(function)
+        self.original = copy_of(function)
         self.replacement: Callable[..., Any] | None = None
         self.is_on = False
         self.history = History()
@@ -97,10 +96,3 @@ def swap_of(function: FunctionType, replace: Callable[[CodeSwap], Any]) -> CodeS
             _swaps[function] = swap = CodeSwap(function)
             swap.replacement = replace(swap)
         return _swaps[function]
-
-
-def _copy(function: FunctionType) -> FunctionType:
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    del functools.update_wrapper(copy, function).__wrapped__
-    return copy

@@ -92,9 +92,6 @@ class _Reader:
         if name.partition(".")[0] not in _UNRELATED:
             _related[name] = _mentions_us(PathFinder.find_spec(name, path))
 
-    def find_distributions(self, context: object) -> list[object]:
-        return []
-
 
 def _mentions_us(spec: ModuleSpec | None) -> bool:
     if spec is not None and spec.origin and spec.origin.endswith(".py"):

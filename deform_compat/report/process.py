@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -15,34 +16,29 @@ from deform_compat.settings import state
 
 class _Process:
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.began = 0.0
         self.label: str | None = None
         self.settle: Callable[[], None] = lambda: None
         self.printed = False
 
 
-_this: _Process | None = None
+_this = _Process()
 
 
+@functools.cache
 def arm() -> None:
-    global _this
-    if _this is None:
-        _this = _Process()
-        atexit.register(_print)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_start_afresh)
-
-
-def _start_afresh() -> None:
-    global _this
-    _this = _Process()
+    atexit.register(_print)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_this.forget)
 
 
 def note_first_call(settle: Callable[[], None]) -> None:
     """``settle`` completes the ledger's times."""
     from multiprocessing.util import Finalize
 
-    assert _this is not None
     _this.label, _this.settle = _label(), settle  # by the end, a process group may be gone
     _this.began = perf_counter()
     atexit.register(_print)  # again, to come before the handlers that shut a device down
@@ -51,7 +47,6 @@ def note_first_call(settle: Callable[[], None]) -> None:
 
 
 def _print() -> None:
-    assert _this is not None
     if _this.printed:
         return
     _this.printed = True
@@ -71,7 +66,6 @@ def _print() -> None:
 
 
 def _label() -> str:
-    assert _this is not None
     distributed: Any = sys.modules.get("torch.distributed")
     data: Any = sys.modules.get("torch.utils.data")
     parts = []

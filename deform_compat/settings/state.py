@@ -1,10 +1,8 @@
 """All that the patch knows of itself. ``patching/switch.py`` changes it; the rest only count."""
 
-from deform_compat.process.locks import Lock
+from collections.abc import Callable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from deform_compat.process.locks import Lock
 
 
 class Settings:
@@ -34,13 +32,13 @@ reporting = False  # whether calls go into the report
 reported = DEFAULTS  # the latest settings under which they did
 always_reporting = False  # asked for from outside the program, whose own patch() cannot undo it
 
-counts: "dict[str, int]" = {}  # forward calls per back end, over the life of the process
+counts: dict[str, int] = {}  # forward calls per back end, over the life of the process
 counting = Lock()
-dealt_with: "set[object]" = set()  # what has been logged or verified since the last patch()
+dealt_with: set[object] = set()  # what has been logged or verified since the last patch()
 epoch = 0  # rises with anything that may change a route, once the change is made
-findings: "dict[str, set[str]]" = {}  # for each foreign function that we saw, what became of it
+findings: dict[str, set[str]] = {}  # for each foreign function that we saw, what became of it
 TAKEN = "taken over"
 was_reached = False  # by any call, an exported one too
 is_strict = False  # whether that was ever demanded
-mismatches: "list[str]" = []  # those that verify found, and no failing test has answered for
+mismatches: list[str] = []  # those that verify found, and no failing test has answered for
 observer: "Callable[..., None] | None" = None  # gets each call, with its back end and output

@@ -1,11 +1,9 @@
 """Settings as text, such as ``fast,verify``: in the variable, the marker and the commands."""
 
+from typing import Any
+
 from deform_compat.names import BACKENDS, FLAGS, OFF, ON, WORDS
 from deform_compat.settings.state import Settings
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 class Words:
@@ -70,7 +68,7 @@ def valid_words() -> str:
     return f"Valid words: {', '.join(WORDS)}"
 
 
-def _split(text: str) -> "list[str]":
+def _split(text: str) -> list[str]:
     for quote in "\"'":  # around a value, or the whole text: Windows keeps those too
         text = text.replace(quote, " ")
     text = text.replace(";", ",")

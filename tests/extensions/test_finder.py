@@ -188,7 +188,7 @@ def test_dcnv3s_version_through_pkg_resources(install, monkeypatch, broken, recw
 def test_arming_imports_nothing_heavy():
     run_code(
         """
-        import contextlib, functools, sys
+        import contextlib, functools, importlib.util, sys, typing  # as torch is about to
         before = set(sys.modules)
         from deform_compat.extensions import finder
         finder.arm()

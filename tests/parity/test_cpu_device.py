@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from deform_compat.cpu.device import Cpu
-from deform_compat.portable import tiles
 from tests.parity.suite import (
     AggregateParity,
     AttentionParity,
@@ -49,7 +48,7 @@ class _AsOnOtherDevices:
 
     @pytest.fixture(autouse=True)
     def _small_tiles(self, monkeypatch):
-        monkeypatch.setattr(tiles, "tile_budget", lambda _: 3000)
+        monkeypatch.setattr(Cpu, "tile_values", lambda *_: 3000)
         monkeypatch.setattr(Cpu, "has_embedding_bag", False)
 
 

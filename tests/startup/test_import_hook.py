@@ -6,7 +6,7 @@ from importlib.machinery import SourceFileLoader
 
 import pytest
 
-from deform_compat.process.import_hook import when_imported, whenever_imported
+from deform_compat.process.import_hook import when_imported, whenever_matched
 
 NAME = "watched_module"
 
@@ -114,7 +114,7 @@ def test_a_lasting_watch_sees_a_name_in_any_package_at_every_load(source):
         path.touch()
     inner, names = f"watched_package.{NAME}", []
     module = importlib.import_module(NAME)
-    cancel = whenever_imported([NAME], names.append)
+    cancel = whenever_matched(lambda name: name in (NAME, inner), names.append)
     importlib.import_module(inner)
     importlib.import_module(f"un{NAME}")
     importlib.reload(module)

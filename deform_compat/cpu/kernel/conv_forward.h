@@ -47,9 +47,11 @@ class ConvForward {
       tile_.locate(channels.begin / layout_.offset_channels);
       const T* table = static_cast<const T*>(job_.table) + block * layout_.steps.block;
       const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
-      if (in_pairs(job_)) {
-        sample_pairs(table, columns_ + first / 2, channels.size() / 2);
-        continue;
+      if constexpr (kHasPairs<T>) {
+        if (in_pairs(job_)) {
+          sample_block<false, false, true>(table, columns_ + first / 2, channels.size() / 2);
+          continue;
+        }
       }
       with_flag(channels.size() == kBlock<T>, [&](auto full) {
         with_flag(job_.copies == 2, [&](auto twice) {
@@ -59,32 +61,10 @@ class ConvForward {
     }
   }
 
-  // As sample_block, but each value of the columns is two neighbouring channels in bfloat16.
-  __attribute__((noinline)) void sample_pairs(const T* table, T* columns, i64 pairs) const {
-    if constexpr (kHasPairs<T>) {
-      const Samples<T> samples = tile_.samples;
-      const Steps steps = layout_.steps;
-      const i64 channel_step = job_.taps * step_;
-      const auto blend = [&](i64 at) {
-        return Blend<T>(samples, at).of(table + samples.cell[at] * steps.right, steps);
-      };
-      for (i64 tap = 0; tap < job_.taps; ++tap) {
-        T* to = columns + tap * step_;
-        for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += 8, to += 8) {
-          Block<T> rows[4];
-          UNROLL for (int i = 0; i < 4; ++i)
-            rows[i] = rounded_to_pairs(blend(at + i), blend(at + i + 4));
-          transpose_runs<T>(rows);
-          UNROLL for (int c = 0; c < 4; ++c)
-            if (c < pairs) store(to + c * channel_step, rows[c]);
-        }
-      }
-    }
-  }
-
-  template <bool Full, bool Twice>
+  // With Paired, each value of the columns is two neighbouring channels in bfloat16.
+  template <bool Full, bool Twice, bool Paired = false>
   __attribute__((noinline)) void sample_block(const T* table, T* columns, i64 channels) const {
-    constexpr int n = kBlock<T>;
+    constexpr int n = kBlock<T>, count = Paired ? n / 2 : n;
     const Samples<T> samples = tile_.samples;
     const Steps steps{Full ? n : layout_.lanes, layout_.steps.down, 0};
     const i64 channel_step = job_.taps * step_, second = job_.taps * job_.tile;
@@ -95,10 +75,12 @@ class ConvForward {
       T* to = columns + tap * step_;
       for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += n, to += n) {
         Block<T> rows[n];
-        UNROLL for (int i = 0; i < n; ++i)
+        UNROLL for (int i = 0; i < count; ++i) {
           rows[i] = Twice ? blend(at + i) + blend(second + at + i) : blend(at + i);
-        transpose<T>(rows);
-        UNROLL for (int c = 0; c < n; ++c) {
+          if constexpr (Paired) rows[i] = rounded_to_pairs(rows[i], blend(at + i + count));
+        }
+        Paired ? transpose_runs<T>(rows) : transpose<T>(rows);
+        UNROLL for (int c = 0; c < count; ++c) {
           if (Full || c < channels) store(to + c * channel_step, rows[c]);
         }
       }

@@ -74,10 +74,7 @@ class GatherSums : public QueryWorker<T, kSums> {
     const i64* corners = tile.corners(0);
     const T* factors = tile.factors(0);
     S* const output = this->job_.output.as(S{}) + first;
-    const uintptr_t nowhere = tile.nowhere() + first * sizeof(S);
-    tile.for_each_slot([&](i64 at, i64 slot, i64 head) {
-      const uintptr_t base = nowhere + head * depth * sizeof(S);
-      tile.template prefetch_below<S>(slot, first, n * count);
+    tile.template for_channels<S>(first, n * count, [&](i64 at, i64 slot, uintptr_t base) {
       Vector<T, n> sums[chains][count] = {};
       for (const i64 end = at + taps; at < end; ++at) {
         UNROLL for (int c = 0; c < 4; ++c) {
@@ -136,11 +133,8 @@ class GatherDots : public QueryWorker<T, kDots> {
     const i64 taps = tile.taps(), depth = this->job_.depth, room = tile.room();
     const i64* corners = tile.corners(0);
     const S* const grads = this->job_.grad.as(S{}) + first;
-    const uintptr_t nowhere = tile.nowhere() + first * sizeof(S);
     T* const dots = dots_;
-    tile.for_each_slot([&](i64 at, i64 slot, i64 head) {
-      const uintptr_t base = nowhere + head * depth * sizeof(S);
-      tile.template prefetch_below<S>(slot, first, n * count);
+    tile.template for_channels<S>(first, n * count, [&](i64 at, i64 slot, uintptr_t base) {
       Vector<T, n> grad[count];
       UNROLL for (int v = 0; v < count; ++v)
         grad[v] = read<n>(grads + slot * depth + v * n);
@@ -236,10 +230,7 @@ class GatherScatter {
     const i64* corners = tile_.corners(0);
     const T* factors = tile_.factors(0);
     const S* const grads = job_.grad.as(S{}) + first;
-    const uintptr_t nowhere = tile_.nowhere() + first * sizeof(T);
-    tile_.for_each_slot([&](i64 at, i64 slot, i64 head) {
-      const uintptr_t base = nowhere + head * depth * sizeof(T);
-      tile_.template prefetch_below<T>(slot, first, n * count);
+    tile_.template for_channels<T>(first, n * count, [&](i64 at, i64 slot, uintptr_t base) {
       Vector<T, n> grad[count];
       UNROLL for (int v = 0; v < count; ++v)
         grad[v] = read<n>(grads + slot * depth + v * n);

@@ -85,13 +85,20 @@ class GatherTile {
     }
   }
 
-  // Where the queries are the pixels, samples move down the maps with them, but in an order that
-  // the hardware cannot foresee. This fetches some of a slot's channels, a few rows further down.
-  template <class S>
-  INLINE void prefetch_below(i64 slot, i64 first, i64 count) const {
-    if (slot + lead_ >= fetched_end_) return;
-    const i64 start = (slot + lead_) * job_.depth + first;
-    for (i64 c = 0; c < count; c += 64 / sizeof(S)) prefetch<S>(maps_, start + c);
+  // As for_each_slot, but the last argument is what corners() count from, for `count` channels.
+  // Where the queries are the pixels, samples move down the maps with them, in an order that the
+  // hardware cannot foresee. So it fetches those channels a few rows further down.
+  template <class S, class Body>
+  INLINE void for_channels(i64 first, i64 count, Body body) const {
+    const i64 depth = job_.depth;
+    const uintptr_t nowhere = reinterpret_cast<uintptr_t>(nowhere_) + first * sizeof(S);
+    for_each_slot([&](i64 at, i64 slot, i64 head) __attribute__((always_inline)) {
+      if (slot + lead_ < fetched_end_) {
+        const i64 start = (slot + lead_) * depth + first;
+        for (i64 c = 0; c < count; c += 64 / sizeof(S)) prefetch<S>(maps_, start + c);
+      }
+      body(at, slot, nowhere + head * depth * sizeof(S));
+    });
   }
 
   i64 taps() const { return taps_.size(); }
@@ -99,10 +106,9 @@ class GatherTile {
   i64 room() const { return room_; }
   i64 first_slot() const { return (image_ * job_.queries + query_) * job_.heads + head_; }
 
-  // Top left, top right, bottom left and bottom right, in bytes from nowhere(). A corner that is
+  // Top left, top right, bottom left and bottom right, in bytes from nowhere_. A corner that is
   // off its map stays there, so no access needs a test and no NaN leaks into it.
   const i64* corners(int corner) const { return corners_ + corner * room_; }
-  uintptr_t nowhere() const { return reinterpret_cast<uintptr_t>(nowhere_); }
   // Each corner's weight. For kDots: down, right, the sample's weight, and whether it counts.
   const T* factors(int index) const { return factors_ + index * room_; }
   const int32_t* heights() const { return sizes_; }

@@ -26,7 +26,8 @@ constexpr bool kHasPairs = VECTOR_BYTES == 64 && sizeof(T) == 4;
 template <bool Paired, class T>
 INLINE void multiply_add(Wide<T>& sum, T left, Wide<T> right) {
   if constexpr (Paired) {
-    add_pair_products(sum, shuffle<First>(Wide<T>{left}, Wide<T>{}), right);
+    add_pair_products(sum, bits_as<Wide<T>>(Vector<uint32_t, 16>{} + bits_as<uint32_t>(left)),
+                      right);
   } else {
     sum += left * right;
   }

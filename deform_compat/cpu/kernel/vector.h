@@ -108,10 +108,6 @@ struct Halves {
   static constexpr int source(int i, int n) { return i / (n / 2) * n + Half * n / 2 + i % (n / 2); }
 };
 
-struct First {
-  static constexpr int source(int, int) { return 0; }
-};
-
 // The even or odd lanes of a, then those of b.
 template <int Odd>
 struct Alternate {

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deform_compat.core.cutting import ceil_div, split
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.base import Gradients, converted
 from deform_compat.operators.conv.call import ConvCall
@@ -67,13 +68,13 @@ class Volume(Line):
         self.slices, rows = call.image_size[self.across], call.image_size[self.along] + 1
         outputs = call.output_size[self.along]
         step = max(rows // outputs, 1)
-        self.output_pitch = max(outputs, -(-rows // step))
+        self.output_pitch = max(outputs, ceil_div(rows, step))
         self.pitch = self.output_pitch * step
         self.output_rows = call.output_size[self.across] * self.output_pitch
         # A window that gives just so many rows, and stays near the real one.
         stride = step * max(min(call.window.stride[self.across], self.slices), 1)
         kernel, spare = 2 * kd * kh, self.slices * self.pitch - (self.output_rows - 1) * stride - 1
-        dilation = max(-(-spare // (kernel - 1)), 1)
+        dilation = max(ceil_div(spare, kernel - 1), 1)
         padding, odd = divmod(dilation * (kernel - 1) - spare, 2)
         self.rows = self.slices * self.pitch + odd
         self.along_rows = (kernel, stride, padding, dilation)
@@ -160,8 +161,7 @@ class Volume(Line):
 
 
 def _halves(whole: Tensor, axis: int) -> list[Tensor]:
-    length = whole.shape[axis] // 2  # chunk does not work on the lazy device
-    return [whole.narrow(axis, first, length) for first in (0, length)]
+    return split(whole, [whole.shape[axis] // 2] * 2, axis)
 
 
 def planar_form(call: ConvCall) -> Line:
