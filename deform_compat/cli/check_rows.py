@@ -105,11 +105,12 @@ def _fill(row: Row, operator: Operator[Any], dtype: torch.dtype) -> None:
                 row.failures.append(f"{case}: {one_line(error)}")
     except Exception as error:  # a crashed kernel can leave the device unable to make tensors
         row.failures.append(one_line(error))
+    row.notes = list(dict.fromkeys(row.notes))
 
 
 def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
     if needs_decomposition(call.tensors):
-        _note(row, "outputs only: the device gets the decomposition, and differentiates it itself")
+        row.notes.append("outputs only: the device gets the decomposition, and differentiates it")
         output = call.operator.decomposition(call)
         return _enter(row, case, compare(call, {"output": output}, None, backend.rounding(call)))
     # The reference does not define gradients at a NaN offset.
@@ -120,7 +121,7 @@ def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
         if reasons == probes:  # a failed probe is what this command is for, so it runs anyway
             break
         if backward and not backend.reasons(call._replace(training=False)):
-            _note(row, f"outputs only: {'; '.join(reasons)}")
+            row.notes.append(f"outputs only: {'; '.join(reasons)}")
     else:
         row.declined[case] = reasons
         return
@@ -132,11 +133,6 @@ def _enter(row: Row, case: str, differences: list[Difference]) -> None:
     row.errors[case] = {difference.name: difference.error for difference in differences}
     if wrong := [str(difference) for difference in differences if not difference.ok]:
         row.failures.append(f"{case}: {', '.join(wrong)}")
-
-
-def _note(row: Row, note: str) -> None:
-    if note not in row.notes:
-        row.notes.append(note)
 
 
 def _cannot_hold(dtype: torch.dtype, device: str) -> str | None:

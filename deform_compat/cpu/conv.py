@@ -27,33 +27,35 @@ _SHORT = 1 << 21  # cycles
 class CpuConv(Backend[ConvCall]):
     name = "cpu"
 
+    def __init__(self, copies: int) -> None:
+        self.copies = copies  # as in kernel/job.h
+
     def reasons(self, call: ConvCall) -> list[str]:
         channels = max(call.input.shape[1], call.weight.shape[0])
         return reasons(call) or too_large(_cells(call), channels, call.taps)
 
     def forward(self, call: ConvCall) -> Tensor:
         short = self.prepared(call)
-        return short(call) if short else self._forward(call, copies=1)
+        return short(call) if short else self._forward(self._halved(call))
 
     def prepared(self, call: ConvCall) -> Forward | None:
         is_contiguous = all(t is None or t.is_contiguous() for t in call.tensors)
-        if not is_contiguous or call.input.dtype != torch.float32:
+        if not is_contiguous or call.input.dtype != torch.float32 or self.copies > 1:
             return None
         return _short_forward(call, library(), torch.get_num_threads()) or None
 
-    def forward_in_halves(self, call: ConvCall) -> Tensor:
-        if call.groups == call.input.shape[1]:  # a depthwise layer has no product to halve
-            return self.forward(call)
-        return self._forward(call, copies=2)
+    def in_halves(self, call: ConvCall) -> CpuConv:
+        return self if call.groups == call.input.shape[1] else _IN_HALVES  # depthwise: no product
 
-    def _forward(self, call: ConvCall, copies: int) -> Tensor:
-        if copies > 1:
-            kernel = call.window.kernel[0] // copies, call.window.kernel[1]
-            weight, window = call.weight[:, :, : kernel[0]], call.window._replace(kernel=kernel)
-            call = call._replace(weight=weight, window=window)
+    def _halved(self, call: ConvCall) -> ConvCall:
+        kernel = call.window.kernel[0] // self.copies, call.window.kernel[1]
+        weight = call.weight if self.copies == 1 else call.weight[:, :, : kernel[0]]
+        return call._replace(weight=weight, window=call.window._replace(kernel=kernel))
+
+    def _forward(self, call: ConvCall) -> Tensor:
         layer, dtype = layer_of(call), working_dtype(call.input.dtype)
-        plan = forward_plan(layer, _preferred_method(call) if copies == 1 else Method.COLUMNS)
-        job = _job(call, layer, plan, copies)
+        plan = forward_plan(layer, _preferred_method(call) if self.copies == 1 else Method.COLUMNS)
+        job = _job(call, layer, plan, self.copies)
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
         if packed is not None:
@@ -67,14 +69,14 @@ class CpuConv(Backend[ConvCall]):
         return output
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        found, mix_groups = buffers.gradient_buffers(call, set(wanted) - {"bias"}), False
-        sums = {}
+        call, sums, mix_groups = self._halved(call), {}, False
+        found = buffers.gradient_buffers(call, set(wanted) - {"bias"})
         if "bias" in wanted or call.groups > 1:
             sums["bias"] = grad.sum(dim=(0, 2, 3), dtype=working_dtype(call.input.dtype))
             # A chunk of several groups multiplies by zeros, which would spread a NaN among them.
             mix_groups = bool(sums["bias"].isfinite().all())
         if found:
-            _run_backward(call, grad, mix_groups, found)
+            _run_backward(call, grad, mix_groups, self.copies, found)
         return found | sums
 
 
@@ -99,11 +101,11 @@ def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | 
     return forward
 
 
-def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, found: Gradients) -> None:
+def _run_backward(call: ConvCall, grad: Tensor, mix: bool, copies: int, found: Gradients) -> None:
     grad_input, grad_offset, grad_weight, _, grad_mask = map(found.get, call.operator.names)
     layer, dtype, kernel = layer_of(call), working_dtype(call.input.dtype), library()
-    plan = backward_plan(layer, mix_groups, _preferred_method(call))
-    job = _job(call, layer, plan)
+    plan = backward_plan(layer, mix, _preferred_method(call))
+    job = _job(call, layer, plan, copies)
     weight_bytes = kernel.ask("backward_weight_bytes", job, dtype)
     if grad_input is not None:
         job.point_at(grad_table=scratch(kernel.ask("table_bytes", job, dtype)))
@@ -117,13 +119,13 @@ def _run_backward(call: ConvCall, grad: Tensor, mix_groups: bool, found: Gradien
     for images in image_runs(layer.batch, plan.images):
         _load_images(job, call, images)
         targets = part_of(grad_offset, images), part_of(grad_mask, images)
-        for_offset, for_mask = copies = [_one_for_each_cut(target, plan.cuts) for target in targets]
+        for_offset, for_mask = by_cut = [_one_for_each_cut(target, plan.cuts) for target in targets]
         job.point_at(grad=_readable(grad, images), grad_offset=for_offset, grad_mask=for_mask)
         _run_rounds(job, plan, dtype)
         if grad_input is not None:
             job.point_at(grad_input=part_of(grad_input, images))
             kernel.run("unpack_table", job, dtype)
-        for target, copy in zip(targets, copies):
+        for target, copy in zip(targets, by_cut):
             if target is not None and copy is not None and plan.cuts > 1:
                 torch.add(functools.reduce(Tensor.add_, copy[:-1]), copy[-1], out=target)
     if grad_weight is not None:
@@ -213,4 +215,4 @@ def _readable(maps: Tensor | None, images: slice | None) -> Tensor | None:
     return maps if maps is None or map_steps(maps) else maps.contiguous()
 
 
-BACKEND = CpuConv()
+BACKEND, _IN_HALVES = CpuConv(copies=1), CpuConv(copies=2)

@@ -34,8 +34,8 @@ class Planar(Backend[ConvCall]):
 
     def forward(self, call: ConvCall) -> Tensor:
         form = planar_form(call)
-        forward = self.backend.forward_in_halves if form.copies > 1 else self.backend.forward
-        return form.outputs(forward(form.planar(reads_edge=False)))
+        backend = self.backend.in_halves(call) if form.copies > 1 else self.backend
+        return form.outputs(backend.forward(form.planar(reads_edge=False)))
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         form = planar_form(call)
@@ -44,5 +44,6 @@ class Planar(Backend[ConvCall]):
         form.outputs(padded).copy_(grad)
         # The slope along the slices comes from the masks.
         needed = {*wanted, "mask"} if "offset" in wanted and form.copies > 1 else wanted
-        found = self.backend.backward(flat, padded, needed)
+        backend = self.backend.in_halves(call) if form.copies > 1 else self.backend
+        found = backend.backward(flat, padded, needed)
         return form.gradients({name: found[name] for name in needed})

@@ -75,9 +75,9 @@ class Backend(ABC, Generic[CallT]):
         """
         return None
 
-    def forward_in_halves(self, call: CallT) -> Tensor:
-        """For a convolution whose kernel's lower half repeats the upper."""
-        return self.forward(call)
+    def in_halves(self, call: CallT) -> Backend[CallT]:
+        """For a kernel whose lower half repeats the upper. Its gradient may be the halves' sum."""
+        return self
 
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Kept]:
         """The output, and by-products that save the backward some work."""

@@ -15,14 +15,9 @@ from deform_compat.settings import state
 
 
 class _Process:
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self.began = 0.0
-        self.label: str | None = None
-        self.settle: Callable[[], None] = lambda: None
-        self.printed = False
+    began, printed = 0.0, False
+    label: str | None = None
+    settle: Callable[[], None]  # from the first call on
 
 
 _this = _Process()
@@ -32,7 +27,7 @@ _this = _Process()
 def arm() -> None:
     atexit.register(_print)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_this.forget)
+        os.register_at_fork(after_in_child=vars(_this).clear)
 
 
 def note_first_call(settle: Callable[[], None]) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 from deform_compat.names import BACKENDS, FLAGS, OFF, ON, WORDS
 from deform_compat.settings.state import Settings
 
+_VALID = f"Valid words: {', '.join(WORDS)}"
+
 
 class Words:
     """What a text asks for. ``complaint`` names the words that make no sense, or disagree."""
@@ -36,9 +38,9 @@ class Words:
                 f"{switch[False]!r} switches the whole patch off, which contradicts {others[0]!r}. "
                 f"To do without one setting, leave it out or write it as in verify=False"
             )
-        self.complaint = f"{'. '.join(faults)}. {valid_words()}" if faults else None
+        self.complaint = f"{'. '.join(faults)}. {_VALID}" if faults else None
         # On a command line, unlike in the variable, a wrong word is an error.
-        silence = f"no word given. {valid_words()}" * self.is_silent
+        silence = f"no word given. {_VALID}" * self.is_silent
         self.objection = (self.complaint or silence).removeprefix("ignoring ")
 
 
@@ -62,10 +64,6 @@ def as_text(settings: "Settings | None") -> str:
     if settings.backend:
         words.append(f"backend={settings.backend}")
     return ",".join(words) or "1"
-
-
-def valid_words() -> str:
-    return f"Valid words: {', '.join(WORDS)}"
 
 
 def _split(text: str) -> list[str]:

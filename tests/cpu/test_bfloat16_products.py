@@ -62,6 +62,11 @@ def test_the_backward_pairs_outputs_and_pixels(
     assert_matches_reference(call, "cpu")
 
 
+def test_a_volume():
+    call = random_conv(16, 32, rank=3, batch=1, dtype=torch.bfloat16)
+    assert_matches_reference(call, "cpu")
+
+
 def test_a_nan_gradient_stays_with_its_own_output(method):
     call = layer(method, batch=1, in_channels=8, out_channels=32, size=(9, 13), padding=1)
     grad = torch.ones(call.output_shape, dtype=torch.bfloat16)

@@ -13,6 +13,7 @@ from deform_compat.cpu import conv, gather, plan, threads
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.base import converted
+from deform_compat.operators.conv.planar import planar_form
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import aggregations, attentions, convolutions
@@ -93,6 +94,21 @@ def test_the_other_operators_give_the_same_bits_on_any_threads(use_threads, laye
     use_threads(count)
     with ran_on("cpu"):
         assert_same_bits(run_with_gradients(call, grad=grad), expected)
+
+
+@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize(
+    ("channels", "offset_groups", "size"), [(3, 1, (5, 9, 11)), (16, 2, (3, 6, 7)), (48, 1, 3)]
+)
+def test_a_volumes_two_slices_share_their_products(
+    use_threads, count, channels, offset_groups, size
+):
+    call = random_conv(channels, 32, 1, offset_groups, rank=3, batch=1, size=size, spread=4.0)
+    use_threads(count)
+    assert_matches_reference(call, "cpu")
+    flat = planar_form(call).planar(reads_edge=True)
+    found = conv.BACKEND.in_halves(call).backward(flat, random_grad(flat), ["weight"])
+    assert found["weight"].numel() == call.weight.numel()
 
 
 def test_samples_far_from_their_pixels_take_many_rounds(use_threads):

@@ -19,10 +19,10 @@ class ConvBackward {
         step_(odd_lines<T>(layout_.chunk_width)),
         grad_step_(odd_lines<T>(job.tile)),
         capacity_(DeferredList<T>::capacity(job)),
-        columns_(scratch.take<T>(job.tile * step_)),
+        columns_(scratch.take<T>(job.copies * job.tile * step_)),
         grad_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
         pairs_(scratch.take<T>(in_pairs(job) ? layout_.chunk_outputs * grad_step_ : 0)),
-        dots_(scratch.take<T>(4 * job.taps * job.tile)),
+        dots_(scratch.take<T>(4 * job.copies * job.taps * job.tile)),
         rows_(scratch.take<T>(3 * job.tile)) {}
   static i64 items(const ConvJob& job) { return backward_items(job); }
 
@@ -40,7 +40,7 @@ class ConvBackward {
     chunks_ = {groups.begin * group_chunks + cut.begin, groups.begin * group_chunks + cut.end};
     owned_ = list_->owned;
     if (job_.grad_table && list_->tiles_done == 0) clear_owned_cells();
-    memset(dots_, 0, 4 * job_.taps * job_.tile * sizeof(T));
+    memset(dots_, 0, 4 * job_.copies * job_.taps * job_.tile * sizeof(T));
     const PixelPart<T> part(job_, part_);
     const i64 end = smaller(list_->tiles_done + job_.tiles_at_once, part.tiles);
     for (; list_->tiles_done < end && list_->count <= kDeferredAtOnce; ++list_->tiles_done) {
@@ -74,8 +74,13 @@ class ConvBackward {
     } else {
       memset(columns_, 0, tile_.pixels * step_ * sizeof(T));
     }
+    // Each copy of the taps gets the same gradient, and their samples are added.
+    T* const second = columns_ + job_.tile * step_;
+    const i64 copied = (job_.copies - 1) * tile_.pixels * step_;
+    memcpy(second, columns_, copied * sizeof(T));
     for (i64 span = 0; span < layout_.chunk_spans; ++span) run_span(chunk, span);
     if (job_.packed_grad_weight) {
+      for (i64 at = 0; at < copied; ++at) columns_[at] += second[at];
       add_weight_gradient(static_cast<T*>(job_.packed_grad_weight) + part_ * layout_.packed_size() +
                           packed);
     }
@@ -120,17 +125,20 @@ class ConvBackward {
     T* columns = columns_ + span * layout_.span_blocks * job_.taps * kBlock<T>;
     const bool dots = job_.grad_offset.data || job_.grad_mask.data;
     tile_.locate(group);
-    with_flag(job_.grad_table, [&](auto scatter) {
-      with_flag(dots, [&](auto take_dots) {
-        if (layout_.is_thin()) {
-          return this->template visit_samples<scatter, take_dots, true, true>(start, columns);
-        }
-        with_flag(layout_.span_blocks == 1, [&](auto one_block) {
-          this->template visit_samples<scatter, take_dots, one_block, false>(start, columns);
+    for (i64 copy = 0; copy < job_.copies; ++copy, columns += job_.tile * step_) {
+      const i64 from = copy * job_.taps * job_.tile;
+      with_flag(job_.grad_table, [&](auto scatter) {
+        with_flag(dots, [&](auto take_dots) {
+          if (layout_.is_thin()) {
+            return this->template visit<scatter, take_dots, true, true>(start, from, columns);
+          }
+          with_flag(layout_.span_blocks == 1, [&](auto one_block) {
+            this->template visit<scatter, take_dots, one_block, false>(start, from, columns);
+          });
         });
       });
-    });
-    if (tile_.touches_edge) clear_edge_samples(columns);
+      if (tile_.touches_edge) clear_edge_samples(from, columns);
+    }
     const bool last = (first_channel + layout_.span) % layout_.offset_channels == 0;
     if (dots && (last || (layout_.chunk_spans == 1 && chunk + 1 == chunks_.end))) {
       write_position_gradients(group);
@@ -138,7 +146,7 @@ class ConvBackward {
   }
 
   template <bool Scatter, bool TakeDots, bool OneBlock, bool Thin>
-  __attribute__((noinline)) void visit_samples(i64 start, T* columns) const {
+  __attribute__((noinline)) void visit(i64 start, i64 from, T* columns) const {
     constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
     const Steps steps{Thin ? layout_.lanes : n, layout_.steps.down, layout_.steps.block};
@@ -156,10 +164,10 @@ class ConvBackward {
                    owned_cells = larger(owned_.size() - cells_per_line(job_) - 1, 0);
     T* const dots = dots_;
     const i64 blocks = OneBlock ? 1 : layout_.span_blocks, block_step = job_.taps * n;
-    const i64 tile = job_.tile, end = job_.taps * tile;
+    const i64 tile = job_.tile, end = from + job_.taps * tile;
     for (i64 p = 0; p < tile_.pixels; ++p) {
       T* first = columns + p * step_;
-      for (i64 at = p; at < end; at += tile, first += n) {
+      for (i64 at = from + p; at < end; at += tile, first += n) {
         const uint32_t first_cell = samples.cell[at];
         const bool owned = Scatter && __builtin_expect(first_cell - first_owned < owned_cells, 1);
         if (Scatter && !owned) defer(at, start, first);
@@ -183,10 +191,10 @@ class ConvBackward {
     }
   }
 
-  void clear_edge_samples(T* columns) const {
+  void clear_edge_samples(i64 from, T* columns) const {
     for (i64 tap = 0; tap < job_.taps; ++tap) {
       for (i64 p = 0; p < tile_.pixels; ++p) {
-        if (tile_.samples.valued[tap * job_.tile + p] != 0) continue;
+        if (tile_.samples.valued[from + tap * job_.tile + p] != 0) continue;
         for (i64 b = 0; b < layout_.span_blocks; ++b) {
           store(columns + p * step_ + (b * job_.taps + tap) * kBlock<T>, Block<T>{});
         }
@@ -210,10 +218,10 @@ class ConvBackward {
 
   void write_position_gradients(i64 group) {
     const Samples<T>& samples = tile_.samples;
-    const i64 channels = job_.offset_groups * job_.taps;
+    const i64 taps = job_.copies * job_.taps, channels = job_.offset_groups * taps;
     const i64 copy = cut_ * job_.images * channels * job_.out_height * job_.out_width;
     T *y = rows_, *x = y + job_.tile, *mask = x + job_.tile;
-    for (i64 tap = 0; tap < job_.taps; ++tap) {
+    for (i64 tap = 0; tap < taps; ++tap) {
       for (i64 p = 0, at = tap * job_.tile; p < tile_.pixels; p += kBlock<T>, at += kBlock<T>) {
         const Slopes<T> slopes(dots_ + 4 * at, load_block(samples.down + at),
                                load_block(samples.right + at));
@@ -221,14 +229,14 @@ class ConvBackward {
         store(y + p, slopes.y * scale), store(x + p, slopes.x * scale);
         store(mask + p, load_block(samples.valued + at) != 0 ? slopes.value : Block<T>{});
       }
-      const i64 channel = group * job_.taps + tap;
+      const i64 channel = group * taps + tap;
       if (job_.grad_offset.data) {
         tile_.spread(y, job_.grad_offset, 2 * channels, 2 * channel, 2 * copy);
         tile_.spread(x, job_.grad_offset, 2 * channels, 2 * channel + 1, 2 * copy);
       }
       if (job_.grad_mask.data) tile_.spread(mask, job_.grad_mask, channels, channel, copy);
     }
-    memset(dots_, 0, 4 * job_.taps * job_.tile * sizeof(T));
+    memset(dots_, 0, 4 * taps * job_.tile * sizeof(T));
   }
 
   const ConvJob& job_;

@@ -29,7 +29,8 @@ struct alignas(64) DeferredList {
     const i64 group_chunks = larger(layout.offset_channels / job.chunk, 1);
     const i64 chunks = divide_up(
         divide_up(layout.chunks / group_chunks, job.group_parts) * group_chunks, job.cuts);
-    return round_up(kDeferredAtOnce + chunks * layout.chunk_blocks * job.taps * job.tile, 16);
+    return round_up(
+        kDeferredAtOnce + chunks * layout.chunk_blocks * job.copies * job.taps * job.tile, 16);
   }
 
   static i64 bytes(const ConvJob& job) {

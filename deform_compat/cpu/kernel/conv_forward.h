@@ -47,11 +47,9 @@ class ConvForward {
       tile_.locate(channels.begin / layout_.offset_channels);
       const T* table = static_cast<const T*>(job_.table) + block * layout_.steps.block;
       const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
-      if constexpr (kHasPairs<T>) {
-        if (in_pairs(job_)) {
-          sample_block<false, false, true>(table, columns_ + first / 2, channels.size() / 2);
-          continue;
-        }
+      if (in_pairs(job_)) {
+        sample_block<false, false, kHasPairs<T>>(table, columns_ + first / 2, channels.size() / 2);
+        continue;
       }
       with_flag(channels.size() == kBlock<T>, [&](auto full) {
         with_flag(job_.copies == 2, [&](auto twice) {

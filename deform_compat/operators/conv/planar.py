@@ -94,7 +94,8 @@ class Volume(Line):
         return torch.unflatten(maps, 1, (self.call.offset_groups, -1)).flatten(0, 1)
 
     def _copies(self, maps: Tensor) -> list[Tensor]:
-        return _halves(self.outputs(self._by_group(maps)), 1)
+        both = self.outputs(self._by_group(maps))
+        return split(both, [both.shape[1] // 2] * 2, 1)
 
     def planar(self, reads_edge: bool) -> ConvCall:
         call, outline = self.call, self.outline()
@@ -145,7 +146,8 @@ class Volume(Line):
         if "input" in found:
             found["input"] = self._unstacked(found["input"], call.image_size, self.pitch)
         if "weight" in found:
-            found["weight"] = torch.add(*_halves(found["weight"], 2)).reshape(call.weight.shape)
+            halves = found["weight"].reshape(*call.weight.shape[:2], -1, call.taps)
+            found["weight"] = halves.sum(dim=2).reshape(call.weight.shape)
         if "mask" in found:
             first, second = self._copies(found["mask"])
             slope = second - first
@@ -158,10 +160,6 @@ class Volume(Line):
             if call.mask is not None:
                 found["mask"] = first.addcmul(slope, self.share).reshape(call.mask.shape)
         return found
-
-
-def _halves(whole: Tensor, axis: int) -> list[Tensor]:
-    return split(whole, [whole.shape[axis] // 2] * 2, axis)
 
 
 def planar_form(call: ConvCall) -> Line:
