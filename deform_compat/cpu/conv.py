@@ -22,6 +22,7 @@ from deform_compat.operators.conv.call import ConvCall
 
 Forward = Callable[[ConvCall], Tensor]
 _SHORT = 1 << 21  # cycles
+_SUMMED_AT_ONCE = 1 << 19
 
 
 class CpuConv(Backend[ConvCall]):
@@ -53,9 +54,9 @@ class CpuConv(Backend[ConvCall]):
         return call._replace(weight=weight, window=call.window._replace(kernel=kernel))
 
     def _forward(self, call: ConvCall) -> Tensor:
-        layer, dtype = layer_of(call), working_dtype(call.input.dtype)
+        layer, dtype = layer_of(call, self.copies), working_dtype(call.input.dtype)
         plan = forward_plan(layer, _preferred_method(call) if self.copies == 1 else Method.COLUMNS)
-        job = _job(call, layer, plan, self.copies)
+        job = _job(call, layer, plan)
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
         packed = scratch(library().ask("forward_weight_bytes", job, dtype))
         if packed is not None:
@@ -72,9 +73,9 @@ class CpuConv(Backend[ConvCall]):
         call, sums, mix_groups = self._halved(call), {}, False
         found = buffers.gradient_buffers(call, set(wanted) - {"bias"})
         if "bias" in wanted or call.groups > 1:
-            sums["bias"] = grad.sum(dim=(0, 2, 3), dtype=working_dtype(call.input.dtype))
+            sums["bias"] = _channel_sums(grad)
             # A chunk of several groups multiplies by zeros, which would spread a NaN among them.
-            mix_groups = bool(sums["bias"].isfinite().all())
+            mix_groups = call.groups > 1 and bool(sums["bias"].isfinite().all())
         if found:
             _run_backward(call, grad, mix_groups, self.copies, found)
         return found | sums
@@ -103,9 +104,9 @@ def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | 
 
 def _run_backward(call: ConvCall, grad: Tensor, mix: bool, copies: int, found: Gradients) -> None:
     grad_input, grad_offset, grad_weight, _, grad_mask = map(found.get, call.operator.names)
-    layer, dtype, kernel = layer_of(call), working_dtype(call.input.dtype), library()
+    layer, dtype, kernel = layer_of(call, copies), working_dtype(call.input.dtype), library()
     plan = backward_plan(layer, mix, _preferred_method(call))
-    job = _job(call, layer, plan, copies)
+    job = _job(call, layer, plan)
     weight_bytes = kernel.ask("backward_weight_bytes", job, dtype)
     if grad_input is not None:
         job.point_at(grad_table=scratch(kernel.ask("table_bytes", job, dtype)))
@@ -130,6 +131,13 @@ def _run_backward(call: ConvCall, grad: Tensor, mix: bool, copies: int, found: G
                 torch.add(functools.reduce(Tensor.add_, copy[:-1]), copy[-1], out=target)
     if grad_weight is not None:
         kernel.run("unpack_weight", job, dtype)
+
+
+def _channel_sums(grad: Tensor) -> Tensor:
+    """torch widens a half type before it sums, so that goes in parts that stay in the cache."""
+    dtype = working_dtype(grad.dtype)
+    parts = [grad] if grad.dtype == dtype else grad.chunk(1 + grad.numel() // _SUMMED_AT_ONCE, 1)
+    return torch.cat([part.sum(dim=(0, 2, 3), dtype=dtype) for part in parts])
 
 
 def _run_rounds(job: ConvJob, plan: Plan, dtype: torch.dtype) -> None:
@@ -165,7 +173,7 @@ def _cells(call: ConvCall) -> int:
     return (call.image_size[0] + 3) * (call.image_size[1] + 2)
 
 
-def layer_of(call: ConvCall) -> Problem:
+def layer_of(call: ConvCall, copies: int = 1) -> Problem:
     batch, channels = call.input.shape[:2]
     outputs, pixels = call.weight.shape[0], call.output_size[0] * call.output_size[1]
     work = batch * pixels * call.taps * channels * (outputs // call.groups + 8)
@@ -181,11 +189,12 @@ def layer_of(call: ConvCall) -> Problem:
         item_bytes=max(call.input.element_size(), 4),
         vector_bytes=library().vector_bytes,
         threads=thread_count(work),
+        copies=copies,
     )
 
 
-def _job(call: ConvCall, layer: Problem, plan: Plan, copies: int = 1) -> ConvJob:
-    job = ConvJob(**plan._asdict(), threads=layer.threads, copies=copies)
+def _job(call: ConvCall, layer: Problem, plan: Plan) -> ConvJob:
+    job = ConvJob(**plan._asdict(), threads=layer.threads, copies=layer.copies)
     job.taps, job.zero_edge = layer.taps, call.zero_edge
     job.channels, job.outputs = layer.channels, layer.outputs
     job.groups, job.offset_groups = layer.groups, layer.offset_groups

@@ -14,7 +14,7 @@ _RUN_BYTES = 4 << 20  # the tables of the images that are taken together
 _SMALL_MAPS_TOGETHER = 32
 _TINY_CALL = 128  # output pixels
 _PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
-_ROUNDS = 16  # at least, in a backward, so that a part that must pause loses little
+_ROUNDS = 16  # in a backward on many threads, so that a part that must pause loses little
 _WORTH_PAIRING = 32  # outputs; rounding the columns takes as many instructions as 16 would save
 _LONGEST_ITEM = 1 << 27  # cycles: a fraction of a second, so that Ctrl-C is seen
 
@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     item_bytes: int
     vector_bytes: int
     threads: int
+    copies: int = 1  # as in kernel/job.h
 
     @property
     def block(self) -> int:
@@ -86,14 +87,17 @@ def _best_chunk(layer: Problem, backward: bool, mix_groups: bool) -> int:
         if backward:
             product *= filled * max(chunk // group_channels, 1)
         misfit = 1 + 0.03 * abs(math.log2(chunk * layer.taps / _CHUNK_VALUES))
-        return (filled + product) * misfit
+        in_widest_blocks = min(chunk, offset_channels) * layer.item_bytes % 64 == 0
+        return (
+            (0.4 if in_widest_blocks and layer.vector_bytes == 64 else filled) + product
+        ) * misfit
 
     small = [n for n in range(1, math.isqrt(layer.channels) + 1) if layer.channels % n == 0]
     divisors = [*small, *(layer.channels // n for n in reversed(small))]
     return min(filter(allowed, divisors), key=cost)
 
 
-def _sized(layer: Problem, chunk: int) -> Plan:
+def _sized(layer: Problem, chunk: int, method: Method) -> Plan:
     chunks, lanes = layer.channels // chunk, _lanes(layer, chunk)
     table_size = chunks * lanes * layer.cells
     tile = _TILE_BYTES // layer.item_bytes
@@ -102,7 +106,9 @@ def _sized(layer: Problem, chunk: int) -> Plan:
     images = max(_RUN_BYTES // (table_size * layer.item_bytes), min(busy, _SMALL_MAPS_TOGETHER), 1)
     images = min(images, (2**31 - 1) // layer.cells)
     images = ceil_div(layer.batch, ceil_div(layer.batch, images))
-    return Plan(images, chunk, tile)
+    if method >= Method.BFLOAT16_PAIRS and images * layer.pixels >= 2 * tile * layer.threads:
+        tile *= 2  # these products wait on each pass over the weight
+    return Plan(images, chunk, tile, method=method)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,10 +120,7 @@ def forward_plan(layer: Problem, preferred: Method = Method.COLUMNS) -> Plan:
         method, chunk = Method.DEPTHWISE, layer.channels
     elif math.gcd(chunk, *spans) % 2 == 0:  # the channels can be paired
         method = preferred
-    plan = _sized(layer, chunk)._replace(method=method)
-    has_tiles_to_spare = plan.images * layer.pixels >= 2 * plan.tile * layer.threads
-    if method == Method.PAIRS_ON_AMX and has_tiles_to_spare:
-        plan = plan._replace(tile=2 * plan.tile)  # the unit waits on each pass over the weight
+    plan = _sized(layer, chunk, method)
     tiles, threads = ceil_div(plan.images * layer.pixels, plan.tile), layer.threads
     # In a tiny call, such as on a 7x7 map, a nearly empty last vector is much of the work.
     pixels, wide = layer.batch * layer.pixels, layer.vector_bytes // layer.item_bytes
@@ -138,14 +141,18 @@ def forward_plan(layer: Problem, preferred: Method = Method.COLUMNS) -> Plan:
 @functools.lru_cache(maxsize=1024)
 def backward_plan(layer: Problem, mix_groups: bool, preferred: Method = Method.COLUMNS) -> Plan:
     """Of the splits that are about the quickest, the one with the fewest copies."""
-    plan = _sized(layer, _best_chunk(layer, backward=True, mix_groups=mix_groups))
-    chunks, pixels = layer.channels // plan.chunk, plan.images * layer.pixels
+    chunk = _best_chunk(layer, backward=True, mix_groups=mix_groups)
+    chunks = layer.channels // chunk
     outputs = layer.outputs // min(layer.groups, chunks)  # that read one chunk
-    if preferred == Method.BFLOAT16_PAIRS and outputs % 2 == 0 and outputs >= _WORTH_PAIRING:
-        plan = plan._replace(method=preferred)
+    pairs = preferred == Method.BFLOAT16_PAIRS and outputs % 2 == 0 and outputs >= _WORTH_PAIRING
+    plan = _sized(layer, chunk, preferred if pairs else Method.COLUMNS)
+    pixels = plan.images * layer.pixels
     groups, tiles = min(layer.offset_groups, chunks), ceil_div(pixels, plan.tile)
     weights = layer.outputs * layer.taps * max(layer.channels // layer.groups, plan.chunk)
     offsets = 3 * layer.offset_groups * layer.taps * pixels
+
+    # Nearly all of a volume's samples cross a border. Cuts avoid that, but each takes memory.
+    border = pixels if layer.copies > 1 and layer.threads <= 4 else 4 * math.sqrt(layer.pixels)
 
     def split(channel_parts: int) -> tuple[float, int, Plan]:
         group_parts = min(channel_parts, groups)
@@ -154,12 +161,12 @@ def backward_plan(layer: Problem, mix_groups: bool, preferred: Method = Method.C
         share = ceil_div(ceil_div(groups, group_parts) * (chunks // groups), cuts) / chunks
         per_pixel = share * (2 * layer.cycles_per_pixel + layer.taps * layer.channels)
         copied = (pixel_parts - 1) * weights + (cuts > 1) * cuts * offsets
-        near_borders = min((pixel_parts - 1) * 4 * math.sqrt(layer.pixels), pixels)
+        near_borders = min((pixel_parts - 1) * border, pixels)
         deferred = near_borders * layer.taps * layer.channels
         cycles = per_pixel * pixels / pixel_parts + (2 * copied + deferred) / layer.threads
         at_once = max(int(_LONGEST_ITEM / (per_pixel * plan.tile)), 1)
         if pixel_parts > 1:
-            at_once = min(at_once, ceil_div(tiles, pixel_parts * _ROUNDS))
+            at_once = min(at_once, ceil_div(tiles, pixel_parts * min(2 * pixel_parts, _ROUNDS)))
         parts = {"pixel_parts": pixel_parts, "group_parts": group_parts, "cuts": cuts}
         return cycles, copied, plan._replace(**parts, tiles_at_once=at_once)  # type: ignore[arg-type]
 

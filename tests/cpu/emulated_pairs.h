@@ -17,10 +17,11 @@ __attribute__((noinline)) inline void add_pair_products(Wide<float>& sum, Wide<f
   }
 }
 
-inline Block<float> rounded_to_pairs(Block<float> front, Block<float> back) {
-  Bfloat16 values[2 * kBlock<float>];
-  write(values, front), write(values + kBlock<float>, back);
-  Block<float> pairs;
+template <class V>
+inline V rounded_to_pairs(V front, V back) {
+  Bfloat16 values[2 * kLanes<V>];
+  write(values, front), write(values + kLanes<V>, back);
+  V pairs;
   memcpy(&pairs, values, sizeof pairs);
   return pairs;
 }

@@ -37,6 +37,9 @@ LAYERS = {
     "one-pixel-images": {"batch": 37, "size": 1},
     "deep": {"batch": 1, "in_channels": 67, "out_channels": 330, "size": 4},
     "depthwise": {"in_channels": 107, "out_channels": 107, "groups": 107, "size": (9, 12)},
+    "wide-depthwise": {"in_channels": 144, "out_channels": 144, "groups": 144, "size": (9, 12)},
+    "wide-blocks-of-thin-groups": {"in_channels": 32, "groups": 8, "out_channels": 16, "size": 11},
+    "strided-and-dilated": {"in_channels": 32, "size": (40, 37), "stride": 3, "dilation": 4},
     "tall-1x1": {"batch": 1, "size": (130, 70), "kernel": 1, "padding": 0},
 }
 GATHERS = {

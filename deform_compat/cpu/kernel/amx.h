@@ -39,9 +39,10 @@ class AmxProduct {
   ~AmxProduct() { AMX("tilerelease"); }
 
   // Left and the result need room for kAmxSide more rows, whose values do not matter.
-  void multiply(const Product<float>& p, i64 rows, i64 columns) const {
+  void multiply(const Product<float>& p, i64 rows, i64 columns, PrefetchQueue& ahead) const {
     for (i64 row = 0; row < rows; row += 2 * height_) {
       for (i64 column = 0; column < columns; column += 2 * kAmxSide) {
+        ahead.fetch(p.depth / 2);
         multiply_block(p, row, column, row + height_ < rows, column + kAmxSide < columns);
       }
     }

@@ -79,6 +79,7 @@ class ConvBackward {
     const i64 copied = (job_.copies - 1) * tile_.pixels * step_;
     memcpy(second, columns_, copied * sizeof(T));
     for (i64 span = 0; span < layout_.chunk_spans; ++span) run_span(chunk, span);
+    tile_.expect_after(chunk, chunks_, layout_);
     if (job_.packed_grad_weight) {
       for (i64 at = 0; at < copied; ++at) columns_[at] += second[at];
       add_weight_gradient(static_cast<T*>(job_.packed_grad_weight) + part_ * layout_.packed_size() +
@@ -98,23 +99,23 @@ class ConvBackward {
     }
   }
 
-  void through_weight(const T* weight) const {
+  void through_weight(const T* weight) {
     const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width;
     Product<T> product{grad_, 1, grad_step_, weight, width, columns_, step_, outputs, false};
-    if (!in_pairs(job_)) return multiply(product, tile_.pixels, width);
+    if (!in_pairs(job_)) return multiply(product, tile_.pixels, width, tile_.ahead);
     product.left = pairs_, product.right_step *= 2, product.depth /= 2;
-    multiply<T, kHasPairs<T>>(product, tile_.pixels, width);
+    multiply<T, kHasPairs<T>>(product, tile_.pixels, width, tile_.ahead);
   }
 
-  void add_weight_gradient(T* sums) const {
+  void add_weight_gradient(T* sums) {
     const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width, pixels = tile_.pixels;
     Product<T> product{grad_, grad_step_, 1, columns_, step_, sums, width, pixels, true};
-    if (!in_pairs(job_)) return multiply(product, outputs, width);
+    if (!in_pairs(job_)) return multiply(product, outputs, width, tile_.ahead);
     if (pixels % 2) memset(columns_ + pixels * step_, 0, width * sizeof(T));
     pair_rows(columns_, columns_, step_, round_up(pixels, 2), width);
     product.left = pairs_ + outputs / 2 * grad_step_, product.left_row_step /= 2;
     product.depth = divide_up(pixels, 2);
-    multiply<T, kHasPairs<T>>(product, outputs, width);
+    multiply<T, kHasPairs<T>>(product, outputs, width, tile_.ahead);
   }
 
   void run_span(i64 chunk, i64 span) {
@@ -122,7 +123,7 @@ class ConvBackward {
     const i64 group = first_channel / layout_.offset_channels;
     const i64 start =
         (chunk * layout_.chunk_spans + span) * layout_.span_blocks * layout_.steps.block;
-    T* columns = columns_ + span * layout_.span_blocks * job_.taps * kBlock<T>;
+    T* columns = columns_ + span * layout_.span_blocks * job_.taps * layout_.block_lanes;
     const bool dots = job_.grad_offset.data || job_.grad_mask.data;
     tile_.locate(group);
     for (i64 copy = 0; copy < job_.copies; ++copy, columns += job_.tile * step_) {
@@ -130,10 +131,13 @@ class ConvBackward {
       with_flag(job_.grad_table, [&](auto scatter) {
         with_flag(dots, [&](auto take_dots) {
           if (layout_.is_thin()) {
-            return this->template visit<scatter, take_dots, true, true>(start, from, columns);
+            return this->template visit<kBlock<T>, scatter, take_dots, true, true>(start, from,
+                                                                                   columns);
           }
           with_flag(layout_.span_blocks == 1, [&](auto one_block) {
-            this->template visit<scatter, take_dots, one_block, false>(start, from, columns);
+            layout_.with_lanes([&](auto n) {
+              this->template visit<n, scatter, take_dots, one_block, false>(start, from, columns);
+            });
           });
         });
       });
@@ -145,18 +149,16 @@ class ConvBackward {
     }
   }
 
-  template <bool Scatter, bool TakeDots, bool OneBlock, bool Thin>
+  template <int n, bool Scatter, bool TakeDots, bool OneBlock, bool Thin>
   __attribute__((noinline)) void visit(i64 start, i64 from, T* columns) const {
-    constexpr int n = kBlock<T>;
+    using V = Vector<T, n>;
     const Samples<T> samples = tile_.samples;
     const Steps steps{Thin ? layout_.lanes : n, layout_.steps.down, layout_.steps.block};
-    Block<T> lane{};
+    V lane{};
     for (int i = 0; i < n; ++i) lane[i] = i;
     const auto own = lane < T(steps.right);
     // A NaN in the next cells must not reach the dot products.
-    const auto corner = [&](const T* at) {
-      return Thin ? (own ? load_block(at) : Block<T>{}) : load_block(at);
-    };
+    const auto corner = [&](const T* at) { return Thin ? (own ? load<n>(at) : V{}) : load<n>(at); };
     const T* table = static_cast<const T*>(job_.table) + start;
     T* const grads = Scatter ? grad_table() + start : nullptr;
     // Where a sample's top left cell may lie for all four to be this part's.
@@ -171,12 +173,12 @@ class ConvBackward {
         const uint32_t first_cell = samples.cell[at];
         const bool owned = Scatter && __builtin_expect(first_cell - first_owned < owned_cells, 1);
         if (Scatter && !owned) defer(at, start, first);
-        const Blend<T> blend(samples, at);
+        const Blend<T, n> blend(samples, at);
         Dots<T, n> sums;
         T* column = first;
         for (i64 b = 0, cell = first_cell * steps.right; b < blocks;
              ++b, column += block_step, cell += steps.block) {
-          const Block<T> grad = load_block(column), value = blend.of(table + cell, steps);
+          const V grad = load<n>(column), value = blend.of(table + cell, steps);
           if (TakeDots) {
             const T *top = table + cell, *bottom = top + steps.down;
             sums.add(grad, corner(top), corner(top + steps.right), corner(bottom),
@@ -192,11 +194,12 @@ class ConvBackward {
   }
 
   void clear_edge_samples(i64 from, T* columns) const {
+    const i64 n = layout_.block_lanes;
     for (i64 tap = 0; tap < job_.taps; ++tap) {
       for (i64 p = 0; p < tile_.pixels; ++p) {
         if (tile_.samples.valued[from + tap * job_.tile + p] != 0) continue;
         for (i64 b = 0; b < layout_.span_blocks; ++b) {
-          store(columns + p * step_ + (b * job_.taps + tap) * kBlock<T>, Block<T>{});
+          memset(columns + p * step_ + (b * job_.taps + tap) * n, 0, n * sizeof(T));
         }
       }
     }
@@ -212,7 +215,7 @@ class ConvBackward {
       sample.at = start + b * layout_.steps.block + cell * layout_.lanes;
       UNROLL for (int c = 0; c < 4; ++c)
         sample.weight[c] = tile_.samples.weight[c][at];
-      store(sample.grad, load_block(column + b * job_.taps * kBlock<T>));
+      convert<T>(sample.grad, column + b * job_.taps * layout_.block_lanes, layout_.lanes);
     }
   }
 

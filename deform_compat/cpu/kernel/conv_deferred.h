@@ -12,7 +12,7 @@ constexpr i64 kDeferredAtOnce = 4096;  // an item ends its round once it has so 
 template <class T>
 struct DeferredSample {
   i64 at;  // in the table
-  T weight[4], grad[kBlock<T>];
+  T weight[4], grad[kWide<T>];
 };
 
 // One for each work item, followed by its cells and its samples.
@@ -96,11 +96,10 @@ class AddDeferred {
           const i64 step = corner / 2 * line + corner % 2;
           if (cells[i] + step < mine.begin || cells[i] + step >= mine.end) continue;
           T* to = static_cast<T*>(job_.grad_table) + sample.at + step * lanes;
-          if (lanes == n) {
-            store(to, load_block(to) + sample.weight[corner] * load_block(sample.grad));
-          } else {
-            for (i64 c = 0; c < lanes; ++c) to[c] += sample.weight[corner] * sample.grad[c];
-          }
+          i64 c = 0;
+          for (; c + n <= lanes; c += n)
+            store(to + c, load_block(to + c) + sample.weight[corner] * load_block(sample.grad + c));
+          for (; c < lanes; ++c) to[c] += sample.weight[corner] * sample.grad[c];
         }
       }
     }

@@ -15,7 +15,7 @@ class ConvForward {
         step_(odd_lines<T>(job.tile)),
         columns_(scratch.take<T>(job.method == kDepthwise ? 0 : job.chunk * job.taps * step_)),
         sums_(scratch.take<T>(
-            larger(layout_.group_outputs + kAmxSide, kDepthwiseBlocks * kBlock<T>) * step_)),
+            larger(layout_.group_outputs + kAmxSide, kDepthwiseBlocks * kWide<T>) * step_)),
         spare_(scratch.take<T>(job.chunk * job.taps)) {}
   static i64 items(const ConvJob& job) { return job.pixel_parts * job.output_parts; }
 
@@ -23,14 +23,16 @@ class ConvForward {
     const Range outputs = part_of(job_.outputs, item % job_.output_parts, job_.output_parts);
     const i64 first_channel = outputs.begin / layout_.group_outputs * layout_.group_channels;
     const i64 end_channel = divide_up(outputs.end, layout_.group_outputs) * layout_.group_channels;
+    const Range chunks{first_channel / job_.chunk, divide_up(end_channel, job_.chunk)};
     const PixelPart<T> part(job_, item / job_.output_parts);
     for (i64 tile = 0; tile < part.tiles; ++tile) {
       tile_.move_to(part.tile(tile));
-      for (i64 chunk = first_channel / job_.chunk; chunk * job_.chunk < end_channel; ++chunk) {
+      for (i64 chunk = chunks.begin; chunk < chunks.end; ++chunk) {
         if (job_.method == kDepthwise) {
           weigh_chunk(chunk);
         } else {
           sample_chunk(chunk);
+          tile_.expect_after(chunk, chunks, layout_);
           multiply_chunk(chunk, outputs);
         }
       }
@@ -47,39 +49,43 @@ class ConvForward {
       tile_.locate(channels.begin / layout_.offset_channels);
       const T* table = static_cast<const T*>(job_.table) + block * layout_.steps.block;
       const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
-      if (in_pairs(job_)) {
-        sample_block<false, false, kHasPairs<T>>(table, columns_ + first / 2, channels.size() / 2);
-        continue;
+      T* const columns = columns_ + (in_pairs(job_) ? first / 2 : first);
+      const auto sample = [&](auto n, auto full) {
+        const auto variant = in_pairs(job_)
+                                 ? &ConvForward::sample_block<n, full, false, kHasPairs<T>>
+                             : job_.copies == 2 ? &ConvForward::sample_block<n, full, true>
+                                                : &ConvForward::sample_block<n, full, false>;
+        (this->*variant)(table, columns, channels.size());
+      };
+      if (channels.size() < kBlock<T>) {
+        sample(std::integral_constant<int, kBlock<T>>{}, std::false_type{});
+      } else {
+        layout_.with_lanes([&](auto n) { sample(n, std::true_type{}); });
       }
-      with_flag(channels.size() == kBlock<T>, [&](auto full) {
-        with_flag(job_.copies == 2, [&](auto twice) {
-          this->template sample_block<full, twice>(table, columns_ + first, channels.size());
-        });
-      });
     }
   }
 
   // With Paired, each value of the columns is two neighbouring channels in bfloat16.
-  template <bool Full, bool Twice, bool Paired = false>
+  template <int n, bool Full, bool Twice, bool Paired = false>
   __attribute__((noinline)) void sample_block(const T* table, T* columns, i64 channels) const {
-    constexpr int n = kBlock<T>, count = Paired ? n / 2 : n;
+    constexpr int count = Paired ? n / 2 : n;
     const Samples<T> samples = tile_.samples;
     const Steps steps{Full ? n : layout_.lanes, layout_.steps.down, 0};
     const i64 channel_step = job_.taps * step_, second = job_.taps * job_.tile;
     const auto blend = [&](i64 at) {
-      return Blend<T>(samples, at).of(table + samples.cell[at] * steps.right, steps);
+      return Blend<T, n>(samples, at).of(table + samples.cell[at] * steps.right, steps);
     };
-    for (i64 tap = 0; tap < job_.taps; ++tap) {
-      T* to = columns + tap * step_;
-      for (i64 at = tap * job_.tile, end = at + tile_.padded; at < end; at += n, to += n) {
-        Block<T> rows[n];
+    for (i64 p = 0; p < tile_.padded; p += n) {
+      T* to = columns + p;
+      for (i64 at = p, tile = job_.tile, step = step_; at < second; at += tile, to += step) {
+        Vector<T, n> rows[n];
         UNROLL for (int i = 0; i < count; ++i) {
           rows[i] = Twice ? blend(at + i) + blend(second + at + i) : blend(at + i);
           if constexpr (Paired) rows[i] = rounded_to_pairs(rows[i], blend(at + i + count));
         }
-        Paired ? transpose_runs<T>(rows) : transpose<T>(rows);
+        Paired ? transpose_runs<count>(rows) : transpose(rows);
         UNROLL for (int c = 0; c < count; ++c) {
-          if (Full || c < channels) store(to + c * channel_step, rows[c]);
+          if (Full || c * n / count < channels) store(to + c * channel_step, rows[c]);
         }
       }
     }
@@ -104,14 +110,15 @@ class ConvForward {
                                sums_,  step_,      depth, done > 0};
       if (job_.method == kPairsOnAmx) {
         if constexpr (sizeof(T) == 4) {
-          AmxProduct(layout_.group_outputs, depth).multiply(product, rows.size(), tile_.padded);
+          AmxProduct(layout_.group_outputs, depth)
+              .multiply(product, rows.size(), tile_.padded, tile_.ahead);
         }
       } else if (packing == 2) {
-        multiply<T, kHasPairs<T>>(product, rows.size(), tile_.padded);
+        multiply<T, kHasPairs<T>>(product, rows.size(), tile_.padded, tile_.ahead);
       } else {
         const i64 whole =
             job_.tail && tile_.pixels < tile_.padded ? tile_.pixels - job_.tail : tile_.padded;
-        multiply(product, rows.size(), whole);
+        multiply(product, rows.size(), whole, tile_.ahead);
         for (i64 p = whole; p < tile_.pixels; ++p) multiply_column(product, rows.size(), p, spare_);
       }
       if (done + depth == row_length) write_output(rows, sums_);
@@ -125,40 +132,41 @@ class ConvForward {
       tile_.locate(layout_.channels_of(block).begin / layout_.offset_channels);
       const i64 left = layout_.span_blocks - block % layout_.span_blocks;
       count = left == 1 ? 1 : smaller(left / 2 * 2, kDepthwiseBlocks);
-      if (count == 1) weigh<1>(block);
-      if (count == 2) weigh<2>(block);
-      if (count == 4) weigh<4>(block);
-      if (count == kDepthwiseBlocks) weigh<kDepthwiseBlocks>(block);
+      layout_.with_lanes([&](auto n) {
+        if (count == 1) this->template weigh<n, 1>(block);
+        if (count == 2) this->template weigh<n, 2>(block);
+        if (count == 4) this->template weigh<n, 4>(block);
+        if (count == kDepthwiseBlocks) this->template weigh<n, kDepthwiseBlocks>(block);
+      });
       write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end},
                    sums_);
     }
   }
 
-  template <int Blocks>
+  template <int n, int Blocks>
   __attribute__((noinline)) void weigh(i64 block) const {
-    constexpr int n = kBlock<T>;
     const Samples<T> samples = tile_.samples;
     const Steps steps{Blocks > 1 ? n : layout_.lanes, layout_.steps.down, layout_.steps.block};
     const i64 taps = job_.taps, tile = job_.tile;
     const T* table = static_cast<const T*>(job_.table) + block * steps.block;
     const T* weights = static_cast<const T*>(job_.packed_weight) + block * taps * n;
     for (i64 first = 0; first < tile_.padded; first += n) {
-      Block<T> rows[Blocks][n];
+      Vector<T, n> rows[Blocks][n];
       for (int i = 0; i < n; ++i) {
-        Block<T> sums[Blocks] = {};
+        Vector<T, n> sums[Blocks] = {};
         for (i64 tap = 0, at = first + i; tap < taps; ++tap, at += tile) {
-          const Blend<T> blend(samples, at);
+          const Blend<T, n> blend(samples, at);
           const T* cell = table + samples.cell[at] * steps.right;
           const T* weight = weights + tap * n;
           UNROLL for (int b = 0; b < Blocks; ++b, cell += steps.block, weight += taps * n) {
-            sums[b] += load_block(weight) * blend.of(cell, steps);
+            sums[b] += load<n>(weight) * blend.of(cell, steps);
           }
         }
         UNROLL for (int b = 0; b < Blocks; ++b)
           rows[b][i] = sums[b];
       }
       for (int b = 0; b < Blocks; ++b) {
-        transpose<T>(rows[b]);
+        transpose(rows[b]);
         UNROLL for (int c = 0; c < n; ++c)
           store(sums_ + (b * n + c) * step_ + first, rows[b][c]);
       }

@@ -5,13 +5,14 @@
 #include "conv_sampling.h"
 
 // The table is [block of channels][image][cell][lane]. A span is the channels that one chunk
-// and one offset group have in common; its last block is filled up with zeros. A span of half a
-// block or less is thin: its cells have only its own lanes, so a load brings the next cells' too.
-// The backward's packed weights are [chunk][output][block][tap][lane].
+// and one offset group have in common; its last block is filled up with zeros. A block is the
+// widest vector if the span is a multiple of that. A span of half a block or less is thin: its
+// cells have only its own lanes, so a load brings the next cells' too. The backward's packed
+// weights are [chunk][output][block][tap][lane].
 template <class T>
 struct ConvLayout {
   i64 group_channels, group_outputs, offset_channels;
-  i64 span, span_blocks, chunks, chunk_spans, chunk_groups, chunk_blocks, blocks;
+  i64 span, block_lanes, span_blocks, chunks, chunk_spans, chunk_groups, chunk_blocks, blocks;
   i64 chunk_outputs, chunk_width;
   i64 chunk, lanes;
   Steps steps;
@@ -21,19 +22,28 @@ struct ConvLayout {
         group_outputs(job.outputs / job.groups),
         offset_channels(job.channels / job.offset_groups),
         span(smaller(job.chunk, offset_channels)),
-        span_blocks(divide_up(span, kBlock<T>)),
+        block_lanes(span % kWide<T> ? kBlock<T> : kWide<T>),
+        span_blocks(divide_up(span, block_lanes)),
         chunks(job.channels / job.chunk),
         chunk_spans(job.chunk / span),
         chunk_groups(larger(job.chunk / group_channels, 1)),
         chunk_blocks(chunk_spans * span_blocks),
         blocks(chunks * chunk_blocks),
         chunk_outputs(chunk_groups * group_outputs),
-        chunk_width(padded_width(chunk_blocks * job.taps * kBlock<T>)),
+        chunk_width(padded_width(chunk_blocks * job.taps * block_lanes)),
         chunk(job.chunk),
-        lanes(2 * span <= kBlock<T> ? span : kBlock<T>),
+        lanes(2 * span <= kBlock<T> ? span : block_lanes),
         steps{lanes, cells_per_line(job) * lanes, job.images * cells_per_image(job) * lanes} {}
 
   bool is_thin() const { return lanes < kBlock<T>; }
+
+  // Calls body with block_lanes as a constant.
+  template <class Body>
+  INLINE void with_lanes(Body body) const {
+    with_flag(block_lanes == kWide<T>, [&](auto wide) {
+      body(std::integral_constant<int, decltype(wide)::value ? kWide<T> : kBlock<T>>{});
+    });
+  }
 
   // A long row fills whole cache lines, or the product would touch twice as many.
   static i64 padded_width(i64 width) {
@@ -44,8 +54,8 @@ struct ConvLayout {
   i64 packed_size() const { return chunks * chunk_outputs * chunk_width; }
 
   Range channels_of(i64 block) const {
-    const i64 start = block / span_blocks * span, first = start + block % span_blocks * kBlock<T>;
-    return {first, smaller(first + kBlock<T>, start + span)};
+    const i64 start = block / span_blocks * span, first = start + block % span_blocks * block_lanes;
+    return {first, smaller(first + block_lanes, start + span)};
   }
 };
 
@@ -63,9 +73,10 @@ i64 backward_weight_bytes(const ConvJob& job) {
 // Zero if the forward can read the weight as it is.
 template <class T>
 i64 forward_weight_bytes(const ConvJob& job) {
+  const ConvLayout<T> layout(job);
   const i64 rows = job.outputs + (job.method == kPairsOnAmx ? kAmxSide : 0);
-  const i64 values = rows * (job.channels / job.groups) * job.taps;
-  if (job.method == kDepthwise) return ConvLayout<T>(job).blocks * job.taps * kBlock<T> * sizeof(T);
+  const i64 values = rows * layout.group_channels * job.taps;
+  if (job.method == kDepthwise) return layout.blocks * job.taps * layout.block_lanes * sizeof(T);
   if (in_pairs(job)) return values * sizeof(Bfloat16);
   return job.weight.type == kFull && job.weight.pixel_step == 1 ? 0 : values * sizeof(T);
 }
@@ -120,14 +131,16 @@ class TableWorker {
     return static_cast<T*>(table) + block * layout_.steps.block + cell * layout_.lanes;
   }
 
-  // Calls whole(x) for blocks that cover a row, the last one overlapping, or single(x) if too few.
+  // Calls whole(x, lane) for squares that cover a row of cells, the last ones overlapping, or
+  // single(x, lane) if the row is too short.
   template <class Whole, class Single>
   INLINE void cover_row(bool vectors, Whole whole, Single single) const {
-    const i64 width = job_.width;
-    if (vectors && width >= kBlock<T>) {
-      for (i64 x = 0; x < width; x += kBlock<T>) whole(smaller(x, width - kBlock<T>));
-    } else {
-      for (i64 x = 0; x < width; ++x) single(x);
+    constexpr int n = kBlock<T>;
+    const i64 width = job_.width, lanes = layout_.lanes;
+    const bool in_squares = vectors && width >= n;
+    for (i64 x = 0; x < width; x += in_squares ? n : 1) {
+      for (i64 lane = 0; lane < lanes; lane += n)
+        in_squares ? whole(smaller(x, width - n), lane) : single(x, lane);
     }
   }
 
@@ -169,37 +182,34 @@ struct PackTable : TableWorker<T> {
     constexpr int n = kBlock<T>;
     const ConvJob& job = this->job_;
     const Range channels = this->layout_.channels_of(block);
-    const i64 count = channels.size();
+    const i64 count = smaller(channels.size(), n), lanes = this->layout_.lanes;
     const i64 channel_step = job.input.channel_step, pixel_step = job.input.pixel_step;
     const S* from = input + image * job.input.image_step + channels.begin * channel_step +
                     y * job.width * pixel_step;
     T* to = this->line_of(job.table, block, image, y);
-    if (this->layout_.is_thin()) {
-      for (i64 c = 0; c < count; ++c) {
-        to[c - count] = to[job.width * count + c] = 0;
-        for (i64 x = 0; x < job.width; ++x)
-          store(to + x * count + c, read<1>(from + c * channel_step + x * pixel_step));
-      }
+    memset(to - lanes, 0, lanes * sizeof(T));
+    memset(to + job.width * lanes, 0, lanes * sizeof(T));
+    if (channel_step == 1 && channels.size() == lanes) {
+      for (i64 x = job.width; x > 0; --x, to += lanes, from += pixel_step)
+        convert<T>(to, from, lanes);
       return;
     }
-    store(to - n, Block<T>{});
-    store(to + job.width * n, Block<T>{});
-    const auto whole = [=](i64 x) {
+    const auto whole = [=](i64 x, i64 lane) __attribute__((always_inline)) {
       Block<T> rows[n];
       UNROLL for (int c = 0; c < n; ++c) {
-        rows[c] = c < count ? read<n>(from + c * channel_step + x) : Block<T>{};
+        rows[c] = c < count ? read<n>(from + (lane + c) * channel_step + x) : Block<T>{};
       }
-      transpose<T>(rows);
+      transpose(rows);
       UNROLL for (int i = 0; i < n; ++i)
-        store(to + (x + i) * n, rows[i]);
+        store(to + (x + i) * lanes + lane, rows[i]);
     };
-    const auto single = [=](i64 x) {
-      const S* pixel = from + x * pixel_step;
-      if (channel_step == 1 && count == n) return store(to + x * n, read<n>(pixel));
-      store(to + x * n, Block<T>{});
-      for (i64 c = 0; c < count; ++c) store(to + x * n + c, read<1>(pixel + c * channel_step));
+    const auto single = [=](i64 x, i64 lane) {
+      const S* pixel = from + x * pixel_step + lane * channel_step;
+      T* cell = to + x * lanes + lane;
+      if (lanes >= n) store(cell, Block<T>{});
+      for (i64 c = 0; c < count; ++c) store(cell + c, read<1>(pixel + c * channel_step));
     };
-    this->cover_row(pixel_step == 1, whole, single);
+    this->cover_row(pixel_step == 1 && lanes >= n, whole, single);
   }
 };
 
@@ -225,21 +235,22 @@ struct UnpackTable : TableWorker<T> {
     constexpr int n = kBlock<T>;
     const ConvJob& job = this->job_;
     const Range channels = this->layout_.channels_of(block);
-    const i64 count = channels.size(), plane = job.height * job.width;
+    const i64 count = smaller(channels.size(), n), lanes = this->layout_.lanes;
+    const i64 plane = job.height * job.width;
     const T* from = this->line_of(job.grad_table, block, image, y);
     S* to = grad + (image * job.channels + channels.begin) * plane + y * job.width;
-    const auto whole = [=](i64 x) {
+    const auto whole = [=](i64 x, i64 lane) __attribute__((always_inline)) {
       Block<T> rows[n];
       UNROLL for (int i = 0; i < n; ++i)
-        rows[i] = load_block(from + (x + i) * n);
-      transpose<T>(rows);
+        rows[i] = load_block(from + (x + i) * lanes + lane);
+      transpose(rows);
       UNROLL for (int c = 0; c < n; ++c)
-        if (c < count) write(to + c * plane + x, rows[c]);
+        if (c < count) write(to + (lane + c) * plane + x, rows[c]);
     };
-    const i64 lanes = this->layout_.lanes;
-    const auto single = [=](i64 x) {
-      for (i64 c = 0; c < count; ++c) write(to + c * plane + x, load<1>(from + x * lanes + c));
+    const auto single = [=](i64 x, i64 lane) {
+      for (i64 c = lane; c < lane + count; ++c)
+        write(to + c * plane + x, load<1>(from + x * lanes + c));
     };
-    this->cover_row(lanes == n, whole, single);
+    this->cover_row(lanes >= n, whole, single);
   }
 };

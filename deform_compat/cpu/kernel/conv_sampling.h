@@ -44,18 +44,18 @@ class Locator {
         skips_edge_(Backward && !job.zero_edge ? 0 : -1) {}
 
   // A NaN offset gives NaN weights.
-  INLINE void locate(i64 at, Indices<T> top, Indices<T> left, Block<T> offset_y, Block<T> offset_x,
-                     Block<T> mask, Indices<T> first_cell) {
-    const Block<T> zero{};
+  INLINE void locate(i64 at, Indices<T> top, Indices<T> left, Wide<T> offset_y, Wide<T> offset_x,
+                     Wide<T> mask, Indices<T> first_cell) {
+    const Wide<T> zero{};
     const Indices<T> none{};
-    const Coordinate<Block<T>> y(top, offset_y), x(left, offset_x);
+    const Coordinate<Wide<T>> y(top, offset_y), x(left, offset_x);
     const Indices<T> edge = y.on_edge() | x.on_edge();
     const Indices<T> near =
         y.reaches(none + height_) & x.reaches(none + width_) & ~(edge & skips_edge_);
     const auto undefined = (offset_y != offset_y) | (offset_x != offset_x);
-    const Block<T> down = undefined ? zero + T(__builtin_nan("")) : y.rest, right = x.rest;
+    const Wide<T> down = undefined ? zero + T(__builtin_nan("")) : y.rest, right = x.rest;
     store(to_.cell + at, first_cell + ((y.pixel + 2) & near) * line_ + ((x.pixel + 1) & near));
-    const Block<T> upper = (1 - down) * mask, lower = down * mask;
+    const Wide<T> upper = (1 - down) * mask, lower = down * mask;
     store(to_.weight[0] + at, upper * (1 - right));
     store(to_.weight[1] + at, upper * right);
     store(to_.weight[2] + at, lower * (1 - right));
@@ -64,14 +64,14 @@ class Locator {
       store(to_.down + at, down);
       store(to_.right + at, right);
       store(to_.mask + at, mask);
-      store(to_.valued + at, as_mask_of<Block<T>>(near & edge) ? zero : zero + 1);
+      store(to_.valued + at, as_mask_of<Wide<T>>(near & edge) ? zero : zero + 1);
       on_edge_ |= near & edge;
     }
   }
 
   bool touched_edge() const {
     bool any = false;
-    for (int i = 0; i < kBlock<T>; ++i) any |= on_edge_[i] != 0;
+    for (int i = 0; i < kWide<T>; ++i) any |= on_edge_[i] != 0;
     return any;
   }
 
@@ -87,7 +87,7 @@ struct Steps {
 };
 
 // One sample's weights, ready to blend any block of its channels.
-template <class T>
+template <class T, int N>
 struct Blend {
   T weight[4];
 
@@ -99,26 +99,26 @@ struct Blend {
   }
 
   // The sum starts at zero so that the compiler has one way to fuse it, wherever this is inlined.
-  INLINE Block<T> of(const T* cell, const Steps& steps) const {
-    Block<T> sum{};
+  INLINE Vector<T, N> of(const T* cell, const Steps& steps) const {
+    Vector<T, N> sum{};
     UNROLL for (int c = 0; c < 4; ++c) {
-      sum += weight[c] * load_block(cell + c / 2 * steps.down + c % 2 * steps.right);
+      sum += weight[c] * load<N>(cell + c / 2 * steps.down + c % 2 * steps.right);
     }
     return sum;
   }
 
   // A whole block would spill into the next cells, which may be another thread's.
-  INLINE void scatter_thin(Block<T> grad, T* cell, const Steps& steps) const {
+  INLINE void scatter_thin(Vector<T, N> grad, T* cell, const Steps& steps) const {
     UNROLL for (int c = 0; c < 4; ++c) {
       T* corner = cell + c / 2 * steps.down + c % 2 * steps.right;
       for (i64 lane = 0; lane < steps.right; ++lane) corner[lane] += weight[c] * grad[lane];
     }
   }
 
-  INLINE void scatter(Block<T> grad, T* cell, const Steps& steps) const {
+  INLINE void scatter(Vector<T, N> grad, T* cell, const Steps& steps) const {
     T* const corners[4] = {cell, cell + steps.right, cell + steps.down,
                            cell + steps.down + steps.right};
     UNROLL for (int c = 0; c < 4; ++c)
-      store(corners[c], load_block(corners[c]) + weight[c] * grad);
+      store(corners[c], load<N>(corners[c]) + weight[c] * grad);
   }
 };

@@ -51,7 +51,6 @@ class ConvTile {
           return gather_across(from, maps.pixel_step, count, channels.size(), to + at, step);
         }
         for (i64 c = 0; c < channels.size(); ++c, from += maps.channel_step) {
-          prefetch<decltype(s)>(from, count, count);
           convert<T>(to + c * step + at, from, count);
         }
       });
@@ -71,6 +70,7 @@ class ConvTile {
 
   // Fills `samples`, as [tap][job.tile], unless they are this offset group's already.
   void locate(i64 group) {
+    constexpr int n = kWide<T>;
     if (group == located_) return;
     located_ = group;
     Locator<T, Backward> locator(job_, samples);
@@ -84,21 +84,59 @@ class ConvTile {
       const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
       const int32_t tap_y = tap / job_.kernel_width * job_.dilation_y;
       const int32_t tap_x = tap % job_.kernel_width * job_.dilation_x;
-      for (i64 p = 0; p < end; p += kBlock<T>) {
-        locator.locate(at + p, load<kBlock<T>>(window_y + p) + tap_y,
-                       load<kBlock<T>>(window_x + p) + tap_x, load_block(y + p), load_block(x + p),
-                       mask ? load_block(mask + p) : Block<T>{} + 1,
-                       load<kBlock<T>>(first_cell + p));
+      for (i64 p = 0; p < end; p += n) {
+        locator.locate(at + p, load<n>(window_y + p) + tap_y, load<n>(window_x + p) + tap_x,
+                       load<n>(y + p), load<n>(x + p), mask ? load<n>(mask + p) : Wide<T>{} + 1,
+                       load<n>(first_cell + p));
       }
     }
     if constexpr (Backward) touches_edge = locator.touched_edge();
   }
 
+  // Queues what the chunk after `done` will read, if its offsets are small.
+  void expect_after(i64 done, Range chunks, const ConvLayout<T>& layout) {
+    const bool next = done + 1 == chunks.end;  // it is the next tile's
+    const i64 chunk = next ? chunks.begin : done + 1, taps = job_.copies * job_.taps;
+    ahead.clear();
+    if (const i64 group = layout.first_group(chunk); next || group != layout.first_group(done)) {
+      expect(job_.grad, group * layout.group_outputs, layout.chunk_outputs, next);
+    }
+    if (const i64 group = chunk * job_.chunk / layout.offset_channels; next || group != located_) {
+      expect(job_.offset, 2 * group * taps, 2 * layout.chunk_spans * taps, next);
+      expect(job_.mask, group * taps, layout.chunk_spans * taps, next);
+    }
+    const auto corner = [&](i64 p) {
+      return first_cell_[p] +
+             cell_of(job_, window_y_[p] - kSmallOffset, window_x_[p] - kSmallOffset);
+    };
+    const uintptr_t run = corner(pixels - 1) - corner(0), size = layout.lanes * sizeof(T);
+    const i64 width =
+        smaller(run, 1 << 16) + job_.kernel_width * job_.dilation_x + 2 * kSmallOffset;
+    const i64 height = smaller(job_.kernel_height * job_.dilation_y + 2 * kSmallOffset, 64);
+    for (i64 b = chunk * layout.chunk_blocks; b < (chunk + 1) * layout.chunk_blocks; ++b) {
+      const uintptr_t at = b * layout.steps.block * sizeof(T) + (corner(0) + next * run) * size;
+      for (const void* table : {job_.table, job_.grad_table})
+        ahead.add(table, at, width * size, height, cells_per_line(job_) * size);
+    }
+  }
+
+  PrefetchQueue ahead;
   Samples<T> samples;
   bool touches_edge = false;   // whether any sample is not `valued`
   i64 pixels = 0, padded = 0;  // padded: up to whole vectors, with samples that nobody uses
 
  private:
+  static constexpr i64 kSmallOffset = 2;
+
+  void expect(const Maps& maps, i64 first, i64 channels, bool next) {
+    const i64 size = maps.type == kFull ? sizeof(T) : sizeof(Float16);
+    const i64 down = maps.channel_step * size, right = maps.pixel_step * size;
+    const i64 at =
+        image_ * maps.image_step * size + first * down + (pixel_ + next * pixels) * right;
+    if (maps.pixel_step == 1) return ahead.add(maps.data, at, pixels * size, channels, down);
+    ahead.add(maps.data, at, channels * size, pixels, right);
+  }
+
   struct Rows {
     const T* first;
     i64 step;
@@ -110,14 +148,8 @@ class ConvTile {
       gather(maps, {group * count, (group + 1) * count}, spare, job_.tile);
       return {spare, job_.tile};
     }
-    const T* first =
-        maps.as(T{}) + image_ * maps.image_step + group * count * maps.channel_step + pixel_;
-    // There are too many channels for the hardware to foresee. All of the next tile's would crowd
-    // each other out of the cache, since they often lie whole pages apart.
-    const i64 group_step = count * maps.channel_step;
-    const i64 next = group + 1 < job_.offset_groups ? group_step : padded - group * group_step;
-    for (i64 c = 0; c < count; ++c) prefetch<T>(first + c * maps.channel_step, next, padded);
-    return {first, maps.channel_step};
+    const i64 at = image_ * maps.image_step + group * count * maps.channel_step + pixel_;
+    return {maps.as(T{}) + at, maps.channel_step};
   }
 
   // From channels_last, in squares. The last of each side overlaps its neighbour.
@@ -134,13 +166,12 @@ class ConvTile {
     }
     for (i64 pixel = 0; pixel < count; pixel += n) {
       const i64 p = smaller(pixel, count - n);
-      for (int i = 0; i < n; ++i) prefetch<S>(from, (p + i + count) * pixel_step, channels);
       for (i64 channel = 0; channel < channels; channel += n) {
         const i64 c = smaller(channel, channels - n);
         Block<T> square[n];
         UNROLL for (int i = 0; i < n; ++i)
           square[i] = read<n>(from + (p + i) * pixel_step + c);
-        transpose<T>(square);
+        transpose(square);
         UNROLL for (int i = 0; i < n; ++i)
           store(to + (c + i) * step + p, square[i]);
       }

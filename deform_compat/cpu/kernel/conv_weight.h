@@ -23,6 +23,7 @@ class WeightWorker {
   WeightWorker(const ConvJob& job, Scratch& scratch)
       : job_(job),
         layout_(job),
+        lanes_(layout_.block_lanes),
         length_(layout_.group_channels * job.taps),
         row_(scratch.take<T>(length_)),
         spare_(scratch.take<T>(length_)) {}
@@ -51,15 +52,14 @@ class WeightWorker {
 
   // Of a chunk's channel in such a row.
   i64 place(i64 channel) const {
-    const uint32_t within = uint32_t(channel) % uint32_t(layout_.span);
-    const i64 block =
-        uint32_t(channel) / uint32_t(layout_.span) * layout_.span_blocks + within / kBlock<T>;
-    return block * job_.taps * kBlock<T> + within % kBlock<T>;
+    const uint32_t span = layout_.span, within = uint32_t(channel) % span, n = lanes_;
+    return (uint32_t(channel) / span * layout_.span_blocks + within / n) * job_.taps * n +
+           within % n;
   }
 
   const ConvJob& job_;
   const ConvLayout<T> layout_;
-  const i64 length_;
+  const i64 lanes_, length_;
   T *const row_, *const spare_;
 };
 
@@ -77,9 +77,9 @@ struct PackForwardWeight : WeightWorker<T> {
     for (i64 o = outputs.begin; o < outputs.end; ++o) {
       read_weights(job, o, job.method == kColumns ? packed + o * length : row, this->spare_);
       if (job.method == kDepthwise) {
-        const i64 first = o / job.chunk * this->layout_.chunk_blocks * taps * kBlock<T>;
+        const i64 first = o / job.chunk * this->layout_.chunk_blocks * taps * this->lanes_;
         T* to = packed + first + this->place(o % job.chunk);
-        for (i64 k = 0; k < taps; ++k) to[k * kBlock<T>] = row[k];
+        for (i64 k = 0; k < taps; ++k) to[k * this->lanes_] = row[k];
       } else if (in_pairs(job)) {
         if constexpr (sizeof(T) == 4) pair_up(row, packed + o * length / 2);
       }
@@ -115,7 +115,7 @@ struct PackBackwardWeight : WeightWorker<T> {
         memset(packed, 0, width * sizeof(T));
         for (i64 c = 0; c < count; ++c) {
           T* to = packed + this->place(in_chunk + c);
-          for (i64 k = 0; k < taps; ++k) to[k * kBlock<T>] = this->row_[(first + c) * taps + k];
+          for (i64 k = 0; k < taps; ++k) to[k * this->lanes_] = this->row_[(first + c) * taps + k];
         }
         if (in_pairs(this->job_) && o % 2)
           pair_rows(packed - width, packed - width, width, 2, width);
@@ -142,7 +142,8 @@ struct UnpackWeight : WeightWorker<T> {
         }
         for (i64 c = 0; c < count; ++c) {
           const T* from = packed + this->place(in_chunk + c);
-          for (i64 k = 0; k < taps; ++k) this->row_[(first + c) * taps + k] = from[k * kBlock<T>];
+          for (i64 k = 0; k < taps; ++k)
+            this->row_[(first + c) * taps + k] = from[k * this->lanes_];
         }
       });
       job.grad_weight.write_run(o * this->length_, this->row_, this->length_);

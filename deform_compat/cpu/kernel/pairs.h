@@ -34,8 +34,9 @@ INLINE void add_pair_products(Wide<float>& sum, Wide<float> left, Wide<float> ri
 }
 
 // All of front's values, and then back's.
-INLINE Block<float> rounded_to_pairs(Block<float> front, Block<float> back) {
-  Block<float> pairs;
+template <class V>
+INLINE V rounded_to_pairs(V front, V back) {
+  V pairs;
   PAIRS("vcvtne2ps2bf16 %2, %1, %0" : "=v"(pairs) : "v"(back), "v"(front));
   return pairs;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pairs.h"
+#include "prefetch.h"
 
 #if VECTOR_BYTES == 64 || defined(__aarch64__)  // 32 vector registers
 constexpr int kPanelRows = 8, kPanelVectors = 3;
@@ -10,7 +11,7 @@ constexpr int kPanelRows = 6, kPanelVectors = 2;
 #else
 constexpr int kPanelRows = 4, kPanelVectors = 3;
 #endif
-constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320;
+constexpr i64 kRowsAtOnce = 96, kDepthAtOnce = 320, kProductsPerLine = 48;
 
 // Rows an even number of cache lines apart would crowd into a few of the cache's sets.
 template <class T>
@@ -115,7 +116,7 @@ INLINE i64 next_panel(i64 left, i64 most) {
 
 // `columns` is a multiple of the widest vector.
 template <class T, bool Paired = false>
-void multiply(Product<T> p, i64 rows, i64 columns) {
+void multiply(Product<T> p, i64 rows, i64 columns, PrefetchQueue& ahead) {
   const i64 vectors = columns / kWide<T>;
   const i64 depth = p.depth, slice = depth <= kDepthAtOnce
                                          ? depth
@@ -128,6 +129,7 @@ void multiply(Product<T> p, i64 rows, i64 columns) {
         width = next_panel(vectors - v, kPanelVectors);
         for (i64 row = first, height; row < end; row += height) {
           height = next_panel(end - row, kPanelRows);
+          ahead.fetch(p.depth * height * width / kProductsPerLine + 1);
           multiply_sized<T, Paired>(p, row, v * kWide<T>, height, width);
         }
       }

@@ -151,19 +151,14 @@ INLINE void write(S* to, V value) {
 }
 
 // A short run, for which a call of memcpy costs more than the copy. T is the arithmetic's type.
-template <class T, class To, class From>
+template <class T, int N = kWide<T>, class To, class From>
 INLINE void convert(To* to, const From* from, i64 count) {
-  if (count < kBlock<T>) {
-#pragma GCC unroll 1
-    for (i64 i = 0; i < count; ++i) {
-      write(to + i, read<1>(from + i));
-      asm("");  // or it becomes that call after all
-    }
+  if (count < N) {
+    if constexpr (N > 1) convert<T, N / 2>(to, from, count);
     return;
   }
-  const i64 last = count - kBlock<T>;
-  for (i64 i = 0; i < last; i += kBlock<T>) write(to + i, read<kBlock<T>>(from + i));
-  write(to + last, read<kBlock<T>>(from + last));
+  for (i64 i = 0; i < count - N; i += N) write(to + i, read<N>(from + i));
+  write(to + count - N, read<N>(from + count - N));
 }
 
 // A tensor whose dtype is known at run time.

@@ -32,8 +32,8 @@ using Vector = typename Lanes<T, N>::Vector;
 template <class V>
 constexpr int kLanes = sizeof(V) / sizeof(V{}[0]);
 
-// Matrix products use the widest vector. Sampling uses blocks of at most 32 bytes, since many
-// models have only eight channels in an offset group.
+// Channels that do not fill the widest vector go in blocks of at most 32 bytes, since many models
+// have only eight in an offset group.
 template <class T>
 constexpr int kWide = VECTOR_BYTES / sizeof(T);
 template <class T>
@@ -44,7 +44,7 @@ using Wide = Vector<T, kWide<T>>;
 template <class T>
 using Block = Vector<T, kBlock<T>>;
 template <class T>
-using Indices = Vector<int32_t, kBlock<T>>;
+using Indices = Vector<int32_t, kWide<T>>;
 
 template <int N, class T>
 INLINE Vector<T, N> load(const T* from) {
@@ -102,10 +102,12 @@ struct Zip {
   }
 };
 
-// The lower or upper half of a, then the same half of b.
-template <int Half>
-struct Halves {
-  static constexpr int source(int i, int n) { return i / (n / 2) * n + Half * n / 2 + i % (n / 2); }
+// Interleaves the runs in the lower or upper halves.
+template <int Run, int Half>
+struct ZipRuns {
+  static constexpr int source(int i, int n) {
+    return Half * n / 2 + i / (2 * Run) * Run + i % Run + i / Run % 2 * n;
+  }
 };
 
 // The even or odd lanes of a, then those of b.
@@ -115,10 +117,10 @@ struct Alternate {
 };
 
 // Transposes each Run x Run square of Run rows. Shuffles within 16 bytes are the cheap ones.
-template <class T, int Run = 16 / sizeof(T)>
-INLINE void transpose_runs(Block<T>* rows) {
+template <int Run, class V>
+INLINE void transpose_runs(V* rows) {
   UNROLL for (int round = 1; round < Run; round *= 2) {
-    Block<T> mixed[Run];
+    V mixed[Run];
     UNROLL for (int i = 0; i < Run / 2; ++i) {
       mixed[2 * i] = shuffle<Zip<Run, 0>>(rows[i], rows[i + Run / 2]);
       mixed[2 * i + 1] = shuffle<Zip<Run, 1>>(rows[i], rows[i + Run / 2]);
@@ -128,17 +130,19 @@ INLINE void transpose_runs(Block<T>* rows) {
   }
 }
 
-template <class T>
-INLINE void transpose(Block<T> (&rows)[kBlock<T>]) {
-  constexpr int run = 16 / sizeof(T);
-  transpose_runs<T>(rows);
-  if constexpr (kBlock<T> > run) {
-    transpose_runs<T>(rows + run);
-    UNROLL for (int i = 0; i < run; ++i) {
-      const Block<T> a = rows[i], b = rows[i + run];
-      rows[i] = shuffle<Halves<0>>(a, b);
-      rows[i + run] = shuffle<Halves<1>>(a, b);
+template <class V, int n>
+INLINE void transpose(V (&rows)[n]) {
+  constexpr int run = 16 * n / sizeof(V);
+  UNROLL for (int first = 0; first < n; first += run)
+    transpose_runs<run>(rows + first);
+  UNROLL for (int round = run; round < n; round *= 2) {
+    V mixed[n];
+    UNROLL for (int i = 0; i < n / 2; ++i) {
+      mixed[i + i / run * run] = shuffle<ZipRuns<run, 0>>(rows[i], rows[i + n / 2]);
+      mixed[i + i / run * run + run] = shuffle<ZipRuns<run, 1>>(rows[i], rows[i + n / 2]);
     }
+    UNROLL for (int i = 0; i < n; ++i)
+      rows[i] = mixed[i];
   }
 }
 
@@ -158,7 +162,7 @@ INLINE Vector<T, N / 2> sum_of_halves(Vector<T, N> whole) {
 // Adds the sum of the lanes of each of four vectors to sums[0..3].
 template <class T, int N>
 INLINE void add_lane_sums(const Vector<T, N> (&four)[4], T* sums) {
-  if constexpr (N > kBlock<T>) {
+  if constexpr (N * sizeof(T) > 32) {
     Vector<T, N / 2> folded[4];
     UNROLL for (int i = 0; i < 4; ++i)
       folded[i] = sum_of_halves<T, N>(four[i]);
