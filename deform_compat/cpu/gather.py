@@ -1,7 +1,5 @@
 """Plans and runs kernel/gather.h, which serves both the aggregation and attention."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools

@@ -34,10 +34,6 @@ class Problem(NamedTuple):
     copies: int = 1  # as in kernel/job.h
 
     @property
-    def block(self) -> int:
-        return min(self.vector_bytes, 32) // self.item_bytes
-
-    @property
     def cycles_per_pixel(self) -> float:
         """Roughly, for the forward."""
         return self.taps * self.channels * (self.outputs // self.groups / 16 + 1)
@@ -68,7 +64,8 @@ class Plan(NamedTuple):
 def _lanes(layer: Problem, chunk: int) -> int:
     """A chunk's channels, with the zeros that fill its blocks."""
     span = min(chunk, layer.channels // layer.offset_groups)
-    return chunk // span * ceil_div(span, layer.block) * layer.block
+    block = min(layer.vector_bytes, 32) // layer.item_bytes
+    return chunk // span * ceil_div(span, block) * block
 
 
 def _best_chunk(layer: Problem, backward: bool, mix_groups: bool) -> int:
@@ -87,10 +84,9 @@ def _best_chunk(layer: Problem, backward: bool, mix_groups: bool) -> int:
         if backward:
             product *= filled * max(chunk // group_channels, 1)
         misfit = 1 + 0.03 * abs(math.log2(chunk * layer.taps / _CHUNK_VALUES))
-        in_widest_blocks = min(chunk, offset_channels) * layer.item_bytes % 64 == 0
-        return (
-            (0.4 if in_widest_blocks and layer.vector_bytes == 64 else filled) + product
-        ) * misfit
+        span_bytes = min(chunk, offset_channels) * layer.item_bytes
+        sampling = 0.4 if math.gcd(span_bytes, layer.vector_bytes) == 64 else filled
+        return (sampling + product) * misfit
 
     small = [n for n in range(1, math.isqrt(layer.channels) + 1) if layer.channels % n == 0]
     divisors = [*small, *(layer.channels // n for n in reversed(small))]
@@ -150,7 +146,6 @@ def backward_plan(layer: Problem, mix_groups: bool, preferred: Method = Method.C
     groups, tiles = min(layer.offset_groups, chunks), ceil_div(pixels, plan.tile)
     weights = layer.outputs * layer.taps * max(layer.channels // layer.groups, plan.chunk)
     offsets = 3 * layer.offset_groups * layer.taps * pixels
-
     # Nearly all of a volume's samples cross a border. Cuts avoid that, but each takes memory.
     border = pixels if layer.copies > 1 and layer.threads <= 4 else 4 * math.sqrt(layer.pixels)
 

@@ -1,7 +1,5 @@
 """What the triton back ends share: their reasons to decline, the probe, and two launches."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar

@@ -173,11 +173,16 @@ BUFFERED: dict[str, Row] = {
     ),
 }
 
-_D3D = f"{WINDOW_3D} group deformable_group im2col_step"
-D3D: dict[str, Row] = {
-    "deform_conv_forward": (forward, f"input weight bias offset {_D3D}"),
-    "deform_conv_backward": (
-        backward_returning("input offset weight bias"),
-        f"input weight bias offset grad_output {_D3D}",
-    ),
-}
+
+def returning(window: str, prefix: str = "", mask: str = "") -> dict[str, Row]:
+    """The calls of ``DCN`` and ``D3D``, which return their results."""
+    tensors = f"input weight bias offset {mask}".strip()
+    options = f"{window} group deformable_group im2col_step"
+    backward = backward_returning(f"input offset {mask} weight bias")
+    return {
+        f"{prefix}deform_conv_forward": (forward, f"{tensors} {options}"),
+        f"{prefix}deform_conv_backward": (backward, f"{tensors} grad_output {options}"),
+    }
+
+
+D3D = returning(WINDOW_3D)

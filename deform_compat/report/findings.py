@@ -32,12 +32,9 @@ def advice(settings: Settings) -> list[str]:
         "extensions": "the model uses mmcv, DCNv2, DCNv3 or another extension",
         "fast": "it has deformable attention in PyTorch, as in transformers",
     }
+    untried = [word for word in hints if not getattr(settings, word)]
     return [
-        *[
-            f"Try `{word}` if {case}."
-            for word, case in hints.items()
-            if not getattr(settings, word)
-        ],
+        *[f"Try `{word}` if {hints[word]}." for word in untried],
         "A layer that is the model's own code must call deform_compat's function itself.",
         "Child processes report for themselves. `deform-compat info` shows what is looked for.",
         *lines(settings),

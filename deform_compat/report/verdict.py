@@ -16,11 +16,7 @@ _WITNESSES = "DEFORM_COMPAT_WITNESSES"
 
 _FIRST_PROCESS = os.getpid()
 is_left_to_pytest = False
-
-
-@functools.cache
-def _register() -> None:
-    atexit.register(_judge)
+_register_once = functools.cache(atexit.register)
 
 
 @functools.cache
@@ -38,7 +34,7 @@ def _witnesses() -> list[str]:
 
 
 def arm(strict: bool) -> None:
-    _register()
+    _register_once(_judge)
     if strict:
         state.is_strict = True
         if not is_worker():

@@ -60,8 +60,6 @@ struct Dots {
     terms[2] += grad * (bottom_left - top_left);
     terms[3] += grad * (bottom_right - bottom_left - across);
   }
-
-  INLINE void add_to(T* sums) { add_lane_sums<T, N>(terms, sums); }
 };
 
 // For a block of samples, from their Dots: the gradient's product with each slope and the value.

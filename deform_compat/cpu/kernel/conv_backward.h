@@ -130,7 +130,7 @@ class ConvBackward {
       const i64 from = copy * job_.taps * job_.tile;
       with_flag(job_.grad_table, [&](auto scatter) {
         with_flag(dots, [&](auto take_dots) {
-          if (layout_.is_thin()) {
+          if (layout_.lanes < kBlock<T>) {
             return this->template visit<kBlock<T>, scatter, take_dots, true, true>(start, from,
                                                                                    columns);
           }
@@ -185,10 +185,9 @@ class ConvBackward {
                      corner(bottom + steps.right));
           }
           store(column, value);
-          if (owned && Thin) blend.scatter_thin(grad, grads + cell, steps);
-          if (owned && !Thin) blend.scatter(grad, grads + cell, steps);
+          if (owned) blend.template scatter<Thin>(grad, grads + cell, steps);
         }
-        if (TakeDots) sums.add_to(dots + 4 * at);
+        if (TakeDots) add_lane_sums<T, n>(sums.terms, dots + 4 * at);
       }
     }
   }
@@ -233,11 +232,9 @@ class ConvBackward {
         store(mask + p, load_block(samples.valued + at) != 0 ? slopes.value : Block<T>{});
       }
       const i64 channel = group * taps + tap;
-      if (job_.grad_offset.data) {
-        tile_.spread(y, job_.grad_offset, 2 * channels, 2 * channel, 2 * copy);
-        tile_.spread(x, job_.grad_offset, 2 * channels, 2 * channel + 1, 2 * copy);
-      }
-      if (job_.grad_mask.data) tile_.spread(mask, job_.grad_mask, channels, channel, copy);
+      tile_.spread(y, job_.tile, job_.grad_offset, 2 * channels, {2 * channel, 2 * channel + 2},
+                   2 * copy);
+      tile_.spread(mask, job_.tile, job_.grad_mask, channels, {channel, channel + 1}, copy);
     }
     memset(dots_, 0, 4 * taps * job_.tile * sizeof(T));
   }

@@ -49,19 +49,14 @@ class ConvForward {
       tile_.locate(channels.begin / layout_.offset_channels);
       const T* table = static_cast<const T*>(job_.table) + block * layout_.steps.block;
       const i64 first = (channels.begin - chunk * job_.chunk) * job_.taps * step_;
-      T* const columns = columns_ + (in_pairs(job_) ? first / 2 : first);
-      const auto sample = [&](auto n, auto full) {
-        const auto variant = in_pairs(job_)
-                                 ? &ConvForward::sample_block<n, full, false, kHasPairs<T>>
-                             : job_.copies == 2 ? &ConvForward::sample_block<n, full, true>
-                                                : &ConvForward::sample_block<n, full, false>;
-        (this->*variant)(table, columns, channels.size());
-      };
-      if (channels.size() < kBlock<T>) {
-        sample(std::integral_constant<int, kBlock<T>>{}, std::false_type{});
-      } else {
-        layout_.with_lanes([&](auto n) { sample(n, std::true_type{}); });
-      }
+      layout_.with_lanes([&](auto n) {
+        with_flag(channels.size() == n, [&](auto full) {
+          auto variant = &ConvForward::sample_block<n, full, false>;
+          if (job_.copies == 2) variant = &ConvForward::sample_block<n, full, true>;
+          if (in_pairs(job_)) variant = &ConvForward::sample_block<n, full, false, kHasPairs<T>>;
+          (this->*variant)(table, columns_ + first / (1 + in_pairs(job_)), channels.size());
+        });
+      });
     }
   }
 
@@ -121,7 +116,7 @@ class ConvForward {
         multiply(product, rows.size(), whole, tile_.ahead);
         for (i64 p = whole; p < tile_.pixels; ++p) multiply_column(product, rows.size(), p, spare_);
       }
-      if (done + depth == row_length) write_output(rows, sums_);
+      if (done + depth == row_length) write_output(rows);
     }
   }
 
@@ -138,8 +133,7 @@ class ConvForward {
         if (count == 4) this->template weigh<n, 4>(block);
         if (count == kDepthwiseBlocks) this->template weigh<n, kDepthwiseBlocks>(block);
       });
-      write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end},
-                   sums_);
+      write_output({layout_.channels_of(block).begin, layout_.channels_of(block + count - 1).end});
     }
   }
 
@@ -173,24 +167,8 @@ class ConvForward {
     }
   }
 
-  void write_output(Range rows, const T* sums) const {
-    constexpr int n = kBlock<T>;
-    const i64 plane = job_.out_height * job_.out_width;
-    with_storage<T>(job_.output.type, [&](auto s) {
-      tile_.for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
-        for (i64 row = rows.begin; row < rows.end; ++row) {
-          const T* from = sums + (row - rows.begin) * step_ + at;
-          auto* to = job_.output.as(s) + (image * job_.outputs + row) * plane + pixel;
-          const T bias = job_.bias.data ? read<1>(job_.bias.as(s) + row)[0] : 0;
-          i64 p = 0;
-          for (; p + kWide<T> <= count; p += kWide<T>)
-            write(to + p, load<kWide<T>>(from + p) + bias);
-          for (; p + n <= count; p += n) write(to + p, load<n>(from + p) + bias);
-          for (; p < count; ++p) write(to + p, load<1>(from + p) + bias);
-          prefetch<decltype(s)>(to, count, count);  // the next tile's
-        }
-      });
-    });
+  void write_output(Range rows) const {
+    tile_.spread(sums_, step_, job_.output, job_.outputs, rows, 0, job_.bias);
   }
 
   const ConvJob& job_;

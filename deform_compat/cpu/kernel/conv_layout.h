@@ -35,14 +35,11 @@ struct ConvLayout {
         lanes(2 * span <= kBlock<T> ? span : block_lanes),
         steps{lanes, cells_per_line(job) * lanes, job.images * cells_per_image(job) * lanes} {}
 
-  bool is_thin() const { return lanes < kBlock<T>; }
-
   // Calls body with block_lanes as a constant.
   template <class Body>
   INLINE void with_lanes(Body body) const {
-    with_flag(block_lanes == kWide<T>, [&](auto wide) {
-      body(std::integral_constant<int, decltype(wide)::value ? kWide<T> : kBlock<T>>{});
-    });
+    if (block_lanes == kWide<T>) return body(std::integral_constant<int, kWide<T>>{});
+    body(std::integral_constant<int, kBlock<T>>{});
   }
 
   // A long row fills whole cache lines, or the product would touch twice as many.

@@ -107,18 +107,13 @@ struct Blend {
     return sum;
   }
 
-  // A whole block would spill into the next cells, which may be another thread's.
-  INLINE void scatter_thin(Vector<T, N> grad, T* cell, const Steps& steps) const {
+  // In a thin table, a whole block would spill into the next cells, which may be another thread's.
+  template <bool Thin>
+  INLINE void scatter(Vector<T, N> grad, T* cell, const Steps& steps) const {
     UNROLL for (int c = 0; c < 4; ++c) {
       T* corner = cell + c / 2 * steps.down + c % 2 * steps.right;
-      for (i64 lane = 0; lane < steps.right; ++lane) corner[lane] += weight[c] * grad[lane];
+      if (!Thin) store(corner, load<N>(corner) + weight[c] * grad);
+      for (i64 i = 0; Thin && i < steps.right; ++i) corner[i] += weight[c] * grad[i];
     }
-  }
-
-  INLINE void scatter(Vector<T, N> grad, T* cell, const Steps& steps) const {
-    T* const corners[4] = {cell, cell + steps.right, cell + steps.down,
-                           cell + steps.down + steps.right};
-    UNROLL for (int c = 0; c < 4; ++c)
-      store(corners[c], load<N>(corners[c]) + weight[c] * grad);
   }
 };

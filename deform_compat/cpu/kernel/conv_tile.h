@@ -57,13 +57,18 @@ class ConvTile {
     });
   }
 
-  // Into one channel of a contiguous tensor with so many, which begins `first` values in.
-  void spread(const T* from, const Stored& tensor, i64 channels, i64 channel, i64 first = 0) const {
-    for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
-      const i64 to = first + (image * channels + channel) * plane_ + pixel;
-      with_storage<T>(tensor.type, [&](auto s) {
-        convert<T>(tensor.as(s) + to, from + at, count);
-        prefetch<decltype(s)>(tensor.data, to + count, count);
+  // From rows `step` apart into some channels of a contiguous tensor with `all`, if there is one.
+  // It begins `first` values in.
+  void spread(const T* from, i64 step, const Stored& tensor, i64 all, Range channels, i64 first,
+              const Stored& bias = {}) const {
+    if (!tensor.data) return;
+    with_storage<T>(tensor.type, [&](auto s) {
+      for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
+        for (i64 c = channels.begin; c < channels.end; ++c, at += step) {
+          auto* to = tensor.as(s) + first + (image * all + c) * plane_ + pixel;
+          convert<T>(to, from + at, count, bias.data ? read<1>(bias.as(s) + c)[0] : T(-0.0));
+          prefetch<decltype(s)>(to, count, count);  // the next tile's
+        }
       });
     });
   }
@@ -93,30 +98,28 @@ class ConvTile {
     if constexpr (Backward) touches_edge = locator.touched_edge();
   }
 
-  // Queues what the chunk after `done` will read, if its offsets are small.
+  // Queues what the chunk after `done` will read, if its offsets are within kReach.
   void expect_after(i64 done, Range chunks, const ConvLayout<T>& layout) {
     const bool next = done + 1 == chunks.end;  // it is the next tile's
     const i64 chunk = next ? chunks.begin : done + 1, taps = job_.copies * job_.taps;
     ahead.clear();
     if (const i64 group = layout.first_group(chunk); next || group != layout.first_group(done)) {
-      expect(job_.grad, group * layout.group_outputs, layout.chunk_outputs, next);
+      expect(job_.grad, group * layout.group_outputs, layout.chunk_outputs, next * pixels);
     }
     if (const i64 group = chunk * job_.chunk / layout.offset_channels; next || group != located_) {
-      expect(job_.offset, 2 * group * taps, 2 * layout.chunk_spans * taps, next);
-      expect(job_.mask, group * taps, layout.chunk_spans * taps, next);
+      expect(job_.offset, 2 * group * taps, 2 * layout.chunk_spans * taps, next * pixels);
+      expect(job_.mask, group * taps, layout.chunk_spans * taps, next * pixels);
     }
-    const auto corner = [&](i64 p) {
-      return first_cell_[p] +
-             cell_of(job_, window_y_[p] - kSmallOffset, window_x_[p] - kSmallOffset);
-    };
-    const uintptr_t run = corner(pixels - 1) - corner(0), size = layout.lanes * sizeof(T);
-    const i64 width =
-        smaller(run, 1 << 16) + job_.kernel_width * job_.dilation_x + 2 * kSmallOffset;
-    const i64 height = smaller(job_.kernel_height * job_.dilation_y + 2 * kSmallOffset, 64);
+    constexpr i64 kReach = 2;
+    const uintptr_t line = cells_per_line(job_), size = layout.lanes * sizeof(T);
+    const uintptr_t run = smaller(window_cell(pixels - 1) - window_cell(0), 1 << 16);
+    const uintptr_t corner = window_cell(0) + next * run - kReach * (line + 1);
+    const uintptr_t width = run + job_.kernel_width * job_.dilation_x + 2 * kReach;
+    const i64 height = smaller(job_.kernel_height * job_.dilation_y + 2 * kReach, 64);
     for (i64 b = chunk * layout.chunk_blocks; b < (chunk + 1) * layout.chunk_blocks; ++b) {
-      const uintptr_t at = b * layout.steps.block * sizeof(T) + (corner(0) + next * run) * size;
+      const uintptr_t at = b * layout.steps.block * sizeof(T) + corner * size;
       for (const void* table : {job_.table, job_.grad_table})
-        ahead.add(table, at, width * size, height, cells_per_line(job_) * size);
+        ahead.add(table, at, width * size, height, line * size);
     }
   }
 
@@ -126,13 +129,12 @@ class ConvTile {
   i64 pixels = 0, padded = 0;  // padded: up to whole vectors, with samples that nobody uses
 
  private:
-  static constexpr i64 kSmallOffset = 2;
+  i64 window_cell(i64 p) { return first_cell_[p] + cell_of(job_, window_y_[p], window_x_[p]); }
 
-  void expect(const Maps& maps, i64 first, i64 channels, bool next) {
+  void expect(const Maps& maps, i64 first, i64 channels, i64 skip) {
     const i64 size = maps.type == kFull ? sizeof(T) : sizeof(Float16);
     const i64 down = maps.channel_step * size, right = maps.pixel_step * size;
-    const i64 at =
-        image_ * maps.image_step * size + first * down + (pixel_ + next * pixels) * right;
+    const i64 at = image_ * maps.image_step * size + first * down + (pixel_ + skip) * right;
     if (maps.pixel_step == 1) return ahead.add(maps.data, at, pixels * size, channels, down);
     ahead.add(maps.data, at, channels * size, pixels, right);
   }

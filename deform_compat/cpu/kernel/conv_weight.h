@@ -81,19 +81,11 @@ struct PackForwardWeight : WeightWorker<T> {
         T* to = packed + first + this->place(o % job.chunk);
         for (i64 k = 0; k < taps; ++k) to[k * this->lanes_] = row[k];
       } else if (in_pairs(job)) {
-        if constexpr (sizeof(T) == 4) pair_up(row, packed + o * length / 2);
-      }
-    }
-  }
-
- private:
-  void pair_up(const float* row, float* pairs) const {
-    const i64 taps = this->job_.taps;
-    for (i64 at = 0; at < this->length_; at += 2 * taps) {
-      for (i64 k = 0; k < taps; ++k) {
-        const uint32_t low = bits_as<uint32_t>(row[at + k]),
-                       high = bits_as<uint32_t>(row[at + taps + k]);
-        *pairs++ = bits_as<float>(low >> 16 | high);
+        uint32_t* pairs = static_cast<uint32_t*>(job.packed_weight) + o * length / 2;
+        const auto bits = [=](i64 at) { return bits_as<uint32_t>(float(row[at])); };
+        for (i64 at = 0; at < length; at += 2 * taps) {
+          for (i64 k = at; k < at + taps; ++k) *pairs++ = bits(k) >> 16 | bits(k + taps);
+        }
       }
     }
   }

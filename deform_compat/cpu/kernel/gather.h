@@ -147,7 +147,7 @@ class GatherDots : public QueryWorker<T, kDots> {
           sums.add(grad[v], read<n>(from[0] + v * n), read<n>(from[1] + v * n),
                    read<n>(from[2] + v * n), read<n>(from[3] + v * n));
         }
-        sums.add_to(dots + 4 * at);
+        add_lane_sums<T, n>(sums.terms, dots + 4 * at);
       }
     });
   }

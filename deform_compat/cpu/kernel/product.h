@@ -143,30 +143,15 @@ void multiply(Product<T> p, i64 rows, i64 columns, PrefetchQueue& ahead) {
 // One column, by dot products along rows of left. `spare` has room for the column.
 template <class T>
 void multiply_column(const Product<T>& p, i64 rows, i64 column, T* spare) {
-  constexpr int n = kBlock<T>;
-  const i64 depth = p.depth;
-  for (i64 d = 0; d < depth; ++d) spare[d] = p.right[d * p.right_step + column];
-  for (i64 first = 0; first < rows; first += 4) {
-    const T* left[4];
-    UNROLL for (int r = 0; r < 4; ++r) {
-      left[r] = p.left + smaller(first + r, rows - 1) * p.left_row_step;
-    }
-    Block<T> partial[4] = {};
-    T sums[4] = {};
-    i64 d = 0;
-    for (; d + n <= depth; d += n) {
-      UNROLL for (int r = 0; r < 4; ++r) {
-        partial[r] += load_block(left[r] + d) * load_block(spare + d);
-      }
-    }
-    for (; d < depth; ++d) {
-      UNROLL for (int r = 0; r < 4; ++r)
-        sums[r] += left[r][d] * spare[d];
-    }
-    add_lane_sums<T, n>(partial, sums);
-    for (i64 r = 0; r < smaller(4, rows - first); ++r) {
-      T& result = p.result[(first + r) * p.result_step + column];
-      result = p.add ? result + sums[r] : sums[r];
-    }
+  constexpr int n = kWide<T>;
+  for (i64 d = 0; d < p.depth; ++d) spare[d] = p.right[d * p.right_step + column];
+  for (i64 row = 0, whole = p.depth / n * n; row < rows; ++row) {
+    const T* left = p.left + row * p.left_row_step;
+    T &result = p.result[row * p.result_step + column], sum = 0;
+    Wide<T> partial{};
+    for (i64 d = 0; d < whole; d += n) partial += load<n>(left + d) * load<n>(spare + d);
+    for (i64 d = whole; d < p.depth; ++d) sum += left[d] * spare[d];
+    for (int i = 0; i < n; ++i) sum += partial[i];
+    result = p.add ? result + sum : sum;
   }
 }

@@ -151,14 +151,15 @@ INLINE void write(S* to, V value) {
 }
 
 // A short run, for which a call of memcpy costs more than the copy. T is the arithmetic's type.
+// Adding -0 changes nothing, so the compiler leaves that out.
 template <class T, int N = kWide<T>, class To, class From>
-INLINE void convert(To* to, const From* from, i64 count) {
+INLINE void convert(To* to, const From* from, i64 count, T plus = -0.0) {
   if (count < N) {
-    if constexpr (N > 1) convert<T, N / 2>(to, from, count);
+    if constexpr (N > 1) convert<T, N / 2>(to, from, count, plus);
     return;
   }
-  for (i64 i = 0; i < count - N; i += N) write(to + i, read<N>(from + i));
-  write(to + count - N, read<N>(from + count - N));
+  for (i64 i = 0; i < count - N; i += N) write(to + i, read<N>(from + i) + plus);
+  write(to + count - N, read<N>(from + count - N) + plus);
 }
 
 // A tensor whose dtype is known at run time.

@@ -94,19 +94,12 @@ INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>());
 }
 
-// Interleaves the lower (Half = 0) or upper halves of each run of Run lanes.
-template <int Run, int Half>
+// Interleaves the lower (Half = 0) or upper halves of each run of Run lanes, Unit lanes at a time.
+template <int Run, int Half, int Unit = 1>
 struct Zip {
   static constexpr int source(int i, int n) {
-    return i / Run * Run + Half * Run / 2 + i % Run / 2 + i % 2 * n;
-  }
-};
-
-// Interleaves the runs in the lower or upper halves.
-template <int Run, int Half>
-struct ZipRuns {
-  static constexpr int source(int i, int n) {
-    return Half * n / 2 + i / (2 * Run) * Run + i % Run + i / Run % 2 * n;
+    return i / Run * Run + Half * Run / 2 + i % Run / (2 * Unit) * Unit + i % Unit +
+           i / Unit % 2 * n;
   }
 };
 
@@ -116,41 +109,28 @@ struct Alternate {
   static constexpr int source(int i, int) { return 2 * i + Odd; }
 };
 
-// Transposes each Run x Run square of Run rows. Shuffles within 16 bytes are the cheap ones.
-template <int Run, class V>
+// Transposes each Run x Run square of Run rows, if its Unit x Unit squares are done already.
+template <int Run, int Unit = 1, class V>
 INLINE void transpose_runs(V* rows) {
-  UNROLL for (int round = 1; round < Run; round *= 2) {
+  UNROLL for (int round = Unit; round < Run; round *= 2) {
     V mixed[Run];
     UNROLL for (int i = 0; i < Run / 2; ++i) {
-      mixed[2 * i] = shuffle<Zip<Run, 0>>(rows[i], rows[i + Run / 2]);
-      mixed[2 * i + 1] = shuffle<Zip<Run, 1>>(rows[i], rows[i + Run / 2]);
+      mixed[i + i / Unit * Unit] = shuffle<Zip<Run, 0, Unit>>(rows[i], rows[i + Run / 2]);
+      mixed[i + i / Unit * Unit + Unit] = shuffle<Zip<Run, 1, Unit>>(rows[i], rows[i + Run / 2]);
     }
     UNROLL for (int i = 0; i < Run; ++i)
       rows[i] = mixed[i];
   }
 }
 
-template <class V, int n>
-INLINE void transpose(V (&rows)[n]) {
-  constexpr int run = 16 * n / sizeof(V);
-  UNROLL for (int first = 0; first < n; first += run)
+// Shuffles within 16 bytes are the cheap ones.
+template <class V, int N>
+INLINE void transpose(V (&rows)[N]) {
+  constexpr int run = 16 * N / sizeof(V);
+  UNROLL for (int first = 0; first < N; first += run)
     transpose_runs<run>(rows + first);
-  UNROLL for (int round = run; round < n; round *= 2) {
-    V mixed[n];
-    UNROLL for (int i = 0; i < n / 2; ++i) {
-      mixed[i + i / run * run] = shuffle<ZipRuns<run, 0>>(rows[i], rows[i + n / 2]);
-      mixed[i + i / run * run + run] = shuffle<ZipRuns<run, 1>>(rows[i], rows[i + n / 2]);
-    }
-    UNROLL for (int i = 0; i < n; ++i)
-      rows[i] = mixed[i];
-  }
+  if constexpr (N > run) transpose_runs<N, run>(rows);
 }
-
-// The lower or upper half of each run of four lanes of a, then the same of b.
-template <int Half>
-struct Pairs {
-  static constexpr int source(int i, int n) { return i / 4 * 4 + 2 * Half + i % 2 + i % 4 / 2 * n; }
-};
 
 template <class T, int N>
 INLINE Vector<T, N / 2> sum_of_halves(Vector<T, N> whole) {
@@ -172,7 +152,7 @@ INLINE void add_lane_sums(const Vector<T, N> (&four)[4], T* sums) {
       return shuffle<Zip<4, 0>>(a, b) + shuffle<Zip<4, 1>>(a, b);
     };
     const Vector<T, N> front = zip(four[0], four[1]), back = zip(four[2], four[3]);
-    const Vector<T, N> total = shuffle<Pairs<0>>(front, back) + shuffle<Pairs<1>>(front, back);
+    const auto total = shuffle<Zip<4, 0, 2>>(front, back) + shuffle<Zip<4, 1, 2>>(front, back);
     if constexpr (N == 4) {
       store(sums, load<4>(sums) + total);
     } else {

@@ -54,10 +54,8 @@ class DCNv4(nn.Module):
         self.K = group * (kernel_size**2 - self.remove_center)
 
         if dw_kernel_size is not None:
-            margin = (dw_kernel_size - 1) // 2
-            self.offset_mask_dw = nn.Conv2d(
-                channels, channels, dw_kernel_size, 1, margin, 1, channels
-            )
+            side, margin = dw_kernel_size, (dw_kernel_size - 1) // 2
+            self.offset_mask_dw = nn.Conv2d(channels, channels, side, 1, margin, groups=channels)
         self.offset_mask = nn.Linear(channels, 8 * math.ceil(3 * self.K / 8))
         if not without_pointwise:
             self.value_proj = nn.Linear(channels, channels)

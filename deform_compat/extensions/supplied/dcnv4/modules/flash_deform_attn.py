@@ -66,11 +66,8 @@ class FlashDeformAttn(nn.Module):
         logits = self.attention_weights(query).unflatten(2, (self.n_heads, -1))
         dtype = torch.promote_types(locations.dtype, logits.dtype)  # autocast's cat would refuse
         samples = torch.cat([locations.to(dtype), logits.to(dtype)], dim=3)
-        levels = (
-            value.unflatten(2, (self.n_heads, -1)),
-            input_spatial_shapes,
-            input_level_start_index,
-        )
+        by_head = value.unflatten(2, (self.n_heads, -1))
+        levels = by_head, input_spatial_shapes, input_level_start_index
         total = FlashDeformAttnFunction.apply(*levels, samples, self.im2col_step, self.n_points)
         output: Tensor = self.output_proj(total)
         return output
