@@ -146,8 +146,9 @@ def backward_plan(layer: Problem, mix_groups: bool, preferred: Method = Method.C
     groups, tiles = min(layer.offset_groups, chunks), ceil_div(pixels, plan.tile)
     weights = layer.outputs * layer.taps * max(layer.channels // layer.groups, plan.chunk)
     offsets = 3 * layer.offset_groups * layer.taps * pixels
-    # Nearly all of a volume's samples cross a border. Cuts avoid that, but each takes memory.
-    border = pixels if layer.copies > 1 and layer.threads <= 4 else 4 * math.sqrt(layer.pixels)
+    # Nearly all of a volume's samples cross a border. Cuts avoid that, but each copies the offsets.
+    is_small_volume = layer.copies > 1 and layer.threads * offsets <= 1 << 23
+    border = pixels if is_small_volume else 4 * math.sqrt(layer.pixels)
 
     def split(channel_parts: int) -> tuple[float, int, Plan]:
         group_parts = min(channel_parts, groups)

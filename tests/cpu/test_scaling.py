@@ -121,3 +121,11 @@ def test_a_signal_ends_a_call_between_two_items(use_threads, monkeypatch):
     finally:
         signal.signal(signal.SIGALRM, before)
     assert outputs[0][..., -1, -1].isnan().all()
+
+
+def test_only_a_small_volume_copies_its_offsets_gradient():
+    def cuts(voxels):
+        layer = plan.Problem(1, 64, 64, 1, 1, 27, voxels, voxels, 4, 64, threads=2, copies=2)
+        return plan.backward_plan(layer, False).cuts
+
+    assert (cuts(7 * 64 * 64), cuts(70 * 64 * 64)) == (2, 1)
