@@ -35,7 +35,8 @@ def main() -> None:
     parser.add_argument("--fast", action="store_true", help="take the fastest back end")
     options = parser.parse_args()
 
-    deform_compat.patch(fast=options.fast)
+    asked = {"fast": True} if options.fast else {}  # the rest comes from DEFORM_COMPAT
+    deform_compat.patch(**asked)
 
     torch.manual_seed(0)
     digits = load_digits()

@@ -6,8 +6,10 @@ from tests.support.processes import run_python
 
 
 @pytest.mark.slow
-def test_the_example_learns_and_prints_its_route():
+@pytest.mark.parametrize(("words", "backend"), [("", "native"), ("fast", "cpu")])
+def test_the_example_learns_and_prints_its_route(words, backend):
     pytest.importorskip("sklearn")
-    output = run_python("examples/train_digits.py", "--device", "cpu", "--epochs", 2).stdout
+    command = "examples/train_digits.py", "--device", "cpu", "--epochs", 2
+    output = run_python(*command, env={"DEFORM_COMPAT": words}).stdout
     assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) > 85
-    assert "{'native': 116}" in output
+    assert str({backend: 116}) in output
