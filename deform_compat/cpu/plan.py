@@ -85,6 +85,7 @@ def _best_chunk(layer: Problem, backward: bool, mix_groups: bool) -> int:
             product *= filled * max(chunk // group_channels, 1)
         misfit = 1 + 0.03 * abs(math.log2(chunk * layer.taps / _CHUNK_VALUES))
         span_bytes = min(chunk, offset_channels) * layer.item_bytes
+        # Blocks of 64 bytes need half the loads, and none of them crosses a cache line.
         sampling = 0.4 if math.gcd(span_bytes, layer.vector_bytes) == 64 else filled
         return (sampling + product) * misfit
 

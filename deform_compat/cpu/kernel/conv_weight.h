@@ -23,7 +23,6 @@ class WeightWorker {
   WeightWorker(const ConvJob& job, Scratch& scratch)
       : job_(job),
         layout_(job),
-        lanes_(layout_.block_lanes),
         length_(layout_.group_channels * job.taps),
         row_(scratch.take<T>(length_)),
         spare_(scratch.take<T>(length_)) {}
@@ -52,14 +51,14 @@ class WeightWorker {
 
   // Of a chunk's channel in such a row.
   i64 place(i64 channel) const {
-    const uint32_t span = layout_.span, within = uint32_t(channel) % span, n = lanes_;
-    return (uint32_t(channel) / span * layout_.span_blocks + within / n) * job_.taps * n +
-           within % n;
+    const uint32_t span = layout_.span, within = uint32_t(channel) % span, n = layout_.block_lanes;
+    const i64 block = uint32_t(channel) / span * layout_.span_blocks + within / n;
+    return block * job_.taps * n + within % n;
   }
 
   const ConvJob& job_;
   const ConvLayout<T> layout_;
-  const i64 lanes_, length_;
+  const i64 length_;
   T *const row_, *const spare_;
 };
 
@@ -71,15 +70,15 @@ struct PackForwardWeight : WeightWorker<T> {
 
   void run(i64 item) const {
     const ConvJob& job = this->job_;
-    const i64 taps = job.taps, length = this->length_;
+    const i64 taps = job.taps, length = this->length_, n = this->layout_.block_lanes;
     const Range outputs = this->outputs_of(item);
     T *const packed = static_cast<T*>(job.packed_weight), *const row = this->row_;
     for (i64 o = outputs.begin; o < outputs.end; ++o) {
       read_weights(job, o, job.method == kColumns ? packed + o * length : row, this->spare_);
       if (job.method == kDepthwise) {
-        const i64 first = o / job.chunk * this->layout_.chunk_blocks * taps * this->lanes_;
+        const i64 first = o / job.chunk * this->layout_.chunk_blocks * taps * n;
         T* to = packed + first + this->place(o % job.chunk);
-        for (i64 k = 0; k < taps; ++k) to[k * this->lanes_] = row[k];
+        for (i64 k = 0; k < taps; ++k) to[k * n] = row[k];
       } else if (in_pairs(job)) {
         uint32_t* pairs = static_cast<uint32_t*>(job.packed_weight) + o * length / 2;
         const auto bits = [=](i64 at) { return bits_as<uint32_t>(float(row[at])); };
@@ -99,6 +98,7 @@ struct PackBackwardWeight : WeightWorker<T> {
 
   void run(i64 item) const {
     const i64 taps = this->job_.taps, width = this->layout_.chunk_width;
+    const i64 n = this->layout_.block_lanes;
     const Range outputs = this->outputs_of(item);
     for (i64 o = outputs.begin; o < outputs.end; ++o) {
       read_weights(this->job_, o, this->row_, this->spare_);
@@ -107,7 +107,7 @@ struct PackBackwardWeight : WeightWorker<T> {
         memset(packed, 0, width * sizeof(T));
         for (i64 c = 0; c < count; ++c) {
           T* to = packed + this->place(in_chunk + c);
-          for (i64 k = 0; k < taps; ++k) to[k * this->lanes_] = this->row_[(first + c) * taps + k];
+          for (i64 k = 0; k < taps; ++k) to[k * n] = this->row_[(first + c) * taps + k];
         }
         if (in_pairs(this->job_) && o % 2)
           pair_rows(packed - width, packed - width, width, 2, width);
@@ -123,7 +123,7 @@ struct UnpackWeight : WeightWorker<T> {
 
   void run(i64 item) const {
     const ConvJob& job = this->job_;
-    const i64 taps = job.taps, width = this->layout_.chunk_width;
+    const i64 taps = job.taps, width = this->layout_.chunk_width, n = this->layout_.block_lanes;
     const Range outputs = this->outputs_of(item);
     for (i64 o = outputs.begin; o < outputs.end; ++o) {
       this->for_each_chunk(o, [&](i64 row, i64 first, i64 in_chunk, i64 count) {
@@ -134,8 +134,7 @@ struct UnpackWeight : WeightWorker<T> {
         }
         for (i64 c = 0; c < count; ++c) {
           const T* from = packed + this->place(in_chunk + c);
-          for (i64 k = 0; k < taps; ++k)
-            this->row_[(first + c) * taps + k] = from[k * this->lanes_];
+          for (i64 k = 0; k < taps; ++k) this->row_[(first + c) * taps + k] = from[k * n];
         }
       });
       job.grad_weight.write_run(o * this->length_, this->row_, this->length_);
