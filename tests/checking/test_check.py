@@ -1,13 +1,17 @@
 """``deform-compat check``."""
 
 import json
+import sys
 
 import pytest
 import torch
 
+import deform_compat
 from deform_compat.checking.probe import FailedProbe
 from deform_compat.cli import check_rows
+from deform_compat.cli.devices import load_plugin
 from deform_compat.cli.main import main
+from deform_compat.core.device import device_named
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.conv import CONV
@@ -92,6 +96,29 @@ def test_an_absent_device_fails(check, device):
     status, report, _ = check(device)
     assert (status, report["rows"]) == (1, [])
     assert f"device {device!r} is absent" in report["errors"][0]
+
+
+def test_a_devices_plug_in_is_loaded_only_when_the_device_is_named(check, tmp_path, monkeypatch):
+    (tmp_path / "torchvulkan.py").write_text("raise OSError('no Vulkan driver')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torchvulkan", raising=False)
+    assert load_plugin(device_named("vulkan")) is None
+    status, report, _ = check("vulkan")
+    assert status == 1
+    assert "no Vulkan driver" in report["errors"][0]
+
+
+def test_it_finds_a_back_end_that_misreads_strides(check, monkeypatch):
+    monkeypatch.setattr(check_rows, "FUNCTIONS", {deform_compat.deform_conv2d: CONV})
+    monkeypatch.setattr(check_rows, "candidates", lambda *_: ["portable"])
+    monkeypatch.setattr(CONV, "typical", {})
+    backend = load_backend(CONV, "portable")
+    forward = backend.forward
+    monkeypatch.setattr(backend, "forward", lambda call: forward(call) + (call.input.stride(3) > 1))
+    status, report, _ = check()
+    failures = [text for row in report["rows"] for text in row["failures"]]
+    assert status == 1
+    assert {text.partition(":")[0] for text in failures} == {"strided tensors"}
 
 
 @pytest.mark.slow

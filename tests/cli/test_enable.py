@@ -35,6 +35,12 @@ def test_disable_is_idempotent(path, words):
     assert not path.exists()
 
 
+def test_disable_removes_even_a_damaged_marker(path):
+    path.write_text("damaged")
+    assert main(["disable"]) == 0
+    assert not path.exists()
+
+
 def test_a_wrong_word_changes_nothing(path, capsys):
     main(["enable", "verify"])
     with pytest.raises(SystemExit, match="2"):

@@ -1,9 +1,12 @@
 import functools
+import io
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import deform_compat
@@ -121,6 +124,16 @@ def test_forcing_ends_with_its_block():
     assert count(legacy(build(models.Unmodulated), 19), "DeformConv") == 1
 
 
+def test_forcing_affects_only_its_own_thread():
+    def nodes():
+        return count(legacy(build(models.Unmodulated), 19), "DeformConv")
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()  # a thread that starts in the block may inherit its context
+        with force_decomposition():
+            assert (other.submit(nodes).result(), nodes()) == (1, 0)
+
+
 class Packed(nn.Module):
     """Takes the image and its offsets as one tensor, so that a test can choose the offsets."""
 
@@ -188,6 +201,29 @@ def test_unpatch_restores_the_exporters_own_error():
 def test_an_opset_that_is_too_old_is_named():
     with pytest.raises(RuntimeError, match="opset 11 or later, got 10"):
         legacy(build(models.Unmodulated), 10)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_free_channels_are_refused_with_advice():
+    model = build(models.Unmodulated)
+    options = {"opset_version": 17, "input_names": ["x"], "dynamic_axes": {"x": {1: "channels"}}}
+    options |= {"dynamo": False} if torch.__version__ >= "2.5" else {}
+    with pytest.raises(RuntimeError, match=r"ONNX export of a deformable layer needs input.shape"):
+        torch.onnx.export(model, (image(model),), io.BytesIO(), **options)
+
+
+class ComputedStride(models.Unmodulated):
+    def forward(self, x):
+        stride, weight = (x.shape[0] // 2, 1), self.deform.weight
+        return torchvision.ops.deform_conv2d(x, self.offset(x), weight, None, stride, (1, 1))
+
+
+@models.needs_jit
+@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+def test_a_stride_that_a_scripted_model_computes_is_refused():
+    model = build(ComputedStride)
+    with pytest.raises(RuntimeError, match="deformable layer needs a constant stride"):
+        legacy(torch.jit.script(model), 17, image(model))
 
 
 @pytest.fixture(scope="module")

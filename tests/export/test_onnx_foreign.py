@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -60,6 +61,16 @@ def test_the_legacy_exporter_keeps_mmdeploys_node_unless_forced():
     with force_decomposition():
         assert_same_function(runner(legacy(model, 17)), model)
     assert count(legacy(model, 17), "TRTDCNv3") == 1
+
+
+def test_forcing_hides_a_symbolic_from_its_own_thread_alone():
+    def nodes():
+        return count(legacy(build(Block), 17), "TRTDCNv3")
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()  # a thread that starts in the block may inherit its context
+        with force_decomposition():
+            assert (other.submit(nodes).result(), nodes()) == (1, 0)
 
 
 def test_a_compiled_extension_keeps_its_symbolic(monkeypatch):

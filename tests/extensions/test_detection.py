@@ -73,7 +73,9 @@ def test_max_pooling_is_refused_by_name(ops):
 def test_bad_rois_are_refused(ops, column, value):
     rois = ROIS.clone()
     rois[1, column] = value
-    with pytest.raises(RuntimeError, match="image index below 2 and four finite"):
+    with pytest.raises(
+        RuntimeError, match=r"rois has the row.*image index below 2 and four finite"
+    ):
         ops.roi_align(torch.rand(2, 3, 8, 8), rois, 2)
 
 

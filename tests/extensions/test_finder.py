@@ -118,6 +118,17 @@ def test_a_package_that_fails_half_way_is_replaced_whole(supplied, install, erro
     assert supplied("DCNv4.functions").DCNv4Function is package.DCNv4Function
 
 
+@pytest.mark.filterwarnings("error:deform_compat")
+def test_removing_a_build_for_another_torch_ends_the_warning(supplied, install):
+    broken = install("DCNv3.py", "raise ImportError('DCNv3.so: undefined symbol: _ZN2at4_ops')")
+    with pytest.warns(RuntimeWarning, match="undefined symbol.*a stand-in takes its place"):
+        assert callable(supplied("DCNv3").dcnv3_forward)
+    broken.unlink()
+    del sys.modules["DCNv3"]
+    importlib.invalidate_caches()
+    assert callable(supplied("DCNv3").dcnv3_forward)
+
+
 def test_a_mistake_in_the_users_own_file_is_not_hidden(supplied, install):
     install("dcn_v2.py", "misspelt")
     with pytest.raises(NameError):

@@ -217,6 +217,14 @@ def test_detectron2_keeps_the_cpu_call_that_it_can_serve(plant, supplied):
         convolve(module, random_conv(offset_groups=1)._replace(mask=None))
 
 
+def test_detectron2_trains_on_a_cpu(plant, supplied):
+    refusal = 'Error("Deformable Conv is not supported on CPUs!") or deform_conv2d'
+    text = UNBUILT.replace('Error("theirs")', refusal)
+    module = supplied(plant("detectron2/layers/deform_conv.py", text))
+    for call in (random_conv(offset_groups=1, mask=False, bias=False), random_conv()):
+        assert_agrees(lambda call: convolve(module, call), call)
+
+
 def test_a_function_with_other_parameters_is_left_alone(plant, supplied):
     text = REFUSING.replace("offset, mask, weight", "offset, weight, mask")
     with warnings.catch_warnings():

@@ -46,6 +46,13 @@ def test_the_build_keeps_its_device_and_we_take_the_rest_until_unpatch(plant, pa
     assert ext.dcnv3_forward is ext.dcnv3_backward is ext.serve
 
 
+def test_a_build_without_gpu_support(plant, supplied):
+    text = BUILD.format("Not compiled with GPU support", "dcnv3_forward = dcnv3_backward")
+    ext = supplied(plant("DCNv3.py", text))
+    assert_agrees(lambda call: through_dcnv3(ext, call), random_aggregate())
+    assert ext.asked == ["cpu", "cpu"]
+
+
 @pytest.mark.parametrize(
     "error",
     [

@@ -9,15 +9,18 @@ from torchvision.ops import deform_conv2d as early_alias
 
 import deform_compat
 from deform_compat.checking.comparison import measure, relative_error
+from deform_compat.dispatch.routing import choose
 from deform_compat.native.torchvision_op import arguments_of
 from deform_compat.npu.mx_driving.conv import MxDrivingConv
 from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.conv import CONV1D, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.npu.shapes import unallocated_call
 from tests.stand_ins import device
 from tests.support.calls import (
     as_leaves,
+    assert_close_to,
     assert_matches_reference,
     assert_same_bits,
     ran_on,
@@ -89,6 +92,25 @@ def test_layers_whose_gradient_it_misreads_train_on_npu(fused, options):
     assert "backward is right only for" in why_not_fused(as_leaves(call))
     assert_matches_reference(call, "npu")
     with ran_on("mx_driving"):
+        run(call)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_that_trains_elsewhere_infers_on_it(chip, fused, mode):
+    deform_compat.patch()
+    call = as_leaves(layer(in_channels=64))
+    with mode(), ran_on("mx_driving"):
+        output = run(call, early_alias)
+    assert (fused.launches[-1], chip.launches) == ((1, 64, 4, 5), [])
+    assert_close_to(call, output, None, ())
+
+
+@pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)
+def test_other_ranks_run_on_npu(fused, operator):
+    deform_compat.patch()
+    call = operator.sample(device="npu", batch=1, size=3, in_channels=64, out_channels=64)
+    assert "it needs kernel (3, 3)" in "; ".join(choose(call, forced=None).declined["mx_driving"])
+    with ran_on("npu"):
         run(call)
 
 

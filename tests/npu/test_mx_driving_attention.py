@@ -11,7 +11,7 @@ from deform_compat.dispatch.routing import choose
 from deform_compat.operators.attention.samples import random_attention
 from tests.cuda.support import deterministic_mode
 from tests.stand_ins import device
-from tests.support.calls import assert_matches_reference, ran_on, run
+from tests.support.calls import as_leaves, assert_close_to, assert_matches_reference, ran_on, run
 
 pytestmark = pytest.mark.stand_in("npu")
 
@@ -24,17 +24,22 @@ def why_not_fused(call):
     return "; ".join(choose(call, forced=None).declined["mx_driving"])
 
 
-@pytest.mark.parametrize(("cost", "winner"), [(1, "mx_driving"), (10_000, "grid_sample")])
-def test_it_is_timed_against_the_others_and_the_log_has_the_times(
-    fused, caplog, monkeypatch, cost, winner
-):
-    fused.cost, sampler = cost, torch.grid_sampler_2d
+@pytest.fixture
+def _costly_sampler(monkeypatch):
+    """On the device's clock, grid_sample's few launches would otherwise beat the fused kernel."""
+    sampler = torch.grid_sampler_2d
 
     def costly_sampler(*arguments):
         device.clock.advance(30)
         return sampler(*arguments)
 
     monkeypatch.setattr(torch, "grid_sampler_2d", costly_sampler)
+
+
+@pytest.mark.usefixtures("_costly_sampler")
+@pytest.mark.parametrize(("cost", "winner"), [(1, "mx_driving"), (10_000, "grid_sample")])
+def test_it_is_timed_against_the_others_and_the_log_has_the_times(fused, caplog, cost, winner):
+    fused.cost = cost
     deform_compat.patch()
     with caplog.at_level("INFO", "deform_compat"):
         assert_matches_reference(layer(), winner)
@@ -79,12 +84,23 @@ def test_deterministic_mode_moves_only_training(fused):
             run(layer())
 
 
-@pytest.mark.usefixtures("_fresh_probes")
+@pytest.mark.usefixtures("_costly_sampler")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_is_routed_to_it_without_being_forced(fused, mode):
+    deform_compat.patch()
+    call = as_leaves(layer())
+    with mode(), ran_on("mx_driving"):
+        output = run(call)
+    assert fused.launches[-1] == call.value.shape
+    assert_close_to(call, output, None, ())
+
+
+@pytest.mark.usefixtures("_fresh_probes", "_costly_sampler")
 def test_a_faulty_backward_moves_only_training(fused):
     fused.fault = lambda output: 2 * output - output.detach()
     with pytest.warns(RuntimeWarning, match="mx_driving back end failed its probe for 2 heads"):
         assert_matches_reference(layer(), "grid_sample")
-    with deform_compat.patched(backend="mx_driving"), ran_on("mx_driving"):  # it would raise
+    with ran_on("mx_driving"):
         run(layer())
 
 

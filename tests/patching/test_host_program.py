@@ -18,7 +18,7 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.settings import state
 from tests.semantics.ways import each_way, early_name, own_backend
 from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
-from tests.support.processes import run_code
+from tests.support.processes import run_code, run_python
 
 
 def route():
@@ -193,6 +193,28 @@ def test_a_fork_while_another_thread_is_counting():
         os._exit(0)
     release.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+SPAWNING = """
+import multiprocessing, deform_compat
+
+def is_patched():
+    return deform_compat.is_patched()
+
+{indent}deform_compat.patch()
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(is_patched(), pool.apply(is_patched))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_spawned_worker_is_patched_only_from_outside_the_main_guard(tmp_path, guarded):
+    script = tmp_path / "script.py"
+    script.write_text(SPAWNING.format(indent='if __name__ == "__main__": ' * guarded))
+    assert run_python(script).stdout == f"True {not guarded}\n"
 
 
 def test_switching_never_moves_an_import_finder():

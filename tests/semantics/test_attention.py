@@ -115,6 +115,19 @@ def test_empty_tensors(empty):
     assert not any(t.any() for t in (output, *gradients) if t is not None)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "grid_sample", "portable"])
+@pytest.mark.parametrize(("name", "harmless"), [("locations", -1.0), ("weights", 0.0)])
+def test_nan_to_num_makes_a_nan_sample_count_for_nothing(backend, name, harmless):
+    backend = own_backend(CALL) if backend == "cpu" else backend
+    deform_compat.patch(backend=backend)
+    spoilt, weights, sample = getattr(CALL, name).clone(), CALL.weights.clone(), (0, 1, 1, 2)
+    spoilt[sample], weights[sample] = torch.nan, 0
+    with ran_on(backend, 3):
+        assert run(CALL._replace(**{name: spoilt})).isnan().any()
+        mended = run(CALL._replace(**{name: spoilt.nan_to_num(harmless)}))
+        torch.testing.assert_close(mended, run(CALL._replace(weights=weights)))
+
+
 def test_autocast_keeps_float32_locations():
     value, weights = GOOD["value"].bfloat16(), GOOD["weights"].half()
     expected = deform_attention(value, LEVELS, GOOD["locations"], weights.float())

@@ -24,10 +24,17 @@ BAD = {
     "huge stride": ({"stride": 2**32}, "stride .* at most 2147483647"),
     "no input channels": ({"input": INPUT[:, :0]}, "input has 0 channels.*in_channels"),
     "meta weight": ({"weight": WEIGHT.to("meta")}, "weight is on meta and input is on cpu"),
-    "meta bias": ({"bias": BIAS.to("meta")}, "bias is on meta"),
+    "meta bias": (
+        {"bias": BIAS.to("meta")},
+        "Expected all tensors to be on the same device.*bias is on meta",
+    ),
     "meta input": ({"input": INPUT.to("meta")}, "is on cpu and input is on meta"),
     "sparse offset": ({"offset": OFFSET.to_sparse()}, "offset must be a dense tensor"),
     "float64 weight": ({"weight": WEIGHT.double()}, "weight is float64, expected .* float32"),
+    "float32 weight": (
+        {"input": INPUT.half()},
+        "weight is float32, expected the input's float16",
+    ),
     "float64 offset": ({"offset": OFFSET.double()}, "offset is float64, expected .* float32"),
     "float16 mask": ({"mask": MASK.half()}, "mask is float16.*autocast"),
     "bool mask": ({"mask": MASK > 0}, "mask is bool"),
@@ -38,10 +45,16 @@ BAD = {
     "5-d weight": ({"weight": WEIGHT[:, :, None]}, "weight must have 4 dimensions"),
     "input channels": ({"input": INPUT[:, :7]}, "input has 7 channels.*weight.shape\\[1\\] = 8"),
     "weight groups": ({"weight": WEIGHT[:3, :4], "bias": None}, "3 output channels.*2 groups"),
-    "offset groups": ({"offset": OFFSET.repeat(1, 3, 1, 1)}, "3 offset groups.*8 channels"),
+    "offset groups": (
+        {"offset": OFFSET.repeat(1, 3, 1, 1)},
+        "which makes 3 offset groups.*8 channels",
+    ),
     "few offset channels": ({"offset": OFFSET[:, :5]}, "the shape of the offset"),
     "shape before dtype": ({"offset": OFFSET[:, :5].double()}, "the shape of the offset"),
-    "mask joined on": ({"offset": torch.cat([OFFSET, MASK], 1)}, "multiple of 18.*got 27"),
+    "mask joined on": (
+        {"offset": torch.cat([OFFSET, MASK], 1)},
+        "offset.shape\\[1\\] is not valid.*multiple of 18.*got 27",
+    ),
     "mask channels": ({"mask": MASK[:, :8]}, "mask.shape\\[1\\] is not valid: got 8, expected 9"),
     "bias length": ({"bias": BIAS[:3]}, "bias has shape \\(3,\\).*8 output channels"),
     "offset batch": ({"offset": OFFSET[:1]}, "batch size of offset: got 1, the input has 2"),
@@ -51,7 +64,7 @@ BAD = {
         "offset has height and width \\(7, 9\\), expected .*\\(5, 7\\)",
     ),
     "mask size": ({"mask": MASK[..., :8]}, "mask has height and width \\(7, 8\\)"),
-    "no output": ({"dilation": 9}, "output size too small"),
+    "no output": ({"dilation": 9}, "Calculated output size too small"),
 }
 # torchvision's Python wrapper or the operator's schema would turn these down first.
 BAD_FOR_THE_FUNCTION = {

@@ -9,7 +9,14 @@ from torch.nn import functional
 import deform_compat
 from deform_compat import testing
 from deform_compat.operators.conv import CONV1D, CONV3D
-from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
+from tests.support.calls import (
+    as_leaves,
+    assert_matches_reference,
+    assert_same_bits,
+    ran_on,
+    run,
+    run_with_gradients,
+)
 from tests.support.memory import peak_bytes
 
 both = pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)
@@ -62,6 +69,11 @@ def test_zero_offsets_give_the_ordinary_convolution(operator, padding):
         torch.testing.assert_close(function(input, offset, weight, bias, 1, padding), expected)
         unbatched = function(input[0], offset[0], weight, bias, 1, padding)
     torch.testing.assert_close(unbatched, expected[0])
+
+
+def test_a_line_runs_on_torchvisions_kernel_too():
+    deform_compat.patch(backend="native")
+    assert_matches_reference(CONV1D.sample(stride=2, dilation=3), "native")
 
 
 @both

@@ -12,8 +12,8 @@ from deform_compat.core.dtypes import dtype_name
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.parity.strategies import convolutions
-from tests.semantics.ways import each_way, needs_torchvision_float16
-from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
+from tests.semantics.ways import each_way, early_name, needs_torchvision_float16, own_backend
+from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
 
 FLOAT16 = pytest.param(torch.float16, marks=needs_torchvision_float16)
 
@@ -111,3 +111,18 @@ def test_a_lazily_negated_input(way):
     call = call._replace(input=torch.complex(call.input, call.input).conj().imag)
     assert call.input.is_neg()
     assert_patch_keeps_bits(lambda: run(call, way))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_side_above_16384_keeps_them_only_if_native_is_forced(axis):
+    def line(length):
+        size = (1, length) if axis else (length, 1)
+        return random_conv(batch=1, in_channels=1, out_channels=1, size=size)
+
+    longest, longer = line(16384), line(16385)
+    expected = run(longer, early_name)
+    assert_patch_keeps_bits(lambda: run(longest, early_name))
+    with ran_on(own_backend()):
+        assert not torch.equal(run(longer, early_name), expected)
+    with deform_compat.patched(backend="native"), ran_on("native"):
+        assert_same_bits(run(longer, early_name), expected)

@@ -83,6 +83,28 @@ def test_the_variable_overrides_enable_both_ways(installed):
     assert state(installed) == "off"
 
 
+def test_the_variable_does_nothing_outside_site_packages(installed, tmp_path):
+    """As after ``pip install --target``, which leaves the .pth file in a folder on the path."""
+    variables = {"DEFORM_COMPAT": "1", "PYTHONPATH": str(installed.site_packages)}
+    other = Environment(tmp_path)
+    assert other.run("python", "-c", STATE, env=variables).stdout == "off False\n"
+    refusal = other.run("python", "-m", "deform_compat", "enable", env=variables, check=False)
+    assert "has no deform_compat.pth" in refusal.stderr
+
+
+def test_enable_works_where_an_earlier_sitecustomize_hides_the_users(installed, tmp_path):
+    """As Debian's does, from the standard library's folder."""
+    (tmp_path / "sitecustomize.py").touch()
+    own, earlier = installed.site_packages / "sitecustomize.py", {"PYTHONPATH": str(tmp_path)}
+    own.write_text("import deform_compat.auto")
+    try:
+        assert installed.run("python", "-c", STATE, env=earlier).stdout == "off False\n"
+        installed.run("deform-compat", "enable")
+        assert installed.run("python", "-c", STATE, env=earlier).stdout == "on False\n"
+    finally:
+        own.unlink()
+
+
 @pytest.mark.parametrize("encoding", ["cp437", "cp1252"])
 def test_a_path_that_the_output_cannot_spell_is_escaped(installed, encoding):
     for command in ("enable", "disable"):

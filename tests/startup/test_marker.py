@@ -63,7 +63,7 @@ def test_a_damaged_marker_warns_once_and_switches_nothing_on(path, data, fault):
         assert [environment.from_marker(str(path)) for _ in range(2)] == [None, None]
     assert len(caught) == 1
     assert fault in str(caught[0].message)
-    assert str(path) in str(caught[0].message)
+    assert (f"in {path}" if "word" in fault else f"ignoring {path}") in str(caught[0].message)
 
 
 def test_an_unreadable_marker_warns(path):

@@ -104,7 +104,7 @@ def test_patch_rescues_a_build_for_another_cuda(run_broken):
         with pytest.raises(RuntimeError, match="compiled with different CUDA"):
             nms()
     """
-    assert "another CUDA than torch" in run_broken(before, after)
+    assert "was built for another CUDA than torch" in run_broken(before, after)
 
 
 def test_a_working_torchvision_is_left_alone():

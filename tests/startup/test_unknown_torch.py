@@ -34,6 +34,7 @@ def test_each_gives_one_clear_error_and_torchvision_is_untouched():
                 deform_compat.patch(fast=True, extensions=True)
                 raise AssertionError("it patched")
             except RuntimeError as error:
+                assert "does not work with torch" in str(error), error
                 assert f"has no torch.{{name}}." in str(error), error
             setattr(owner, last, hidden)  # torch itself needs some
             assert not deform_compat.is_patched() and torchvision.ops.deform_conv2d is stock

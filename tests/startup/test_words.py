@@ -46,7 +46,7 @@ def test_empty_text_says_nothing(text):
 def test_an_unknown_word_is_named_and_left_out(word):
     words = Words(f"verify,{word}")
     assert as_text(words.settings) == "verify"
-    assert f"unknown word {word!r}" in words.complaint
+    assert f"ignoring unknown word {word!r}" in words.complaint
     assert all(valid in words.complaint for valid in ("off", "extensions", "portable"))
     assert Words(word).is_silent
 
