@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,22 +17,27 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / ".venv-tritons"
 NEWEST = "newest"
-RELEASES = ("3.5", "3.6", "3.7", "3.8", NEWEST)
-QUICK = ["-m", "tests.cuda.offline", "--gpus", "sm_90", "--dtypes", "float16", "--layers"]
-QUICK += ["64", "aggregate", "attention"]
-FULL = ["-m", "pytest", "-q", "-m", "", "tests/cuda/test_compile.py"]
-FULL += ["tests/cuda/test_interpreter.py"]
+RELEASES = (NEWEST, "3.8", "3.7", "3.6", "3.5")
+TESTS = [f"tests/cuda/test_{name}.py" for name in ("launch", "compile", "interpreter")]
 
 
-def passes(release: str, quick: bool) -> bool:
+def install(release: str) -> Path:
     folder = FOLDER / release
     is_installed = metadata.version("triton").startswith(f"{release}.")
+    if release == NEWEST:
+        shutil.rmtree(folder, ignore_errors=True)  # there may be a newer one by now
     if not (is_installed or folder.exists()):
         wanted = "triton" if release == NEWEST else f"triton=={release}.*"
         options = ["--quiet", "--no-deps", "--no-compile", "--target", str(folder)]
         subprocess.run([sys.executable, "-m", "pip", "install", *options, wanted], check=True)
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
-    command = [sys.executable, *(QUICK if quick else FULL)]
+    return folder
+
+
+def passes(release: str, quick: bool) -> bool:
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(install(release)), str(ROOT)])}
+    quick_markers = "each_triton or newest_triton" if release == NEWEST else "each_triton"
+    options = ["-q", "-p", "no:cacheprovider", "-m", quick_markers if quick else ""]
+    command = [sys.executable, "-m", "pytest", *options, *TESTS]
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     print(f"{release}: {result.stdout}{result.stderr if result.returncode else ''}", flush=True)
     return not result.returncode
@@ -40,7 +46,7 @@ def passes(release: str, quick: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="dev.py tritons", description=__doc__)
     parser.add_argument("releases", nargs="*", default=RELEASES)
-    parser.add_argument("--quick", action="store_true", help="only compile one kernel of each kind")
+    parser.add_argument("--quick", action="store_true", help="only the few tests that CI runs")
     options = parser.parse_args()
     if sys.platform != "linux":
         sys.exit("Triton's releases are for Linux.")

@@ -13,7 +13,8 @@ from deform_compat.operators.base import by_shapes
 @by_shapes
 def _plan(call: AggregateCall, *mode: bool) -> tuple[Any, Any, Any]:
     layer = BACKEND.layer(call, *mode)
-    tiling, scales = gather_tiling(layer), (call.offset_scale, *launch.packed(whole_scale(call)))
+    tiling = gather_tiling(layer)
+    scales = (call.offset_scale, *launch.packed(abs(whole_scale(call))))
     grid = launch.pixel_tiles(call, tiling) * tiling.blocks, 1
     constants = (call.zero_edge, tiling) if mode else (tiling,)
     return grid, (scales, launch.packed_sizes(call)), constants

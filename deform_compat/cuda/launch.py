@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -34,8 +35,10 @@ def kernel(module: str, name: str) -> Any:
 def start(kernel: Any, grid: Sizes, tensors: Tensors, numbers: Any, *constants: Any) -> None:
     """On the first tensor's device and its current stream. The last constant is the tiling.
 
-    Triton would take longer to find the compiled kernel than many layers take to run. Its choice
-    depends only on what is in this key, since sizes are packed and tensors are aligned.
+    Triton would take longer to find the compiled kernel than many layers take to run, so we
+    remember its choice where we know all that it depends on. For NVIDIA that is in this key, since
+    sizes are packed and tensors are aligned. For AMD it also depends on the size of each tensor's
+    storage, and a kernel for small ones reads zeros past 2 GiB. So elsewhere Triton always chooses.
     """
     (first, *_), arguments = tensors, (*tensors, *numbers, *constants)
     if is_interpreted():
@@ -45,11 +48,20 @@ def start(kernel: Any, grid: Sizes, tensors: Tensors, numbers: Any, *constants: 
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return start(kernel, grid, tensors, numbers, *constants)
-    key = (id(kernel), device, constants, *[getattr(tensor, "dtype", None) for tensor in tensors])
+    dtypes = [getattr(tensor, "dtype", None) for tensor in tensors]
+    key = (id(kernel), device, constants, _debugging_modes(), *dtypes)
     if (found := compiled.get(key)) is None:
         options = {"num_warps": constants[-1].warps, **_OPTIONS}
-        found = compiled[key] = kernel.warmup(*arguments, grid=grid, **options)
+        found = kernel.warmup(*arguments, grid=grid, **options)
+        if found.metadata.target.backend == "cuda":
+            compiled[key] = found
     found[(*grid, 1)](*arguments)
+
+
+def _debugging_modes() -> tuple[bool, str]:
+    """Triton has other kernels for these, which a program or a profiler may change as it runs."""
+    knobs = sys.modules["triton.knobs"]
+    return knobs.runtime.debug, getattr(knobs.compilation, "instrumentation_mode", "")  # from 3.6
 
 
 def output_pixels(call: WindowCall) -> int:
@@ -71,7 +83,7 @@ def packed(*sizes: int) -> tuple[int, ...]:
     """The fields of the kernels' ``Sizes``, each as 2n + 3.
 
     Triton compiles anew when an integer becomes 1 or a multiple of 16, and ``do_not_specialize``
-    does not reach into a tuple. A packed size is never either.
+    does not reach into a tuple. Packed, a size of zero or more is never either.
     """
     return tuple([2 * size + 3 for size in sizes])
 

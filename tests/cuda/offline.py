@@ -38,6 +38,9 @@ LAYERS = {
     "odd-attention": {"heads": 3, "depth": 13, "points": (3, 6, 3)},
 }
 ARITHMETICS = ("float16", "bfloat16", "float32", "tf32")
+CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
+AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
+ATTENTION_KERNELS = ["attention_forward", "attention_backward"]
 
 
 class StandInDriver:
@@ -83,6 +86,12 @@ def layer_call(layer, arithmetic, **options):
     others = {"aggregate": random_aggregate, "attention": random_attention}
     random_call = others.get(layer.rpartition("-")[2], random_conv)
     return random_call(**{**LAYERS[layer], **options}, dtype=dtype)
+
+
+def in_large_storage(tensor):
+    """Like one frame of a video of over 2 GiB. The rest is never touched, so it takes no memory."""
+    storage = tensor.new_empty(2**31 // tensor.element_size())
+    return storage[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 def without_values(operator, layer):

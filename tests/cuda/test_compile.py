@@ -2,30 +2,23 @@
 
 import math
 import re
-from unittest import mock
 
 import pytest
-import torch
 
 from deform_compat.cli.benchmarking import layers
-from deform_compat.cuda import attention, conv, launch, requirements
-from deform_compat.operators.conv.samples import random_conv
+from deform_compat.cuda import launch, requirements
+from deform_compat.dispatch.routing import load_backend
 
 if problem := requirements.triton_problem():
     pytest.skip(problem, allow_module_level=True)
 if requirements.is_interpreted():
     pytest.skip("TRITON_INTERPRET is set, so nothing compiles", allow_module_level=True)
 
-import triton
-from triton.compiler import CompiledKernel
-
 from tests.cuda import offline
+from tests.cuda.offline import AGGREGATE_KERNELS, ATTENTION_KERNELS, CONV_KERNELS
 from tests.cuda.support import deterministic_mode
 from tests.support.processes import slow
 
-CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
-AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
-ATTENTION_KERNELS = ["attention_forward", "attention_backward"]
 each_gpu = pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
 
 
@@ -38,6 +31,17 @@ def assert_fits(kernel):
 
 def gathers_in_vectors(kernel):
     return len(re.findall(r"ld\.global\.v[24]\.b32", kernel.asm["ptx"])) >= 4
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize(
+    ("layer", "names"),
+    [("64", CONV_KERNELS), ("aggregate", AGGREGATE_KERNELS), ("attention", ATTENTION_KERNELS)],
+    ids=["conv", "aggregate", "attention"],
+)
+def test_one_kernel_of_each_kind(layer, names):
+    kernels = offline.compile_layer("sm_90", layer, "float16")
+    assert [kernel.name for kernel in kernels if kernel.asm["cubin"]] == names
 
 
 @each_gpu
@@ -100,58 +104,22 @@ def test_rocm():
     assert "v_mfma" in forward.asm["amdgcn"]
 
 
+def test_rocm_uses_32_bit_buffer_offsets_only_within_2_gib():
+    call = offline.layer_call("aggregate", "float16")
+    large = call.with_tensors([offline.in_large_storage(tensor) for tensor in call.tensors])
+    with offline.compiling_for("gfx942") as compiled:
+        for one in (call, large):
+            load_backend(call.operator, "triton").forward(one)
+    small_kernel, large_kernel = (kernel.asm["amdgcn"] for kernel in compiled)
+    assert "buffer_load" not in large_kernel
+    assert "global_load" in large_kernel
+    assert ("buffer_load" in small_kernel) == (small_kernel != large_kernel)
+
+
 @pytest.mark.slow
 def test_attention_on_rocm():
     kernels = offline.compile_layer("gfx942", "attention", "float16")
     assert [kernel.name for kernel in kernels if kernel.asm["hsaco"]] == ATTENTION_KERNELS
-
-
-@pytest.fixture
-def keys(monkeypatch):
-    """Each kernel and specialisation key that Triton would compile. It then compiles none.
-
-    Our own cache is emptied at each launch, and its key must tell apart all that Triton's does.
-    """
-    found, ours = set(), {}
-
-    class Forgetful(dict):
-        def __setitem__(self, key, kernel):
-            assert ours.setdefault(key, kernel.key) == kernel.key
-
-    def warmup(kernel, *arguments, **options):
-        seen = []
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda *, key, **_: seen.append(key) or True
-        )
-        real(kernel, *arguments, **options)
-        found.add((kernel.__name__, *seen))
-        return mock.MagicMock(key=seen)
-
-    real = triton.JITFunction.warmup
-    monkeypatch.setattr(triton.JITFunction, "warmup", warmup)
-    with offline.compiling_for("sm_89"), mock.patch.object(launch, "compiled", Forgetful()):
-        yield found
-
-
-def test_a_launch_passes_what_tritons_own_would(monkeypatch):
-    launches, start = [], launch.start
-
-    def both_ways(kernel, grid, tensors, numbers, *constants):
-        start(kernel, grid, tensors, numbers, *constants)
-        options = {"num_warps": constants[-1].warps, **launch._OPTIONS}
-        kernel[grid](*tensors, *numbers, *constants, **options)
-
-    monkeypatch.setattr(triton.runtime.driver, "_active", offline.StandInDriver("sm_90"))
-    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda _: None)
-    monkeypatch.setattr(CompiledKernel, "launch_metadata", lambda *_: None)
-    monkeypatch.setattr(CompiledKernel, "run", lambda *arguments: launches.append(arguments))
-    monkeypatch.setattr(launch, "compiled", {})
-    monkeypatch.setattr(launch, "start", both_ways)
-    offline.launch_all(offline.layer_call("attention", "bfloat16"))
-    assert len(launches) == 4
-    for ours, theirs in (launches[:2], launches[2:]):
-        assert len(ours) == len(theirs)
-        assert all(a is b or a == b for a, b in zip(ours, theirs))
 
 
 @pytest.mark.parametrize("layer", [slow("64"), "attention"])
@@ -176,51 +144,3 @@ def test_every_benchmark_layer_fills_a_large_gpu(monkeypatch):
             grids.clear()
             offline.launch_all(offline.without_values(operator, layer))
             assert min(grids) >= 132, name
-
-
-def shifted(tensor, elements):
-    """Like a slice of a larger tensor, whose alignment depends on the image's size."""
-    return tensor.new_zeros(tensor.numel() + elements)[elements:].view(tensor.shape)
-
-
-@pytest.mark.parametrize("layer", ["64", "thin-offset-groups", "aggregate"])
-def test_only_a_new_layer_compiles_anew(keys, monkeypatch, layer):
-    monkeypatch.setattr(conv, "_SCRATCH_BYTES", 1)
-    for number, options in enumerate(
-        [
-            {"batch": 1, "size": 1},
-            {"batch": 2, "size": 16},
-            {"batch": 3, "size": (7, 1)},
-            {"batch": 16, "size": (3, 5), "padding": 0},
-            {"batch": 1, "size": (33, 48), "stride": (16, 2), "padding": 16, "dilation": (1, 16)},
-        ]
-    ):
-        call = offline.layer_call(layer, "float16", **options)
-        call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
-        offline.launch_all(call)
-        offline.launch_all(call, wanted=[call.operator.names[number % 3]])
-    expected = AGGREGATE_KERNELS if layer == "aggregate" else CONV_KERNELS
-    assert sorted(name for name, _ in keys) == sorted(expected)
-    offline.launch_all(offline.layer_call(layer, "float16", kernel=5))
-    assert len(keys) == 2 * len(expected)
-
-
-@pytest.mark.parametrize("zero_edge", [False, True])
-def test_the_probe_runs_the_same_kernels_as_the_call(keys, zero_edge):
-    call = random_conv(
-        size=40, groups=2, bias=False, dtype=torch.bfloat16, offset_dtype=torch.float32
-    )._replace(zero_edge=zero_edge)
-    offline.launch_all(call)
-    offline.launch_all(conv.TritonConv()._probe_call(call))
-    assert len(keys) == len(CONV_KERNELS)
-
-
-def test_attentions_probe_and_all_its_sizes_run_the_same_kernels(keys):
-    for number, (batch, queries, side) in enumerate([(1, 1, 1), (2, 16, 4), (16, 3, 5)]):
-        sizes = {"batch": batch, "queries": queries, "levels": [(side, side)] * 4}
-        call = offline.layer_call("attention", "float16", **sizes)
-        call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
-        offline.launch_all(call)
-        offline.launch_all(call, wanted=("value", "locations", "weights")[number : number + 1])
-    offline.launch_all(attention.BACKEND._probe_call(call))
-    assert sorted(name for name, _ in keys) == sorted(ATTENTION_KERNELS)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -86,6 +87,25 @@ class TestConv(_Interpreted, TritonConvParity):
 @pytest.mark.slow
 class TestConv3d(_Interpreted, Conv3dParity):
     backend = "triton"
+
+
+@pytest.mark.newest_triton
+@pytest.mark.usefixtures("_no_probe")
+@pytest.mark.parametrize("mode", [nullcontext, deterministic_mode])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random_conv(**TINY),
+        lambda: random_conv(**TINY, groups=8, dtype=torch.float16),
+        lambda: random_aggregate(batch=1, size=3, kernel=2, offset_scale=-1.0),
+        lambda: random_attention(batch=1, points=1),
+    ],
+    ids=["conv", "depthwise", "aggregate", "attention"],
+)
+def test_each_kernel_once(make, mode):
+    deform_compat.patch(backend="triton")
+    with mode():
+        assert_matches_reference(make(), "triton")
 
 
 @pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)

@@ -30,7 +30,8 @@ def _read_tap(
     from_center_x = place // tiling.kernel_height * sizes.dilation_x - center_x
     # A whole scale keeps the taps in integers. Otherwise it is zero.
     scale, packed = scales
-    whole_scale = (packed >> 1) - 1
+    magnitude = (packed >> 1) - 1
+    whole_scale = tl.where(scale < 0, -magnitude, magnitude)
     moves = (whole_scale == 0).to(tl.int32)
     return Tap(
         rows.top + center_y + whole_scale * from_center_y,

@@ -152,7 +152,8 @@ def conv_forward(
 
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     if bias is not None:
-        total += load_float(bias + outputs, output_exists & (part == 0))[None, :]
+        # Not in the load's mask: Triton 3.9's interpreter makes integers of a scalar comparison.
+        total += tl.where(part == 0, load_float(bias + outputs, output_exists), 0.0)[None, :]
     area = sizes.out_height * sizes.out_width
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
     if tl.num_programs(1) == 1:
