@@ -9,8 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from deform_compat.checking.probe import probe
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu import buffers
+from deform_compat.cpu.amx_probe import amx_calls
 from deform_compat.cpu.buffers import image_runs, part_of, scratch
 from deform_compat.cpu.jobs import ConvJob, map_steps
 from deform_compat.cpu.library import OUT_OF_MEMORY, Library, library, reasons, too_large
@@ -33,7 +35,13 @@ class CpuConv(Backend[ConvCall]):
 
     def reasons(self, call: ConvCall) -> list[str]:
         channels = max(call.input.shape[1], call.weight.shape[0])
-        return reasons(call) or too_large(_cells(call), channels, call.taps)
+        return reasons(call) or too_large(_cells(call), channels, call.taps) or self._probe(call)
+
+    def _probe(self, call: ConvCall) -> list[str]:
+        """The project's tests cannot count on a processor with AMX, which only the forward uses."""
+        if _preferred_method(call) != Method.PAIRS_ON_AMX:
+            return []
+        return probe(self, call.input.device, "AMX", "bfloat16 on AMX", amx_calls, backward=False)
 
     def forward(self, call: ConvCall) -> Tensor:
         short = self.prepared(call)
