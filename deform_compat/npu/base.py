@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.probe import probe
+from deform_compat.npu import precision
 from deform_compat.npu.probe_layer import ProbeLayer
 from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import CallT, converted
@@ -64,8 +65,7 @@ class AscendConv(AscendBackend[ConvCall]):
         return call._replace(zero_edge=True)
 
     def rounding(self, call: ConvCall) -> Rounding:
-        convolutions = getattr(getattr(torch, "npu", None), "conv", None)
-        return Rounding(bool(getattr(convolutions, "allow_hf32", True)), positions=True)
+        return Rounding(products=precision.reduces_convolution(), positions=True)
 
 
 def for_kernel(call: ConvCall) -> ConvCall:

@@ -1,6 +1,7 @@
 """Ascend."""
 
 from deform_compat.core.device import Device
+from deform_compat.npu import precision
 
 
 class Npu(Device):
@@ -9,4 +10,4 @@ class Npu(Device):
     has_events = True
 
     def reduces_matmul(self) -> bool:
-        return bool(getattr(getattr(self.module, "matmul", None), "allow_hf32", False))
+        return precision.reduces_matmul()
