@@ -1,4 +1,7 @@
-"""Deformable convolution on any device: ``import deform_compat; deform_compat.patch()``."""
+"""Deformable convolution on any device: ``import deform_compat; deform_compat.patch()``.
+
+PYTEST_DONT_REWRITE, or pytest warns that ``DEFORM_COMPAT`` loaded its plug-in's package first.
+"""
 
 # This runs at interpreter start-up when the patch is on, so it imports nothing, not even typing.
 TYPE_CHECKING = False

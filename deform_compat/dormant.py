@@ -17,10 +17,15 @@ if TYPE_CHECKING:
 # A module's whole name or its last part, since projects keep extensions inside their packages.
 WAKERS = {row.ending if row.action == WATCH else row.ending.partition(".")[0] for row in FOREIGN}
 _waiting: "list[tuple[str | None, bool, str]]" = []
+_markers_seen: "set[str]" = set()
 
 
 def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
     """Called by ``deform_compat.pth``, ``deform_compat.auto`` and ``deform-compat run``."""
+    if marker_path in _markers_seen:  # site.addsitedir() reruns the file, perhaps after unpatch()
+        return
+    if marker_path is not None:
+        _markers_seen.add(marker_path)
     variable = os.environ.get("DEFORM_COMPAT", "")
     _waiting.append((marker_path, on_by_default, variable))
     # Anything but the usual form is read at once, so that a mistake gets its warning.

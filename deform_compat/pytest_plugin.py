@@ -22,6 +22,7 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
     if (text := early_config.known_args_namespace.deform_compat) is None:
         return
     from deform_compat.patching import switch
+    from deform_compat.settings import demands
     from deform_compat.settings.words import Words, as_text
 
     if complaint := Words(text).objection:
@@ -29,7 +30,9 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
     os.environ["DEFORM_COMPAT"] = as_text(settings := Words(text).settings)
     import_module("deform_compat.dormant").wake()
     switch.unpatch()
+    demands.forget_the_outside()  # the option takes the variable's place
     if settings:
+        demands.note(settings, given=vars(settings))  # so a fixture's unpatch() leaves strict on
         switch.patch_on_import(settings)
 
 
@@ -52,11 +55,12 @@ def pytest_sessionfinish(session: Any) -> None:
     """A worker may rightly get no deformable test, so the whole run is judged."""
     if _STATE in sys.modules:
         from deform_compat.report import findings, verdict
-        from deform_compat.settings import state
+        from deform_compat.settings import demands, state
 
         verdict.is_left_to_pytest = True
-        found = {"counts": dict(state.counts), "strict": state.is_strict, "advice": []}
-        if state.is_strict and not verdict.was_reached():
+        is_strict = demands.holds("strict")
+        found = {"counts": dict(state.counts), "strict": is_strict, "advice": []}
+        if is_strict and not verdict.was_reached():
             found["advice"] = findings.advice(state.reported)
         getattr(session.config, "workeroutput", {})["deform_compat"] = found
         _of_workers.append(found)
@@ -70,12 +74,14 @@ def _fails_strict(config: Any) -> bool:
     return is_strict and is_unreached and not any(one["counts"] for one in _of_workers)
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: Any) -> None:
+def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: Any) -> None:
     if config.option.deform_compat is not None or _fails_strict(config):
         counts = sum((Counter(one["counts"]) for one in _of_workers), Counter[str]())
         routes = ", ".join(f"{count} on {name}" for name, count in counts.most_common())
         terminalreporter.write_sep("-", f"deformable calls: {routes or 'none'}")
-    if _fails_strict(config):
+    if _fails_strict(config) and exitstatus == pytest.ExitCode.INTERRUPTED:
+        terminalreporter.write_line("strict is on, but the run ended early.", red=True)
+    elif _fails_strict(config):
         advice = dict.fromkeys(line for one in _of_workers for line in one["advice"])
         text = "\n  ".join(["strict is on, so the run fails.", *advice])
         terminalreporter.write_line(text, red=True)

@@ -10,7 +10,8 @@ from importlib.util import module_from_spec
 from types import FunctionType, ModuleType
 from typing import Any
 
-from deform_compat.process.import_hook import warn
+from deform_compat.process.import_hook import one_line, warn
+from deform_compat.settings import state
 
 # A missing symbol or library, a failed just-in-time build, or a query about the GPU when there is
 # none, which is an AssertionError in a CPU-only torch.
@@ -70,6 +71,7 @@ class FallbackLoader(Loader):
             f"{self._real.name} at {self._real.origin} failed to load "
             f"({type(error).__name__}: {error}), so a stand-in takes its place."
         )
+        state.findings[self._real.name] = {f"supplied, since it did not load ({one_line(error)})"}
         self._replace(module)
 
     def _replace(self, module: ModuleType) -> None:

@@ -9,7 +9,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from deform_compat.process.import_hook import one_line
 from deform_compat.process.modules import loaded, restore
+from deform_compat.settings import state
 
 # What the extensions say. In a call that mixes devices, ours then raises its own error.
 _REFUSAL = re.compile(
@@ -30,12 +32,13 @@ def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
     ours = functools.cache(lambda: vars(loaded(supplied)))
     for name, real in list(vars(module).items()):
         if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real):
-            function = guarded(real, functools.partial(lambda name: ours().get(name), name))
+            load = functools.partial(lambda name: ours().get(name), name)
+            function = guarded(f"{module.__name__}.{name}", real, load)
             setattr(module, name, functools.update_wrapper(function, real))
             undo.callback(restore, module, name, function, real)
 
 
-def guarded(real: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., Any]:
+def guarded(name: str, real: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., Any]:
     """``load()`` gives our function, or None. A device is offered to ``real`` until it refuses."""
     taken: dict[str, Callable[..., Any]] = {}
 
@@ -49,8 +52,11 @@ def guarded(real: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., 
         except RuntimeError as error:
             if not _REFUSAL.search(str(error)) or (ours := load()) is None:
                 raise
+            refusal = one_line(error)
         result = ours(*arguments, **keywords)
         taken[device] = ours  # only now, since a bad call says nothing about the device
+        note = f"{state.TAKEN} on {device}, where it refuses to run ({refusal})"
+        state.findings.setdefault(name, set()).add(note)
         return result
 
     return function

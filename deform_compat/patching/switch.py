@@ -12,12 +12,12 @@ from importlib import import_module
 from typing import Any
 
 from deform_compat.extensions import builds, finder
-from deform_compat.names import BACKENDS, OUTLAST, foreign
+from deform_compat.names import BACKENDS, FLAGS, OUTLAST, foreign
 from deform_compat.patching import rescue
 from deform_compat.process.import_hook import when_imported, whenever_matched
 from deform_compat.process.locks import Lock
 from deform_compat.rebinding import watch
-from deform_compat.settings import environment, marker, state
+from deform_compat.settings import demands, environment, marker, state
 from deform_compat.settings.state import Scope, Settings
 
 _UNSET: Any = ...
@@ -48,16 +48,18 @@ def patch(
         report: print a table of the calls and their times to stderr, when the process ends.
         strict: fail the process as it ends, if no deformable call has reached us.
     """
-    wanted = _prepared(locals())
+    wanted, switched_off = _prepared(locals())
     with _lock:
-        _start(state.scopes[-1], wanted)
+        if len(state.scopes) == 1:
+            demands.withdraw(switched_off)
+        _start(state.scopes[-1], wanted, switched_off)
 
 
 def unpatch() -> None:
     """Restores all that was replaced, or calls off an auto-patch that is still waiting."""
     with _lock:
-        state.scopes[-1].settings = None
-        _reconcile()
+        state.scopes[-1].switched_off = frozenset(FLAGS)
+        _stop()
 
 
 def is_patched() -> bool:
@@ -79,13 +81,14 @@ def patched(
 
     Blocks may nest or overlap. The one that began last is in force, until none is left.
     """
-    wanted, scope = _prepared(locals()), Scope()
+    wanted, switched_off = _prepared(locals())
+    scope = Scope()
     try:
         with _lock:
             if not is_patched():
                 state.scopes[-1].counted_before = dict(state.counts)
             state.scopes.append(scope)
-            _start(scope, wanted)
+            _start(scope, wanted, switched_off)
         yield
     finally:
         with _lock:
@@ -98,16 +101,16 @@ def patch_on_import(wanted: Settings) -> None:
 
     The settings take effect at once, and the rest when the program imports torchvision.
     """
-    _arm_the_exit(wanted)
-    if wanted.report:
-        state.reporting = state.always_reporting = True
+    _arm_the_exit(wanted, given={})
     with _lock:
         if not is_patched():
             state.scopes[-1].settings = wanted
+            state.scopes[-1].switched_off = frozenset()
             _reconcile(wait=True)
 
 
-def _prepared(arguments: dict[str, Any]) -> Settings:
+def _prepared(arguments: dict[str, Any]) -> tuple[Settings, frozenset[str]]:
+    """The settings, and the flags among them that the caller passed as false."""
     given = {name: value for name, value in arguments.items() if value is not _UNSET}
     if given.get("backend") not in (None, *BACKENDS):
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {given['backend']!r}")
@@ -118,32 +121,46 @@ def _prepared(arguments: dict[str, Any]) -> Settings:
     words = environment.asked_for(marker.find())
     given.update({name: bool(value) for name, value in given.items() if name != "backend"})
     wanted = Settings(**vars((words and words.settings) or state.DEFAULTS) | given)
-    _arm_the_exit(wanted)
-    return wanted
+    _arm_the_exit(wanted, given)
+    return wanted, frozenset(flag for flag in FLAGS if given.get(flag) is False)
 
 
-def _arm_the_exit(wanted: Settings) -> None:
+def _arm_the_exit(wanted: Settings, given: dict[str, Any]) -> None:
+    demands.note(wanted, given)
     if wanted.verify or wanted.strict:
         import_module("deform_compat.report.verdict").arm(wanted.strict)
     if wanted.report:
         import_module("deform_compat.report.process").arm()
 
 
-def _start(scope: Scope, wanted: Settings) -> None:
+def _start(scope: Scope, wanted: Settings, switched_off: frozenset[str]) -> None:
     scope.settings = wanted
+    scope.switched_off = switched_off
     scope.counted_before = dict(state.counts)
     state.dealt_with.clear()
     _reconcile()
+
+
+def _stop() -> None:
+    state.scopes[-1].settings = None
+    _reconcile()
+
+
+def _is_reporting() -> bool:
+    """A library's block that says nothing of the report must not hide its calls from it."""
+    for scope in reversed(state.scopes):
+        if "report" in scope.switched_off:
+            return False
+        if scope.settings is not None and scope.settings.report:
+            return True
+    return False
 
 
 def _reconcile(wait: bool = False) -> None:
     wanted = state.scopes[-1].settings
     state.settings = wanted or state.DEFAULTS
     state.epoch += 1
-    # A library's own patched() block must not hide its calls from the program's report.
-    state.reporting = state.always_reporting or any(
-        scope.settings is not None and scope.settings.report for scope in state.scopes
-    )
+    state.reporting = _is_reporting()
     if wanted is not None and (state.reporting or wanted.strict):
         state.reported = wanted
     try:
@@ -159,7 +176,7 @@ def _reconcile(wait: bool = False) -> None:
         _take_place()
     except BaseException:
         if wanted is not None and not state.installed:  # is_patched() must not say otherwise
-            unpatch()
+            _stop()  # unlike unpatch(), this leaves strict to fail the process
         raise
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from contextlib import ExitStack
 from types import FunctionType
 from typing import Any
@@ -19,7 +20,7 @@ from deform_compat.export.decomposition import is_forced
 from deform_compat.extensions.adapters import Named
 from deform_compat.names import BACKENDS
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.process.import_hook import warn
+from deform_compat.process.import_hook import one_line, warn
 from deform_compat.rebinding import agreement, arguments
 from deform_compat.rebinding.arguments import BY_LEVEL, PIXELS_FIRST, PIXELS_LAST, Variant
 from deform_compat.rebinding.swap import CodeSwap, swap_of
@@ -57,27 +58,39 @@ def _replacement(name: str, swap: CodeSwap, notes: set[str]) -> Any:
             layouts[variant] = _agreeing_layout(name, original, known, variant, notes)
         return layouts[variant]
 
+    @torch_state.constant_under_dynamo
+    def note_left(why: str) -> None:
+        notes.add(f"left for some calls: {why}")
+
     def replacement(*values: Any) -> Any:
         is_traced, given = torch_state.is_dynamo_tracing(), dict(zip(names, values))
-        served = swap.is_on and state.settings.backend not in _WITHOUT_ATTENTION
+        served = swap.is_on
+        if served and state.settings.backend in _WITHOUT_ATTENTION:
+            note_left(f"`backend={state.settings.backend}` has no attention")
+            served = False
         may_be_recomputed = not is_traced and torch_state.has_saved_tensor_hooks()
         if may_be_recomputed:
             served = swap.history.is_served(served)
-        if not served or (is_traced and not old_torch.DYNAMO_READS_OUR_CODE):
+        if not served:
+            return original(*values)
+        if is_traced and not old_torch.DYNAMO_READS_OUR_CODE:
+            note_left("torch.compile before torch 2.6 cannot trace ours")
             return original(*values)
         why = _doubt(given, defaults)
         if not why and (layout := layout_of(*arguments.variant_of(given))):
             try:
                 request = arguments.read(given, layout)
-            except (RuntimeError, IndexError, ZeroDivisionError):
-                why = "we would refuse its arguments"  # the original accepts them, or says why not
+            except (RuntimeError, IndexError, ZeroDivisionError) as error:
+                # The original accepts them, or says why not. Dynamo cannot read an error.
+                why = "we would refuse its arguments"
+                why += "" if is_traced else f" ({_without_sizes(one_line(error))})"
             else:
                 output = compute(request)
                 if may_be_recomputed:
                     swap.outlast(output)
                 return output.to(_dtype(given))
-        if why and not is_traced:
-            notes.add(f"left for some calls: {why}")
+        if why:
+            note_left(why)
         return original(*values)
 
     return replacement
@@ -101,8 +114,11 @@ def _agreeing_layout(
 def _doubt(given: Named, defaults: list[tuple[str, Any]]) -> str | None:
     value, locations, weights = [given[name] for name in arguments.TENSORS]
     tensors = [*(value if isinstance(value, (list, tuple)) else [value]), locations, weights]
-    if given.get("method", "default") != "default" or any(given[k] is not v for k, v in defaults):
-        return "an option is not at its default"
+    if given.get("method", "default") != "default":
+        return _unserved_option("method", given["method"])
+    for option, default in defaults:
+        if given[option] is not default:
+            return _unserved_option(option, given[option])
     if not all(isinstance(tensor, Tensor) for tensor in tensors) or len(tensors) < 3:
         return "an argument is not a tensor"
     if torch_state.is_exporting():
@@ -112,6 +128,18 @@ def _doubt(given: Named, defaults: list[tuple[str, Any]]) -> str | None:
     if not (torch_state.is_dynamo_tracing() or all(map(torch_state.is_ordinary, tensors))):
         return "a tensor is a subclass or has no memory"
     return None
+
+
+def _unserved_option(option: str, value: object) -> str:
+    """Only a word or a flag is quoted. A number may change with every call, and fill the report."""
+    if isinstance(value, (str, bool)):
+        return f"we do not serve `{option}={value!r}`"
+    return f"we serve `{option}` only at its default"
+
+
+def _without_sizes(message: str) -> str:
+    """So that calls of ever-changing sizes share one note."""
+    return re.sub(r"\b\d+\b", "N", message)
 
 
 def _dtype(given: Named) -> torch.dtype:

@@ -40,17 +40,19 @@ def rebind_all(undo: ExitStack) -> None:
             continue
         _, *parameters = inspect.signature(forward).parameters.values()
         signature = " ".join(str(one.replace(annotation=one.empty)) for one in parameters)
-        notes = state.findings.setdefault(modules.name_of(function), set())
+        name = modules.name_of(function)
+        notes = state.findings.setdefault(name, set())
         if signature in _SIGNATURES:
             defaults = {one.name: one.default for one in parameters}
-            replacement = _replacement(function.apply, forward, defaults, notes)
+            replacement = _replacement(name, function.apply, forward, defaults)
             foreign_functions.replace_apply(function, replacement, undo)
         else:
             notes.add(f"left: its parameters are ({signature})")
     foreign_functions.open_to_tracers(undo)
 
 
-def _replacement(original: Any, forward: Any, defaults: Named, notes: set[str]) -> Any:
+def _replacement(name: str, original: Any, forward: Any, defaults: Named) -> Any:
+    notes = state.findings[name]
     # detectron2 has a forward off CUDA, on torchvision's operator, for one deformable group.
     infers_anywhere = "deform_conv2d" in forward.__code__.co_names
     calls_ours, verdicts = modules.calls_ours(forward), list[bool]()
@@ -69,13 +71,18 @@ def _replacement(original: Any, forward: Any, defaults: Named, notes: set[str]) 
             verdicts.append(not fault)
         return verdicts[0]
 
-    theirs = guarded(original, lambda: ours if agrees() else None)
+    @constant_under_dynamo
+    def note_its_own_call() -> None:
+        notes.add("left for some calls: it has code of its own for their device")
+
+    theirs = guarded(name, original, lambda: ours if agrees() else None)
 
     def replacement(*arguments: Any, **keywords: Any) -> Any:
         given = read(*arguments, **keywords)
         tensors = [t for t in given.values() if isinstance(t, Tensor)]
         serves = infers_anywhere and given["deformable_groups"] == 1 and not needs_grad(tensors)
         if serves or (getattr(given["input"], "is_cuda", False) and not calls_ours):
+            note_its_own_call()
             return theirs(*arguments, **keywords)
         return (ours if agrees() else original)(*arguments, **keywords)
 

@@ -2,11 +2,10 @@
 
 import sys
 
+from deform_compat.names import SUPPLY, foreign
 from deform_compat.process import modules
 from deform_compat.settings import state
 from deform_compat.settings.state import Settings
-
-_MOST_LINES = 20
 
 
 def lines(settings: Settings) -> list[str]:
@@ -15,15 +14,13 @@ def lines(settings: Settings) -> list[str]:
     for name, module in list(sys.modules.items()):
         parent = sys.modules.get(name.rpartition(".")[0])
         if modules.is_supplied(module) and not modules.is_supplied(parent):
-            found[name] = ["supplied"]
+            found.setdefault(name, ["supplied"])
         for copy, _ in modules.attention_copies(modules.globals_of(module)):
             found.setdefault(copy, [unseen])
     for function, forward in () if settings.extensions else modules.callers_of_extensions():
         if not modules.calls_ours(forward):
             found.setdefault(modules.name_of(function), ["left: `extensions` is off"])
-    listed = [f"{name}: {'; '.join(notes)}" for name, notes in found.items()]
-    more = len(listed) - _MOST_LINES
-    return listed[:_MOST_LINES] + [f"({more} more)"] * (more > 0)
+    return [f"{name}: {'; '.join(notes)}" for name, notes in found.items()]
 
 
 def advice(settings: Settings) -> list[str]:
@@ -35,7 +32,15 @@ def advice(settings: Settings) -> list[str]:
     untried = [word for word in hints if not getattr(settings, word)]
     return [
         *[f"Try `{word}` if {hints[word]}." for word in untried],
-        "A layer that is the model's own code must call deform_compat's function itself.",
+        "If the model did run: a layer that is its own code must call our function itself.",
         "Child processes report for themselves. `deform-compat info` shows what is looked for.",
         *lines(settings),
     ]
+
+
+def after_a_crash(settings: Settings, crash: BaseException) -> list[str]:
+    """The model may never have run, so the only advice is for a crash that we can cure."""
+    missing = (crash.name or "") if isinstance(crash, ImportError) else ""
+    if not settings.extensions and any(row.matches(missing) for row in foreign(SUPPLY)):
+        return [f"Try `extensions`, which supplies {missing}.", *lines(settings)]
+    return lines(settings)

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from deform_compat.report import findings, ledger, text, verdict
-from deform_compat.settings import state
+from deform_compat.settings import demands, state
 
 
 class _Process:
@@ -45,17 +45,23 @@ def _print() -> None:
     if _this.printed:
         return
     _this.printed = True
+    crash = verdict.uncaught_error()
     if ledger.layers:
         _this.settle()
         with ledger.lock:
             headline, *lines = text.table([*ledger.layers.values()], perf_counter() - _this.began)
         lines += findings.lines(state.reported)
-    elif verdict.should_run_a_model():
+        if crash is not None:
+            lines.append(f"The program ended early, with {type(crash).__name__}.")
+    elif not (demands.holds("report") and verdict.should_run_a_model()):
+        return
+    elif crash is not None:
+        headline = f"the program ended early, with {type(crash).__name__}. No call had reached us."
+        lines = findings.after_a_crash(state.reported, crash)
+    else:
         when = "" if state.reporting else " while report was on"
         headline = f"no deformable call reached the patch{when}."
         lines = findings.advice(state.reported)
-    else:
-        return
     label = _label() if _this.label is None else _this.label
     verdict.say(f"deform_compat{label}: {headline}", *lines)
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from deform_compat.report.ledger import Entry, Shapes, Tallies, Tally
 
 MOST_ROWS = 20
-_MOST_NOTES = 8
 _HEADINGS = ("operator", "input -> output", "dtype", "back end", "calls", "forward", "backward")
 _FIRST_NUMBER = _HEADINGS.index("calls")
 
@@ -90,7 +89,4 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def _notes(layers: Sequence[Entry]) -> list[str]:
     """Those of the slowest layers first."""
     ordered = sorted(layers, key=lambda layer: -_merged("", _rows(layer)).seconds)
-    notes = list(dict.fromkeys(note for layer in ordered for note in layer.notes or ()))
-    if len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES - 1 :] = [f"({len(notes) - _MOST_NOTES + 1} more notes)"]
-    return notes
+    return list(dict.fromkeys(note for layer in ordered for note in layer.notes or ()))

@@ -7,7 +7,7 @@ import os
 import sys
 
 from deform_compat.report import findings
-from deform_compat.settings import state
+from deform_compat.settings import demands, state
 
 # They import torch on the way to starting other processes, or for ends of their own.
 _TOOLS = ("torch", "multiprocessing", "deform_compat", "accelerate", "deepspeed")
@@ -35,10 +35,8 @@ def _witnesses() -> list[str]:
 
 def arm(strict: bool) -> None:
     _register_once(_judge)
-    if strict:
-        state.is_strict = True
-        if not is_worker():
-            _witness()
+    if strict and not is_worker():
+        _witness()
 
 
 def note_reached() -> None:
@@ -60,11 +58,16 @@ def was_reached() -> bool:
 def _failures() -> bool:
     if state.mismatches:
         say("deform_compat: the process fails, because a result was wrong.", state.mismatches[0])
-    elif state.is_strict and not is_left_to_pytest and should_run_a_model() and not was_reached():
-        advice = findings.advice(state.reported)
-        say("deform_compat: strict is on, and no call reached us.", *advice)
-    else:
+        return True
+    if is_left_to_pytest or not demands.holds("strict"):
         return False
+    if not should_run_a_model() or was_reached():
+        return False
+    if (crash := uncaught_error()) is not None:
+        headline = f"strict is on, but the program ended early, with {type(crash).__name__}."
+        say(f"deform_compat: {headline}", *findings.after_a_crash(state.reported, crash))
+        return False  # it fails already, with a status of its own
+    say("deform_compat: strict is on, and no call reached us.", *findings.advice(state.reported))
     return True
 
 
@@ -87,6 +90,15 @@ def say(*lines: str) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is None or closed
         sys.stderr.write("\n  ".join(lines) + "\n")  # in one piece, since other ranks write too
         sys.stderr.flush()
+
+
+def uncaught_error() -> "BaseException | None":
+    """The exception that is ending the program. Python leaves it in ``sys``, for debuggers."""
+    trace = getattr(sys, "last_traceback", None)
+    # A prompt and pytest leave one there too, and go on.
+    if trace is None or hasattr(sys, "ps1") or trace.tb_frame.f_back is not None:
+        return None
+    return sys.last_value
 
 
 def is_worker() -> bool:

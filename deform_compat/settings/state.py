@@ -20,6 +20,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.settings: Settings | None = None  # None is unpatched
+        self.switched_off: frozenset[str] = frozenset()  # by the program, whatever is asked outside
         self.counted_before: dict[str, int] = {}
 
 
@@ -30,7 +31,6 @@ settings = DEFAULTS  # that scope's
 installed = False  # whether torchvision's function and operator lead here
 reporting = False  # whether calls go into the report
 reported = DEFAULTS  # the latest settings under which they did
-always_reporting = False  # asked for from outside the program, whose own patch() cannot undo it
 
 counts: dict[str, int] = {}  # forward calls per back end, over the life of the process
 counting = Lock()
@@ -39,6 +39,5 @@ epoch = 0  # rises with anything that may change a route, once the change is mad
 findings: dict[str, set[str]] = {}  # for each foreign function that we saw, what became of it
 TAKEN = "taken over"
 was_reached = False  # by any call, an exported one too
-is_strict = False  # whether that was ever demanded
 mismatches: list[str] = []  # those that verify found, and no failing test has answered for
 observer: "Callable[..., None] | None" = None  # gets each call, with its back end and output

@@ -139,7 +139,8 @@ def test_has_no_torch():
     assert not [name for name in sys.modules if name == "torch" or ".patching" in name]
 
 def test_nothing():
-    import torch
+    import torch, deform_compat
+    deform_compat.unpatch()  # as fixtures do, which must not call off the option's strict
 """
 
 
@@ -178,3 +179,10 @@ def test_the_plugin_costs_nothing_unless_asked_and_refuses_a_wrong_word(tmp_path
     assert (result.returncode, "deformable calls" in result.stdout) == (0, False)
     result = run_pytest(tmp_path, "--deform-compat=fats")
     assert (result.returncode, "unknown word 'fats'" in result.stderr) == (4, True)
+
+
+def test_strict_gives_no_advice_for_a_run_that_could_not_collect_its_tests(tmp_path):
+    (tmp_path / "test_broken.py").write_text("import a_missing_package")
+    result = run_pytest(tmp_path, "--deform-compat=strict")
+    assert (result.returncode, "the run ended early" in result.stdout) == (2, True)
+    assert "Try `" not in result.stdout

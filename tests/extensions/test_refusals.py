@@ -9,6 +9,8 @@ import deform_compat
 from deform_compat.checking import reference
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.report import findings
+from deform_compat.settings import state
 from tests.extensions.helpers import assert_agrees, geometry, packed, window_scalars, wrapped
 
 BUILD = """
@@ -107,3 +109,15 @@ def test_an_mmcv_that_lacks_the_device(plant, supplied):
     torch.testing.assert_close(output, expected.float())
     with pytest.raises(RuntimeError, match="device cuda:0 not found"):
         ext.carafe_forward(call.input)
+
+
+def test_the_report_says_which_calls_we_took_from_a_build_and_why(plant, supplied, monkeypatch):
+    monkeypatch.setattr(state, "findings", {})
+    through_dcnv3(supplied(plant("DCNv3.py", V3)), random_aggregate())
+    with pytest.warns(RuntimeWarning, match="failed to load"):
+        supplied(plant("dcn_v2.py", "raise ImportError('undefined symbol: at')"))
+    assert set(findings.lines(state.settings)) >= {
+        "DCNv3.dcnv3_forward: taken over on cpu, where it refuses to run "
+        "(RuntimeError: Not implemented on the CPU)",
+        "dcn_v2: supplied, since it did not load (ImportError: undefined symbol: at)",
+    }

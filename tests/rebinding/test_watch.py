@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
+import pytest
 import torch
 
 import deform_compat
@@ -87,12 +88,61 @@ def test_the_report_says_what_was_taken_and_why_the_rest_was_left(plant, monkeyp
         load("usual", "wrong", ("align_corners=False", "align_corners=True"))(*usual())
     load("usual", "other", ("attention_weights):", "attention_weights, scale):"))
     load("usual", "idle")
-    monkeypatch.setattr(findings, "_MOST_LINES", 999)
     said = {
         line.partition(":")[0].partition(".")[0]: line for line in findings.lines(state.settings)
     }
-    assert said["good"].endswith("left for some calls: an option is not at its default; taken over")
+    assert said["good"].endswith(
+        "left for some calls: we do not serve `method='discrete'`; taken over"
+    )
     assert "left: it does not agree with deform_attention (output is off" in said["wrong"]
     assert "left: its parameters are (value," in said["other"]
     assert said["idle"].endswith("never called")
     assert said["MultiScaleDeformableAttention"].endswith(": supplied")
+
+
+def test_the_report_shows_every_finding(plant, monkeypatch):
+    monkeypatch.setattr(state, "findings", {})
+    deform_compat.patch(fast=True)
+    names = [f"copy_{number}" for number in range(30)]
+    for name in names:
+        import_module(plant_attention(plant, COPIES["usual"]._replace(module=name)))
+    assert set(names) <= {line.partition(".")[0] for line in findings.lines(state.settings)}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "options", "cause"),
+    [
+        ({}, {"clamp": True}, "we do not serve `clamp=True`"),
+        ({}, {"scale": 0.5}, "we serve `scale` only at its default"),
+        ({"backend": "native"}, {}, "`backend=native` has no attention"),
+    ],
+)
+def test_a_call_that_is_left_names_the_option(
+    plant, monkeypatch, is_compiled, settings, options, cause
+):
+    if is_compiled and torch.__version__ < "2.6" and options:
+        cause = "torch.compile before torch 2.6 cannot trace ours"
+    monkeypatch.setattr(state, "findings", {})
+    deform_compat.patch(fast=True, **settings)
+    edit = ("attention_weights):", "attention_weights, scale=1.0, clamp=False):")
+    module = import_module(plant_attention(plant, COPIES["usual"], edit))
+    function = module.multi_scale_deformable_attn_pytorch
+    if is_compiled:
+        torch._dynamo.reset()
+        function = torch.compile(function, backend="eager", fullgraph=True)
+    with left_alone():
+        function(*usual(), **options)
+    (line,) = [line for line in findings.lines(state.settings) if line.startswith("my_net.")]
+    assert line.endswith(f": left for some calls: {cause}")
+
+
+def test_arguments_that_we_would_refuse_have_one_note_with_the_reason(plant, monkeypatch):
+    monkeypatch.setattr(state, "findings", {})
+    deform_compat.patch(fast=True)
+    module = import_module(plant_attention(plant, COPIES["usual"]))
+    value, *others = usual()
+    for copies in (2, 3):
+        module.multi_scale_deformable_attn_pytorch(value.repeat(1, copies, 1, 1), *others)
+    (line,) = [line for line in findings.lines(state.settings) if line.startswith("my_net.")]
+    assert line.count("we would refuse its arguments (RuntimeError: spatial_shapes is") == 1

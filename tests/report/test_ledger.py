@@ -50,6 +50,13 @@ def test_ever_changing_layers_fill_neither_memory_nor_the_screen(monkeypatch):
     assert "12 more rows" in report()
 
 
+def test_every_note_is_shown():
+    run(random_conv())
+    (layer,) = ledger.layers.values()
+    layer.notes = [f"note {number}" for number in range(30)]
+    assert report().splitlines()[-30:] == layer.notes
+
+
 def test_untimed_calls_go_by_their_size_and_not_by_the_first_call():
     tally = ledger.Tally()
     for size, seconds in ((10, 50.0), (10, 1.0), (30, None), (20, 2.0)):

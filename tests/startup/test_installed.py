@@ -195,3 +195,42 @@ def test_an_install_from_git_is_the_same_and_uninstalls_cleanly(installed, sourc
     assert [state(environment, text) for text in ("", "1")] == ["off", "off"]
     left = {path.name for path in environment.site_packages.iterdir()}
     assert left == {"borrowed.pth", "deform_compat.enabled"}
+
+
+A_TEST = """
+import torch, torchvision, deform_compat
+
+def test_a_layer():
+    layer = torchvision.ops.DeformConv2d(1, 1, 1)
+    layer(torch.ones(1, 1, 2, 2), torch.zeros(1, 2, 2, 2)).sum().backward()
+    assert deform_compat.stats() == {"portable": 1}
+"""
+
+
+@pytest.mark.parametrize(
+    ("way", "workers", "source"),
+    [
+        ("variable", "0", A_TEST),
+        ("enable", "1", "def test_nothing(): pass"),
+        slow("variable", "2", A_TEST),
+        slow("enable", "0", A_TEST),
+    ],
+    ids=["variable", "enable and xdist", "variable and xdist", "enable"],
+)
+def test_pytest_runs_with_warnings_as_errors(installed, tmp_path, way, workers, source):
+    """An editable install would hide the fault, since pytest reads the list of installed files."""
+    (tmp_path / "test_it.py").write_text(source)
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    variables = {"PYTEST_ADDOPTS": "", "DEFORM_COMPAT": "fast,verify" * (way == "variable")}
+    if way == "enable":
+        installed.run("deform-compat", "enable", "fast,verify")
+    options = ("-q", "-W", "error", "-n", workers, tmp_path)
+    result = installed.run("python", "-m", "pytest", *options, env=variables)
+    assert "1 passed" in result.stdout
+    assert "Warning" not in result.stdout + result.stderr
+
+
+def test_unpatch_outlasts_a_second_reading_of_the_pth_file(installed):
+    again = f"import site; site.addsitedir({str(installed.site_packages)!a})"
+    code = f"import deform_compat; deform_compat.unpatch(); {again}{STATE}"
+    assert installed.run("python", "-c", code, env={"DEFORM_COMPAT": "1"}).stdout == "off False\n"
