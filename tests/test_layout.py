@@ -72,4 +72,4 @@ def test_no_field_of_a_call_is_read_by_number():
 
 
 def test_an_operator_stays_small():
-    assert sum(map(callable, vars(Operator).values())) <= 12
+    assert sum(map(callable, vars(Operator).values())) <= 13

@@ -25,6 +25,7 @@ _PRE_DISPATCH = private.parse_key("PreDispatch")
 _PYTHON, _BATCHED = private.parse_key("Python"), private.parse_key("Batched")
 _FUNCTIONALIZE = private.parse_key("Functionalize")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Value = TypeVar("_Value")
 
 is_tracing = _TORCH.jit.is_tracing
 # After a graph break, torch.compile would otherwise trace the back ends themselves.
@@ -168,6 +169,17 @@ def _device_needs_decomposition(tensor: Tensor) -> bool:
 @constant_under_dynamo
 def _decomposes_under_modes(device_type: str) -> bool:
     return device_named(device_type).decomposes_under_modes
+
+
+def viewable(value: _Value) -> _Value:
+    """Inside ``inference_mode``, a lazy device cannot view a tensor that was made outside it.
+
+    Such a tensor gets a copy, which there is only a node of a graph. Anything else is left alone.
+    """
+    if not isinstance(value, Tensor) or value.is_cpu or is_compiling():
+        return value
+    is_stranger = torch.is_inference_mode_enabled() and not value.is_inference()
+    return value.clone() if is_stranger and device_of(value).wraps_tensors else value  # type: ignore[return-value]
 
 
 def is_unwrapped(tensor: Tensor) -> bool:

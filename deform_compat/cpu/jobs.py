@@ -56,6 +56,8 @@ class Job(ctypes.Structure):
 def map_steps(maps: Tensor) -> tuple[int, int, int] | None:
     """Between images, channels and pixels. None if the kernel cannot read it where it lies."""
     (_, channels, height, width), (image, channel, row, column) = maps.shape, maps.stride()
+    if not height * width:  # torch calls any strides contiguous then, and nothing is read
+        return 0, 0, 1
     pixel = column if width > 1 else row if height > 1 else 1
     if height > 1 and row != width * pixel:
         return None

@@ -12,9 +12,13 @@ from torch import Tensor
 from deform_compat.checking.verify import verify
 from deform_compat.core.device import device_of
 from deform_compat.core.private import is_profiling
-from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
+from deform_compat.core.torch_state import (
+    hidden_from_dynamo,
+    is_capturing,
+    traceable_autocast_off,
+    viewable,
+)
 from deform_compat.dispatch import autograd, reporting
-from deform_compat.dispatch.gradient_layout import watched
 from deform_compat.dispatch.record import count, log
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_forward
@@ -85,7 +89,7 @@ def execute_decomposition(call: Call) -> Tensor:
     route = choose_decomposition(call, state.settings.backend)
     log(call, route)
     count(route)
-    call, is_reported = watched(call), state.reporting and not is_capturing()
+    is_reported = state.reporting and not is_capturing()
     stop = is_reported and reporting.start(call, route.backend, route, backward=False)
     with traceable_autocast_off(call.input.device.type), ExitStack() as modes:
         if torch.is_inference_mode_enabled():  # where a lazy device can make no view of a weight
@@ -96,4 +100,4 @@ def execute_decomposition(call: Call) -> Tensor:
         stop()
     if state.settings.verify:
         verify(load_backend(call.operator, "portable"), call, output)
-    return output
+    return viewable(output)

@@ -3,6 +3,7 @@
 For one image on a CPU, their backward misreads a gradient that has its channels last and was
 reshaped from a list of pixels. So a gradient that may get there leaves us with its pixels last,
 as ``grid_sample``'s does. That takes a copy, which most models are spared by a linear layer.
+``operators/safe_gradients.py`` does the same for the decompositions.
 """
 
 from typing import Any
@@ -29,17 +30,6 @@ def all_laid_out(call: Call, found: Gradients) -> Tensors:
         laid_out(found[name], tensor, axes) if name in found else None
         for name, tensor, axes in zip(call.operator.names, call.tensors, call.operator.pixel_axes)
     )
-
-
-def watched(call: Call) -> Call:
-    """For a call whose gradients are left to autograd."""
-    tensors = list(call.tensors)
-    for index, (tensor, axes) in enumerate(zip(tensors, call.operator.pixel_axes)):
-        if tensor is not None and tensor.requires_grad and _is_at_risk(tensor, axes):
-            tensors[index] = alias = tensor.view_as(tensor)
-            if alias.requires_grad:
-                alias.register_hook(lambda g, axes=axes: g if g is None else _pixels_last(g, axes))
-    return call.with_tensors(tensors)
 
 
 def watch_selection(call: Call) -> None:

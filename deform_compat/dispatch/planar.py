@@ -5,9 +5,8 @@ from torch import Tensor
 from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.conv.planar import planar_form
+from deform_compat.operators.conv.planar import MOST_ROWS, planar_form
 
-_MOST_ROWS = 2**23  # a float32 offset can then name any of them
 _MOST_ROUNDED_ROWS = 2**11
 
 
@@ -18,7 +17,7 @@ class Planar(Backend[ConvCall]):
     def reasons(self, call: ConvCall) -> list[str]:
         flat = planar_form(call).outline()
         rows = flat.image_size[0] + 2 * flat.window.padding[0]
-        most = _MOST_ROUNDED_ROWS if self.backend.rounding(flat).positions else _MOST_ROWS
+        most = _MOST_ROUNDED_ROWS if self.backend.rounding(flat).positions else MOST_ROWS
         if rows > most:
             return [f"it takes at most {most} rows in all of a volume's slices, got {rows}"]
         return self.backend.reasons(flat)

@@ -95,6 +95,8 @@ def new_request(
     operator: Operator[Any], tensors: Any, options: Any, in_kernel: bool = False, sizes: bool = True
 ) -> Request:
     check_tensors(operator.names, tensors, operator.optional)
+    if sizes:
+        check_limits(operator, tensors, options)
     (input, *_), result_dtype = tensors, None
     fast = "fast" not in operator.option_names or options[operator.option_names.index("fast")]
     if in_kernel:
@@ -103,6 +105,8 @@ def new_request(
         fast or not interop.skips_autocast(operator, tensors)
     ):
         result_dtype, tensors = input.dtype, cast(operator, tensors, fast)
+    if not in_kernel:
+        tensors = [torch_state.viewable(tensor) for tensor in tensors]
     # To Dynamo, comparing sizes would pin them. The operator in its graph compares them later.
     if torch_state.is_dynamo_tracing() and not torch_state.needs_decomposition(tensors):
         sizes = False
@@ -113,6 +117,13 @@ def new_request(
 
     call, epilogue = operator.normalize(tensors, options, validate)
     return Request(operator, call, in_kernel or is_ordinary_eager(tensors), result_dtype, epilogue)
+
+
+def check_limits(operator: Operator[Any], tensors: Sequence[Any], options: Sequence[Any]) -> None:
+    """Comes before any cast, pad or reshape, since those would copy a tensor that is too large."""
+    if not torch_state.is_dynamo_tracing():  # the operator in its graph checks
+        with torch_state.untraced():
+            operator.check_limits(tensors, options)
 
 
 def cast(operator: Operator[Any], tensors: Sequence[Any], fast: bool) -> list[Any]:

@@ -76,7 +76,7 @@ def _symbolic(names: Sequence[str], read: Callable[..., Any], g: Any, *values: A
         if ... in (option if isinstance(option, (tuple, list)) else [option]):
             raise RuntimeError(
                 f"ONNX export of a deformable layer needs a constant {name}, but the model "
-                f"computes it. Convert it with int()."
+                f"computes it. Make it a constant, or export without scripting."
             )
     given = {name: pair for name, pair in zip(operator.names, pairs) if pair is not None}
     examples, inputs = _examples(operator, given), {k: value for k, (value, _) in given.items()}

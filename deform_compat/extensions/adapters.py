@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from deform_compat.core.torch_state import viewable
+
 Named = dict[str, Any]
 Row = tuple[Callable[[Named], Any], str]  # a parameter that ends in "?" may be left out
 
 _WINDOW = ("kernel", "stride", "pad", "dilation")
 WINDOW, WINDOW_3D = (" ".join(f"{k}_{x}" for k in _WINDOW for x in axes) for axes in ("hw", "dhw"))
 WIDTH_FIRST = "kW kH dW dH padW padH dilationW dilationH"
+_WRITTEN_TO = ("output", "count", "argmax", "grad_")  # how the names of buffers begin
 _SYNONYMS = {
     **{theirs: WINDOW.split()[index ^ 1] for index, theirs in enumerate(WIDTH_FIRST.split())},
     **{f"grad{name.title()}": f"grad_{name}" for name in ("output", "input", "offset", "weight")},
@@ -24,6 +27,7 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
     names = [_SYNONYMS.get(word, word.rstrip("?")) for word in parameters.split()]
     optional = [name for name, word in zip(names, parameters.split()) if word.endswith("?")]
     required = [name for name in names if name not in optional]
+    only_read = {name for name in names if not name.startswith(_WRITTEN_TO)}
     orders = {  # for each number of arguments
         len(required) + kept: [name for name in names if name not in optional[kept:]]
         for kept in range(len(optional))
@@ -35,7 +39,7 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
         given.update({_SYNONYMS.get(word, word): value for word, value in keywords.items()})
         if count != sum([k in given for k in names]) or not all(k in given for k in required):
             raise TypeError(f"{name} got {count} arguments, expected {parameters}")
-        return body(given)
+        return body({k: viewable(v) if k in only_read else v for k, v in given.items()})
 
     function.__module__, function.__name__, function.__qualname__ = module, name, name
     function.__code__ = function.__code__.replace(co_name=name)  # torch.compile caches by code

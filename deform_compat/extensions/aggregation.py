@@ -11,7 +11,7 @@ from deform_compat.core.torch_state import untraced
 from deform_compat.dispatch.functions import deform_aggregate
 from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients
-from deform_compat.dispatch.request import cast, make_request
+from deform_compat.dispatch.request import cast, check_limits, make_request
 from deform_compat.extensions.adapters import WINDOW, Named, Row, window_of
 from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.aggregate import AGGREGATE
@@ -53,6 +53,8 @@ def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         groups = as_int("group", given["group"], 1)
         if not isinstance(input, Proxy):  # torch.fx knows no shapes
             _check_channels(input, groups, as_int("group_channels", given["group_channels"], 0))
+    if not isinstance(input, Proxy):
+        check_limits(AGGREGATE, (input,), window)
     if "offset_mask" in given:
         kernel, *_ = window
         height, width = as_sizes("kernel", kernel, 1)

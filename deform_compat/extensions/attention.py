@@ -7,14 +7,20 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from deform_compat.core.arguments import as_int, check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import is_ordinary_eager, is_recording, untraced
+from deform_compat.core.torch_state import (
+    is_dynamo_tracing,
+    is_ordinary_eager,
+    is_recording,
+    untraced,
+)
 from deform_compat.dispatch.functions import attend, deform_attention
 from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients
-from deform_compat.dispatch.request import cast, make_request
+from deform_compat.dispatch.request import cast, check_limits, make_request
 from deform_compat.extensions.adapters import Named, Row
 from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.attention import ATTENTION
+from deform_compat.operators.attention.call import check_points
 from deform_compat.operators.attention.levels import as_tensor
 
 LEVELS = "value value_spatial_shapes value_level_start_index"
@@ -66,6 +72,7 @@ def _read(given: Named) -> list[Any]:
     check_tensors(_GIVEN, (value, locations, weights))
     shapes = as_tensor(shapes, value)
     _check_starts(given.get("value_level_start_index"), shapes)
+    check_limits(ATTENTION, (value, shapes, locations, weights), (None, True))
     # detrex and DINO convert some tensors and not others, and so does autocast.
     return cast(ATTENTION, (value, shapes, locations, weights), fast=True)
 
@@ -95,6 +102,8 @@ def _unpack(packed: Tensor, points: int) -> tuple[Tensor, Tensor]:
                     f"sampling_loc_attn has {packed.shape[3]} values for each head, expected 3 for "
                     f"each of K = {points} points in each level"
                 )
+            if not is_dynamo_tracing():
+                check_points((packed.shape[3] // (3 * points), points))
     levels = packed.shape[3] // (3 * points)
     shape = (packed.shape[0], packed.shape[1], packed.shape[2], levels, points)
     locations, logits = packed[..., : 2 * levels * points], packed[..., 2 * levels * points :]

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from deform_compat.core import arguments
 from deform_compat.core.arguments import as_int, as_sizes, check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import trace_as, untraced
+from deform_compat.core.torch_state import trace_as, untraced, viewable
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute, gradients
-from deform_compat.dispatch.request import Request, cast, make_request
+from deform_compat.dispatch.request import Request, cast, check_limits, make_request
 from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, WINDOW_3D, Named, Row, window_of
 from deform_compat.native import torchvision_op
 from deform_compat.operators.conv import CONV, CONV3D, Conv
@@ -68,11 +68,12 @@ def convolve(given: Named) -> Tensor:
     """For the arguments of the autograd functions around those calls."""
     tensors = {name: given.get(name) for name in CONV.names}
     window = given["stride"], given["padding"], given["dilation"]
+    operator = CONV3D if "group" in given else CONV  # D3D's word
     if given.get("mask") is not None:
         check_tensors(CONV.names, list(tensors.values()), CONV.optional)
+        _check_limits(operator, tensors, window)
         tensors = _flat_if_oversized(tensors, window)
     groups = given.get("groups", given.get("group")), given["deformable_groups"]
-    operator = CONV3D if "group" in given else CONV  # D3D's word
     return compute(checked_request(list(tensors.values()), window, *groups, operator))
 
 
@@ -113,13 +114,20 @@ def request_of(given: Named, backward: bool) -> Request:
                 f"the kernel's size is given as {kernel}, but the weight's is "
                 f"{tuple(given['weight'].shape[2:])}"
             )
+    operator = CONV3D if len(kernel) == 3 else CONV
+    _check_limits(operator, tensors, window)
     if "with_bias" in given:  # mmcv's modulated convolution, and its copies
         tensors = _flat_if_oversized(tensors, window)
     ordered: Sequence[Any] = [tensors.get(name) for name in CONV.names]
     if backward:  # autocast may have been on in the forward alone
         ordered = cast(CONV, ordered, fast=True)
     groups = given.get("group", 1), given["deformable_group"]
-    return checked_request(ordered, window, *groups, CONV3D if len(kernel) == 3 else CONV)
+    return checked_request(ordered, window, *groups, operator)
+
+
+def _check_limits(operator: Conv, tensors: Named, window: Sequence[Any]) -> None:
+    zero_edge = fast = True
+    check_limits(operator, [tensors.get(name) for name in CONV.names], (*window, zero_edge, fast))
 
 
 def _flat_if_oversized(tensors: Named, window: Sequence[Any]) -> Named:
@@ -137,7 +145,7 @@ def _read_flat(maps: Tensor, rows: int, columns: int) -> Tensor:
         _, channels, height, width = maps.shape
     if (height, width) == (rows, columns) or not (0 < rows <= height and 0 < columns <= width):
         return maps  # validation reports one that is too small
-    start = maps.flatten(1)[:, : channels * rows * columns]
+    start = viewable(maps).flatten(1)[:, : channels * rows * columns]
     return start.reshape(maps.shape[0], channels, rows, columns)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from deform_compat.core.arguments import check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import untraced
+from deform_compat.core.torch_state import is_dynamo_tracing, untraced
 from deform_compat.extensions import attention
 from deform_compat.extensions.adapters import Named, Row
+from deform_compat.operators.attention.call import check_points
 
 _TENSORS = {
     "mc_ms_feat": "[batch, pixels of all cameras and levels, channels]",
@@ -67,6 +68,8 @@ def _check_sizes(features: Any, shapes: Any, locations: Any, weights: Any) -> No
             found = [tuple(t.shape) for t in (features, shapes, locations, weights)]
             layouts = [layout for name, layout in _TENSORS.items() if "start" not in name]
             raise RuntimeError(f"the shapes {found} do not fit {layouts}, with whole groups")
+        if not is_dynamo_tracing():
+            check_points((*points[2:], levels))
 
 
 _ARGUMENTS = " ".join(_TENSORS)

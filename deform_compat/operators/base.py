@@ -117,6 +117,12 @@ class Operator(ABC, Generic[CallT]):
         """The tensors and options, from the public function's arguments."""
         return tuple(named[k] for k in self.roles), tuple(named[k] for k in self.options)
 
+    def check_limits(self, tensors: Sequence[Any], options: Sequence[Any]) -> None:
+        """Refuses a size past a stated limit, in arguments of any form, and reads no memory.
+
+        What is wrong in other ways may be left to ``validate``.
+        """
+
     def normalize(
         self, tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., CallT]
     ) -> tuple[CallT, Any]:

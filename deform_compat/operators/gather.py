@@ -64,7 +64,8 @@ def table_of(image: Tensor, groups: int) -> Tensor:
 
 def _bordered(image: Tensor) -> Tensor:
     if image.dim() == 5:  # above rank 4, MPS corrupts a pad whose rows reach 65,536 elements
-        image = _bordered(image.flatten(0, 1)).reshape(image.shape[0], image.shape[1], -1)
+        slices = _bordered(image.flatten(0, 1)).flatten(1)
+        image = slices.reshape(image.shape[0], image.shape[1], slices.shape[1])
     return functional.pad(image, (0, 0, *[BORDER] * 2 * (image.dim() - 2)))
 
 

@@ -113,6 +113,15 @@ def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any, rank: int
     return Window(kernel, stride, as_sizes("padding", padding, 0, rank=rank), dilation)
 
 
+def check_extents(image: Sequence[int], channels: Sequence[int], padding: Sizes) -> None:
+    """The limits on an image's sides, and on each count of channels. ``padding`` is both ends'."""
+    for count in example_sizes(channels) or ():
+        as_int("the number of channels", count, 0)
+    axes = AXES[len(image)].split(", ")
+    for axis, length, added in zip(axes, example_sizes(image) or (), padding):
+        as_int(f"the input's {axis} with its padding", length + added, 0)
+
+
 def check_grid(name: str, found: Sequence[int], input: Sequence[int], window: Window) -> None:
     """Each is a batch and an image's size: of a tensor with an entry per output; the input's."""
     sizes = example_sizes([*found, *input])
@@ -120,8 +129,6 @@ def check_grid(name: str, found: Sequence[int], input: Sequence[int], window: Wi
         return
     (images, *grid), (batch, *image) = sizes[: len(found)], sizes[len(found) :]
     axes = AXES[len(image)].split(", ")
-    for axis, length, padding in zip(axes, image, window.padding):
-        as_int(f"the input's {axis} with its padding", length + 2 * padding, 0)
     size = window.output_size(*image)
     if min(size) <= 0:
         raise RuntimeError(

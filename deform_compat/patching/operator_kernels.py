@@ -22,7 +22,7 @@ from deform_compat.core.arguments import check_like, check_tensors
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch import path
 from deform_compat.dispatch.execute import execute, execute_backward
-from deform_compat.dispatch.request import Request, cast, make_request
+from deform_compat.dispatch.request import Request, cast, check_limits, make_request
 from deform_compat.native import interop, torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Arguments, operands_of
 from deform_compat.operators.base import differentiable
@@ -120,6 +120,8 @@ def _autocast(*arguments: Any) -> Any:
     else:
         casts = torchvision_op.casts_under_autocast(given.input.device.type)
     if casts:
+        if state.installed:
+            check_limits(CONV, given.tensors, (*given.window, False, fast))
         tensors = cast(CONV, operands_of(given).in_call_order(), fast)
         given = given._replace(**dict(zip(CONV.names, tensors)))
     with autocast_off():

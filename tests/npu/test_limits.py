@@ -54,6 +54,12 @@ def test_huge_calls_are_declined(chip, shape, reason):
     assert reason in why_not_npu(unallocated_call(**shape))
 
 
+@pytest.mark.parametrize("size", [(2, 0), (0, 2)])
+def test_a_map_that_is_all_padding_never_reaches_the_chip(chip, size):
+    assert_matches_reference(random_conv(device="npu", size=size, padding=2), "portable")
+    assert chip.launches == []
+
+
 @pytest.mark.parametrize("empty", ["batch", "out_channels"])
 def test_empty_tensors_never_reach_the_chip(chip, empty):
     call = as_leaves(random_conv(device="npu", **{empty: 0}))

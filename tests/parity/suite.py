@@ -63,6 +63,14 @@ class _Parity:
         assert relative_error(output, expected) <= tolerance(call, rounding)
         return output.cpu()
 
+    def check_without_pixels(self, call):
+        """Huawei's kernels take no empty tensor. tests/npu/test_limits.py follows such a call."""
+        if self.backend in ("npu", "mx_driving"):
+            with pytest.raises(RuntimeError, match="it takes no empty tensors"):
+                run(call)
+        else:
+            self.check(call)
+
     def changed(self, tensor, index, value):
         tensor = tensor.cpu().clone()
         tensor[index] = value
@@ -161,6 +169,10 @@ class _WindowParity(_Parity):
         self.check(self.make(size=(1, 2), kernel=5, padding=2))
         self.check(self.make(size=2, kernel=3, stride=2, padding=0))
 
+    @pytest.mark.parametrize("size", [(2, 0), (0, 2)])
+    def test_a_map_that_is_all_padding(self, size):
+        self.check_without_pixels(self.make(size=size, padding=2))
+
 
 class ConvParity(_WindowParity):
     random_call = staticmethod(random_conv)
@@ -251,6 +263,11 @@ class _OtherRankParity(_Parity):
             offset.flatten(2)[0, axis, 3 * axis + 1] = wild
         output = self.check_output(call._replace(offset=offset.to(self.device)))
         assert output.isnan().sum() == 8 * self.operator.rank * math.isnan(wild)
+
+    def test_a_map_that_is_all_padding(self):
+        for axis in range(self.operator.rank):
+            size = tuple(0 if one == axis else 2 for one in range(self.operator.rank))
+            self.check_without_pixels(self.make(batch=1, size=size, kernel=1, padding=1))
 
 
 class Conv1dParity(_OtherRankParity):
@@ -377,6 +394,9 @@ class AttentionParity(_Parity):
 
     def test_an_empty_level(self):
         self.check(self.make(levels=[(3, 4), (0, 5), (2, 2)]))
+
+    def test_only_empty_levels(self):
+        self.check_without_pixels(self.make(levels=[(0, 2), (3, 0)], queries=3))
 
     @pytest.mark.parametrize(
         "shapes",

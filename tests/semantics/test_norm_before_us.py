@@ -1,6 +1,7 @@
 """For one image on a CPU, torch's norms misread some layouts of their output's gradient."""
 
 import copy
+import itertools
 from importlib import import_module
 
 import pytest
@@ -8,10 +9,15 @@ import torch
 from torch import nn
 
 import deform_compat
+from deform_compat.checking.comparison import relative_error
 from deform_compat.checking.reference import expected_output
+from deform_compat.export import lower
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.base import by_name, differentiable
+from deform_compat.operators.conv import CONV, CONV1D, CONV3D
 from tests.entries import entries
+from tests.export.models import needs_jit
 from tests.support.calls import as_leaves, run
 
 CALLS = {
@@ -72,6 +78,95 @@ def test_under_torch_func(call):
 
     expected = gradient(expected_output, safe=True)
     torch.testing.assert_close(gradient(run, safe=False), expected, rtol=1e-3, atol=1e-3)
+
+
+def saved_by_trace(model):
+    """On another batch, with no gradients, and run until TorchScript has optimised it."""
+    with torch.no_grad():
+        traced = torch.jit.trace(model, tuple(map(doubled, model.inputs)), check_trace=False)
+    for _ in range(3):
+        traced(*[t.detach().requires_grad_(t.is_floating_point()) for t in model.inputs])
+    return traced
+
+
+def doubled(tensor):
+    return torch.cat([tensor] * 2) if len(tensor) == 1 and tensor.dim() > 2 else tensor
+
+
+def saved_by_export(model):
+    return torch.export.export(model, model.inputs).module()
+
+
+def lowered_program(model):
+    return lower(torch.export.export(model, model.inputs)).module()
+
+
+def lowered_graph(model):
+    names = [f"tensor{index}" for index in range(len(model.inputs))]
+    graph = torch.fx.Graph()
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    graph.output(model(*[torch.fx.Proxy(graph.placeholder(name), tracer) for name in names]).node)
+    return lower(torch.fx.GraphModule(model, graph), model.inputs)
+
+
+def inside_jvp(model):
+    one = torch.tensor(1.0)
+    return lambda *tensors: torch.func.jvp(lambda z: model(*tensors) * z, (one,), (one,))[0]
+
+
+def norm_before(tensor, pixel_axes, normalize):
+    """Maps for a norm, and the way from them to a tensor of this shape."""
+    if pixel_axes:
+        shape = (1, tensor.numel() // 42, 6, 7)
+    else:
+        shape = (1, tensor.shape[1], 6, tensor.shape[2:].numel() // 6)
+    maps = torch.randn(shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+    def normed(safe):
+        result = normalize(maps)
+        if safe:
+            result.register_hook(lambda grad: grad.contiguous())
+        pixels = result.flatten(2).transpose(1, 2) if pixel_axes else result.flatten(2)
+        return pixels.contiguous().view(tensor.shape)
+
+    return maps, normed
+
+
+NORMS = (
+    lambda maps: nn.functional.batch_norm(maps, None, None, training=True),
+    nn.functional.instance_norm,
+)
+DECOMPOSED_CALLS = {
+    **CALLS,
+    "conv1d": CONV1D.sample(batch=1, size=42, kernel=1, padding=0, in_channels=20),
+    "conv": CONV.sample(batch=1, size=(6, 7), offset_groups=2),
+    "conv3d": CONV3D.sample(batch=1, size=(2, 3, 7), kernel=1, padding=0),
+}
+
+
+@pytest.mark.parametrize("call", DECOMPOSED_CALLS.values(), ids=DECOMPOSED_CALLS)
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(saved_by_trace, marks=needs_jit),
+        pytest.param(saved_by_export, marks=entries.needs_whole_graphs),
+        pytest.param(lowered_program, marks=[entries.needs_whole_graphs, pytest.mark.slow]),
+        lowered_graph,
+        inside_jvp,
+    ],
+)
+def test_in_a_saved_graph_and_every_other_decomposition(call, save):
+    deform_compat.patch()
+    function, given = save(entries.Model(call)), by_name(call)
+    axes = dict(zip(call.operator.names, call.operator.pixel_axes))
+    names = [name for name in differentiable(call) if name not in ("weight", "bias")]
+    for name, normalize in itertools.product(names, NORMS):
+        maps, normed = norm_before(given[name], axes[name], normalize)
+        true_output = expected_output(call._replace(**{name: normed(safe=True)}))
+        output = function(*{**given, name: normed(safe=False)}.values())
+        (true,) = torch.autograd.grad(true_output.square().sum(), maps)
+        (found,) = torch.autograd.grad(output.square().sum(), maps)
+        assert relative_error(found, true) < 1e-3, name
 
 
 @pytest.mark.parametrize("into_buffers", [False, True])

@@ -9,6 +9,7 @@ from torch.nn import functional
 import deform_compat
 from deform_compat import testing
 from deform_compat.operators.conv import CONV1D, CONV3D
+from tests.entries.entries import func_vjp
 from tests.support.calls import (
     as_leaves,
     assert_matches_reference,
@@ -120,3 +121,11 @@ def test_memory_follows_the_arguments_and_not_the_columns():
     call = CONV3D.sample(batch=1, size=(6, 24, 24), in_channels=64, out_channels=64)
     arguments = sum(tensor.nbytes for tensor in call.tensors)
     assert peak_bytes(lambda: run(call)) < 4 * arguments < call.input.nbytes * call.taps / 2
+
+
+@pytest.mark.parametrize("size", [(0, 2, 2), (2, 0, 2), (2, 2, 0)])
+def test_a_volume_with_no_voxels_has_a_decomposition(size):
+    call = CONV3D.sample(size=size, kernel=1, padding=1)
+    with ran_on("portable"):
+        output = func_vjp(call)
+    assert torch.equal(output, call.bias.view(-1, 1, 1, 1).expand(call.output_shape))

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch.nn import functional
 
 import deform_compat
@@ -235,3 +236,14 @@ def test_deterministic_mode_on_a_cpu(way, backend):
             assert_same_bits(*(run_with_gradients(random_conv(), way) for _ in range(2)))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@each_way
+@pytest.mark.parametrize("size", [(2, 0), (0, 2), (0, 0)])
+def test_a_padded_map_with_no_pixels_gives_torchvisions_result(way, backend, size):
+    call = random_conv(size=size, padding=2)
+    with ran_on(backend):
+        found = run_with_gradients(call, way)
+    deform_compat.unpatch()
+    expected = run_with_gradients(call, torchvision.ops.deform_conv2d)
+    torch.testing.assert_close(found, expected)

@@ -11,7 +11,7 @@ from torch import Tensor
 from deform_compat.core import arguments
 from deform_compat.core.arguments import MOST_POINTS, Sizes, as_int, as_sizes
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.core.torch_state import hidden_from_dynamo, private_autograd
+from deform_compat.core.torch_state import hidden_from_dynamo, private_autograd, viewable
 from deform_compat.extensions.adapters import Named
 from deform_compat.extensions.roi_pooling import bins
 from deform_compat.extensions.roi_pooling.bins import Bins
@@ -38,7 +38,7 @@ Lay = Callable[[Tensor, Tensor, "Tensor | None"], Layout]  # from input, rois an
 def pool(lay: Lay, input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
     """[boxes, channels, rows, columns], and the number of samples behind each value."""
     arguments.check_tensors(_NAMES, (input, rois, offset), optional=("offset",))
-    layout = lay(input, rois, offset)
+    layout = lay(viewable(input), viewable(rois), viewable(offset))
     means, count = bins.average(layout.bins)
     output, count = (
         values.view(layout.shape).movedim(4, 2).flatten(1, 2).to(input.dtype).contiguous()

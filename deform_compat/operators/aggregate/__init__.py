@@ -6,7 +6,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from deform_compat.operators.aggregate import samples
-from deform_compat.operators.aggregate.call import AggregateCall, validate, whole_scale
+from deform_compat.operators.aggregate.call import (
+    AggregateCall,
+    check_limits,
+    validate,
+    whole_scale,
+)
 from deform_compat.operators.aggregate.decomposition import decomposition
 from deform_compat.operators.aggregate.reference import reference, tap_positions
 from deform_compat.operators.base import Crop, Operator, Role, in_float64
@@ -26,6 +31,7 @@ class Aggregate(Operator[AggregateCall]):
     free_axes: ClassVar = {"input": _IMAGE, "offset": _MAP, "mask": _MAP}
     cases, factors = samples.CASES, ("input offset", "mask")
 
+    check_limits = staticmethod(check_limits)
     validate = staticmethod(validate)
     reference = staticmethod(reference)
     decomposition = staticmethod(decomposition)

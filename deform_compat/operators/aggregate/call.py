@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from deform_compat.core.arguments import ArgumentTypeError, Sizes, as_int, check_dtypes, check_rank
-from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import OPERATORS, Operator, Tensors
-from deform_compat.operators.window import Window, check_grid, make_window
+from deform_compat.operators.window import Window, check_extents, check_grid, make_window
 
 
 class AggregateCall(NamedTuple):
@@ -64,6 +63,15 @@ def whole_scale(call: AggregateCall) -> int:
     return int(scale) if scale == int(scale) and abs(scale) * max(kh * dh, kw * dw) <= 2**29 else 0
 
 
+def check_limits(tensors: Sequence[Any], options: Sequence[Any]) -> None:
+    input, *_ = tensors
+    kernel, stride, padding, dilation, *_ = options
+    window = make_window(kernel, stride, padding, dilation)
+    if input.dim() == 4:
+        _, height, width, channels = input.shape
+        check_extents((height, width), (channels,), tuple([2 * one for one in window.padding]))
+
+
 def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AggregateCall:
     input, offset, mask = tensors
     kernel, stride, padding, dilation, groups, offset_scale, remove_center = options
@@ -95,7 +103,5 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
             )
         if sizes:
             check_grid(name, tensor.shape[:3], input.shape[:3], window)
-    for count in example_sizes([input.shape[3]] if sizes else []) or ():
-        as_int("the number of channels", count, 0)
     scale, centreless = float(offset_scale), bool(remove_center)
     return AggregateCall(input, offset, mask, window, groups, scale, centreless, True, True, False)

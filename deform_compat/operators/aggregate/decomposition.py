@@ -9,10 +9,12 @@ from deform_compat.operators import gather
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.gather import Axis, Located
 from deform_compat.operators.misfit import nan_unless_sizes_fit
+from deform_compat.operators.safe_gradients import with_safe_gradients
 from deform_compat.operators.window import steps
 
 
 def decomposition(call: AggregateCall) -> Tensor:
+    call = with_safe_gradients(call, ("input", "offset", "mask"))
     images, rows, columns, _ = call.output_shape
     shape = (images, rows * columns, call.groups, call.taps)
     table = gather.table_of(call.input, call.groups)

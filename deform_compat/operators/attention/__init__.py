@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deform_compat.operators import crops
 from deform_compat.operators.attention import levels, samples
-from deform_compat.operators.attention.call import AttentionCall, validate
+from deform_compat.operators.attention.call import AttentionCall, check_limits, validate
 from deform_compat.operators.attention.decomposition import decomposition
 from deform_compat.operators.attention.normalize import normalize
 from deform_compat.operators.attention.reference import level_positions, reference
@@ -32,6 +32,7 @@ class Attention(Operator[AttentionCall]):
     cases, factors = samples.CASES, ("value locations", "weights")
     typical = cases["8 heads of 32"]
 
+    check_limits = staticmethod(check_limits)
     validate = staticmethod(validate)
     reference = staticmethod(reference)
     decomposition = staticmethod(decomposition)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,22 @@ class AttentionCall(NamedTuple):
         return images, self.locations.shape[1], heads * depth
 
 
+def check_limits(tensors: Sequence[Any], options: Sequence[Any]) -> None:
+    """In the flat form, or in the usual one with its axes of levels and points."""
+    value, _, locations, _ = tensors
+    if value.dim() == 4 and (known := example_sizes(value.shape[2:])):
+        heads, depth = known
+        as_int("the number of channels", heads * depth, 0)
+    check_points(locations.shape[3:-1])
+
+
+def check_points(axes: Sequence[int]) -> None:
+    """``axes`` are the lengths of those along which one query's points lie."""
+    if (known := example_sizes(axes)) and max(*known, math.prod(known)) > MOST_POINTS:
+        counts = " x ".join(map(str, known))
+        raise RuntimeError(f"a query's points must be at most {MOST_POINTS} in all, got {counts}")
+
+
 def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AttentionCall:
     value, shapes, locations, weights = tensors
     counts, skips_nan = options
@@ -84,11 +101,10 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
 
 
 def _check_sizes(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> None:
-    known = example_sizes([*value.shape, *locations.shape[:2], *weights.shape[:2]])
+    known = example_sizes([value.shape[0], *locations.shape[:2], *weights.shape[:2]])
     if known is None:
         return
-    images, _, heads, depth, located_images, queries, weighted_images, weighted_queries = known
-    as_int("the number of channels", heads * depth, 0)
+    images, located_images, queries, weighted_images, weighted_queries = known
     if weighted_images != located_images or weighted_queries != queries:
         raise _weights_mismatch(weights, locations)
     if located_images != images:

@@ -15,6 +15,7 @@ from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import MOST_SIDE
 from deform_compat.operators.gather import Located, both
 from deform_compat.operators.misfit import nan_unless_sizes_fit
+from deform_compat.operators.safe_gradients import with_safe_gradients
 
 _STEPS = 128  # three times as many, times the longest side, still fit 32 bits
 
@@ -29,6 +30,7 @@ class Geometry(NamedTuple):
 
 
 def decomposition(call: AttentionCall) -> Tensor:
+    call = with_safe_gradients(call, ("value", "locations", "weights"))
     geometry, table = geometry_of(call), table_of(call.value)
     total = locate(table, call, geometry).sums(table, lambda corners: torch.cat(corners, dim=3))
     return nan_unless_sizes_fit(total + geometry.poison, call).to(call.value.dtype)

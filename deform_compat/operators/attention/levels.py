@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.core.arguments import ArgumentTypeError, Sizes, as_int, check_rank
+from deform_compat.core.arguments import MOST_POINTS, ArgumentTypeError, Sizes, as_int, check_rank
 from deform_compat.core.device import device_of
 
 VALUE_AXES = "[batch, pixels of all levels, heads, channels]"
@@ -58,6 +58,8 @@ def as_tensor(shapes: Any, value: Any) -> Any:
         return shapes
     check_rank("value", value, VALUE_AXES)
     if isinstance(shapes, Tensor):
+        if shapes.dim() and not torch_state.is_recording():
+            as_int("the number of levels", shapes.shape[0], 0, MOST_POINTS)
         if not _is_free_to_read(shapes):
             return shapes if shapes.device == value.device else shapes.to(value.device)
         shapes = shapes.tolist()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import ArgumentTypeError, check_rank
-from deform_compat.core.torch_state import is_recording, untraced
+from deform_compat.core.arguments import MOST_POINTS, ArgumentTypeError, as_int, check_rank
+from deform_compat.core.torch_state import is_recording, untraced, viewable
 from deform_compat.operators.attention.call import AttentionCall
 
 
@@ -33,7 +33,7 @@ def flat_if_free(locations: Any, weights: Any, points: Any) -> tuple[Any, Any, A
     if not usual or is_recording() or not (locations.is_contiguous() and weights.is_contiguous()):
         return locations, weights, points
     points = _points_of(locations, weights)
-    return locations.flatten(3, 4), weights.flatten(3), points
+    return viewable(locations).flatten(3, 4), viewable(weights).flatten(3), points
 
 
 def _points_of(locations: Tensor, weights: Tensor) -> list[int]:
@@ -45,4 +45,4 @@ def _points_of(locations: Tensor, weights: Tensor) -> list[int]:
             f"weights has {weights.shape[3]} levels of {weights.shape[4]} points, but locations "
             f"has {levels} of {points}"
         )
-    return [points] * levels
+    return [points] * as_int("the number of levels", levels, 0, MOST_POINTS)

@@ -11,6 +11,7 @@ from deform_compat.operators.bilinear import near_whole_pixels
 from deform_compat.operators.conv import samples
 from deform_compat.operators.conv.call import ConvCall, validate
 from deform_compat.operators.conv.decomposition import decomposition
+from deform_compat.operators.conv.limits import check_limits
 from deform_compat.operators.conv.normalize import normalize
 from deform_compat.operators.conv.planar import Volume
 from deform_compat.operators.conv.reference import reference, tap_positions
@@ -49,6 +50,9 @@ class Conv(Operator[ConvCall]):
 
     def validate(self, tensors: Any, options: Any, sizes: bool = True) -> ConvCall:
         return validate(tensors, options, sizes, self.rank)
+
+    def check_limits(self, tensors: Any, options: Any) -> None:
+        check_limits(tensors, options, self.rank)
 
     def normalize(self, tensors: Any, options: Any, validate: Any) -> tuple[ConvCall, Any]:
         return normalize(tensors, options, validate, self.rank)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from deform_compat.core import arguments
-from deform_compat.core.arguments import AXES, Sizes, as_int, check_dtypes, check_rank
+from deform_compat.core.arguments import AXES, Sizes, check_dtypes, check_rank
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.base import OPERATORS, Operator, Tensors
 from deform_compat.operators.window import Window, check_grid, make_window
@@ -93,8 +93,6 @@ def validate(tensors: Any, options: Sequence[Any], sizes: bool = True, rank: int
                 f" one for each sample. Were offset and mask split in the wrong place?"
             )
     if sizes:
-        for count in example_sizes([input.shape[1], weight.shape[0]]) or ():
-            as_int("the number of channels", count, 0)
         for name, tensor in (("offset", offset), ("mask", mask)):
             if tensor is not None:
                 check_grid(name, _grid(tensor), _grid(input), window)

@@ -15,12 +15,14 @@ from deform_compat.operators import gather
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.gather import Axis, Located
 from deform_compat.operators.misfit import nan_unless_sizes_fit
+from deform_compat.operators.safe_gradients import with_safe_gradients
 from deform_compat.operators.window import steps
 
 _THIN = 16  # channels in an offset group, too few for a product of their own
 
 
 def decomposition(call: ConvCall) -> Tensor:
+    call = with_safe_gradients(call, ("input",))  # the others' have their pixels last
     (images, channels, *size), groups = call.output_shape, call.offset_groups
     shape = (images, groups, call.taps, functools.reduce(operator.mul, size))
 

@@ -43,7 +43,7 @@ def normalize(
     input, offset, weight, bias, mask = _in_call_ranks(tensors, rank)
     unbatched = input.dim() != given.dim()
     stride, padding, dilation, zero_edge, fast = options
-    name = _padding_name(padding)
+    name = padding_name(padding)
     if name == "valid":
         padding = 0
     elif name == "same":
@@ -55,7 +55,7 @@ def normalize(
     return call, Epilogue(True, None) if unbatched else None
 
 
-def _padding_name(padding: Any) -> str | None:
+def padding_name(padding: Any) -> str | None:
     """``DeformConv2d`` turns a string into a tuple of its letters."""
     if isinstance(padding, (tuple, list)) and padding and isinstance(padding[0], str):
         padding = "".join(map(str, padding))

@@ -13,7 +13,17 @@ from deform_compat.operators.conv.decomposition import axes_of
 from deform_compat.operators.gather import FAR
 from deform_compat.operators.window import Window
 
+MOST_ROWS = 2**23  # a float32 offset can then name any of them
 _SHORT_SIDE = 128
+
+
+def _is_cut_along_height(depth: int, height: int) -> bool:
+    return height > max(depth, _SHORT_SIDE)
+
+
+def least_rows(depth: int, height: int) -> int:
+    """Of a volume's 2-D form, in which a row of zeros follows each slice. A window may add more."""
+    return depth * height + (height if _is_cut_along_height(depth, height) else depth)
 
 
 class Line:
@@ -64,7 +74,7 @@ class Volume(Line):
     def __init__(self, call: ConvCall) -> None:
         (depth, height, _), (kd, kh, _) = call.image_size, call.window.kernel
         self.call, self.copies = call, 2
-        self.across, self.along = (1, 0) if height > max(depth, _SHORT_SIDE) else (0, 1)
+        self.across, self.along = (1, 0) if _is_cut_along_height(depth, height) else (0, 1)
         self.slices, rows = call.image_size[self.across], call.image_size[self.along] + 1
         outputs = call.output_size[self.along]
         step = max(rows // outputs, 1)
