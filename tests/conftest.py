@@ -35,3 +35,15 @@ def _unpatched():
     deform_compat.unpatch()
     state.mismatches.clear()  # tests provoke them
     plans.clear()  # a test may have changed what they were made from
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A parity suite has cases only in the dtypes that it names."""
+
+    def is_in_its_suite(item):
+        dtype = getattr(getattr(item, "callspec", None), "params", {}).get("dtype")
+        dtypes = getattr(getattr(item, "cls", None), "dtypes", None)
+        return dtype is None or dtypes is None or dtype in dtypes
+
+    items[:] = filter(is_in_its_suite, items)

@@ -39,15 +39,11 @@ def _may_meet_the_trap(input: Tensor) -> bool:
 
 def _with_pixels_last_gradient(tensor: Tensor, pixel_axes: int) -> Tensor:
     """So many axes after the batch's count pixels or queries. With none, they are last already."""
-    if tensor.dim() == _HIGHEST_RANK:  # make room for one more axis
-        fewer = tensor.flatten(3) if pixel_axes else tensor.flatten(0, 1)
-        return _with_pixels_last_gradient(fewer, pixel_axes).reshape(tensor.shape)
     if not pixel_axes:
-        return _with_contiguous_gradient(tensor)
+        return tensor.reshape(-1).reshape(tensor.shape)  # a flat gradient has only one layout
+    if tensor.dim() == _HIGHEST_RANK:  # make room for one more axis
+        return _with_pixels_last_gradient(tensor.flatten(3), pixel_axes).reshape(tensor.shape)
     order = [0, *range(1 + pixel_axes, tensor.dim()), *range(1, 1 + pixel_axes)]
     back = [order.index(axis) for axis in range(tensor.dim())]
-    return _with_contiguous_gradient(tensor.permute(order)).permute(back)
-
-
-def _with_contiguous_gradient(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).select(0, 0)  # select's backward fills a new tensor
+    # Here a reshape would copy in the forward too. select's backward fills a new tensor.
+    return tensor.permute(order).unsqueeze(0).select(0, 0).permute(back)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.cuda.requirements import lacks_tensor_cores
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
@@ -30,11 +31,8 @@ each_operator = pytest.mark.parametrize(
 
 class _OnGpu:
     device = "cuda"
-
-    @property
-    def dtypes(self):
-        has_bfloat16 = torch.version.hip or torch.cuda.get_device_capability() >= (8, 0)
-        return (torch.float32, torch.float16, *([torch.bfloat16] if has_bfloat16 else []))
+    has_bfloat16 = not lacks_tensor_cores(torch.device(device))
+    dtypes = (torch.float32, torch.float16, *([torch.bfloat16] if has_bfloat16 else []))
 
     @pytest.fixture(autouse=True)
     def _quick(self):

@@ -179,6 +179,7 @@ def test_half_types_go_through_the_float32_kernel(torchvision_kernels, dtype, of
 
 class TestHalfTypesInPasses(TestNative):
     dtypes = (torch.bfloat16,)
+    test_matches_torchvision = None  # which has no bfloat16
 
     @pytest.fixture(autouse=True)
     def _always_in_passes(self, monkeypatch):

@@ -46,6 +46,8 @@ class MxDrivingParity(ConvParity):
         monkeypatch.setattr("tests.parity.suite.random_conv", self.random_call)
         super().test_matches_torchvision()
 
+    test_a_map_that_is_all_padding = None  # with its one window, such a map has no output
+
     # These assume their own layer, so the next two take their place.
     test_a_nan_image_does_not_leak_into_outside_samples = None
     test_a_nan_offset_spoils_only_its_own_outputs = None

@@ -14,7 +14,7 @@ from deform_compat.checking.comparison import relative_error
 from deform_compat.checking.tolerances import kink_distance
 from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.functions import attend
-from deform_compat.dispatch.routing import load_backend
+from deform_compat.dispatch.routing import load_backend, reasons
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.base import converted, differentiable
@@ -40,17 +40,14 @@ each_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtype_name)
 class _Parity:
     backend: str
     device = "cpu"
-    dtypes = ALL_DTYPES
+    dtypes = ALL_DTYPES  # the first is the default; tests/conftest.py leaves out cases in others
 
     @pytest.fixture(autouse=True)
     def _forced(self, _unpatched):
         deform_compat.patch(backend=self.backend)
 
     def make(self, **options):
-        dtype = options.get("dtype", torch.float32)
-        if dtype not in self.dtypes:
-            pytest.skip(f"{self.backend} is not held to the reference in {dtype_name(dtype)} here")
-        return self.random_call(device=self.device, **options)
+        return self.random_call(**{"device": self.device, "dtype": self.dtypes[0], **options})
 
     def check(self, call, **options):
         return assert_matches_reference(call, self.backend, **options)
@@ -65,9 +62,8 @@ class _Parity:
 
     def check_without_pixels(self, call):
         """Huawei's kernels take no empty tensor. tests/npu/test_limits.py follows such a call."""
-        if self.backend in ("npu", "mx_driving"):
-            with pytest.raises(RuntimeError, match="it takes no empty tensors"):
-                run(call)
+        if self.backend in ("npu", "mx_driving") and (why := reasons(self.backend, call)):
+            assert why == ["it takes no empty tensors"]
         else:
             self.check(call)
 
@@ -117,8 +113,9 @@ class _WindowParity(_Parity):
 
         call = self.make(batch=1, size=pair(65536, 1), stride=pair(3449, 1))
         if load_backend(call.operator, self.backend).rounding(call).positions:
-            pytest.skip(f"{self.backend} holds positions in floats, and declines such a side")
-        self.check(call)
+            assert "inexact on a side above 16384" in "".join(reasons(self.backend, call))
+        else:
+            self.check(call)
 
     @pytest.mark.parametrize("length", [1, 7, 33])
     def test_zero_offsets_take_the_right_hand_derivative(self, length):
@@ -179,8 +176,6 @@ class ConvParity(_WindowParity):
 
     @each_dtype
     def test_matches_the_reference(self, dtype):
-        self.make(dtype=dtype)
-
         @given(convolutions())
         def matches(options):
             self.check(self.make(dtype=dtype, **options))
@@ -304,8 +299,6 @@ class AggregateParity(_WindowParity):
 
     @each_dtype
     def test_matches_the_reference(self, dtype):
-        self.make(dtype=dtype)
-
         @given(aggregations())
         def matches(options):
             self.check(self.make(dtype=dtype, **options))
@@ -322,8 +315,6 @@ class AttentionParity(_Parity):
 
     @each_dtype
     def test_matches_the_reference(self, dtype):
-        self.make(dtype=dtype)
-
         @given(attentions())
         def matches(options):
             self.check(self.make(dtype=dtype, **options))

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.settings import state
-from tests.semantics.ways import each_way, early_name, own_backend
+from tests.semantics.ways import WAYS, each_way, early_name, own_backend
 from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
 from tests.support.processes import run_code, run_python
 
@@ -86,12 +86,18 @@ def test_an_outermost_block_starts_the_counts_afresh_and_leaves_them():
         assert deform_compat.stats() == {backend: 1}
 
 
-@each_way
-@pytest.mark.parametrize("extras", [True, False], ids=["mask and bias", "neither"])
-@pytest.mark.parametrize("change", ["counted forward", "patched forward", "patched backward"])
+CHECKPOINTS = [
+    pytest.param(way, extras, change, id=f"{name}-{extras=}-{change}")
+    for name, way in WAYS.items()
+    for extras in (True, False)
+    for change in ("counted forward", "patched forward", "patched backward")
+    # With no mask, this way has a dummy of its own shape, which only torchvision would save.
+    if extras or name != "operator" or change == "counted forward"
+]
+
+
+@pytest.mark.parametrize(("way", "extras", "change"), CHECKPOINTS)
 def test_a_checkpoint_is_recomputed_whatever_has_changed(way, extras, change):
-    if way.__name__ == "operator" and not extras and change != "counted forward":
-        pytest.skip("this way has a dummy mask of its own shape, which torchvision would save")
     call = as_leaves(random_conv(mask=extras, bias=extras))
     expected = torch.autograd.grad(run(call, way).sum(), call.tensors[:3])
     if change != "patched backward":
