@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from deform_compat.export import decomposition
+from deform_compat.operators import safe_gradients
 from deform_compat.process.modules import restore
 
 
@@ -21,7 +22,10 @@ def attach(passes: Any, undo: ExitStack) -> None:
         if attached:
             table = {k: v for k, v in decomposition.table().items() if _is_ours(k, registry)}
             exported_program = decomposition.decompose_program(exported_program, table)
-        return original(exported_program, registry, *rest, **kw)
+        decomposed = original(exported_program, registry, *rest, **kw)  # a copy
+        if attached:  # the program may have been exported earlier, for any use
+            safe_gradients.drop_from_graph(decomposed.graph)
+        return decomposed
 
     def detach() -> None:
         nonlocal attached

@@ -9,7 +9,7 @@ pixels last. ``dispatch/gradient_layout.py`` does the same for the back ends' gr
 from collections.abc import Collection
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from deform_compat.core.torch_state import is_capturing
 from deform_compat.operators.base import CallT
@@ -47,3 +47,16 @@ def _with_pixels_last_gradient(tensor: Tensor, pixel_axes: int) -> Tensor:
     back = [order.index(axis) for axis in range(tensor.dim())]
     # Here a reshape would copy in the forward too. select's backward fills a new tensor.
     return tensor.permute(order).unsqueeze(0).select(0, 0).permute(back)
+
+
+def drop_from_graph(graph: fx.Graph) -> None:
+    """For a graph that has no backward to come. The two permutes that are left cancel out."""
+    aten = torch.ops.aten
+    for select in list(graph.nodes):
+        if select.target is not aten.select.int or select.args[1:] != (0, 0):
+            continue
+        wider = select.args[0]
+        is_pair = wider.target is aten.unsqueeze.default and wider.args[1] == 0
+        if is_pair and all(user.target is aten.permute.default for user in select.users):
+            select.replace_all_uses_with(wider.args[0])
+            graph.erase_node(select)

@@ -5,7 +5,8 @@ import torch
 
 import deform_compat
 from deform_compat.export import lower
-from tests.export.onnx_files import default, legacy, runner
+from deform_compat.operators import safe_gradients
+from tests.export.onnx_files import count, default, legacy, runner
 from tests.support.calls import ran_on
 
 
@@ -80,3 +81,17 @@ def test_one_compiled_graph_serves_every_size():
     with torch._dynamo.config.patch(error_on_recompile=True), ran_on("portable"):
         output = compiled(image(5, 12, 18))
     torch.testing.assert_close(output, model(image(5, 12, 18)))
+
+
+@pytest.mark.slow
+def test_onnx_leaves_out_the_views_that_only_gradients_need(monkeypatch):
+    deform_compat.patch()
+    model = Attends(as_tensor=False).eval()
+    direct = default(model, 18, image(), dynamic=False)
+    by_way_of_a_program = default(torch.export.export(model, (image(),)), 18, image(), False)
+    monkeypatch.setattr(safe_gradients, "_may_meet_the_trap", lambda _: False)
+    without = default(model, 18, image(), dynamic=False)
+    for file in (direct, by_way_of_a_program):
+        for node in ("Gather", "Transpose"):
+            assert count(file, node) == count(without, node)
+        torch.testing.assert_close(runner(file)(image()), model(image()))
