@@ -19,7 +19,7 @@ Program = TypeVar("Program")
 
 
 def lower(program: Program, example_inputs: Sequence[Any] | Tensor | None = None) -> Program:
-    """A program that computes the same with core ATen operators for its deformable layers.
+    """A program that computes the same with standard operators for its deformable layers.
 
     Its other nodes stay as they are, and so does the program that was passed in.
 

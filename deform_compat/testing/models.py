@@ -29,7 +29,8 @@ def assert_model_matches(model: nn.Module, /, *args: Any, **kwargs: Any) -> None
     """Runs ``model(*args, **kwargs)`` as things are set up, and with the float64 reference.
 
     Each deformable layer is held to its dtype's tolerance. Then the outputs are compared, and the
-    gradients of all parameters and inputs that require one. Nothing is left changed.
+    gradients of all parameters and inputs that require one. Buffers, gradients and the global
+    random states are restored afterwards.
     """
     __tracebackhide__ = True  # for pytest
     if not isinstance(model, nn.Module):
