@@ -4,8 +4,7 @@ It never goes into torch's global table, which would take the operators from ``t
 """
 
 import collections
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -61,14 +60,15 @@ def table() -> dict[Any, Callable[..., Tensor]]:
 
 
 def stand_ins(
-    operator: Operator[Any], shapes: Mapping[str, Sequence[Any]]
+    operator: Operator[Any], shapes: Mapping[str, Sequence[Any]], sizes: Iterable[int]
 ) -> dict[str, list[tuple[Any, bool]]]:
     """Each axis's size for a trace that serves any batch and image size, and whether it is free.
 
-    A tracer takes a size of 1 for a constant, and two equal sizes for one.
+    The free ones come from ``sizes``. A tracer takes a size of 1 for a constant, and two equal
+    sizes for one.
     """
     taken = {size for shape in shapes.values() for size in shape}
-    unused = (size for size in itertools.count(2) if size not in taken)
+    unused = (size for size in sizes if size not in taken)
     chosen: dict[str, int] = collections.defaultdict(lambda: next(unused))
     found = {}
     for name, shape in shapes.items():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from deform_compat.dispatch.path import decomposed
 from deform_compat.export import decomposition
 from deform_compat.export.decomposition import Parts
 from deform_compat.operators.base import OPERATORS, Operator
+
+_LEAST_FREE_SIZE = 11  # above the decomposition's own constants, such as a voxel's 8 corners
 
 # Other people's functions, which need not be importable. Their parameters have our names.
 _FOREIGN = {
@@ -76,12 +80,21 @@ def _parts(target: Any, positional: Sequence[Any], keywords: Any) -> Parts:
     return read(*positional, *[keywords[name] for name in names[len(positional) :]])
 
 
+def _unrelated_sizes(shapes: Iterable[Sequence[int]]) -> Iterator[int]:
+    """Primes that divide no size. torch 2.1 fixes a free size that equals the taps, for example."""
+    product = math.prod(size for shape in shapes for size in shape if size)
+    for size in itertools.count(_LEAST_FREE_SIZE):
+        if product % size and all(size % factor for factor in range(2, size)):
+            yield size
+
+
 def _trace(operator: Operator[Any], given: dict[str, Tensor], options: Sequence[Any]) -> fx.Graph:
-    """Core ATen nodes that take the given tensors, at any batch, height, width and strides."""
+    """ATen nodes that take the given tensors, at any batch, height, width and strides."""
     from torch._decomp import core_aten_decompositions
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    axes = decomposition.stand_ins(operator, {name: t.shape for name, t in given.items()})
+    shapes = {name: tensor.shape for name, tensor in given.items()}
+    axes = decomposition.stand_ins(operator, shapes, _unrelated_sizes(shapes.values()))
 
     def traced(*tensors: Tensor) -> Tensor:
         dense = {}

@@ -7,6 +7,7 @@ imported before the patch are served too.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -96,7 +97,7 @@ def _examples(operator: Operator[Any], given: dict[str, tuple[Any, Any]]) -> dic
     dtypes = {k: value.type().dtype() or seen.type().dtype() for k, (value, seen) in given.items()}
     known = next(filter(None, dtypes.values()))
     examples = {}
-    for name, axes in decomposition.stand_ins(operator, shapes).items():
+    for name, axes in decomposition.stand_ins(operator, shapes, itertools.count(2)).items():
         sizes = [size for size, _ in axes]
         if None in sizes:
             raise _not_inferred(f"{name}.shape[{sizes.index(None)}]")

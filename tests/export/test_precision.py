@@ -104,7 +104,9 @@ def test_attention_loses_no_more_than_the_grid_sample_form(tmp_path, exporter, o
     for model in (Attention(usual=False), Attention(usual=True)):
         x = model.call.locations
         file = exporter(model, opset, x, dynamic=False)
-        errors.append([int8_error(model, file, x, tmp_path), float16_error(model, file, x)])
+        # Rounding the input costs both the same, and would hide what each graph adds.
+        in_float16 = float16_error(model, file, x.half().float())
+        errors.append([int8_error(model, file, x, tmp_path), in_float16])
     assert all(ours <= usual for ours, usual in zip(*errors)), errors
 
 
