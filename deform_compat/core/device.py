@@ -35,6 +35,7 @@ class Device:
     opt_in: ClassVar[tuple[str, ...]] = ()  # back ends that wait for an import of their own name
     is_lazy = False  # it collects operators into a graph, which a wait would cut in two
     wraps_tensors = False  # and a kernel gets what is inside, whose views do not work
+    views_in_inference_mode = True  # of a tensor that was made outside that mode
     decomposes_under_modes = False  # which keeps such a device's calls out of our kernels
     has_events = False  # that can time a call
     has_embedding_bag = False

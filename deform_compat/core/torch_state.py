@@ -178,8 +178,9 @@ def viewable(value: _Value) -> _Value:
     """
     if not isinstance(value, Tensor) or value.is_cpu or is_compiling():
         return value
-    is_stranger = torch.is_inference_mode_enabled() and not value.is_inference()
-    return value.clone() if is_stranger and device_of(value).wraps_tensors else value  # type: ignore[return-value]
+    if not torch.is_inference_mode_enabled() or device_of(value).views_in_inference_mode:
+        return value
+    return value if value.is_inference() else value.clone()  # type: ignore[return-value]
 
 
 def is_unwrapped(tensor: Tensor) -> bool:

@@ -26,6 +26,7 @@ class Hpu(Device):
 
 class _Traced(Device):
     is_lazy = wraps_tensors = decomposes_under_modes = loads_on_request = True
+    views_in_inference_mode = False
 
 
 class Lazy(_Traced):
@@ -43,6 +44,7 @@ class Xla(_Traced):
 
 class Jax(_Traced):
     order, plugin, packages = ("portable",), "torchax", ("torchax",)
+    views_in_inference_mode = True  # most of them; and cpu() fails on a tensor made in that mode
 
     def load(self) -> None:
         importlib.import_module("torchvision")  # which cannot load afterwards

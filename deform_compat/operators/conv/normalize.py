@@ -24,13 +24,16 @@ class Epilogue(NamedTuple):
     def apply(self, output: Tensor) -> Tensor:
         if self.late_bias is not None:
             output = output + self.late_bias.reshape(1, -1, *[1] * (output.dim() - 2))
-        return output.squeeze(0) if self.unbatched else output
+        return output.reshape(output.shape[1:]) if self.unbatched else output
 
 
 def _in_call_ranks(tensors: Sequence[Any], rank: int) -> tuple[Any, ...]:
     input, offset, weight, bias, mask = tensors
     if all(maps is None or maps.dim() == rank + 1 for maps in (input, offset, mask)):
-        input, offset, mask = [None if t is None else t[None] for t in (input, offset, mask)]
+        # Under inference_mode torchax has reshape, but neither unsqueeze nor squeeze.
+        input, offset, mask = [
+            t if t is None else t.reshape(1, *t.shape) for t in (input, offset, mask)
+        ]
     if bias is not None and bias.dim() != 1:
         bias = bias.reshape(-1)
     return input, offset, weight, bias, mask

@@ -1,12 +1,13 @@
 """Under ``inference_mode`` a lazy device cannot view a tensor that was made outside it."""
 
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
 import torch
 
 import deform_compat
-from deform_compat.checking.comparison import relative_error
+from deform_compat.core.device import device_named
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.conv import CONV, CONV1D
@@ -71,14 +72,17 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_call_takes_tensors_from_outside_and_gives_one_that_has_views(form):
     function, tensors = FORMS[form]()
-    with deform_compat.patched(extensions=True, backend="reference"):
-        expected = function(*tensors)
+    with device_named(DEVICE).set_aside() or nullcontext():
+        with deform_compat.patched(extensions=True, backend="reference"):
+            expected = function(*tensors)
     deform_compat.patch(extensions=True)
     moved = [tensor.to(DEVICE).requires_grad_(tensor.is_floating_point()) for tensor in tensors]
     with torch.inference_mode():
         output = function(*moved)
-        flat = output.flatten().cpu()
+        flat = output.flatten()
     assert output.device.type == DEVICE
     assert set(deform_compat.stats()) <= {"portable", "grid_sample"}
     assert sum(deform_compat.stats().values()) == 1
-    assert relative_error(flat, expected.flatten()) < 2e-5
+    assert float((flat - expected.flatten().to(DEVICE)).abs().max()) < 2e-5 * float(
+        expected.abs().max()
+    )
