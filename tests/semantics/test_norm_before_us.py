@@ -169,6 +169,19 @@ def test_in_a_saved_graph_and_every_other_decomposition(call, save):
         assert relative_error(found, true) < 1e-3, name
 
 
+@pytest.mark.parametrize("normalize", NORMS, ids=["batch", "instance"])
+def test_before_the_supplied_pooling(normalize):
+    deform_compat.patch(extensions=True)
+    pool = import_module("dcn_v2").DCNv2Pooling(1.0, 2, 16, no_trans=True)
+    boxes = torch.tensor([[0, 0, 0, 5, 4.0], [0, 1, 1, 6, 5]])
+    maps, normed = norm_before(torch.empty(1, 16, 6, 7), 0, normalize)
+    (found,), (true,) = (
+        torch.autograd.grad(pool(normed(safe), boxes, None).square().sum(), maps)
+        for safe in (False, True)
+    )
+    assert relative_error(found, true) < 1e-5
+
+
 @pytest.mark.parametrize("into_buffers", [False, True])
 def test_through_a_projects_own_function(into_buffers):
     deform_compat.patch(extensions=True)

@@ -144,7 +144,8 @@ def _layout(input: Tensor, classes: int, sets: int, places: Any, maps: Tensor, r
     """``places`` broadcast to the first of them: [boxes, classes, rows, columns, 2]."""
     (first, step, grid), (images, channels, height, width) = places, input.shape
     depth = channels // (classes * sets)
-    pixels = input.reshape(images * classes, depth, sets * height * width).transpose(1, 2)
+    flat = input.flatten()  # for a contiguous gradient; operators/safe_gradients.py says why
+    pixels = flat.view(images * classes, depth, sets * height * width).transpose(1, 2)
     table = first.new_zeros(pixels.shape[0] * pixels.shape[1] + 1, depth)
     table[:-1].view(pixels.shape).copy_(pixels)
     shape = (*first.shape[:4], depth)
