@@ -44,12 +44,14 @@ class Environment:
         self.interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
     def python(self, *arguments: object) -> None:
+        # pip compiles nothing, so the first process that imports a module does it for the rest.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         subprocess.check_call([str(self.interpreter), *map(str, arguments)], cwd=ROOT)
 
     def pip_install(self, *arguments: object) -> None:
         if not self.interpreter.exists():
             venv.create(self.folder, with_pip=True)
-        self.python("-m", "pip", "install", "--quiet", *arguments)
+        self.python("-m", "pip", "install", "--quiet", "--no-compile", *arguments)
 
     def install(self, extra: str, *pins: str, requirements: Path | None = None) -> None:
         """Installs again only when a requirement, the .pth file, the C++ or the clone changes."""
@@ -73,7 +75,6 @@ class Environment:
     def pytest(self, arguments: list[str]) -> None:
         # Two workers share the cores, so neither's idle threads should spin.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start a hundred processes
         self.python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments)
 
 
