@@ -56,7 +56,8 @@ class StandInDriver:
         return self.target
 
     def get_current_device(self):
-        return self.target  # Triton keeps a cache for each device
+        # Triton remembers kernels for each device. A new one keeps earlier tests' kernels out.
+        return self
 
     def get_current_stream(self, device):
         return 0

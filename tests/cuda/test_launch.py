@@ -47,7 +47,8 @@ def keys(request, monkeypatch):
             triton.knobs.runtime, "jit_cache_hook", lambda *, key, **_: seen.append(key) or True
         )
         real_warmup(kernel, *arguments, **options)
-        return StandInKernel((kernel.__name__, *seen), started)
+        (specialisation,) = seen  # Triton skips the hook for a kernel that it remembers
+        return StandInKernel((kernel.__name__, specialisation), started)
 
     def start(kernel, grid, tensors, numbers, *constants):
         real_start(kernel, grid, tensors, numbers, *constants)
