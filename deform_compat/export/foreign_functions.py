@@ -5,15 +5,19 @@ that the tracer sees, so only those that we supply qualify.
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx
 
-from deform_compat.core.torch_state import is_tracing
+from deform_compat.core.torch_state import hidden_from_dynamo, is_tracing
 from deform_compat.export.decomposition import forced
 from deform_compat.process import modules
+
+# By the id of their class, since Dynamo cannot compare or hash an autograd function.
+_replacements: dict[int, Callable[..., Any]] = {}
 
 
 def open_to_tracers(undo: ExitStack) -> None:
@@ -34,16 +38,28 @@ def _opened(function: Any, apply: Any) -> Any:
 
 
 def replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
-    """In the class but not its subclasses, and under every name that a module has for it."""
+    """In the class but not its subclasses, and under every name that a module has for it.
+
+    A layer may keep our ``apply`` past the undo, so each call looks up what is in force.
+    """
+    theirs = function.apply
 
     def apply(cls: Any, *arguments: Any, **keywords: Any) -> Any:
-        chosen = replacement if cls is function else super(function, cls).apply
-        return chosen(*arguments, **keywords)
+        if id(cls) == id(function):
+            return _replacements.get(id(function), theirs)(*arguments, **keywords)
+        return _inherited_apply(function, cls)(*arguments, **keywords)
 
-    theirs, function.apply = function.apply, classmethod(apply)
+    _replacements[id(function)] = replacement
+    undo.callback(_replacements.pop, id(function))
+    function.apply = classmethod(apply)
     undo.callback(delattr, function, "apply")
     undo.callback(_swap_names, function.apply, theirs)
     _swap_names(theirs, function.apply)
+
+
+@hidden_from_dynamo  # it crashes on this ``super``
+def _inherited_apply(function: Any, subclass: Any) -> Any:
+    return super(function, subclass).apply
 
 
 def _swap_names(old: Any, new: Any) -> None:

@@ -121,6 +121,31 @@ def test_compile_traces_mmcvs_backward_and_keeps_its_edge_rule(ops, name):
     assert_compiles(layer, layer, torch.randn(2, 4, 5, 7))
 
 
+@pytest.mark.parametrize("patched_again", [False, True])
+def test_a_layer_that_holds_mmcvs_function_compiles_after_the_patch_is_undone(ops, patched_again):
+    layer = ops.ModulatedDeformConv2d(4, 4, 3, padding=1)
+    layer.convolve = ops.modulated_deform_conv2d  # where unpatch() cannot find it
+    offset, mask = torch.randn(2, 18, 5, 7), torch.rand(2, 9, 5, 7)
+    deform_compat.unpatch()
+    if patched_again:
+        deform_compat.patch(extensions=True)
+
+    def forward(input):
+        return layer.convolve(input, offset, mask, layer.weight, layer.bias, 1, 1, 1, 1, 1)
+
+    assert_compiles(forward, layer, torch.randn(2, 4, 5, 7))
+
+
+def test_a_held_function_of_a_subclass_compiles_after_the_patch_is_undone(ops):
+    class Doubling(ops.modulated_deform_conv2d.__self__):
+        forward = staticmethod(lambda ctx, input: 2 * input)
+
+    held = Doubling.apply
+    deform_compat.unpatch()
+    torch._dynamo.reset()
+    assert torch.compile(lambda input: held(input), backend="aot_eager")(torch.ones(())) == 2
+
+
 def test_compile_traces_a_backward_that_calls_dcnv3(supplied):
     module, call = supplied("DCNv3"), random_aggregate()
     scalars = geometry(call)

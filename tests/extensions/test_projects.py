@@ -3,6 +3,7 @@
 import pickle
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -255,6 +256,25 @@ def test_a_guards_class_is_served_and_its_subclass_is_not(plant, supplied):
     assert own.apply(torch.zeros(())) == 1
     deform_compat.unpatch()
     assert "apply" not in vars(module.Modulated)
+
+
+def test_a_guard_that_a_layer_holds_follows_the_patch(plant, supplied):
+    module, call = supplied(plant("nets/layers.py", UNBUILT)), random_conv()
+    layer = SimpleNamespace(modulated_deform_conv=module.modulated_deform_conv)
+    deform_compat.unpatch()
+    with pytest.raises(NotImplementedError, match="theirs"):
+        convolve(layer, call)
+    deform_compat.patch(extensions=True)
+    assert_agrees(lambda call: convolve(layer, call), call)
+
+
+def test_our_apply_that_a_mock_puts_back_after_unpatch_runs_theirs(plant, supplied):
+    module = supplied(plant("nets/layers.py", UNBUILT))
+    ours = module.Modulated.apply
+    deform_compat.unpatch()
+    module.Modulated.apply = ours
+    with pytest.raises(NotImplementedError, match="theirs"):
+        convolve(SimpleNamespace(modulated_deform_conv=module.Modulated.apply), random_conv())
 
 
 def test_a_guard_reads_oversized_offsets_flat(plant, supplied):
