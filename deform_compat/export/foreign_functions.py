@@ -57,8 +57,9 @@ def replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
     _swap_names(theirs, function.apply)
 
 
-@hidden_from_dynamo  # it crashes on this ``super``
+@hidden_from_dynamo
 def _inherited_apply(function: Any, subclass: Any) -> Any:
+    """Kept apart, because Dynamo crashes on ``super`` of an autograd function."""
     return super(function, subclass).apply
 
 
