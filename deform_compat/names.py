@@ -87,7 +87,15 @@ ATTENTION_COPIES = (
     "MultiScaleDeformableAttention.forward",
 )
 # Under extensions, so are autograd functions that call an entry point with such a name.
-ENTRY_POINTS = ("deform_conv", "ms_deform_attn", "dcnv3_forward", "dcn_v2_forward", "deformable_ag")
+ENTRY_POINTS = (
+    "deform_conv",
+    "ms_deform_attn",
+    "flash_deform_attn",
+    "deformable_aggregation",
+    *[f"{name}_{way}" for name in ("dcn_v2", "dcnv3", "dcnv4") for way in ("forward", "backward")],
+)
+# We supply these too, with first derivatives only.
+OTHER_ENTRY_POINTS = ("roi_pool", "roi_align", "sigmoid_focal")
 
 
 def foreign(action: str) -> "list[Foreign]":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,25 +28,34 @@ def verify(backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wan
     if key in state.dealt_with:
         return
     if problem := problem_with(backend, call, output, wanted):
-        state.mismatches.append(message := f"verify=True: {problem}")
-        logging.getLogger("deform_compat").error(message)  # many a project swallows every error
-        raise AssertionError(message)
+        fail(problem)
     if problem is not None:
         state.dealt_with.add(key)
 
 
+def fail(problem: str) -> NoReturn:
+    state.mismatches.append(message := f"verify=True: {problem}")
+    logging.getLogger("deform_compat").error(message)  # many a project swallows every error
+    raise AssertionError(message)
+
+
+def can_be_checked(call: Call) -> bool:
+    if 0 in call.output_shape or device_of(call.input).is_capturing():
+        return False
+    if not torch_state.is_ordinary_eager(call.tensors):
+        return False
+    # Back ends may differ in how far a NaN spreads.
+    return all(tensor is None or _is_finite(tensor.detach()) for tensor in call.tensors)
+
+
 def problem_with(backend: Backend[Any], call: Call, output: Any, wanted: Wanted) -> str | None:
     """Empty if the results are right, and None if they cannot be checked."""
-    if 0 in call.output_shape or device_of(call.input).is_capturing():
-        return None
     with torch_state.transforms_suspended(), torch.no_grad(), autocast_off():
         if not torch_state.is_ordinary_eager(()):
             return None
         call = converted(call, torch_state.untransformed)
-        if not torch_state.is_ordinary_eager(call.tensors):
+        if not can_be_checked(call):
             return None
-        if not all(tensor is None or _is_finite(tensor) for tensor in call.tensors):
-            return None  # back ends may differ in how far a NaN spreads
         output = None if output is None else torch_state.untransformed(output)
         differences = _measure(backend, call, output, wanted)
     return mismatch(f"the {backend.name} back end", call, differences) or ""

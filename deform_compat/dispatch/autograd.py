@@ -46,7 +46,7 @@ class Deformable(torch.autograd.Function):
             kept = ()  # a checkpoint may be recomputed on a path that does not have them
         ctx.backend, ctx.forced = backend, forced
         # Tensors go through save_for_backward, so that hooks and checks see them.
-        ctx.outline = call.with_tensors([None if tensor is None else True for tensor in tensors])
+        ctx.outline = _outline_of(call)
         is_torchvisions = interop.is_torchvisions(call.operator)
         ctx.save_for_backward(*(interop.saved(call) if is_torchvisions else tensors), *kept)
         return output
@@ -69,8 +69,7 @@ class Deformable(torch.autograd.Function):
         elif torch.are_deterministic_algorithms_enabled() and backend.reasons(call):  # it is new
             backend, kept = backend_for(choose(call, ctx.forced).backend, call, ctx.forced), ()
         if torch.is_grad_enabled():
-            results = _Gradients.apply((backend, outline, wanted, kept), grad, *call.tensors)
-            found = dict(zip(wanted, results))
+            found = differentiable_gradients(backend, call, grad, wanted, kept)
         else:
             found = reported_backward(backend, call, grad, wanted, kept)
         return None, None, None, *all_laid_out(call, found)
@@ -78,6 +77,19 @@ class Deformable(torch.autograd.Function):
 
 # Without the checks for torch.func, which are felt in a tiny call.
 apply_to_ordinary: Any = super(torch.autograd.Function, Deformable).apply  # type: ignore[misc]
+
+
+def differentiable_gradients(
+    backend: Backend[Any], call: Call, grad: Tensor, wanted: Wanted, kept: Kept
+) -> Gradients:
+    names = [name for name in call.operator.names if name in wanted]
+    results = _Gradients.apply((backend, _outline_of(call), names, kept), grad, *call.tensors)
+    return dict(zip(names, results))
+
+
+def _outline_of(call: Call) -> Call:
+    """With True in the place of each tensor, so that it keeps none alive."""
+    return call.with_tensors([None if tensor is None else True for tensor in call.tensors])
 
 
 class _Gradients(torch.autograd.Function):

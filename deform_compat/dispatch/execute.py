@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,11 +22,22 @@ from deform_compat.core.torch_state import (
 from deform_compat.dispatch import autograd, reporting
 from deform_compat.dispatch.record import count, log
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
-from deform_compat.operators.backend import run_forward
+from deform_compat.operators.backend import run_backward, run_forward
 from deform_compat.operators.base import Call, Gradients, Wanted, requiring_grad
 from deform_compat.settings import state
 
 _UNKNOWN: tuple[Any, ...] = (None, None, None, None)
+_is_off_the_record = ContextVar("is_off_the_record", default=False)
+
+
+@contextmanager
+def off_the_record() -> Iterator[None]:
+    """For calls that we make ourselves. They go to portable, and are not counted or verified."""
+    token = _is_off_the_record.set(True)
+    try:
+        yield
+    finally:
+        _is_off_the_record.reset(token)
 
 
 def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
@@ -37,15 +49,20 @@ def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = 
 
     ``routes`` has the routes that calls of just this kind took, by all else that decided them.
     """
+    if _is_off_the_record.get():
+        return run_forward(load_backend(call.operator, "portable"), call, keep=False)[0]
     now, settings = state.epoch, state.settings
     if training:
         call = call._replace(training=True)
     conditions = None if routes is None else device_of(call.input).conditions(call.input)
     key = (training, torch.are_deterministic_algorithms_enabled(), conditions)
     epoch, route, backend, prepared = routes.get(key, _UNKNOWN) if routes else _UNKNOWN
+    forced = (
+        state.observer.backend_for(call, settings.backend) if state.observer else settings.backend
+    )
     if epoch != now:
-        route = choose(call, settings.backend, may_measure=True)
-        backend = backend_for(route.backend, call, settings.backend)
+        route = choose(call, forced, may_measure=True)
+        backend = backend_for(route.backend, call, forced)
         log(call, route)
         prepared = None
         if routes is not None and conditions is not None:
@@ -54,17 +71,17 @@ def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = 
     count(route)
     stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
     if training:
-        output: Tensor = autograd.apply_to_ordinary(backend, settings.backend, call, *call.tensors)
+        output: Tensor = autograd.apply_to_ordinary(backend, forced, call, *call.tensors)
     elif prepared and not is_profiling():
         output = prepared(call)
     else:
         output, _ = run_forward(backend, call, keep=False)
     if stop:
         stop()
-    if state.observer:
-        state.observer(backend, call, output)
     if settings.verify:
         verify(backend, call, output, requiring_grad(call) if training else ())
+    if state.observer:
+        return cast(Tensor, state.observer.see_call(backend, call, output))
     return output
 
 
@@ -75,10 +92,14 @@ execute_hidden = hidden_from_dynamo(execute)  # for callers that Dynamo may be w
 def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
     """For a backward that comes without its forward's back end."""
     call, settings = call._replace(training=True), state.settings
+    if _is_off_the_record.get():
+        return run_backward(load_backend(call.operator, "portable"), call, grad, wanted, ())
     route = choose(call, settings.backend, may_measure=True, backward_for=wanted)
     backend = backend_for(route.backend, call, settings.backend)
     if settings.verify:
         verify(backend, call, None, wanted)
+    if needs_grad((grad, *call.tensors)):
+        return autograd.differentiable_gradients(backend, call, grad, wanted, ())
     with torch.no_grad():
         return autograd.reported_backward(backend, call, grad, wanted, (), route)
 

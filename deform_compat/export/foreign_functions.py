@@ -14,30 +14,38 @@ from torch.autograd.function import FunctionCtx
 
 from deform_compat.core.torch_state import hidden_from_dynamo, is_tracing
 from deform_compat.export.decomposition import forced
+from deform_compat.names import ENTRY_POINTS
 from deform_compat.process import modules
 
 # By the id of their class, since Dynamo cannot compare or hash an autograd function.
 _replacements: dict[int, Callable[..., Any]] = {}
 
 
-def open_to_tracers(undo: ExitStack) -> None:
+def open_all_to_tracers(undo: ExitStack) -> None:
     for function, forward in modules.callers_of_extensions():
-        if "apply" not in vars(function) and modules.calls_ours(forward):
-            replace_apply(function, _opened(function, function.apply), undo)
+        if modules.calls_ours(forward):
+            open_to_tracers(function, undo)
 
 
-def _opened(function: Any, apply: Any) -> Any:
+def open_to_tracers(function: Any, undo: ExitStack, off_cuda_only: bool = False) -> None:
+    """``off_cuda_only`` is for a function whose CUDA tensors go to a real build."""
+    if "apply" in vars(function) or not modules.calls_an_entry_point(function, ENTRY_POINTS):
+        return
+    apply = function.apply
+
     def opened(*arguments: Any, **keywords: Any) -> Any:
         if not is_tracing():
+            return apply(*arguments, **keywords)
+        if off_cuda_only and any(getattr(one, "is_cuda", False) for one in arguments):
             return apply(*arguments, **keywords)
         if hasattr(function, "symbolic") and torch.onnx.is_in_onnx_export() and not forced.get():
             return apply(*arguments, **keywords)  # mmdeploy's node
         return function.forward(FunctionCtx(), *arguments, **keywords)
 
-    return opened
+    _replace_apply(function, opened, undo)
 
 
-def replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
+def _replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
     """In the class but not its subclasses, and under every name that a module has for it.
 
     A layer may keep our ``apply`` past the undo, so each call looks up what is in force.

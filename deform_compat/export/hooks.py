@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deform_compat.export import decomposition, onnx_default, onnx_legacy, tensorrt
-from deform_compat.export.foreign_functions import open_to_tracers
+from deform_compat.export.foreign_functions import open_all_to_tracers
 from deform_compat.process.import_hook import when_imported
 from deform_compat.process.locks import Lock
 
@@ -94,7 +94,7 @@ def force_decomposition() -> Iterator[None]:
     with ExitStack() as undo:
         install(undo)
         with _lock:
-            open_to_tracers(_attached)
+            open_all_to_tracers(_attached)
         undo.callback(decomposition.forced.reset, decomposition.forced.set(True))
         yield
 

@@ -1,6 +1,6 @@
 """Makes an extension's function from a row: one of our bodies, and the extension's parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from deform_compat.core.torch_state import viewable
@@ -27,20 +27,26 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
     names = [_SYNONYMS.get(word, word.rstrip("?")) for word in parameters.split()]
     optional = [name for name, word in zip(names, parameters.split()) if word.endswith("?")]
     required = [name for name in names if name not in optional]
+    known, required_names = set(names), set(required)
     only_read = {name for name in names if not name.startswith(_WRITTEN_TO)}
     orders = {  # for each number of arguments
         len(required) + kept: [name for name in names if name not in optional[kept:]]
         for kept in range(len(optional))
     }
 
-    def function(*arguments: Any, **keywords: Any) -> Any:
-        count = len(arguments) + len(keywords)
-        given = dict(zip(orders.get(count, names), arguments))
-        given.update({_SYNONYMS.get(word, word): value for word, value in keywords.items()})
-        if count != sum([k in given for k in names]) or not all(k in given for k in required):
+    def parameters_of(positional: int, keywords: Sequence[str]) -> list[str]:
+        """Our name for each argument of a call."""
+        count = positional + len(keywords)
+        found = orders.get(count, names)[:positional] + [_SYNONYMS.get(k, k) for k in keywords]
+        if count != len(known.intersection(found)) or not required_names.issubset(found):
             raise TypeError(f"{name} got {count} arguments, expected {parameters}")
-        return body({k: viewable(v) if k in only_read else v for k, v in given.items()})
+        return found
 
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        given = zip(parameters_of(len(arguments), list(keywords)), (*arguments, *keywords.values()))
+        return body({k: viewable(v) if k in only_read else v for k, v in given})
+
+    vars(function)["parameters_of"] = parameters_of
     function.__module__, function.__name__, function.__qualname__ = module, name, name
     function.__code__ = function.__code__.replace(co_name=name)  # torch.compile caches by code
     return function

@@ -57,7 +57,8 @@ def backward_into_buffers(given: Named) -> None:
         check_like(buffer, given[buffer], given[name])
     for write, name, gradient in zip(("add_", "copy_", "copy_"), _BUFFERS, backward(given)):
         buffer = getattr(given[name], write)(gradient)
-        if not gradient.is_contiguous() and not is_recording():  # mmcv hands the buffer on
+        is_plain = not is_recording() and not buffer.requires_grad
+        if is_plain and not gradient.is_contiguous():  # mmcv hands the buffer on
             buffer.set_(gradient.copy_(buffer))
 
 

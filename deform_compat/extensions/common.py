@@ -17,6 +17,7 @@ ROWS: dict[str, Row] = {
         for build in ("cuda", "cpu")
         for alias in (f"{name}_{build}", re.sub("_(?=forward|backward)", f"_{build}_", name))
     },
+    "deform_conv_backward_filter": _BUFFERED["deform_conv_backward_parameters"],  # detectron2's
     "ms_deform_attn_forward": attention.FORWARD,
     "ms_deform_attn_backward": attention.BACKWARD,
     "deformable_aggregation_forward": multi_view.FORWARD,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deform_compat.core import arguments
@@ -41,7 +42,12 @@ def forward(given: Named) -> Tensor | None:
 
 def backward_into_buffers(given: Named) -> None:
     # Where the weight is not passed, its gradient depends on its shape alone.
-    given = {"weight": given.get("grad_weight"), **given}
+    stand_in = given.get("grad_weight")
+    if "weight" not in given and isinstance(stand_in, Tensor) and torch.is_grad_enabled():
+        stand_in = torch.zeros_like(
+            stand_in
+        )  # autograd saves it, and the buffer is about to change
+    given = {"weight": stand_in, **given}
     request = request_of(given, backward=True)
     names = [k for k, t in zip(CONV.names, request.call) if f"grad_{k}" in given and t is not None]
     for name in names:
@@ -62,19 +68,6 @@ def backward_returning(order: str) -> Callable[[Named], list[Tensor]]:
         return [found[k].to(given[k].dtype).view(given[k].shape) for k in names]
 
     return backward
-
-
-def convolve(given: Named) -> Tensor:
-    """For the arguments of the autograd functions around those calls."""
-    tensors = {name: given.get(name) for name in CONV.names}
-    window = given["stride"], given["padding"], given["dilation"]
-    operator = CONV3D if "group" in given else CONV  # D3D's word
-    if given.get("mask") is not None:
-        check_tensors(CONV.names, list(tensors.values()), CONV.optional)
-        _check_limits(operator, tensors, window)
-        tensors = _flat_if_oversized(tensors, window)
-    groups = given.get("groups", given.get("group")), given["deformable_groups"]
-    return compute(checked_request(list(tensors.values()), window, *groups, operator))
 
 
 def checked_request(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -27,6 +28,18 @@ def _check_autograd_style(module: ModuleType) -> None:
         is_function = isinstance(value, type) and issubclass(value, Function)
         if is_function and all(isinstance(vars(value).get(k), FunctionType) for k in _OLD_STYLE):
             raise RuntimeError(f"{name} is a legacy autograd function, which torch cannot run")
+
+
+def _is_a_namesake(real: ModuleSpec, error: Exception) -> bool:
+    """Python code that lacks a package of its own, and says nothing of deformable layers."""
+    if not isinstance(error, ModuleNotFoundError) or not str(real.origin).endswith(".py"):
+        return False
+    missing_package = str(error.name).partition(".")[0]
+    if missing_package in ("torch", real.name.partition(".")[0]):
+        return False
+    folders = [Path(folder) for folder in real.submodule_search_locations or ()]
+    files = [file for one in folders for file in one.rglob("*.py")] or [Path(str(real.origin))]
+    return not any(b"deform" in file.read_bytes().lower() for file in files)
 
 
 class FallbackLoader(Loader):
@@ -63,6 +76,8 @@ class FallbackLoader(Loader):
                 self._loader.exec_module(module)
                 _check_autograd_style(module)
             except _LOAD_ERRORS as raised:
+                if _is_a_namesake(self._real, raised):
+                    raise
                 error = raised
         if error is None:
             self._on_real(self._real.name)

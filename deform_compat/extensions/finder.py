@@ -32,9 +32,9 @@ def arm() -> Callable[[], None]:
     def guard(name: str) -> None:
         module, supplied = sys.modules.get(name), _supplied_spec(name)
         if supplied is not None and module is not None and not is_supplied(module):
-            from deform_compat.extensions import refusals
+            from deform_compat.extensions import real_builds
 
-            refusals.guard(module, supplied, undo)
+            real_builds.guard(module, supplied, undo)
 
     undo.callback(supply(_Supplier(guard)))
     undo.callback(when_imported("pkg_resources", _announce_dcnv3))
@@ -91,6 +91,11 @@ class _Supplier:
         return version.distributions(context)
 
 
+def spec_for(name: str, otherwise: str) -> "ModuleSpec | None":
+    """Of the module that we supply under this name, or else of that file."""
+    return _supplied_spec(name) or spec_from_file_location(name, os.path.join(SUPPLIED, otherwise))
+
+
 def _supplied_spec(name: str) -> "ModuleSpec | None":
     if not name.endswith(_ENDINGS):
         return None
@@ -132,8 +137,11 @@ def _find_real(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
 
 
 def _is_unrelated(spec: "ModuleSpec | None") -> bool:
-    if spec is not None and spec.name.rpartition(".")[2] == "DCNv2":  # many a layer's own file
-        return spec.origin is None or spec.submodule_search_locations is None
+    if spec is not None and spec.name.rpartition(".")[2] == "DCNv2":
+        # Many a layer's own file has this name, and so does the Deep & Cross Network.
+        folders = spec.submodule_search_locations or ()
+        has_the_layer = any(os.path.isfile(os.path.join(one, "dcn_v2.py")) for one in folders)
+        return spec.origin is None or not has_the_layer
     if spec is None or spec.name not in _PROOFS:
         return False
     if spec.origin is None:

@@ -169,6 +169,7 @@ def _reconcile(wait: bool = False) -> None:
         _turn(watch.arm_reader, on=state.settings.extensions or state.settings.fast)
         _turn(watch.arm_for_extensions, on=state.settings.extensions)
         _turn(watch.arm_for_fast, on=state.settings.fast)
+        watch.look_at_the_script()
         _turn(_outlast_rivals, on=wanted is not None)
         _turn(_wait_for_torchvision, on=wait)
         if not wait:

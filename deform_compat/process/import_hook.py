@@ -55,13 +55,15 @@ def supply(supplier: Any) -> Callable[[], None]:
     return lambda: _suppliers.remove(supplier)
 
 
-def find_elsewhere(name: str, path: "Sequence[str] | None" = None) -> "ModuleSpec | None":
+def find_elsewhere(
+    name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+) -> "ModuleSpec | None":
     """What the other finders make of a name."""
     search = (get_ident(), name)
     _searching.add(search)  # another package's hook may ask every finder too
     try:
         for finder in tuple(sys.meta_path):
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 return spec
     finally:
         _searching.discard(search)
@@ -129,7 +131,7 @@ class _Finder:
         for supplier in tuple(_suppliers):
             spec = spec or supplier.find_spec(name, path)
         if _watching(name):
-            spec = spec or find_elsewhere(name, path)
+            spec = spec or find_elsewhere(name, path, target)
             if spec is not None and hasattr(spec.loader, "exec_module"):
                 spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
         return spec

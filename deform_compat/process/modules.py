@@ -3,10 +3,10 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import module_from_spec
-from types import FunctionType, ModuleType
-from typing import Any
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, cast
 
 from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
 
@@ -39,19 +39,38 @@ def restore(owner: object, name: str, ours: object, theirs: object) -> None:
         setattr(owner, name, theirs)
 
 
-def copy_of(function: Any) -> Any:
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+def copy_of(function: Any, closure: "tuple[CellType, ...] | None" = None) -> FunctionType:
+    code, names = function.__code__, function.__globals__
+    copy = FunctionType(code, names, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     del functools.update_wrapper(copy, function).__wrapped__
     return copy
 
 
+def code_inside(code: CodeType) -> list[CodeType]:
+    """That of the functions and comprehensions that it defines."""
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def reader(path: str, namespace: dict[str, Any]) -> Callable[[], Any]:
+    """A function that looks up a dotted name as code with these globals would.
+
+    It is real code with those globals, so Dynamo and cloudpickle treat it as they treat theirs.
+    """
+    (code,) = code_inside(compile(f"lambda: {path}", "<deform_compat>", "eval"))
+    return FunctionType(code, namespace)
+
+
+def wrapped_by(function: Any) -> Any:
+    """What a decorator's wrapper is around, or None."""
+    is_wrapper = type(function) is FunctionType and function.__closure__
+    return vars(function).get("__wrapped__") if is_wrapper else None
+
+
 def unwrapped(function: Any) -> Any:
     """Inside its decorators, which then go on working."""
-    while (
-        type(function) is FunctionType and function.__closure__ and "__wrapped__" in vars(function)
-    ):
-        function = vars(function)["__wrapped__"]
+    while (inner := wrapped_by(function)) is not None:
+        function = inner
     return function
 
 
@@ -77,16 +96,40 @@ def name_of(function: Any) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
 
-def callers_of_extensions() -> Iterator[tuple[Any, Any]]:
-    """The autograd functions that call a known entry point, each with its undecorated forward."""
+def autograd_functions() -> list[type]:
     base = globals_of(sys.modules.get("torch.autograd")).get("Function")
-    for function in base.__subclasses__() if base else ():
-        forward = unwrapped(getattr(vars(function).get("forward"), "__func__", None))
-        names = forward.__code__.co_names if type(forward) is FunctionType else ()
-        if any(part in name for name in names if "forward" in name for part in ENTRY_POINTS):
-            yield function, forward
+    return base.__subclasses__() if base else []
 
 
-def calls_ours(forward: Any) -> bool:
-    found = (forward.__globals__.get(k, sys.modules.get(k)) for k in forward.__code__.co_names)
-    return any(map(is_supplied, found))
+def methods_of(function: type) -> dict[str, FunctionType]:
+    """An autograd function's own forward and then its backward, if they are plain Python."""
+    found = {}
+    for role in ("forward", "backward"):
+        method = vars(function).get(role)
+        if type(method) is not staticmethod or type(unwrapped(method.__func__)) is not FunctionType:
+            break
+        found[role] = cast(FunctionType, method.__func__)
+    return found
+
+
+def is_entry_point(name: str, known: Sequence[str]) -> bool:
+    return ("forward" in name or "backward" in name) and any(part in name for part in known)
+
+
+def calls_an_entry_point(function: type, known: Sequence[str]) -> bool:
+    codes = [unwrapped(method).__code__ for method in methods_of(function).values()]
+    return any(is_entry_point(name, known) for code in codes for name in code.co_names)
+
+
+def callers_of_extensions() -> Iterator[tuple[Any, Any]]:
+    """The autograd functions around a deformable operator, each with its undecorated forward."""
+    for function in autograd_functions():
+        if calls_an_entry_point(function, ENTRY_POINTS):
+            yield function, unwrapped(methods_of(function)["forward"])
+
+
+def calls_ours(method: Any) -> bool:
+    """Whether it names a module that we supplied, or a function that was imported from one."""
+    found = [method.__globals__.get(k, sys.modules.get(k)) for k in method.__code__.co_names]
+    homes = [sys.modules.get(one.__module__) for one in found if type(one) is FunctionType]
+    return any(map(is_supplied, found + homes))

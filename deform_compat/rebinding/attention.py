@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
 from contextlib import ExitStack
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,43 +19,35 @@ from deform_compat.export.decomposition import is_forced
 from deform_compat.extensions.adapters import Named
 from deform_compat.names import BACKENDS
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.process.import_hook import one_line, warn
-from deform_compat.rebinding import agreement, arguments
-from deform_compat.rebinding.arguments import BY_LEVEL, PIXELS_FIRST, PIXELS_LAST, Variant
+from deform_compat.process.import_hook import one_line
+from deform_compat.rebinding import arguments, original
+from deform_compat.rebinding.arguments import LOCATIONS, WEIGHTS, Form, Outline
+from deform_compat.rebinding.proof.verdict import Verdict, prove
 from deform_compat.rebinding.swap import CodeSwap, swap_of
 from deform_compat.settings import state
 
 _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, name))
+_MOST_OUTLINES = 256  # of one function's calls; a model has a few
+_TOO_VARIED = Verdict(None, "its options change with every call", (), ())
 
 
 def rebind(name: str, function: Any, undo: ExitStack) -> None:
     notes = state.findings.setdefault(name, set())
     if type(function) is not FunctionType or function.__closure__:
         notes.add("left: it is not a plain Python function")
-    elif (swap := swap_of(function, lambda swap: _replacement(name, swap, notes))).replacement:
+    elif (swap := swap_of(function, lambda swap: _replacement(swap, notes))).replacement:
         swap.switch_on(undo)
 
 
-def _replacement(name: str, swap: CodeSwap, notes: set[str]) -> Any:
-    original, parameters = swap.original, inspect.signature(swap.original).parameters
-    names, known = list(parameters), [k for k in parameters if k in arguments.KNOWN]
-    # A parameter that we do not know is served at its default.
-    defaults = [(k, one.default) for k, one in parameters.items() if k not in known]
-    if not set(arguments.REQUIRED) <= set(known) or any(
-        one.kind != one.POSITIONAL_OR_KEYWORD or (k not in known and one.default is one.empty)
-        for k, one in parameters.items()
-    ):
+def _replacement(swap: CodeSwap, notes: set[str]) -> Any:
+    theirs, parameters = swap.original, inspect.signature(swap.original).parameters
+    names = list(parameters)
+    defaults = {name: one.default for name, one in parameters.items()}
+    is_positional = all(one.kind == one.POSITIONAL_OR_KEYWORD for one in parameters.values())
+    if not is_positional or not set(arguments.REQUIRED) <= set(names):
         notes.add(f"left: its parameters are ({', '.join(names)})")
         return None
-    layouts: dict[Variant, str] = {}
-
-    @torch_state.constant_under_dynamo
-    def layout_of(locations: int, weights: int, as_tensor: bool, by_level: bool) -> str:
-        """The one in which it agrees with us, or nothing."""
-        variant = (locations, weights, as_tensor, by_level)
-        if variant not in layouts:
-            layouts[variant] = _agreeing_layout(name, original, known, variant, notes)
-        return layouts[variant]
+    form_of = _prover(theirs, defaults, notes)
 
     @torch_state.constant_under_dynamo
     def note_left(why: str) -> None:
@@ -72,55 +63,88 @@ def _replacement(name: str, swap: CodeSwap, notes: set[str]) -> Any:
         if may_be_recomputed:
             served = swap.history.is_served(served)
         if not served:
-            return original(*values)
+            return theirs(*values)
         if is_traced and not old_torch.DYNAMO_READS_OUR_CODE:
             note_left("torch.compile before torch 2.6 cannot trace ours")
-            return original(*values)
-        why = _doubt(given, defaults)
-        if not why and (layout := layout_of(*arguments.variant_of(given))):
-            try:
-                request = arguments.read(given, layout)
-            except (RuntimeError, IndexError, ZeroDivisionError) as error:
-                # The original accepts them, or says why not. Dynamo cannot read an error.
-                why = "we would refuse its arguments"
-                why += "" if is_traced else f" ({_without_sizes(one_line(error))})"
-            else:
-                output = compute(request)
-                if may_be_recomputed:
-                    swap.outlast(output)
-                return output.to(_dtype(given))
+            return theirs(*values)
+        why, request = _doubt(given), None
+        try:
+            if not why and (form := form_of(given)):
+                request = arguments.read(given, form)
+        except (RuntimeError, IndexError, TypeError) as error:
+            # The original accepts them, or says why not. Dynamo cannot read an error.
+            why = "we would refuse its arguments"
+            why += "" if is_traced else f" ({_without_sizes(one_line(error))})"
         if why:
             note_left(why)
-        return original(*values)
+        if request is None:
+            return theirs(*values)
+        output = compute(request)
+        if may_be_recomputed:
+            swap.outlast(output)
+        if not is_traced and (state.settings.verify or state.observer):
+            original.check(theirs, given, form.layout, request.call, output)
+        return output.to(_dtype(given))
 
     return replacement
 
 
-def _agreeing_layout(
-    name: str, original: Any, known: list[str], variant: Variant, notes: set[str]
-) -> str:
-    faults = []
-    for layout in [BY_LEVEL] if variant[-1] else [PIXELS_FIRST, PIXELS_LAST]:
-        check = functools.partial(agreement.of_attention, original, known, variant, layout)
-        faults.append(agreement.first_fault(check))
-        if faults[-1] is None:
-            notes.add(state.TAKEN)
-            return layout
-    notes.add(f"left: it does not agree with deform_attention ({faults[0]})")
-    warn(f"{name} does not agree with deform_attention ({faults[0]}), so it keeps its calls.")
-    return ""
+def _prover(theirs: FunctionType, defaults: Named, notes: set[str]) -> Any:
+    """Gives a function from a call to its ``Form``, or to None if theirs is not plain attention."""
+    verdicts: dict[tuple[Any, ...], Verdict] = {}
+    # Dynamo guards on what it reads through an attribute, and on nothing that a constant holds.
+    shelf = SimpleNamespace()
+
+    def verdict_for(outline: tuple[Any, ...]) -> Verdict:
+        verdict = verdicts.get(outline)
+        if verdict is None or not verdict.holds():
+            if verdict is None and len(verdicts) >= _MOST_OUTLINES:
+                verdict = _TOO_VARIED
+            else:
+                verdict = verdicts[outline] = prove(theirs, Outline(*outline))
+            notes.add(_note(verdict, Outline(*outline), defaults))
+        return verdict
+
+    @torch_state.constant_under_dynamo
+    def shelve(outline: tuple[Any, ...]) -> str:
+        verdict = verdict_for(outline)
+        setattr(shelf, place := f"verdict_{id(verdict)}", verdict)
+        return place
+
+    def form_of(given: Named) -> Form | None:
+        if not torch_state.is_dynamo_tracing():
+            if not torch_state.is_tracing():
+                return verdict_for(arguments.outline_of(given, defaults)).form
+            with torch_state.untraced():
+                return verdict_for(arguments.outline_of(given, defaults)).form
+        verdict: Verdict = getattr(shelf, shelve(arguments.outline_of(given, defaults)))
+        for read in verdict.names_read:
+            callable(read.again())  # so that the graph is compiled again if the name is rebound
+        return verdict.form
+
+    return form_of
 
 
-def _doubt(given: Named, defaults: list[tuple[str, Any]]) -> str | None:
-    value, locations, weights = [given[name] for name in arguments.TENSORS]
-    tensors = [*(value if isinstance(value, (list, tuple)) else [value]), locations, weights]
-    if given.get("method", "default") != "default":
-        return _unserved_option("method", given["method"])
-    for option, default in defaults:
-        if given[option] is not default:
-            return _unserved_option(option, given[option])
+def _note(verdict: Verdict, outline: Outline, defaults: Named) -> str:
+    if verdict.form:
+        return state.TAKEN
+    if verdict is _TOO_VARIED:
+        return f"left for some calls: {verdict.reason}"
+    options = [
+        f"`{name}={option!r}`"
+        for name, option in outline.options
+        if isinstance(option, (str, bool)) and option != defaults[name]
+    ]
+    calls = f" for calls with {' and '.join(options)}" if options else ""
+    return f"left{calls}: {verdict.reason}"
+
+
+def _doubt(given: Named) -> str | None:
+    tensors = arguments.tensors_of(given)
     if not all(isinstance(tensor, Tensor) for tensor in tensors) or len(tensors) < 3:
         return "an argument is not a tensor"
+    if given[LOCATIONS].dim() < 5 or given[WEIGHTS].dim() < 4:
+        return "its locations or weights have too few axes"
     if torch_state.is_exporting():
         return None if is_forced() else "it is being exported"
     if torch_state.needs_decomposition(tensors):
@@ -130,13 +154,6 @@ def _doubt(given: Named, defaults: list[tuple[str, Any]]) -> str | None:
     return None
 
 
-def _unserved_option(option: str, value: object) -> str:
-    """Only a word or a flag is quoted. A number may change with every call, and fill the report."""
-    if isinstance(value, (str, bool)):
-        return f"we do not serve `{option}={value!r}`"
-    return f"we serve `{option}` only at its default"
-
-
 def _without_sizes(message: str) -> str:
     """So that calls of ever-changing sizes share one note."""
     return re.sub(r"\b\d+\b", "N", message)
@@ -144,7 +161,7 @@ def _without_sizes(message: str) -> str:
 
 def _dtype(given: Named) -> torch.dtype:
     """What ``grid_sample`` and a weighted sum would give."""
-    value = given["value"] if isinstance(given["value"], Tensor) else given["value"][0]
+    value, *_ = arguments.tensors_of(given)
     autocast = torch_state.is_autocast_enabled(value.device.type)
-    other = torch.float32 if autocast else given["attention_weights"].dtype
+    other = torch.float32 if autocast else given[WEIGHTS].dtype
     return torch.promote_types(value.dtype, other)

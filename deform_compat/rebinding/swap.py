@@ -6,16 +6,15 @@ import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor
 
+from deform_compat.core.torch_state import is_dynamo_tracing
 from deform_compat.process.locks import Lock
-from deform_compat.process.modules import copy_of, name_of
+from deform_compat.process.modules import code_inside, copy_of, name_of
 from deform_compat.rebinding.checkpoints import History
-
-replacements: dict[str, Callable[..., Any]] = {}
 
 
 class _Token:
@@ -34,6 +33,7 @@ class CodeSwap:
         self.is_on = False
         self.history = History()
         self._function, self._holders = function, 0
+        self._forwarder: CodeType | None = None
 
     def switch_on(self, undo: ExitStack) -> None:
         with _lock:
@@ -48,7 +48,8 @@ class CodeSwap:
 
     def is_outdated(self) -> bool:
         """Whether someone else has given the function new code, as a notebook's reload does."""
-        return not self._holders and self._function.__code__ is not self.original.__code__
+        code = self._function.__code__
+        return code is not self.original.__code__ and code is not self._forwarder
 
     def outlast(self, output: Tensor) -> None:
         """The forwarder stays while this result's graph lives, which may need a recomputation."""
@@ -66,26 +67,53 @@ class CodeSwap:
     def _release(self) -> None:
         with _lock:
             self._holders -= 1
-            if not self._holders:
-                self._function.__code__, self.history = self.original.__code__, History()
-                del self._function.__wrapped__
+            if self._holders:
+                return
+            function, self.history = self._function, History()
+            if function.__code__ is self._forwarder:  # newer code of theirs must stay
+                function.__code__ = self.original.__code__
+            vars(function).pop("__wrapped__", None)
 
     def _forward(self) -> None:
-        function, scratch = self._function, dict[str, Any]()
+        function = self._function
         key = f"{name_of(function)} at {id(self):x}"  # copies of one file may share a name
-        parameters = ", ".join(inspect.signature(self.original).parameters)
-        source = (
-            f"def forwarder({parameters}):\n"
-            f"    from {__name__} import replacements\n"
-            f"    return replacements[{key!r}]({parameters})"
-        )
-        exec(compile(source, f"<deform_compat's {key}>", "exec"), scratch)
-        assert self.replacement is not None
-        replacements[key] = self.replacement  # it outlasts the undo, for a call that has just begun
+        _by_key[key] = self  # it outlasts the undo, for a call that has just begun
         function.__wrapped__ = self.original  # for inspect and TorchScript
-        function.__code__ = scratch["forwarder"].__code__.replace(co_name=function.__name__)
+        function.__code__ = self._forwarder = _forwarder(self.original, key)
 
 
+# cloudpickle sends a script's function by value, to a process that may not have this package. So
+# the forwarder holds the original's code too, and imports nothing of ours.
+_FORWARDER = """
+def forwarder({parameters}):
+    import sys as deform_compat_sys
+    def deform_compat_original(): "Its code is replaced by theirs."
+    if {module!r} not in deform_compat_sys.modules:
+        return deform_compat_original({parameters})
+    deform_compat_swap = deform_compat_sys.modules[{module!r}]
+    return deform_compat_swap.forward({key!r}, deform_compat_original, {parameters})
+"""
+
+
+def _forwarder(original: FunctionType, key: str) -> CodeType:
+    parameters = ", ".join(inspect.signature(original).parameters)
+    source = _FORWARDER.format(parameters=parameters, module=__name__, key=key)
+    (code,) = code_inside(compile(source, f"<deform_compat's {key}>", "exec"))
+    constants = [original.__code__ if type(one) is CodeType else one for one in code.co_consts]
+    return code.replace(co_name=original.__name__, co_consts=tuple(constants))
+
+
+def forward(key: str, original: FunctionType, *values: Any) -> Any:
+    """A function that came by value has globals of its own, of which we know nothing."""
+    if key not in _by_key:
+        return original(*values)
+    swap: Any = _by_key[key]
+    if is_dynamo_tracing() or original.__globals__ is swap.original.__globals__:
+        return swap.replacement(*values)
+    return original(*values)
+
+
+_by_key: dict[str, CodeSwap] = {}
 _lock = Lock()
 _swaps: dict[object, CodeSwap] = {}  # for the life of the process, with what they have found out
 

@@ -1,8 +1,8 @@
 """Notices code that may be rebound, in whatever module. It imports no torch.
 
 It reads a module's source before that loads, and lets one that mentions nothing known load
-untouched. Code that is never imported, such as a script's or a notebook's, is seen once it makes
-a layer.
+untouched. Code that is never imported, such as a script's or a notebook's, is seen when it defines
+a layer class or an autograd function, and at each ``patch()``.
 """
 
 from __future__ import annotations
@@ -11,18 +11,20 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from types import FunctionType
 from typing import Any
 
-from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
+from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS, OTHER_ENTRY_POINTS
 from deform_compat.process import modules
 from deform_compat.process.import_hook import supply, warn, when_imported, whenever_matched
 
-Look = Callable[["dict[str, Any]", ExitStack], None]
+Names = dict[str, Any]  # a module's globals
 
 _MARKS = {name.partition(".")[0].encode() for name in (*ATTENTION_COPIES, *ENTRY_POINTS)}
 _UNRELATED = {"deform_compat", "numpy", "scipy", "sympy", "torch", "torchvision", "triton"}
 _UNRELATED |= getattr(sys, "stdlib_module_names", set())
 _related: dict[str, bool] = {}
+_armed: list[_Watch] = []
 
 
 def arm_reader() -> Callable[[], None]:
@@ -30,59 +32,110 @@ def arm_reader() -> Callable[[], None]:
 
 
 def arm_for_fast() -> Callable[[], None]:
-    def look(names: dict[str, Any], undo: ExitStack) -> None:
-        for name, function in modules.attention_copies(names):
-            from deform_compat.rebinding import attention
-
-            attention.rebind(name, function, undo)
-
-    return _arm(look, modules.all_globals())
+    return _AttentionWatch().arm()
 
 
 def arm_for_extensions() -> Callable[[], None]:
-    def look(_: dict[str, Any], undo: ExitStack) -> None:
-        if any(modules.callers_of_extensions()):
-            from deform_compat.rebinding import guards
-
-            guards.rebind_all(undo)
-
-    return _arm(look, [{}])
+    return _FunctionWatch().arm()
 
 
-def _arm(look: Look, loaded: list[dict[str, Any]]) -> Callable[[], None]:
-    """Looks at what is loaded, and at the rest as it comes. Returns the undo."""
-    undo, seen, is_on = ExitStack(), set[type](), [True]
+def look_at_the_script() -> None:
+    """It may have defined more since the watches were armed."""
+    for watch in _armed:
+        watch.on_module("__main__")
 
-    def look_at(names: dict[str, Any]) -> None:
+
+class _Watch:
+    """Looks at what is loaded, and at the rest as it comes."""
+
+    base_class: tuple[str, str]  # the module and the name of the class whose subclasses it sees
+
+    def __init__(self) -> None:
+        self.undo = ExitStack()
+
+    def look_at_all(self) -> None:
+        raise NotImplementedError
+
+    def look_at_module(self, names: Names) -> None:
+        raise NotImplementedError
+
+    def look_at_class(self, new_class: type, names: Names) -> None:
+        raise NotImplementedError
+
+    def arm(self) -> Callable[[], None]:
+        """Returns the undo."""
+        _armed.append(self)
+        self.undo.callback(whenever_matched(lambda name: _related.get(name, False), self.on_module))
+        self.undo.callback(when_imported("torch", self._watch_classes))
+        self.look_at_all()
+        for names in modules.all_globals():
+            if _is_loading(names) and _mentions_us(names["__spec__"]):
+                _after_loading(names["__spec__"], self.on_module)
+        return self._disarm
+
+    def on_module(self, name: str) -> None:
+        self._safely(name, self.look_at_module, modules.globals_of(sys.modules.get(name)))
+
+    def _on_class(self, new_class: type) -> None:
+        if (names := _globals_of_its_methods(new_class)) is None:
+            return
+        name = str(names.get("__name__"))
+        is_seen_once_loaded = _related.get(name) and _is_loading(names)
+        if not is_seen_once_loaded and name.partition(".")[0] not in _UNRELATED:
+            self._safely(name, self.look_at_class, new_class, names)
+
+    def _safely(self, name: object, look: Callable[..., None], *arguments: object) -> None:
         try:
-            if is_on:
-                look(names, undo)
-        except Exception as error:  # the import or the layer is somebody else's
-            warn(f"could not patch {names.get('__name__')}: {type(error).__name__}: {error}")
+            if self in _armed:
+                look(*arguments)
+        except Exception as error:  # the import or the class is somebody else's
+            warn(f"could not patch {name}: {type(error).__name__}: {error}")
 
-    def on_module(name: str) -> None:
-        look_at(modules.globals_of(sys.modules.get(name)))
+    def _watch_classes(self) -> None:
+        module, name = self.base_class
+        _after_subclassing(getattr(sys.modules[module], name), self._on_class, self.undo)
 
-    def on_layer(parent: object, name: str, layer: object) -> None:
-        for kind in {type(parent), type(layer)} - seen:
-            seen.add(kind)
-            if kind.__module__.partition(".")[0] not in _UNRELATED:
-                forward = modules.unwrapped(getattr(kind, "forward", None))
-                look_at(getattr(forward, "__globals__", {}))
+    def _disarm(self) -> None:
+        _armed.remove(self)
+        self.undo.close()
 
-    def watch_layers() -> None:
-        register = sys.modules["torch.nn.modules.module"].register_module_module_registration_hook
-        undo.callback(register(on_layer).remove)
 
-    undo.callback(whenever_matched(lambda name: _related.get(name, False), on_module))
-    undo.callback(when_imported("torch", watch_layers))
-    for names in loaded:
-        look_at(names)
-    for names in modules.all_globals():
-        spec = names.get("__spec__")
-        if isinstance(spec, ModuleSpec) and vars(spec).get("_initializing") and _mentions_us(spec):
-            _after_loading(spec, on_module)
-    return lambda: is_on.clear() or undo.close()  # type: ignore[func-returns-value]
+class _AttentionWatch(_Watch):
+    base_class = ("torch.nn", "Module")
+
+    def look_at_all(self) -> None:
+        for names in modules.all_globals():
+            self._safely(names.get("__name__"), self.look_at_module, names)
+
+    def look_at_module(self, names: Names) -> None:
+        for name, function in modules.attention_copies(names):
+            from deform_compat.rebinding import attention
+
+            attention.rebind(name, function, self.undo)
+
+    def look_at_class(self, new_class: type, names: Names) -> None:
+        self.look_at_module(names)
+        self.look_at_module({new_class.__name__: new_class})  # it is not among the globals yet
+
+
+class _FunctionWatch(_Watch):
+    base_class = ("torch.autograd", "Function")
+
+    def look_at_all(self) -> None:
+        self.on_module("__main__")
+
+    def look_at_module(self, names: Names) -> None:
+        self._rebind(modules.autograd_functions())
+
+    def look_at_class(self, new_class: type, names: Names) -> None:
+        self._rebind([new_class])
+
+    def _rebind(self, functions: Sequence[type]) -> None:
+        known = (*ENTRY_POINTS, *OTHER_ENTRY_POINTS)
+        if callers := [one for one in functions if modules.calls_an_entry_point(one, known)]:
+            from deform_compat.rebinding import autograd_functions
+
+            autograd_functions.rebind(callers, self.undo)
 
 
 class _Reader:
@@ -99,6 +152,43 @@ def _mentions_us(spec: ModuleSpec | None) -> bool:
             source = file.read()
             return (b"eform" in source or b"dcn" in source) and any(m in source for m in _MARKS)
     return False
+
+
+def _is_loading(names: Names) -> bool:
+    spec = names.get("__spec__")
+    return isinstance(spec, ModuleSpec) and bool(vars(spec).get("_initializing"))
+
+
+def _globals_of_its_methods(new_class: type) -> Names | None:
+    for name in ("forward", "__init__"):
+        method = vars(new_class).get(name)
+        method = modules.unwrapped(method.__func__ if type(method) is staticmethod else method)
+        if type(method) is FunctionType:
+            return method.__globals__
+    return None
+
+
+def _after_subclassing(base: Any, callback: Callable[[type], None], undo: ExitStack) -> None:
+    """It runs once for a class and keeps nothing of it. Making or calling a layer is untouched."""
+    earlier = vars(base).get("__init_subclass__")
+
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
+        if earlier is None:
+            super(base, cls).__init_subclass__(**options)
+        else:
+            earlier.__get__(None, cls)(**options)
+        callback(cls)
+
+    def restore() -> None:
+        if vars(base).get("__init_subclass__") is not ours:  # a later patch is theirs to undo
+            return
+        if earlier is None:
+            del base.__init_subclass__
+        else:
+            base.__init_subclass__ = earlier
+
+    base.__init_subclass__ = ours = classmethod(__init_subclass__)
+    undo.callback(restore)
 
 
 def _after_loading(spec: ModuleSpec, callback: Callable[[str], None]) -> None:

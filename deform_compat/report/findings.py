@@ -7,10 +7,12 @@ from deform_compat.process import modules
 from deform_compat.settings import state
 from deform_compat.settings.state import Settings
 
+_NOT_SEEN = "left: we did not see it in time. Call `patch()` after it is defined"
+
 
 def lines(settings: Settings) -> list[str]:
     found = {k: sorted(notes) or ["found, but never called"] for k, notes in state.findings.items()}
-    unseen = "left: `fast` is off" if not settings.fast else "left: it was not seen in time"
+    unseen = "left: `fast` is off" if not settings.fast else _NOT_SEEN
     for name, module in list(sys.modules.items()):
         parent = sys.modules.get(name.rpartition(".")[0])
         if modules.is_supplied(module) and not modules.is_supplied(parent):

@@ -1,7 +1,5 @@
 """All that the patch knows of itself. ``patching/switch.py`` changes it; the rest only count."""
 
-from collections.abc import Callable
-
 from deform_compat.process.locks import Lock
 
 
@@ -24,6 +22,23 @@ class Scope:
         self.counted_before: dict[str, int] = {}
 
 
+class Observer:
+    """Follows the calls of one run of a model, for ``assert_model_matches``."""
+
+    is_checking = False  # whether functions that we took over are compared with their originals
+
+    def backend_for(self, call: object, forced: "str | None") -> "str | None":
+        """The back end to force on a call, in place of that of the settings."""
+        return forced
+
+    def see_call(self, backend: object, call: object, output: object) -> object:
+        """Gives the output that the model is to get."""
+        return output
+
+    def note_problem(self, problem: str) -> None:
+        """For one that was found outside ``see_call``."""
+
+
 DEFAULTS = Settings()
 
 scopes = [Scope()]  # in the order in which they began; the last one is in force
@@ -40,4 +55,4 @@ findings: dict[str, set[str]] = {}  # for each foreign function that we saw, wha
 TAKEN = "taken over"
 was_reached = False  # by any call, an exported one too
 mismatches: list[str] = []  # those that verify found, and no failing test has answered for
-observer: "Callable[..., None] | None" = None  # gets each call, with its back end and output
+observer: "Observer | None" = None

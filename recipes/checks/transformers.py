@@ -11,7 +11,6 @@ import transformers as hf
 import deform_compat
 from deform_compat.names import ATTENTION_COPIES
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.rebinding import arguments
 from recipes.comparison import awakened, compare, image, require
 
 pixels = {"pixel_values": image(96, 128)}
@@ -38,14 +37,28 @@ for name, (options, inputs) in MODELS.items():
     key = "transformer_decoder_last_hidden_state" if "Mask" in name else "last_hidden_state"
     compare(name, awakened(model), lambda: model(**inputs)[key])  # noqa: B023 - it is called at once
 
+
+def _arguments(is_flat: bool) -> dict[str, object]:
+    value, shapes, *samples = ATTENTION.sample(points=4).tensors
+    locations, weights = samples if is_flat else [one.unflatten(3, (3, 4)) for one in samples]
+    return {
+        **dict.fromkeys(("self", "level_start_index", "im2col_step")),
+        **dict.fromkeys(("value_spatial_shapes", "value_spatial_shapes_list"), shapes.tolist()),
+        "value": value,
+        "sampling_locations": locations,
+        "attention_weights": weights,
+        "num_points_list": [4, 4, 4],
+        "method": "default",
+    }
+
+
 # Each model that has a function of a known name, found in the release's source.
 served, root = [], Path(hf.__file__).parent
 for file, name in itertools.product(sorted(root.glob("models/*/modeling_*.py")), ATTENTION_COPIES):
     if re.search(rf"^(def|class) {name.partition('.')[0]}\(", file.read_text("utf-8"), re.M):
         module = import_module(f"transformers.models.{file.parent.name}.{file.stem}")
         function, before = attrgetter(name)(module), deform_compat.stats()
-        variant = (5, 4, False, False) if name.endswith("v2") else (6, 5, False, False)
-        given = arguments.write(ATTENTION.sample(points=4), variant, arguments.PIXELS_FIRST)
+        given = _arguments(is_flat=name.endswith("v2"))
         function(*[given[parameter] for parameter in inspect.signature(function).parameters])
         served.append(deform_compat.stats() != before)
 require(

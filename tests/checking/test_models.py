@@ -16,6 +16,7 @@ from deform_compat.checking.reference import expected_output
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates
 from deform_compat.names import DEVICES
+from deform_compat.settings import state
 from deform_compat.testing import assert_model_matches
 from tests.checking.faults import FAULTS
 from tests.checking.models import AttentionBlock, ConvBlock
@@ -76,7 +77,7 @@ def test_a_right_model_passes_and_nothing_is_left_changed(block, fast):
     assert [p.grad for p in model.parameters() if p.grad is not None] == [grad]
     assert grad.eq(1).all()
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-    assert "reference" in deform_compat.stats()
+    assert {ConvBlock: "native", AttentionBlock: "reference"}[block] in deform_compat.stats()
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_wrong_back_end_fails_at_its_first_layer(monkeypatch, block, layer, fa
 @pytest.mark.parametrize("spoilt", ["output", "gradient of predict.weight"])
 def test_a_difference_outside_the_layers_is_found_too(spoilt):
     def hook(module, inputs, output):
-        if "reference" in deform_compat.stats():
+        if state.settings.backend == "reference":
             return output
         return output * 1.01 if spoilt == "output" else output * 1.1 - output.detach() * 0.1
 
@@ -107,8 +108,8 @@ def test_a_difference_outside_the_layers_is_found_too(spoilt):
 def test_a_model_that_never_reaches_us_fails():
     with pytest.raises(AssertionError, match=r"(?s)made no deformable call.*Try `fast`"):
         assert_model_matches(ConvBlock(4), torch.randn(1, 4, 5, 6))
-    with pytest.raises(TypeError, match="must be a torch"):
-        assert_model_matches(print)
+    with pytest.raises(TypeError, match="must be a module or a function"):
+        assert_model_matches("resnet")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_in_a_mode(mode):
     model, image = nn.Sequential(ConvBlock(4), AttentionBlock(4)), torch.randn(1, 4, 5, 6)
     with mode():
         assert_model_matches(model, image)
-    assert deform_compat.stats() == {"cpu": 2, "reference": 2}
+    assert deform_compat.stats() == {"cpu": 2, "native": 1, "reference": 1}
 
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])

@@ -1,9 +1,6 @@
 """Extensions as projects import them, each on a small tree that is laid out like the project."""
 
 import pickle
-import sys
-import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +12,6 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import (
     UNEQUAL,
-    assert_agrees,
     assert_close_to_reference,
     fast_backend,
     randomised,
@@ -144,150 +140,6 @@ def test_mmcvs_calls_under_other_names(plant, supplied, name, cuda, modulated):
     assert_has_torchvisions_values(
         lambda c: apply(c.input, c.offset, c.weight, *[c.mask] * modulated), call
     )
-
-
-REFUSING = """
-from torch.autograd import Function
-from torch.nn.modules.utils import _pair
-from . import deform_conv_cuda, deform_pool_cuda
-
-def output_for(input, weight, stride, padding, dilation):
-    sides = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation)
-    size = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides]
-    return input.new_empty(len(input), len(weight), *size)
-
-class Unmodulated(Function):
-    @staticmethod
-    def forward(ctx, input, offset, weight, stride=1, padding=0, dilation=1, groups=1,
-                deformable_groups=1, im2col_step=64):
-        if not input.is_cuda:
-            raise NotImplementedError("theirs")
-        window = [_pair(one) for one in (stride, padding, dilation)]
-        output, numbers = output_for(input, weight, *window), [weight.shape[2:], *window]
-        deform_conv_cuda.deform_conv_forward_cuda(
-            input, weight, offset, output, None, None, *[n for p in numbers for n in p[::-1]],
-            groups, deformable_groups, im2col_step)
-        return output
-
-class Modulated(Function):
-    @staticmethod
-    def forward(ctx, input, offset, mask, weight, bias=None, stride=1, padding=0, dilation=1,
-                groups=1, deformable_groups=1):
-        if not input.is_cuda:
-            raise NotImplementedError("theirs")
-        window = [_pair(one) for one in (stride, padding, dilation)]
-        output, numbers = output_for(input, weight, *window), [weight.shape[2:], *window]
-        deform_conv_cuda.modulated_deform_conv_cuda_forward(
-            input, weight, bias, None, offset, mask, output, None, *[n for p in numbers for n in p],
-            groups, deformable_groups, bias is not None)
-        return output
-
-deform_conv, modulated_deform_conv = Unmodulated.apply, Modulated.apply
-"""
-UNBUILT = REFUSING.replace("from . import deform_conv_cuda, deform_pool_cuda", "")
-
-
-def convolve(package, call):
-    rest = (*call.window[1:], call.groups, call.offset_groups)
-    if call.mask is None:
-        return package.deform_conv(call.input, call.offset, call.weight, *rest)
-    tensors = (call.input, call.offset, call.mask, call.weight, call.bias)
-    return package.modulated_deform_conv(*tensors, *rest)
-
-
-@pytest.mark.parametrize("modulated", [False, True])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_python_that_refuses_a_cpu_in_any_folder(plant, patch_first, modulated):
-    deform_compat.patch(extensions=patch_first)
-    plant("nets/warp/layers.py", REFUSING if patch_first else UNBUILT)
-    text = "from .layers import deform_conv, modulated_deform_conv"
-    __import__(name := plant("nets/warp/__init__.py", text))
-    package, call = sys.modules[name], grouped(modulated)
-    call = call if modulated else call._replace(bias=None)
-    deform_compat.patch(extensions=True)
-    assert_agrees(lambda call: convolve(package, call), call)
-    deform_compat.patch(fast=True)
-    with pytest.raises(NotImplementedError, match="theirs"):
-        convolve(package, call)
-
-
-def test_detectron2_keeps_the_cpu_call_that_it_can_serve(plant, supplied):
-    text = UNBUILT.replace('Error("theirs")', 'Error("theirs") or deform_conv2d')
-    module = supplied(plant("detectron2/layers/deform_conv.py", text))
-    with pytest.raises(NotImplementedError, match="theirs"):
-        convolve(module, random_conv(offset_groups=1)._replace(mask=None))
-
-
-def test_detectron2_trains_on_a_cpu(plant, supplied):
-    refusal = 'Error("Deformable Conv is not supported on CPUs!") or deform_conv2d'
-    text = UNBUILT.replace('Error("theirs")', refusal)
-    module = supplied(plant("detectron2/layers/deform_conv.py", text))
-    for call in (random_conv(offset_groups=1, mask=False, bias=False), random_conv()):
-        assert_agrees(lambda call: convolve(module, call), call)
-
-
-def test_a_function_with_other_parameters_is_left_alone(plant, supplied):
-    text = REFUSING.replace("offset, mask, weight", "offset, weight, mask")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        module = supplied(plant("basicsr/ops/dcn/deform_conv.py", text))
-    with pytest.raises(NotImplementedError, match="theirs"):
-        convolve(module, random_conv())
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("None, offset, mask,", "None, 2 * offset, mask,"),
-        ("return output\n\nd", "return -output\n\nd"),
-    ],
-)
-def test_a_guard_that_computes_something_else_is_left_alone(plant, supplied, edit):
-    module = supplied(plant("nets/layers.py", REFUSING.replace(*edit)))
-    with pytest.raises(NotImplementedError, match="theirs"):
-        convolve(module, random_conv())
-
-
-def test_a_guards_class_is_served_and_its_subclass_is_not(plant, supplied):
-    module, call = supplied(plant("nets/layers.py", REFUSING)), random_conv()
-    assert_agrees(lambda c: module.Modulated.apply(*c[:2], c.mask, c.weight, c.bias, 1, 1), call)
-    assert pickle.loads(pickle.dumps(module.deform_conv)) == module.Unmodulated.apply
-    own = type("Own", (module.Modulated,), {"forward": staticmethod(lambda ctx, x: x + 1)})
-    assert own.apply(torch.zeros(())) == 1
-    deform_compat.unpatch()
-    assert "apply" not in vars(module.Modulated)
-
-
-def test_a_guard_that_a_layer_holds_follows_the_patch(plant, supplied):
-    module, call = supplied(plant("nets/layers.py", UNBUILT)), random_conv()
-    layer = SimpleNamespace(modulated_deform_conv=module.modulated_deform_conv)
-    deform_compat.unpatch()
-    with pytest.raises(NotImplementedError, match="theirs"):
-        convolve(layer, call)
-    deform_compat.patch(extensions=True)
-    assert_agrees(lambda call: convolve(layer, call), call)
-
-
-def test_our_apply_that_a_mock_puts_back_after_unpatch_runs_theirs(plant, supplied):
-    module = supplied(plant("nets/layers.py", UNBUILT))
-    ours = module.Modulated.apply
-    deform_compat.unpatch()
-    module.Modulated.apply = ours
-    with pytest.raises(NotImplementedError, match="theirs"):
-        convolve(SimpleNamespace(modulated_deform_conv=module.Modulated.apply), random_conv())
-
-
-def test_a_guard_reads_oversized_offsets_flat(plant, supplied):
-    """As in DBNet, whose offsets come from a layer without the stride."""
-    module, call = supplied(plant("nets/layers.py", REFUSING)), random_conv(stride=2)
-
-    def oversized(maps):
-        larger = maps.new_zeros(*maps.shape[:2], 7, 9)
-        larger.flatten(1)[:, : maps[0].numel()] = maps.flatten(1)
-        return larger
-
-    larger = call._replace(offset=oversized(call.offset), mask=oversized(call.mask))
-    assert_same_bits(convolve(module, larger), convolve(module, call))
 
 
 @pytest.mark.parametrize("build", ["cuda", "cpu"])

@@ -42,19 +42,28 @@ from typing import List, Tuple
 
 calls = []
 
-def sample(value, levels: List[Tuple[int, int]], locations, weights, points: List[int]):
-    images, _, heads, depth = value.shape
-    total, pixel, point = torch.zeros(()), 0, 0
-    for (height, width), count in zip(levels, points):
-        image = value[:, pixel : pixel + height * width].permute(0, 2, 3, 1)
+def sample_maps(
+    maps: List[Tensor], levels: List[Tuple[int, int]], locations, weights, points: List[int]
+):
+    images, heads, depth, _ = maps[0].shape
+    parts, point = [], 0
+    for image, (height, width), count in zip(maps, levels, points):
         grid = locations[:, :, :, point : point + count].transpose(1, 2).flatten(0, 1) * 2 - 1
         found = nn.functional.grid_sample(
             image.reshape(-1, depth, height, width), grid, align_corners=False
         )
         share = weights[:, :, :, point : point + count].transpose(1, 2).flatten(0, 1)
-        total = total + (found * share[:, None]).sum(3)
-        pixel, point = pixel + height * width, point + count
+        parts.append((found * share[:, None]).sum(3))
+        point = point + count
+    total = torch.stack(parts).sum(0)
     return total.reshape(images, heads * depth, -1).transpose(1, 2).contiguous()
+
+def sample(value, levels: List[Tuple[int, int]], locations, weights, points: List[int]):
+    maps, pixel = [], 0
+    for height, width in levels:
+        maps.append(value[:, pixel : pixel + height * width].permute(0, 2, 3, 1))
+        pixel = pixel + height * width
+    return sample_maps(maps, levels, locations, weights, points)
 
 def evenly(value, shapes, locations, weights):
     levels = [(int(height), int(width)) for height, width in shapes]
@@ -99,10 +108,17 @@ def NAME(value, value_spatial_shapes, sampling_locations, attention_weights):
 """,
     "by_level": """
 def NAME(value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list):
-    value = torch.cat(list(value), 3).permute(0, 3, 1, 2)
-    return sample(
+    return sample_maps(
         value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list
     )
+""",
+    "either": """
+def NAME(
+    value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list,
+    value_shape="default",
+):
+    rest = value_spatial_shapes, sampling_locations, attention_weights, num_points_list
+    return sample(value, *rest) if value_shape == "reshape" else sample_maps(value, *rest)
 """,
     "method": """
 class MultiScaleDeformableAttention(nn.Module):
@@ -129,6 +145,7 @@ COPIES = {
         Copy("rfdetr", "ms_deform_attn_core_pytorch"),
         Copy("pixels_last", "ms_deform_attn_core_pytorch"),
         Copy("by_level", "deformable_attention_core_func_v2"),
+        Copy("either", "deformable_attention_core_func_v2"),  # as DEIM's
         Copy("method", "MultiScaleDeformableAttention.forward"),
     )
 }

@@ -9,14 +9,16 @@ from importlib import import_module
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 import deform_compat
 from deform_compat.names import ATTENTION_COPIES
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.rebinding import agreement
+from deform_compat.rebinding import attention
 from tests.extensions.helpers import assert_agrees, fast_backend, needs_jit
 from tests.extensions.trees import COPIES, plant_attention
+from tests.rebinding.editable import attention_copy
 from tests.support.calls import as_leaves, assert_same_bits, ran_on
 from tests.support.processes import ROOT, run_code
 
@@ -52,6 +54,10 @@ FORMS = {
             c.value.permute(0, 2, 3, 1).split([63, 20, 6], 3),
             *FORMS["with_points"][0](c)[1:],
         )
+    ],
+    "either": [
+        lambda c: FORMS["by_level"][0](c),
+        lambda c: (*FORMS["with_points"][0](c), "reshape"),
     ],
     "method": [
         lambda c: (c.value, c.spatial_shapes, LEVELS, None, *usual(c)[2:], 64),
@@ -132,28 +138,14 @@ def test_a_layer_that_holds_it_is_served_and_pickles_without_us(load):
         later.core(*arguments)
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("align_corners=False", "align_corners=True"),
-        ("align_corners=False", "align_corners=False, padding_mode='border'"),
-        ("share[:, None]", "share[:, None].softmax(3)"),
-        ("depth, height, width), grid", "depth, height, width), grid.detach() + 0 * grid"),
-        ("transpose(1, 2).contiguous()", "contiguous()"),
-        (
-            "return evenly(value, value_spatial_shapes_list",
-            "self.training\n        return evenly(value, value_spatial_shapes_list",
-        ),
-    ],
-    ids=["corners", "border", "softmax", "gradient", "layout", "settings"],
-)
-def test_a_function_that_computes_something_else_keeps_its_calls(load, edit):
-    function, arguments = load(ROWS["method"], edit), FORMS["method"][0](CALL)
+def test_a_method_that_reads_its_layer_keeps_its_calls(load):
+    call = "return evenly(value, value_spatial_shapes_list"
+    function = load(ROWS["method"], (call, f"if self.training: {call}"))
+    arguments = FORMS["method"][0](CALL)
     expected = function(*arguments)
     deform_compat.patch(fast=True)
-    with pytest.warns(RuntimeWarning, match="does not agree with") as caught, left_alone():
-        assert_same_bits([function(*arguments), function(*arguments)], [expected, expected])
-    assert len(caught) == 1
+    with left_alone():
+        assert_same_bits(function(*arguments), expected)
 
 
 @pytest.mark.parametrize(
@@ -191,13 +183,26 @@ def test_a_variant_that_we_lack(load):
         assert_same_bits(function(*arguments, "discrete"), expected)
 
 
-def test_rfdetrs_sampler_is_served_only_at_its_default(load):
-    edit = ("value_spatial_shapes_hw=None", "value_spatial_shapes_hw=None, grid_sample=torch.clone")
-    function, form = load(ROWS["rfdetr"], edit), FORMS["rfdetr"][0]
+SAMPLERS = """
+def bilinear(image, grid, align_corners):
+    import torch.nn.functional as F
+    if image.device.type not in ("mps", "xla"):
+        return F.grid_sample(image, grid, align_corners=align_corners)
+
+def nearest(image, grid, align_corners):
+    return nn.functional.grid_sample(image, grid, "nearest", align_corners=align_corners)
+"""
+
+
+def test_a_sampler_that_comes_as_an_argument_is_proved_too(plant):
+    """As in rfdetr."""
+    text = attention_copy(top=SAMPLERS, options=", sampler=bilinear", sampler="sampler")
+    module = import_module(plant("net.py", text))
+    expected = module.attend(*usual(), module.nearest)
     deform_compat.patch(fast=True)
-    assert_agrees(lambda call: function(*form(call), grid_sample=torch.clone), CALL)
+    assert_agrees(lambda call: module.attend(*usual(call)), CALL)
     with left_alone():
-        assert function(*form(CALL), grid_sample=torch.abs).shape == CALL.output_shape
+        assert_same_bits(module.attend(*usual(), module.nearest), expected)
 
 
 def test_a_forced_back_end(load):
@@ -421,10 +426,28 @@ def test_checkpoints_are_recomputed_as_they_ran_whatever_is_switched_since(load)
     assert function.__code__ is code
 
 
-def test_the_agreement_is_checked_once_in_a_process(load, monkeypatch):
-    function, checks, agrees = load(), [], agreement.first_fault
-    monkeypatch.setattr(agreement, "first_fault", lambda *given: checks.append(0) or agrees(*given))
-    for _ in range(3):
-        with deform_compat.patched(fast=True), ran_on(fast_backend(CALL)):
-            function(*usual())
-    assert len(checks) == 1
+def test_one_proof_serves_every_size_for_the_life_of_the_process(load, monkeypatch):
+    function, proofs, prove = load(), [], attention.prove
+    monkeypatch.setattr(attention, "prove", lambda *given: proofs.append(0) or prove(*given))
+    for size in (1, 2, 3):
+        levels = [(size, 5), (2, size), (3, 3)]
+        call = random_attention(batch=size, queries=size, heads=size, depth=size, levels=levels)
+        with deform_compat.patched(fast=True):
+            assert_agrees(lambda c: function(*FORMS["usual"][1](c)), call)
+    assert len(proofs) == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
+@pytest.mark.parametrize("kind", ["usual", "either", "rfdetr", "method"])
+def test_one_compiled_graph_serves_every_size(load, kind):
+    function, counter = load(ROWS[kind]), CompileCounter()
+    deform_compat.patch(fast=True)
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda *x: function(*x), backend=counter, fullgraph=True, dynamic=True)
+    for batch, queries in ((5, 13), (6, 17)):
+        call = random_attention(batch=batch, queries=queries)
+        arguments = FORMS[kind][-1](call)
+        with ran_on(fast_backend(call)):
+            found = compiled(*arguments)
+        torch.testing.assert_close(found, deform_compat.deform_attention(*usual(call)))
+    assert counter.frame_count == 1

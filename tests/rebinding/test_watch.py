@@ -14,6 +14,7 @@ from deform_compat.report import findings
 from deform_compat.settings import state
 from tests.extensions.helpers import fast_backend
 from tests.extensions.trees import COPIES, plant_attention, source_of
+from tests.rebinding.editable import attention_copy
 from tests.rebinding.test_attention import CALL, FORMS, left_alone, usual
 from tests.support.calls import ran_on
 
@@ -53,16 +54,26 @@ def test_a_lazy_module_is_not_woken(monkeypatch):
     assert asked == []
 
 
-def test_code_that_is_never_imported_is_seen_when_it_makes_a_layer():
+@pytest.mark.parametrize("kind", ["usual", "method"])
+def test_code_that_is_never_imported_is_seen_when_it_defines_a_layer(kind):
     deform_compat.patch(fast=True)
-    notebook = {"__name__": "notebook"}
-    layer = "class Net(nn.Module):\n    def forward(self): ..."
-    exec(source_of(COPIES["usual"]) + layer, notebook)
-    torch.nn.Sequential(notebook["Net"]())
+    notebook, copy = {"__name__": "notebook"}, COPIES[kind]
+    layer = "class Net(nn.Module):\n    def forward(self): ..." * (kind == "usual")
+    exec(source_of(copy) + layer, notebook)
+    function = notebook.get(copy.function) or notebook["MultiScaleDeformableAttention"]()
     with ran_on(fast_backend(CALL)):
-        notebook[COPIES["usual"].function](*usual())
-    deform_compat.unpatch()
-    assert not torch.nn.modules.module._global_module_registration_hooks
+        function(*FORMS[kind][0](CALL))
+
+
+def test_a_scripts_copy_is_seen_at_the_next_patch(monkeypatch):
+    monkeypatch.setattr(state, "findings", {})
+    monkeypatch.setitem(sys.modules, "__main__", script := ModuleType("__main__"))
+    deform_compat.patch(fast=True)
+    exec(source_of(COPIES["usual"]), vars(script))
+    assert "Call `patch()` after it is defined" in str(findings.lines(state.settings))
+    deform_compat.patch(fast=True)
+    with ran_on(fast_backend(CALL)):
+        script.multi_scale_deformable_attn_pytorch(*usual())
 
 
 def test_a_module_that_patches_before_it_defines_its_copy(plant):
@@ -73,7 +84,7 @@ def test_a_module_that_patches_before_it_defines_its_copy(plant):
         module.multi_scale_deformable_attn_pytorch(*usual())
 
 
-def test_the_report_says_what_was_taken_and_why_the_rest_was_left(plant, monkeypatch, recwarn):
+def test_the_report_says_what_was_taken_and_why_the_rest_was_left(plant, monkeypatch):
     def load(kind, module, edit=("", "")):
         copy = COPIES[kind]._replace(module=module)
         return getattr(import_module(plant_attention(plant, copy, edit)), copy.function)
@@ -86,15 +97,14 @@ def test_the_report_says_what_was_taken_and_why_the_rest_was_left(plant, monkeyp
     with left_alone():
         good(*arguments, "discrete")
         load("usual", "wrong", ("align_corners=False", "align_corners=True"))(*usual())
-    load("usual", "other", ("attention_weights):", "attention_weights, scale):"))
+    load("usual", "other", ("attention_weights):", "attention_weights, *scales):"))
     load("usual", "idle")
     said = {
         line.partition(":")[0].partition(".")[0]: line for line in findings.lines(state.settings)
     }
-    assert said["good"].endswith(
-        "left for some calls: we do not serve `method='discrete'`; taken over"
-    )
-    assert "left: it does not agree with deform_attention (output is off" in said["wrong"]
+    assert "left for calls with `method='discrete'`: it uses `round` of a tensor" in said["good"]
+    assert said["good"].endswith(": `sampling_locations = sampling_locations.round()`); taken over")
+    assert "left: it gives grid_sample other options (line" in said["wrong"]
     assert "left: its parameters are (value," in said["other"]
     assert said["idle"].endswith("never called")
     assert said["MultiScaleDeformableAttention"].endswith(": supplied")
@@ -113,28 +123,28 @@ def test_the_report_shows_every_finding(plant, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "options", "cause"),
     [
-        ({}, {"clamp": True}, "we do not serve `clamp=True`"),
-        ({}, {"scale": 0.5}, "we serve `scale` only at its default"),
-        ({"backend": "native"}, {}, "`backend=native` has no attention"),
+        ({}, {"clamp": True}, "left for calls with `clamp=True`: it uses `clamp` of a tensor"),
+        ({}, {"scale": 0.5}, "left: it depends on `scale`"),
+        ({"backend": "native"}, {}, "left for some calls: `backend=native` has no attention"),
     ],
 )
 def test_a_call_that_is_left_names_the_option(
     plant, monkeypatch, is_compiled, settings, options, cause
 ):
     if is_compiled and torch.__version__ < "2.6" and options:
-        cause = "torch.compile before torch 2.6 cannot trace ours"
+        cause = "left for some calls: torch.compile before torch 2.6 cannot trace ours"
     monkeypatch.setattr(state, "findings", {})
     deform_compat.patch(fast=True, **settings)
-    edit = ("attention_weights):", "attention_weights, scale=1.0, clamp=False):")
-    module = import_module(plant_attention(plant, COPIES["usual"], edit))
-    function = module.multi_scale_deformable_attn_pytorch
+    after = "out = out.clamp(0, 1) if clamp else out if scale == 1 else out * scale"
+    text = attention_copy(options=", scale=1.0, clamp=False", after=after)
+    function = import_module(plant("my_net.py", text)).attend
     if is_compiled:
         torch._dynamo.reset()
         function = torch.compile(function, backend="eager", fullgraph=True)
     with left_alone():
         function(*usual(), **options)
     (line,) = [line for line in findings.lines(state.settings) if line.startswith("my_net.")]
-    assert line.endswith(f": left for some calls: {cause}")
+    assert f": {cause}" in line
 
 
 def test_arguments_that_we_would_refuse_have_one_note_with_the_reason(plant, monkeypatch):

@@ -1,0 +1,118 @@
+"""Second derivatives through someone's autograd function around an extension.
+
+Such a function is marked ``once_differentiable``, which raises only if the gradient that comes in
+requires one. After ``output.sum()`` it does not, and a gradient penalty is dropped with no error.
+
+Our extensions' backwards can be differentiated. So under ``create_graph=True`` their own backward
+runs without that mark. That is right if it works on the forward's very arguments. Anything that the
+forward computed has no history, and then the second derivative is an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from deform_compat.core.torch_state import hidden_from_dynamo
+from deform_compat.names import OTHER_ENTRY_POINTS
+from deform_compat.process import modules
+from deform_compat.rebinding import decorators
+
+_CUT_THE_GRAPH = {"detach", "detach_", "data", "numpy", "item", "no_grad", "set_grad_enabled"}
+_NO_GRAPH = "its backward records no graph"
+_KEEPS_A_RESULT = (
+    "its forward keeps a tensor that it computed or converted, and that has no history. "
+    "Do that step before the function is applied, and leave autocast off around it"
+)
+
+
+class _Obstacle(NamedTuple):
+    message: str
+    anchor: Tensor  # leads to the forward's arguments, so that autograd does not skip the error
+
+
+class SecondDerivatives:
+    """Of one autograd function."""
+
+    def __init__(self, name: str, backward: FunctionType) -> None:
+        self._name, self._backward = name, backward
+        self._differentiable = decorators.without(once_differentiable, backward)
+        self._lasting_reason = _reason_in(modules.unwrapped(backward))
+
+    def after_forward(self, ctx: Any, arguments: Sequence[object]) -> None:
+        reason = self._lasting_reason or (
+            _KEEPS_A_RESULT if _keeps_a_result(ctx, arguments) else ""
+        )
+        ctx.deform_compat_obstacle = self._obstacle(reason, arguments) if reason else None
+
+    @hidden_from_dynamo
+    def backward_with_a_graph(self, ctx: Any, *grads: Tensor) -> Any:
+        if not hasattr(ctx, "deform_compat_obstacle"):
+            obstacle = self._obstacle("we did not see its forward", ctx.saved_tensors)
+        elif (obstacle := ctx.deform_compat_obstacle) is None:
+            results = self._differentiable(ctx, *grads)
+            if any(tensor.requires_grad for tensor in _tensors_in([results])):
+                return results
+            return self._barred(results, self._obstacle(_NO_GRAPH, ctx.saved_tensors), grads)
+        with torch.no_grad():
+            results = self._backward(ctx, *grads)
+        return self._barred(results, obstacle, grads)
+
+    def _obstacle(self, reason: str, sources: Sequence[object]) -> _Obstacle:
+        message = f"{self._name} cannot be differentiated twice here, since {reason}."
+        with torch.enable_grad():
+            anchor = _Barrier.apply(message, torch.empty(0, device="cpu"), *_tensors_in(sources))
+        return _Obstacle(message, anchor)
+
+    def _barred(self, results: Any, obstacle: _Obstacle, grads: Sequence[Tensor]) -> Any:
+        def barred(result: object) -> object:
+            if not isinstance(result, Tensor):
+                return result
+            return _Barrier.apply(obstacle.message, result, obstacle.anchor, *grads)
+
+        return tuple(map(barred, results)) if isinstance(results, tuple) else barred(results)
+
+
+class _Barrier(torch.autograd.Function):
+    """Passes a tensor on as if it were made from the sources, and raises in the backward."""
+
+    @staticmethod
+    def forward(ctx: Any, message: str, tensor: Tensor, *sources: Tensor) -> Tensor:
+        ctx.message = message
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(ctx.message)
+
+
+def _reason_in(backward: Callable[..., Any]) -> str:
+    names = set(backward.__code__.co_names)
+    if cutting := sorted(names & _CUT_THE_GRAPH):
+        return f"its backward uses `{cutting[0]}`"
+    if any(modules.is_entry_point(name, OTHER_ENTRY_POINTS) for name in names):
+        return "this operator has only first derivatives"
+    return ""
+
+
+def _keeps_a_result(ctx: Any, arguments: Sequence[object]) -> bool:
+    given = {id(argument) for argument in arguments}
+    lacks_bias = getattr(ctx, "with_bias", None) is False
+    for tensor in _tensors_in([ctx.to_save or (), *vars(ctx).values()]):
+        is_dummy = not tensor.numel() or (lacks_bias and tensor.shape == (1,))
+        if id(tensor) not in given and tensor.is_floating_point() and not is_dummy:
+            return True
+    return False
+
+
+def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _tensors_in(list(value.values()) if isinstance(value, dict) else value)
