@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from deform_compat.core.torch_state import viewable
+from deform_compat.core.torch_state import is_compiling, viewable
+from deform_compat.settings import state
 
 Named = dict[str, Any]
 Row = tuple[Callable[[Named], Any], str]  # a parameter that ends in "?" may be left out
@@ -28,6 +29,7 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
     optional = [name for name, word in zip(names, parameters.split()) if word.endswith("?")]
     required = [name for name in names if name not in optional]
     known, required_names = set(names), set(required)
+    is_a_forward = "forward" in name
     only_read = {name for name in names if not name.startswith(_WRITTEN_TO)}
     orders = {  # for each number of arguments
         len(required) + kept: [name for name in names if name not in optional[kept:]]
@@ -43,6 +45,8 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
         return found
 
     def function(*arguments: Any, **keywords: Any) -> Any:
+        if is_a_forward and not is_compiling() and state.on_extension_forward:
+            state.on_extension_forward()
         given = zip(parameters_of(len(arguments), list(keywords)), (*arguments, *keywords.values()))
         return body({k: viewable(v) if k in only_read else v for k, v in given})
 

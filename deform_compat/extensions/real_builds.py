@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
@@ -44,15 +45,18 @@ def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
         for name, real in vars(module).items()
         if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real)
     }
-    build = _build_of(module, supplied)
     for name, real in entry_points.items():
-        function = functools.update_wrapper(build.guarded(name, real), real)
+        function = functools.update_wrapper(_build_of(module, supplied).guarded(name, real), real)
         setattr(module, name, function)
         undo.callback(restore, module, name, function, real)
 
 
 def is_guarded(function: object) -> bool:
     return type(function) is FunctionType and function in _guarded
+
+
+def is_any_loaded() -> bool:
+    return any(sys.modules.get(module.__name__) is module for module in _builds)
 
 
 class Build:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import is_autocast_enabled, viewable
+from deform_compat.core.torch_state import is_autocast_enabled, is_compiling, viewable
+from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.request import Request, make_request
 from deform_compat.extensions.adapters import Named
 from deform_compat.operators.attention import ATTENTION
@@ -123,5 +124,8 @@ def arranged(given: Named, layout: str) -> tuple[Tensor, Tensor, Tensor]:
 
 def read(given: Named, form: Form) -> Request:
     value, locations, weights = arranged(given, form.layout)
+    if needs_grad((value, locations, weights)) and not is_compiling():
+        # Theirs saves ``2 * locations - 1``, so the caller may go on to change the locations.
+        locations = locations.clone()
     shapes, skips_nan = as_tensor(given[form.shapes], value), False
     return make_request(ATTENTION, (value, shapes, locations, weights), (form.points, skips_nan))

@@ -22,13 +22,11 @@ from deform_compat.operators.attention import ATTENTION
 from deform_compat.process.import_hook import one_line
 from deform_compat.rebinding import arguments, original
 from deform_compat.rebinding.arguments import LOCATIONS, WEIGHTS, Form, Outline
-from deform_compat.rebinding.proof.verdict import Verdict, prove
+from deform_compat.rebinding.proof.verdict import TOO_VARIED, Prover, Verdict
 from deform_compat.rebinding.swap import CodeSwap, swap_of
 from deform_compat.settings import state
 
 _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, name))
-_MOST_OUTLINES = 256  # of one function's calls; a model has a few
-_TOO_VARIED = Verdict(None, "its options change with every call", (), ())
 
 
 def rebind(name: str, function: Any, undo: ExitStack) -> None:
@@ -91,18 +89,13 @@ def _replacement(swap: CodeSwap, notes: set[str]) -> Any:
 
 def _prover(theirs: FunctionType, defaults: Named, notes: set[str]) -> Any:
     """Gives a function from a call to its ``Form``, or to None if theirs is not plain attention."""
-    verdicts: dict[tuple[Any, ...], Verdict] = {}
+    prover = Prover(theirs)
     # Dynamo guards on what it reads through an attribute, and on nothing that a constant holds.
     shelf = SimpleNamespace()
 
     def verdict_for(outline: tuple[Any, ...]) -> Verdict:
-        verdict = verdicts.get(outline)
-        if verdict is None or not verdict.holds():
-            if verdict is None and len(verdicts) >= _MOST_OUTLINES:
-                verdict = _TOO_VARIED
-            else:
-                verdict = verdicts[outline] = prove(theirs, Outline(*outline))
-            notes.add(_note(verdict, Outline(*outline), defaults))
+        verdict = prover.verdict_for(outline)
+        notes.add(state.TAKEN if verdict.form else _why_left(verdict, Outline(*outline), defaults))
         return verdict
 
     @torch_state.constant_under_dynamo
@@ -125,10 +118,8 @@ def _prover(theirs: FunctionType, defaults: Named, notes: set[str]) -> Any:
     return form_of
 
 
-def _note(verdict: Verdict, outline: Outline, defaults: Named) -> str:
-    if verdict.form:
-        return state.TAKEN
-    if verdict is _TOO_VARIED:
+def _why_left(verdict: Verdict, outline: Outline, defaults: Named) -> str:
+    if verdict is TOO_VARIED:
         return f"left for some calls: {verdict.reason}"
     options = [
         f"`{name}={option!r}`"

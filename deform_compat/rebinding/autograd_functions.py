@@ -7,10 +7,11 @@ CUDA, and second derivatives that are right or an error.
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -19,17 +20,41 @@ from torch.autograd.function import BackwardCFunction
 from deform_compat.core.torch_state import is_compiling
 from deform_compat.export import foreign_functions
 from deform_compat.process import modules
-from deform_compat.rebinding import decorators, other_devices
-from deform_compat.rebinding.second_derivatives import SecondDerivatives
+from deform_compat.rebinding import decorators, fallbacks, other_devices, second_derivatives
 from deform_compat.settings import state
 
 _rebound = weakref.WeakSet[type]()
+_FRAMES_TO_THE_FUNCTION = 12
 
 
 def rebind(functions: Iterable[Any], undo: ExitStack) -> None:
+    """For those that name an entry point in their own methods."""
     for function in functions:
         if function not in _rebound:
             _rebind(function, undo)
+
+
+def rebind_the_caller(undo: ExitStack) -> None:
+    """From inside our extension: a function may reach it through a helper, an alias or its base."""
+    ctx = _first_argument_of_the_calling_forward()
+    if not _is_in_a_graph(ctx) or (function := ctx._forward_cls) in _rebound:
+        return
+    methods = {"forward": function.forward, "backward": function.backward}
+    is_python = all(type(modules.unwrapped(one)) is FunctionType for one in methods.values())
+    is_torchs = str(function.__module__).partition(".")[0] == "torch"  # such as a checkpoint
+    if is_python and not is_torchs:
+        _install(function, methods, undo)
+
+
+def _first_argument_of_the_calling_forward() -> Any:
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_FRAMES_TO_THE_FUNCTION):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            return frame.f_locals.get(frame.f_code.co_varnames[0])
+        frame = frame.f_back
+    return None
 
 
 def _rebind(function: Any, undo: ExitStack) -> None:
@@ -45,20 +70,24 @@ def _rebind(function: Any, undo: ExitStack) -> None:
     insides = [modules.unwrapped(method) for method in theirs.values()]
     refused = [modules.unwrapped(method) for method in methods.values()] != insides
     if refused:
-        state.findings.setdefault(name, set()).add(
-            "its own code runs, without its refusal off CUDA"
-        )
+        notes = state.findings.setdefault(name, set())
+        notes.add("its own code runs, without its refusal off CUDA")
     elif not any(map(other_devices.may_reach_us, insides)):
         return
-    _rebound.add(function)
-    undo.callback(_rebound.discard, function)
-    for role, method in _wrapped(function, methods).items():
-        undo.callback(_restore, function, role, ours := staticmethod(method), vars(function)[role])
-        setattr(function, role, ours)
-    if modules.calls_ours(insides[0]):
+    _install(function, methods, undo)
+    if modules.calls_ours(modules.unwrapped(theirs["forward"])):
         foreign_functions.open_to_tracers(function, undo)
     elif refused:
         foreign_functions.open_to_tracers(function, undo, off_cuda_only=True)
+
+
+def _install(function: Any, methods: dict[str, FunctionType], undo: ExitStack) -> None:
+    _rebound.add(function)
+    undo.callback(_rebound.discard, function)
+    for role, method in _wrapped(function, methods).items():
+        ours = staticmethod(method)
+        undo.callback(_restore, function, role, ours, vars(function).get(role))
+        setattr(function, role, ours)
 
 
 def _wrapped(function: Any, methods: dict[str, FunctionType]) -> dict[str, Callable[..., Any]]:
@@ -66,22 +95,32 @@ def _wrapped(function: Any, methods: dict[str, FunctionType]) -> dict[str, Calla
     if "backward" not in methods:
         return {"forward": their_forward}
     their_backward = methods["backward"]
-    second_derivatives = SecondDerivatives(modules.name_of(function), their_backward)
+    guard = fallbacks.guard_for(modules.unwrapped(their_forward))
+    derivatives = second_derivatives.SecondDerivatives(modules.name_of(function), their_backward)
+
+    # Dynamo in older torch can trace the wrappers only if their closures hold just functions.
+    def after_forward(ctx: Any, arguments: Sequence[object]) -> None:
+        derivatives.after_forward(ctx, arguments)
+        if ctx._forward_cls is function and function.backward is backward:
+            ctx._forward_cls = lasting  # autograd looks the backward up there, when it runs
+
+    def backward_with_a_graph(ctx: Any, *grads: Any) -> Any:
+        return derivatives.backward_with_a_graph(ctx, *grads)
 
     @functools.wraps(their_forward)
     def forward(ctx: Any, *arguments: Any, **keywords: Any) -> Any:
+        if guard is not None:
+            guard(arguments)
         output = their_forward(ctx, *arguments, **keywords)
         if not is_compiling() and _is_in_a_graph(ctx):
-            second_derivatives.after_forward(ctx, arguments)
-            if ctx._forward_cls is function and function.backward is backward:
-                ctx._forward_cls = lasting  # autograd looks the backward up there, when it runs
+            after_forward(ctx, arguments)
         return output
 
     @functools.wraps(their_backward)
     def backward(ctx: Any, *grads: Any) -> Any:
         if is_compiling() or not torch.is_grad_enabled():
             return their_backward(ctx, *grads)
-        return second_derivatives.backward_with_a_graph(ctx, *grads)
+        return backward_with_a_graph(ctx, *grads)
 
     # A graph that is made under the patch keeps this backward after the undo.
     lasting = type(function)(function.__name__, (function,), {"backward": staticmethod(backward)})
@@ -97,5 +136,9 @@ def _is_in_a_graph(ctx: object) -> bool:
 
 
 def _restore(function: Any, role: str, ours: object, theirs: object) -> None:
-    if vars(function).get(role) is ours:  # a later method of theirs must stay
+    if vars(function).get(role) is not ours:  # a later method of theirs must stay
+        return
+    if theirs is None:  # it was inherited
+        delattr(function, role)
+    else:
         setattr(function, role, theirs)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from deform_compat.extensions import finder, real_builds
@@ -35,8 +35,11 @@ def without_refusal(method: FunctionType) -> FunctionType:
         found = _resolved(lookup.path, namespace)
         if modules.is_entry_point(lookup.path[-1], ENTRY_POINTS):
             calls_an_extension = True
-            if not _is_plain_python(found):  # as ours are, and a helper with their own arithmetic
+            if not _is_python(lookup.path, namespace):
                 detours[lookup] = _detour(lookup.path, namespace)
+            elif not _is_supplied(found) and real_builds.is_any_loaded():
+                path = ".".join(lookup.path)
+                raise MustRefuseError(f"`{path}` may pass its tensors on to a real build")
         elif _is_compiled_elsewhere(found):
             raise MustRefuseError(f"it calls `{'.'.join(lookup.path)}`, which we lack")
     if not calls_an_extension and not modules.calls_ours(method):
@@ -100,8 +103,18 @@ def _resolved(path: Sequence[str], namespace: dict[str, Any]) -> object:
     return found
 
 
-def _is_plain_python(function: object) -> bool:
-    return type(function) is FunctionType and not real_builds.is_guarded(function)
+def _is_python(path: Sequence[str], namespace: dict[str, Any]) -> bool:
+    """Ours is. So is a helper, a class or a proxy of theirs, with their own arithmetic."""
+    owners = [_resolved(path[:length], namespace) for length in range(1, len(path))]
+    if any(one is not None and not issubclass(type(one), ModuleType) for one in owners):
+        return True
+    found = _resolved(path, namespace)
+    is_compiled = type(found) is BuiltinFunctionType or type(found).__module__.startswith("torch.")
+    return not (found is None or is_compiled or real_builds.is_guarded(found))
+
+
+def _is_supplied(function: object) -> bool:
+    return hasattr(function, "parameters_of")
 
 
 def _is_compiled_elsewhere(function: object) -> bool:

@@ -11,7 +11,8 @@ forward computed has no history, and then the second derivative is an error.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from dataclasses import is_dataclass
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -22,8 +23,18 @@ from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.names import OTHER_ENTRY_POINTS
 from deform_compat.process import modules
 from deform_compat.rebinding import decorators
+from deform_compat.rebinding.cuda_refusals import lookups_in
 
-_CUT_THE_GRAPH = {"detach", "detach_", "data", "numpy", "item", "no_grad", "set_grad_enabled"}
+_CUT_THE_GRAPH = {
+    "detach",
+    "detach_",
+    "data",
+    "numpy",
+    "item",
+    "tolist",
+    "no_grad",
+    "set_grad_enabled",
+}
 _NO_GRAPH = "its backward records no graph"
 _KEEPS_A_RESULT = (
     "its forward keeps a tensor that it computed or converted, and that has no history. "
@@ -45,26 +56,36 @@ class SecondDerivatives:
         self._lasting_reason = _reason_in(modules.unwrapped(backward))
 
     def after_forward(self, ctx: Any, arguments: Sequence[object]) -> None:
-        reason = self._lasting_reason or (
-            _KEEPS_A_RESULT if _keeps_a_result(ctx, arguments) else ""
-        )
+        reason = self._lasting_reason
+        if not reason and _keeps_a_result(ctx, ctx.to_save or (), arguments):
+            reason = _KEEPS_A_RESULT
         ctx.deform_compat_obstacle = self._obstacle(reason, arguments) if reason else None
 
     @hidden_from_dynamo
     def backward_with_a_graph(self, ctx: Any, *grads: Tensor) -> Any:
         if not hasattr(ctx, "deform_compat_obstacle"):
-            obstacle = self._obstacle("we did not see its forward", ctx.saved_tensors)
-        elif (obstacle := ctx.deform_compat_obstacle) is None:
-            results = self._differentiable(ctx, *grads)
-            if any(tensor.requires_grad for tensor in _tensors_in([results])):
-                return results
-            return self._barred(results, self._obstacle(_NO_GRAPH, ctx.saved_tensors), grads)
-        with torch.no_grad():
-            results = self._backward(ctx, *grads)
-        return self._barred(results, obstacle, grads)
+            self._check_unseen_forward(ctx)
+        elif obstacle := ctx.deform_compat_obstacle:
+            with torch.no_grad():
+                results = self._backward(ctx, *grads)
+            return self._barred(results, obstacle, grads)
+        results = self._differentiable(ctx, *grads)
+        if any(map(_has_a_graph, _tensors_in([results]))):
+            return results
+        return self._barred(results, self._obstacle(_NO_GRAPH, ctx.saved_tensors), grads)
+
+    def _check_unseen_forward(self, ctx: Any) -> None:
+        """Only what requires a gradient is surely an argument. With no anchor, we raise at once."""
+        saved = ctx.saved_tensors
+        arguments = [tensor for tensor in _tensors_in(saved) if tensor.requires_grad]
+        if self._lasting_reason or _keeps_a_result(ctx, saved, arguments):
+            raise RuntimeError(self._message(self._lasting_reason or _KEEPS_A_RESULT))
+
+    def _message(self, reason: str) -> str:
+        return f"{self._name} cannot be differentiated twice here, since {reason}."
 
     def _obstacle(self, reason: str, sources: Sequence[object]) -> _Obstacle:
-        message = f"{self._name} cannot be differentiated twice here, since {reason}."
+        message = self._message(reason)
         with torch.enable_grad():
             anchor = _Barrier.apply(message, torch.empty(0, device="cpu"), *_tensors_in(sources))
         return _Obstacle(message, anchor)
@@ -93,21 +114,35 @@ class _Barrier(torch.autograd.Function):
 
 def _reason_in(backward: Callable[..., Any]) -> str:
     names = set(backward.__code__.co_names)
-    if cutting := sorted(names & _CUT_THE_GRAPH):
+    builtins = {"float"} & {path[0] for _, path in lookups_in(backward.__code__)}  # not the method
+    if cutting := sorted(names & _CUT_THE_GRAPH | builtins):
         return f"its backward uses `{cutting[0]}`"
     if any(modules.is_entry_point(name, OTHER_ENTRY_POINTS) for name in names):
         return "this operator has only first derivatives"
     return ""
 
 
-def _keeps_a_result(ctx: Any, arguments: Sequence[object]) -> bool:
+def _has_a_graph(result: Tensor) -> bool:
+    """A ``once_differentiable`` that a decorator hid from us gives a node that only raises."""
+    return result.grad_fn is not None and not result.grad_fn.name().endswith("Error")
+
+
+def _keeps_a_result(ctx: Any, saved: Sequence[object], arguments: Sequence[object]) -> bool:
     given = {id(argument) for argument in arguments}
     lacks_bias = getattr(ctx, "with_bias", None) is False
-    for tensor in _tensors_in([ctx.to_save or (), *vars(ctx).values()]):
+    attributes = [one for name, one in vars(ctx).items() if not name.startswith("deform_compat")]
+    in_records = [vars(one) for one in attributes if _is_a_record(one)]
+    for tensor in _tensors_in([saved, attributes, in_records]):
         is_dummy = not tensor.numel() or (lacks_bias and tensor.shape == (1,))
         if id(tensor) not in given and tensor.is_floating_point() and not is_dummy:
             return True
     return False
+
+
+def _is_a_record(value: object) -> bool:
+    return isinstance(value, SimpleNamespace) or (
+        is_dataclass(value) and hasattr(value, "__dict__")
+    )
 
 
 def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:

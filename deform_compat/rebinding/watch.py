@@ -17,6 +17,7 @@ from typing import Any
 from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS, OTHER_ENTRY_POINTS
 from deform_compat.process import modules
 from deform_compat.process.import_hook import supply, warn, when_imported, whenever_matched
+from deform_compat.settings import state
 
 Names = dict[str, Any]  # a module's globals
 
@@ -123,6 +124,16 @@ class _FunctionWatch(_Watch):
 
     def look_at_all(self) -> None:
         self.on_module("__main__")
+        state.on_extension_forward = self._on_extension_forward
+        self.undo.callback(setattr, state, "on_extension_forward", None)
+
+    def _on_extension_forward(self) -> None:
+        self._safely("an autograd function", self._rebind_the_caller)
+
+    def _rebind_the_caller(self) -> None:
+        from deform_compat.rebinding import autograd_functions
+
+        autograd_functions.rebind_the_caller(self.undo)
 
     def look_at_module(self, names: Names) -> None:
         self._rebind(modules.autograd_functions())

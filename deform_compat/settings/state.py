@@ -1,5 +1,7 @@
 """All that the patch knows of itself. ``patching/switch.py`` changes it; the rest only count."""
 
+from collections.abc import Callable
+
 from deform_compat.process.locks import Lock
 
 
@@ -55,4 +57,5 @@ findings: dict[str, set[str]] = {}  # for each foreign function that we saw, wha
 TAKEN = "taken over"
 was_reached = False  # by any call, an exported one too
 mismatches: list[str] = []  # those that verify found, and no failing test has answered for
+on_extension_forward: "Callable[[], None] | None" = None  # while extensions are on
 observer: "Observer | None" = None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deform_compat.core import private
 from deform_compat.operators.draw import Draw
 from deform_compat.testing.differences import Results
 from deform_compat.testing.results import leaves_of
@@ -22,25 +23,44 @@ class Run:
         self._snapshot = Snapshot()
         self._layer_names = layer_names  # it fills these in
         self._models: dict[str, nn.Module] = {}  # by what their parameters' names begin with
+        self._leaves: dict[str, Tensor] = {}  # whose gradients are compared
 
     def results(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Results:
         with self._snapshot:
             for name, owner in _owners_of(model):
                 self._keep(name, owner)
-            if not isinstance(
-                model, nn.Module
-            ):  # a function may call a model that it has not named
+                if isinstance(owner, Tensor) and owner.is_leaf:
+                    self._leaves[name] = owner
+            if not isinstance(model, nn.Module):  # it may call a model that it does not name
                 hook = nn.modules.module.register_module_forward_pre_hook(self._keep_if_new)
                 self._snapshot.enter_context(hook)
-            args, kwargs, inputs = self._copied(args, kwargs)
+            first_node = private.next_node_number()
+            args, kwargs = self._copied(args, kwargs)
             outputs = dict(leaves_of(model(*args, **kwargs), "output"))
-            _backward([one for one in outputs.values() if isinstance(one, Tensor)])
+            self._backward([one for one in outputs.values() if isinstance(one, Tensor)], first_node)
             for prefix, module in self._models.items():
-                inputs.update(module.named_parameters(prefix))
-            gradients = {
-                f"gradient of {k}": t.grad for k, t in inputs.items() if t.grad is not None
-            }
-            return Results(_on_the_cpu(outputs), _on_the_cpu(gradients))
+                self._leaves.update(module.named_parameters(prefix))
+            gradients = {f"gradient of {name}": leaf.grad for name, leaf in self._leaves.items()}
+            found = {name: one for name, one in gradients.items() if one is not None}
+            return Results(_on_the_cpu(outputs), _on_the_cpu(found))
+
+    def _backward(self, outputs: list[Tensor], first_node: int) -> None:
+        dense = [one.to_dense() for one in outputs if one.requires_grad]
+        grads = [Draw(n, t.device)(t.shape, t.dtype) * t.isfinite() for n, t in enumerate(dense)]
+        reaches_the_users_graph = False
+        for node in _nodes_behind(dense):
+            if hasattr(node, "variable"):  # a leaf, perhaps of no model that we know
+                self._keep("", node.variable)
+            elif node._sequence_nr() < first_node:
+                reaches_the_users_graph = True
+        if not dense:
+            return
+        try:
+            # Reentrant checkpoints work only this way.
+            torch.autograd.backward(dense, grads, retain_graph=reaches_the_users_graph)
+        except RuntimeError as error:
+            if "a second time" not in str(error):  # a training step has run its own backward
+                raise
 
     def _keep(self, name: str, owner: object) -> None:
         for path, module in self._snapshot.keep(owner):
@@ -55,24 +75,23 @@ class Run:
         if id(module) not in self._layer_names:
             self._keep(type(module).__name__, module)
 
-    def _copied(self, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Tensor]]:
-        """The model may write into its arguments. Also gives the leaves behind the copies."""
-        given, copies, leaves = {"args": args, "kwargs": kwargs}, dict[int, object](), {}
-        seen: dict[int, object] = {}
-        for path, value in reachable(given, "input", seen):
+    def _copied(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The model may write into its arguments."""
+        copies: dict[int, Any] = {}
+        for path, value in reachable({"args": args, "kwargs": kwargs}, "input", {}):
             if isinstance(value, (nn.Module, torch.Generator)):
                 self._keep(path, value)
                 copies.update((id(part), part) for _, part in reachable(value, path, {}))
             elif isinstance(value, Tensor) and id(value) not in copies:
-                self._keep(path, value)
-                leaves[path] = value.detach().requires_grad_(value.requires_grad)
-                copies[id(value)] = leaves[path].clone()
-        args, kwargs = copy.deepcopy((args, kwargs), copies)
-        return args, kwargs, leaves
+                self._leaves[path] = value.detach().requires_grad_(value.requires_grad)
+                self._keep(path, self._leaves[path])
+                copies[id(value)] = self._leaves[path].clone()
+                vars(copies[id(value)]).update(vars(value))
+        return copy.deepcopy((args, kwargs), copies)
 
 
 def _owners_of(model: Any) -> Iterator[tuple[str, object]]:
-    """What may have state: a model, a method's object, or the models that a function names."""
+    """What may have state: a model, a method's object, or what a function can get at."""
     if isinstance(model, functools.partial):
         yield from _owners_of(model.func)
         named = {**{f"argument {k}": one for k, one in enumerate(model.args)}, **model.keywords}
@@ -82,16 +101,21 @@ def _owners_of(model: Any) -> Iterator[tuple[str, object]]:
     else:
         yield "", model.__self__ if inspect.ismethod(model) else model
         return
-    yield from (
-        (k, one) for k, one in named.items() if isinstance(one, (nn.Module, torch.Generator))
-    )
+    seen: dict[int, object] = {}
+    for name, variable in named.items():
+        if isinstance(variable, (Tensor, torch.Generator, torch.optim.Optimizer)):
+            yield name, variable
+        found = reachable(variable, name, seen)
+        yield from ((path, one) for path, one in found if isinstance(one, nn.Module))
 
 
-def _backward(outputs: list[Tensor]) -> None:
-    dense = [one.to_dense() for one in outputs if one.requires_grad]
-    grads = [Draw(n, t.device)(t.shape, t.dtype) * t.isfinite() for n, t in enumerate(dense)]
-    if dense:  # reentrant checkpoints work only this way
-        torch.autograd.backward(dense, grads)
+def _nodes_behind(outputs: list[Tensor]) -> set[Any]:
+    nodes, pending = set[Any](), [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return nodes
 
 
 def _on_the_cpu(values: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from deform_compat.core.private import function_modes_off
 
 # Their objects, such as loggers and process groups, belong to the process and not to the model.
 _LIBRARIES = {"builtins", "logging", "numpy", "torch", *getattr(sys, "stdlib_module_names", ())}
+# Their wrappers' attributes must agree with C++ objects and other ranks, which cannot be put back.
+_IN_STEP_WITH_OTHERS = ("torch.nn.parallel", "torch.distributed")
 
 
 def reachable(root: object, path: str, seen: dict[int, object]) -> Iterator[tuple[str, Any]]:
@@ -42,6 +44,7 @@ def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
     if _has_own_state(value):
         yield from _attributes_of(value).items()
     if isinstance(value, nn.Module):  # a scripted one keeps these in C++
+        yield from value.named_children()
         yield from value.named_parameters(recurse=False)
         yield from value.named_buffers(recurse=False)
 
@@ -49,7 +52,10 @@ def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
 def _has_own_state(value: object) -> bool:
     if isinstance(value, (type, ModuleType, Tensor)):
         return False
-    is_a_librarys = str(type(value).__module__).partition(".")[0] in _LIBRARIES
+    home = str(type(value).__module__)
+    if home.startswith(_IN_STEP_WITH_OTHERS):
+        return False
+    is_a_librarys = home.partition(".")[0] in _LIBRARIES and not home.startswith("torch.optim")
     return isinstance(value, (nn.Module, SimpleNamespace)) or not is_a_librarys
 
 

@@ -239,3 +239,45 @@ def test_a_graph_that_the_user_holds_stays_usable():
     expected = torch.autograd.grad(early, [*model.parameters()])
     assert_model_matches(model, IMAGE)
     assert_same_bits(torch.autograd.grad(late, [*model.parameters()]), expected)
+
+
+class Stepper(Block):
+    def __init__(self):
+        super().__init__()
+        self.optimizer = torch.optim.Adam(self.parameters())
+
+    def step(self, x):
+        loss = self(x * x.scale).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
+def test_a_training_step_with_its_own_backward_and_optimizer():
+    model, image = Stepper(), IMAGE.clone()
+    before, image.scale = model.conv.weight.clone(), 2
+    assert_model_matches(model.step, image)
+    assert_same_bits(model.conv.weight, before)
+    assert not model.optimizer.state
+
+
+def test_a_function_that_goes_on_from_the_users_graph():
+    backbone, scale = nn.Conv2d(4, 4, 1), torch.ones((), requires_grad=True)
+    features, runner = backbone(IMAGE).tanh(), SimpleNamespace(model=Block())
+    assert_model_matches(lambda: runner.model.predict_mean(features * scale))
+    assert (backbone.weight.grad, scale.grad, runner.model.training) == (None, None, True)
+    features.sum().backward()
+    assert backbone.weight.grad.any()
+
+
+@pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this torch has no gloo")
+def test_a_distributed_model_goes_on_training(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(Block(), static_graph=True)
+        assert_model_matches(model, IMAGE)
+        model(IMAGE).sum().backward()
+        assert model.module.conv.weight.grad.any()
+    finally:
+        torch.distributed.destroy_process_group()

@@ -8,9 +8,8 @@ from torch import nn
 
 import deform_compat
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.rebinding import attention
 from deform_compat.rebinding.arguments import PIXELS_FIRST, Form
-from deform_compat.rebinding.proof.verdict import Verdict
+from deform_compat.rebinding.proof import verdict
 from deform_compat.testing import assert_model_matches
 from tests.checking.models import ConvBlock
 from tests.extensions.conftest import plant as plant
@@ -40,7 +39,7 @@ class Layer(nn.Module):
 def _gullible(monkeypatch):
     """A proof that lets every edit slip through."""
     form = Form("value_spatial_shapes", PIXELS_FIRST, (4, 4, 4))
-    monkeypatch.setattr(attention, "prove", lambda *given: Verdict(form, "", (), ()))
+    monkeypatch.setattr(verdict, "prove", lambda *given: verdict.Verdict(form, "", (), ()))
 
 
 @pytest.mark.usefixtures("_gullible")

@@ -116,3 +116,5 @@ def as_the_script(text):
     finally:
         sys.modules["__main__"] = real
         linecache.cache.pop(file, None)
+        if "Convolution" in vars(script):  # or every later patch() would look at it again
+            del script.Convolution.forward

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import deform_compat
 from deform_compat.names import ATTENTION_COPIES
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.rebinding import attention
+from deform_compat.rebinding.proof import verdict
 from tests.extensions.helpers import assert_agrees, fast_backend, needs_jit
 from tests.extensions.trees import COPIES, plant_attention
 from tests.rebinding.editable import attention_copy
@@ -427,8 +427,8 @@ def test_checkpoints_are_recomputed_as_they_ran_whatever_is_switched_since(load)
 
 
 def test_one_proof_serves_every_size_for_the_life_of_the_process(load, monkeypatch):
-    function, proofs, prove = load(), [], attention.prove
-    monkeypatch.setattr(attention, "prove", lambda *given: proofs.append(0) or prove(*given))
+    function, proofs, prove = load(), [], verdict.prove
+    monkeypatch.setattr(verdict, "prove", lambda *given: proofs.append(0) or prove(*given))
     for size in (1, 2, 3):
         levels = [(size, 5), (2, size), (3, 3)]
         call = random_attention(batch=size, queries=size, heads=size, depth=size, levels=levels)

@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import deform_compat
@@ -57,9 +57,9 @@ def results_of(script, call=CALL):
 
 def unpatched_results_of(edits, call=CALL):
     """Of the same code without its guard, on the same extension, with nothing rebound."""
-    deform_compat.patch(extensions=True)
-    import_module("deform_conv_cuda")
-    deform_compat.unpatch()
+    if "deform_conv_cuda" not in sys.modules:
+        with deform_compat.patched(extensions=True):
+            import_module("deform_conv_cuda")
     with as_the_script(autograd_function(**edits | UNGUARDED)) as script:
         assert "deform_compat" not in script.Convolution.forward.__code__.co_filename
         return results_of(script, call)
@@ -93,7 +93,6 @@ _EDITS = st.one_of(
 )
 
 
-@settings(max_examples=40)
 @given(
     st.lists(_EDITS, max_size=3),
     st.sampled_from(GUARDS),
@@ -206,6 +205,28 @@ def test_its_own_way_off_cuda_is_no_refusal(load):
 def test_a_helper_with_an_entry_points_name_is_their_own(load):
     helper = "def deform_conv_forward_cuda(input, weight, offset, output, *rest): output.fill_(7)"
     assert load(imports=helper, ext="").convolve(*CALL[:3]).eq(7).all()
+
+
+WRAPPER = """
+import deform_conv_cuda as real
+
+class Clamping:
+    def __getattr__(self, name):
+        return lambda input, weight, offset, *rest: getattr(real, name)(
+            input, weight, offset.clamp(-1, 1) if "forward" in name else offset, *rest)
+
+deform_conv_cuda = Clamping()
+"""
+
+
+def test_so_is_their_wrapper_around_the_extension():
+    edits = {"imports": WRAPPER}
+    assert_same_bits(patched_results_of(edits), unpatched_results_of(edits))
+
+
+def test_which_must_not_lead_the_cpu_to_a_real_build(load, plant):
+    plant("deform_conv_cuda.py", "def deform_conv_forward_cuda(*arguments): raise SystemExit")
+    assert_refuses(load(imports=WRAPPER).convolve)
 
 
 DETECTRON2S = """if not input.is_cuda:

@@ -18,7 +18,7 @@ from deform_compat.settings import state
 from tests.extensions.helpers import fast_backend
 from tests.rebinding.editable import as_the_script, attention_copy
 from tests.rebinding.test_attention import CALL, left_alone, usual
-from tests.support.calls import assert_same_bits, ran_on
+from tests.support.calls import as_leaves, assert_same_bits, ran_on
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")
 
@@ -327,10 +327,28 @@ def test_code_that_a_reload_gave_it_outlasts_the_undo(plant):
 
 
 def test_options_that_never_repeat_are_not_proved_for_ever(plant, monkeypatch):
-    monkeypatch.setattr("deform_compat.rebinding.attention._MOST_OUTLINES", 2)
+    monkeypatch.setattr("deform_compat.rebinding.proof.verdict._MOST_OUTLINES", 2)
     deform_compat.patch(fast=True)
     function = import_module(plant("net.py", attention_copy(options=", name=''"))).attend
     with ran_on(fast_backend(CALL), 2):
         for step in range(4):
             function(*usual(), f"step {step}")
     assert "its options change with every call" in str(findings.lines(state.settings))
+
+
+def test_the_caller_may_go_on_to_change_its_locations(plant):
+    """As a plot does that scales them to pixels, behind autograd's back."""
+    function = import_module(plant("net.py", attention_copy())).attend
+
+    def gradients():
+        call = as_leaves(CALL)
+        value, levels, locations, weights = usual(call)
+        output = function(value, levels, locations := locations + 0, weights)
+        locations.data *= 640
+        locations += 1
+        return torch.autograd.grad(output.sin().sum(), [call.value, call.locations, call.weights])
+
+    expected = gradients()
+    deform_compat.patch(fast=True)
+    with ran_on(fast_backend(CALL)):
+        torch.testing.assert_close(gradients(), expected, rtol=1e-4, atol=1e-4)

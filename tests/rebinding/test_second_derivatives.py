@@ -89,6 +89,33 @@ def test_through_a_projects_convolution(load, imports, mark):
     assert_has_the_references(lambda call: convolve(*call[:3]), PLAIN)
 
 
+_SUBCLASS = """
+class Guarded(Convolution):
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad):
+        return Convolution.backward(ctx, grad.nan_to_num())
+
+convolve = Guarded.apply
+"""
+_TIMED = "def timed(function): return lambda *given: function(*given)"
+UNGUARDED = {"guard": "pass", "backward_guard": "pass"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        autograd_function(**UNGUARDED, top="def ext(): return deform_conv_cuda", ext="ext()."),
+        autograd_function() + _SUBCLASS,
+    ],
+    ids=["a lazy loader", "a subclass"],
+)
+def test_through_one_that_shows_itself_only_when_it_calls_us(load, text):
+    convolve = load(text).convolve
+    for _ in range(2):
+        assert_has_the_references(lambda call: convolve(*call[:3]), PLAIN)
+
+
 def test_inside_a_checkpoint(load):
     convolve = load(autograd_function()).convolve
     assert_has_the_references(lambda c: checkpoint(convolve, *c[:3], use_reentrant=False), PLAIN)
@@ -132,8 +159,17 @@ def test_a_gradient_that_it_scales_is_scaled_in_the_penalty_too(load):
         ({"forward": "ctx.scales = [weight.norm()]"}, "keeps a tensor that it computed"),
         ({"backward": "grad_input = grad_input * weight.detach().norm()"}, "uses `detach`"),
         ({"backward_decorator": "@torch.no_grad()"}, "records no graph"),
+        ({"backward": "grad_input = grad_input / float(grad_input.norm())"}, "uses `float`"),
+        (
+            {"top": "import types", "forward": "ctx.kept = types.SimpleNamespace(x=-offset)"},
+            "keeps a",
+        ),
+        (
+            {**UNGUARDED, "top": _TIMED, "backward_decorator": "@timed\n    @once_differentiable"},
+            "records no graph",
+        ),
     ],
-    ids=["saved", "attribute", "detached", "no_grad"],
+    ids=["saved", "attribute", "detached", "no_grad", "float", "record", "hidden mark"],
 )
 @pytest.mark.parametrize("name", ["input", "offset", "weight"])
 def test_where_it_would_be_wrong_it_is_an_error(load, edit, reason, name):

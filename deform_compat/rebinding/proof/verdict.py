@@ -30,6 +30,7 @@ from deform_compat.rebinding.proof.sandbox import Globals, Read, Sandbox
 from deform_compat.rebinding.proof.tensors import Placement, StandIn
 
 _REAL_TYPES = {"list": list, "tuple": tuple, "tensor": torch.Tensor}
+_MOST_OUTLINES = 256  # of one function's calls; a model has a few
 _MOST_POINTS = 1024  # of a query; each is an element of the stand-ins
 _OTHER_RESULT = "its result is not the weighted sum of its samples, as [batch, queries, channels]"
 
@@ -54,6 +55,25 @@ class Verdict(NamedTuple):
 class _Failure(NamedTuple):
     progress: tuple[float, ...]  # the lines that their code had reached
     reason: str
+
+
+TOO_VARIED = Verdict(None, "its options change with every call", (), ())
+
+
+class Prover:
+    """Remembers one function's verdicts, for as long as they hold."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+        self._verdicts: dict[tuple[Any, ...], Verdict] = {}
+
+    def verdict_for(self, outline: tuple[Any, ...]) -> Verdict:
+        verdict = self._verdicts.get(outline)
+        if verdict is None and len(self._verdicts) >= _MOST_OUTLINES:
+            return TOO_VARIED
+        if verdict is None or not verdict.holds():
+            verdict = self._verdicts[outline] = prove(self._function, Outline(*outline))
+        return verdict
 
 
 def prove(function: FunctionType, outline: Outline) -> Verdict:
