@@ -52,9 +52,13 @@ def _replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
     """
     theirs = function.apply
 
+    def call_theirs(*arguments: Any, **keywords: Any) -> Any:
+        """Dynamo in torch 2.10 crashes on ``theirs`` in the closure of an outdated ``apply``."""
+        return theirs(*arguments, **keywords)
+
     def apply(cls: Any, *arguments: Any, **keywords: Any) -> Any:
         if id(cls) == id(function):
-            return _replacements.get(id(function), theirs)(*arguments, **keywords)
+            return _replacements.get(id(function), call_theirs)(*arguments, **keywords)
         return _inherited_apply(function, cls)(*arguments, **keywords)
 
     _replacements[id(function)] = replacement

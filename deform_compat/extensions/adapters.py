@@ -40,7 +40,7 @@ def adapter(module: str, name: str, body: Callable[[Named], Any], parameters: st
         """Our name for each argument of a call."""
         count = positional + len(keywords)
         found = orders.get(count, names)[:positional] + [_SYNONYMS.get(k, k) for k in keywords]
-        if count != len(known.intersection(found)) or not required_names.issubset(found):
+        if count != len(known & set(found)) or len(required_names - set(found)):
             raise TypeError(f"{name} got {count} arguments, expected {parameters}")
         return found
 

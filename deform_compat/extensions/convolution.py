@@ -14,7 +14,7 @@ from torch import Tensor
 
 from deform_compat.core import arguments
 from deform_compat.core.arguments import as_int, as_sizes, check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import trace_as, untraced, viewable
+from deform_compat.core.torch_state import is_dynamo_tracing, trace_as, untraced, viewable
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, check_limits, make_request
@@ -32,8 +32,11 @@ def forward(given: Named) -> Tensor | None:
     if "output" not in given:
         return compute(request)
     output = given["output"]
-    check_like("output", output, request.call.input, request.call.output_shape)
-    result = compute(request)
+    if is_dynamo_tracing():  # older releases cannot read the call's output_shape
+        check_like("output", output, result := compute(request))
+    else:
+        check_like("output", output, request.call.input, request.call.output_shape)
+        result = compute(request)
     with untraced():
         output.copy_(result)
     trace_as(output, result)  # ONNX cannot express the copy, and the buffer's shape is a constant

@@ -82,7 +82,8 @@ def _replacement(swap: CodeSwap, notes: set[str]) -> Any:
             swap.outlast(output)
         if not is_traced and (state.settings.verify or state.observer):
             original.check(theirs, given, form.layout, request.call, output)
-        return output.to(_dtype(given))
+        dtype = _dtype(given)
+        return output if output.dtype == dtype else output.to(dtype)
 
     return replacement
 
@@ -153,6 +154,6 @@ def _without_sizes(message: str) -> str:
 def _dtype(given: Named) -> torch.dtype:
     """What ``grid_sample`` and a weighted sum would give."""
     value, *_ = arguments.tensors_of(given)
-    autocast = torch_state.is_autocast_enabled(value.device.type)
+    autocast = torch_state.is_autocast_enabled("cpu" if value.is_cpu else value.device.type)
     other = torch.float32 if autocast else given[WEIGHTS].dtype
     return torch.promote_types(value.dtype, other)

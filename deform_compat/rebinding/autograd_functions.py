@@ -95,7 +95,7 @@ def _wrapped(function: Any, methods: dict[str, FunctionType]) -> dict[str, Calla
     if "backward" not in methods:
         return {"forward": their_forward}
     their_backward = methods["backward"]
-    guard = fallbacks.guard_for(modules.unwrapped(their_forward))
+    guarded_forward = fallbacks.guarded(their_forward)
     derivatives = second_derivatives.SecondDerivatives(modules.name_of(function), their_backward)
 
     # Dynamo in older torch can trace the wrappers only if their closures hold just functions.
@@ -109,9 +109,7 @@ def _wrapped(function: Any, methods: dict[str, FunctionType]) -> dict[str, Calla
 
     @functools.wraps(their_forward)
     def forward(ctx: Any, *arguments: Any, **keywords: Any) -> Any:
-        if guard is not None:
-            guard(arguments)
-        output = their_forward(ctx, *arguments, **keywords)
+        output = guarded_forward(ctx, *arguments, **keywords)
         if not is_compiling() and _is_in_a_graph(ctx):
             after_forward(ctx, arguments)
         return output

@@ -29,14 +29,37 @@ from deform_compat.rebinding.arguments import LOCATIONS, VALUE, WEIGHTS
 from deform_compat.rebinding.proof.verdict import Prover
 from deform_compat.settings import state
 
-_FRAMES_TO_THE_LAYER = 10
+_FRAMES_TO_THE_LAYER = 20  # torch.compile and decorators add some
 
 
-def guard_for(forward: FunctionType) -> Callable[[Sequence[Any]], None] | None:
-    """For an autograd function around attention: a check of the arguments of its forward."""
-    if "ms_deform_attn_forward" not in forward.__code__.co_names:
-        return None
-    namespace, is_supplied = forward.__globals__, modules.calls_ours(forward)
+def guarded(forward: FunctionType) -> Callable[..., Any]:
+    """An autograd function's forward, which raises where an edited fallback must run."""
+    inside = modules.unwrapped(forward)
+    if "ms_deform_attn_forward" not in inside.__code__.co_names:
+        return forward
+    check = _check_for(inside.__globals__)
+
+    def on_our_extension(ctx: Any, *values: Any, **keywords: Any) -> Any:
+        check(values)
+        return forward(ctx, *values, **keywords)
+
+    def on_a_real_build(ctx: Any, *values: Any, **keywords: Any) -> Any:
+        """Only the call itself shows whether the build refuses it."""
+        before = _calls_so_far()
+        output = forward(ctx, *values, **keywords)
+        if _calls_so_far() != before:
+            check(values)
+        return output
+
+    return on_our_extension if modules.calls_ours(inside) else on_a_real_build
+
+
+@torch_state.hidden_from_dynamo
+def _calls_so_far() -> dict[str, int]:
+    return dict(state.counts)
+
+
+def _check_for(namespace: dict[str, Any]) -> Callable[[Sequence[Any]], None]:
     provers: dict[tuple[FunctionType, CodeType], Prover] = {}
 
     @torch_state.constant_under_dynamo
@@ -52,18 +75,18 @@ def guard_for(forward: FunctionType) -> Callable[[Sequence[Any]], None] | None:
                     return copy.__name__, verdict.reason
         return None
 
-    def guard(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Any]) -> None:
         if torch_state.is_dynamo_tracing() and not old_torch.DYNAMO_READS_OUR_CODE:
             return
         given = _as_a_copy_takes_them(values)
-        if given is None or (given[VALUE].is_cuda and not is_supplied):  # their build runs that
+        if given is None:
             return
         with torch_state.untraced():
             edited = edited_copy(arguments.outline_of(given, {}))
         if edited:
             _send_to_the_fallback(str(namespace.get("__name__")), *edited)
 
-    return guard
+    return check
 
 
 def _as_a_copy_takes_them(values: Sequence[Any]) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ forward computed has no history, and then the second derivative is an error.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -35,6 +35,7 @@ _CUT_THE_GRAPH = {
     "no_grad",
     "set_grad_enabled",
 }
+_SCALARS = {int, float, bool, str, type(None)}
 _NO_GRAPH = "its backward records no graph"
 _KEEPS_A_RESULT = (
     "its forward keeps a tensor that it computed or converted, and that has no history. "
@@ -128,26 +129,29 @@ def _has_a_graph(result: Tensor) -> bool:
 
 
 def _keeps_a_result(ctx: Any, saved: Sequence[object], arguments: Sequence[object]) -> bool:
-    given = {id(argument) for argument in arguments}
+    given = set(map(id, arguments))
     lacks_bias = getattr(ctx, "with_bias", None) is False
-    attributes = [one for name, one in vars(ctx).items() if not name.startswith("deform_compat")]
-    in_records = [vars(one) for one in attributes if _is_a_record(one)]
-    for tensor in _tensors_in([saved, attributes, in_records]):
-        is_dummy = not tensor.numel() or (lacks_bias and tensor.shape == (1,))
-        if id(tensor) not in given and tensor.is_floating_point() and not is_dummy:
-            return True
+    for tensor in _tensors_in([*saved, *vars(ctx).values()]):
+        if id(tensor) not in given and tensor.numel() and tensor.is_floating_point():
+            is_a_dummy_bias = lacks_bias and tensor.shape == (1,)
+            if not is_a_dummy_bias:
+                return True
     return False
 
 
-def _is_a_record(value: object) -> bool:
-    return isinstance(value, SimpleNamespace) or (
-        is_dataclass(value) and hasattr(value, "__dict__")
-    )
-
-
-def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple, dict)):
-            yield from _tensors_in(list(value.values()) if isinstance(value, dict) else value)
+def _tensors_in(values: Sequence[object]) -> list[Tensor]:
+    """In containers and records too. It runs after every forward, so numbers are passed first."""
+    tensors, pending, seen = [], list(values), set[int]()
+    for value in pending:
+        if type(value) in _SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, (list, tuple)):
+            pending += value
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, SimpleNamespace) or is_dataclass(value):
+            pending += getattr(value, "__dict__", {}).values()
+    return tensors

@@ -8,6 +8,7 @@ import torch
 import deform_compat
 from deform_compat.report import findings
 from deform_compat.settings import state
+from tests.extensions.test_real_builds import ATTENTION_BUILD
 from tests.rebinding.editable import attention_copy
 from tests.rebinding.test_attention import CALL, left_alone, usual
 from tests.support.calls import assert_same_bits, ran_on
@@ -61,8 +62,7 @@ def load(request, plant, monkeypatch):
 def test_an_edited_fallback_runs(load, fast):
     deform_compat.patch(extensions=True, fast=fast)
     module = load(**EDIT)
-    with left_alone():
-        assert_same_bits(module.by_trying(*ARGUMENTS), module.attend(*ARGUMENTS))
+    assert_same_bits(module.by_trying(*ARGUMENTS), module.attend(*ARGUMENTS))
     said = "it runs in place of our extension, since it gives grid_sample other options"
     assert said in str(findings.lines(state.settings))
 
@@ -72,9 +72,17 @@ def test_also_when_it_is_compiled(load):
     deform_compat.patch(extensions=True)
     module = load(**EDIT)
     torch._dynamo.reset()
-    with left_alone():
-        found = torch.compile(module.by_trying, backend="eager")(*ARGUMENTS)
+    found = torch.compile(module.by_trying, backend="eager")(*ARGUMENTS)
     assert_same_bits(found, module.attend(*ARGUMENTS))
+
+
+def test_a_build_that_runs_keeps_the_call_whatever_the_fallback_is(plant):
+    plant("MultiScaleDeformableAttention.py", ATTENTION_BUILD)
+    deform_compat.patch(extensions=True)
+    module = import_module(plant("net.py", attention_copy(**EDIT) + LAYERS))
+    with left_alone():
+        found = module.by_trying(*ARGUMENTS)
+    torch.testing.assert_close(found, deform_compat.deform_attention(*ARGUMENTS))
 
 
 def test_an_unedited_one_gives_way_to_our_extension(load):
