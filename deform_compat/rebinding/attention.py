@@ -29,6 +29,7 @@ from deform_compat.settings import state
 _WITHOUT_ATTENTION = tuple(name for name in BACKENDS if not serves(ATTENTION, name))
 
 
+@torch_state.hidden_from_dynamo
 def rebind(name: str, function: Any, undo: ExitStack) -> None:
     notes = state.findings.setdefault(name, set())
     if type(function) is not FunctionType or function.__closure__:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import FrameType, FunctionType
 from typing import Any
@@ -17,16 +17,18 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from deform_compat.core.torch_state import is_compiling
+from deform_compat.core import old_torch
+from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling
 from deform_compat.export import foreign_functions
 from deform_compat.process import modules
 from deform_compat.rebinding import decorators, fallbacks, other_devices, second_derivatives
 from deform_compat.settings import state
 
 _rebound = weakref.WeakSet[type]()
-_FRAMES_TO_THE_FUNCTION = 12
+_FRAMES_TO_THE_FUNCTION = 16
 
 
+@hidden_from_dynamo
 def rebind(functions: Iterable[Any], undo: ExitStack) -> None:
     """For those that name an entry point in their own methods."""
     for function in functions:
@@ -34,6 +36,7 @@ def rebind(functions: Iterable[Any], undo: ExitStack) -> None:
             _rebind(function, undo)
 
 
+@hidden_from_dynamo
 def rebind_the_caller(undo: ExitStack) -> None:
     """From inside our extension: a function may reach it through a helper, an alias or its base."""
     ctx = _first_argument_of_the_calling_forward()
@@ -99,32 +102,37 @@ def _wrapped(function: Any, methods: dict[str, FunctionType]) -> dict[str, Calla
     derivatives = second_derivatives.SecondDerivatives(modules.name_of(function), their_backward)
 
     # Dynamo in older torch can trace the wrappers only if their closures hold just functions.
-    def after_forward(ctx: Any, arguments: Sequence[object]) -> None:
+    def after_forward(ctx: Any = None, *arguments: object) -> None:
+        if not _is_in_a_graph(ctx):
+            return
         derivatives.after_forward(ctx, arguments)
-        if ctx._forward_cls is function and function.backward is backward:
+        if ctx._forward_cls is function and function.backward is wrappers["backward"]:
             ctx._forward_cls = lasting  # autograd looks the backward up there, when it runs
 
     def backward_with_a_graph(ctx: Any, *grads: Any) -> Any:
         return derivatives.backward_with_a_graph(ctx, *grads)
 
     @functools.wraps(their_forward)
-    def forward(ctx: Any, *arguments: Any, **keywords: Any) -> Any:
-        output = guarded_forward(ctx, *arguments, **keywords)
-        if not is_compiling() and _is_in_a_graph(ctx):
-            after_forward(ctx, arguments)
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        output = guarded_forward(*arguments, **keywords)
+        if not is_compiling():
+            after_forward(*arguments)
         return output
 
     @functools.wraps(their_backward)
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(*arguments: Any) -> Any:
         if is_compiling() or not torch.is_grad_enabled():
-            return their_backward(ctx, *grads)
-        return backward_with_a_graph(ctx, *grads)
+            return their_backward(*arguments)
+        return backward_with_a_graph(*arguments)
 
-    # A graph that is made under the patch keeps this backward after the undo.
-    lasting = type(function)(function.__name__, (function,), {"backward": staticmethod(backward)})
     wrappers: dict[str, Any] = {"forward": forward, "backward": backward}
-    for wrapper in wrappers.values():
+    for role, wrapper in wrappers.items():
         wrapper.__code__ = wrapper.__code__.replace()  # torch.compile caches by code
+        if not old_torch.DYNAMO_READS_OUR_CODE:  # it would crash where they pass ``ctx`` on
+            wrappers[role] = hidden_from_dynamo(wrapper)
+    # A graph that is made under the patch keeps this backward after the undo.
+    kept = {"backward": staticmethod(wrappers["backward"])}
+    lasting = type(function)(function.__name__, (function,), kept)
     return wrappers
 
 

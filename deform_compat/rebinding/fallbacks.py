@@ -21,7 +21,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deform_compat.core import old_torch, torch_state
+from deform_compat.core import torch_state
 from deform_compat.process import modules
 from deform_compat.process.import_hook import warn
 from deform_compat.rebinding import arguments
@@ -39,14 +39,14 @@ def guarded(forward: FunctionType) -> Callable[..., Any]:
         return forward
     check = _check_for(inside.__globals__)
 
-    def on_our_extension(ctx: Any, *values: Any, **keywords: Any) -> Any:
+    def on_our_extension(*values: Any, **keywords: Any) -> Any:
         check(values)
-        return forward(ctx, *values, **keywords)
+        return forward(*values, **keywords)
 
-    def on_a_real_build(ctx: Any, *values: Any, **keywords: Any) -> Any:
+    def on_a_real_build(*values: Any, **keywords: Any) -> Any:
         """Only the call itself shows whether the build refuses it."""
         before = _calls_so_far()
-        output = forward(ctx, *values, **keywords)
+        output = forward(*values, **keywords)
         if _calls_so_far() != before:
             check(values)
         return output
@@ -76,8 +76,6 @@ def _check_for(namespace: dict[str, Any]) -> Callable[[Sequence[Any]], None]:
         return None
 
     def check(values: Sequence[Any]) -> None:
-        if torch_state.is_dynamo_tracing() and not old_torch.DYNAMO_READS_OUR_CODE:
-            return
         given = _as_a_copy_takes_them(values)
         if given is None:
             return

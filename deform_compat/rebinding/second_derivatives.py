@@ -56,6 +56,7 @@ class SecondDerivatives:
         self._differentiable = decorators.without(once_differentiable, backward)
         self._lasting_reason = _reason_in(modules.unwrapped(backward))
 
+    @hidden_from_dynamo
     def after_forward(self, ctx: Any, arguments: Sequence[object]) -> None:
         reason = self._lasting_reason
         if not reason and _keeps_a_result(ctx, ctx.to_save or (), arguments):

@@ -190,7 +190,7 @@ def test_so_is_one_that_only_a_whole_layer_shows(monkeypatch):
 
     plant(monkeypatch, ConvBlock.operator, "cpu", "output", spoil)
     with pytest.raises(AssertionError, match=r"^conv is the first .* its output is off by"):
-        assert_model_matches(Block(), torch.randn(1, 4, 96, 96))
+        assert_model_matches(Block(), torch.randn(1, 4, 88, 88))
 
 
 def _through_a_list(model):

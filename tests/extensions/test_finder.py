@@ -199,7 +199,8 @@ def test_dcnv3s_version_through_pkg_resources(install, monkeypatch, broken, recw
 def test_arming_imports_nothing_heavy():
     run_code(
         """
-        import contextlib, functools, importlib.util, sys, typing  # as torch is about to
+        # As torch is about to.
+        import contextlib, functools, importlib.machinery, importlib.util, sys, typing
         before = set(sys.modules)
         from deform_compat.extensions import finder
         finder.arm()

@@ -291,3 +291,10 @@ def test_it_compiles_whole_with_its_edits(load, unknown_build, is_supplied):
     torch._dynamo.reset()
     compiled = torch.compile(lambda *x: module.convolve(*x), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(results_of(SimpleNamespace(convolve=compiled)), results_of(module))
+
+
+def test_compiling_it_is_no_error_on_any_release(load):
+    module = load()
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda *given: module.convolve(*given), backend="eager")
+    torch.testing.assert_close(compiled(*as_leaves(CALL)[:3]), module.convolve(*CALL[:3]))

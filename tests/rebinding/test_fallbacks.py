@@ -67,7 +67,6 @@ def test_an_edited_fallback_runs(load, fast):
     assert said in str(findings.lines(state.settings))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
 def test_also_when_it_is_compiled(load):
     deform_compat.patch(extensions=True)
     module = load(**EDIT)
@@ -90,6 +89,14 @@ def test_an_unedited_one_gives_way_to_our_extension(load):
     module = load()
     with ran_on("cpu"):
         torch.testing.assert_close(module.by_trying(*ARGUMENTS), module.attend(*ARGUMENTS))
+
+
+def test_compiling_it_is_no_error_on_any_release(load):
+    deform_compat.patch(extensions=True)
+    module = load()
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda *given: module.by_a_flag(*given), backend="eager")
+    torch.testing.assert_close(compiled(*ARGUMENTS), module.attend(*ARGUMENTS))
 
 
 def test_a_layer_that_chooses_by_a_flag_gets_one_warning(load):

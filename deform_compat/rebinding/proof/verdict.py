@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.rebinding.arguments import (
     BY_LEVEL,
     LOCATIONS,
@@ -76,6 +77,7 @@ class Prover:
         return verdict
 
 
+@hidden_from_dynamo
 def prove(function: FunctionType, outline: Outline) -> Verdict:
     """Tries each way to read the arguments. The reason is that of the one that got furthest."""
     sandbox, failures, form = Sandbox(), [], None
