@@ -1,1 +1,4 @@
-"""Takes over other packages' Python functions: the watch, the swap and the adapters."""
+"""Other packages' Python functions: finds them, and changes only what is safe to change.
+
+docs/architecture.md has a table of what is changed, and in which file.
+"""

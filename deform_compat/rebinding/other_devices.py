@@ -64,10 +64,8 @@ def may_reach_us(method: FunctionType) -> bool:
 def _detour(path: Sequence[str], namespace: dict[str, Any]) -> object:
     """Takes the place of the global that ``path`` begins with."""
     *owners, name = path
-    ours = getattr(
-        modules.loaded(finder.spec_for(owners[-1] if owners else "", COMMON)), name, None
-    )
-    if ours is None:
+    supplied = modules.loaded(finder.spec_for(owners[-1] if owners else "", COMMON))
+    if (ours := getattr(supplied, name, None)) is None:
         raise MustRefuseError(f"it calls `{'.'.join(path)}`, which we lack")
     label = ".".join([namespace.get("__name__", ""), *owners])
     detour: object = _by_device(modules.reader(".".join(path), namespace), ours, label, name)
@@ -88,9 +86,8 @@ def _by_device(find_theirs: Callable[[], Any], ours: Any, label: str, name: str)
             theirs = find_theirs()
         except (NameError, AttributeError):  # its import failed
             return ours(*arguments, **keywords)
-        return (theirs if real_builds.is_guarded(theirs) else on_their_build)(
-            *arguments, **keywords
-        )
+        guarded = theirs if real_builds.is_guarded(theirs) else on_their_build
+        return guarded(*arguments, **keywords)
 
     return entry_point
 

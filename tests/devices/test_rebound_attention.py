@@ -60,6 +60,18 @@ def test_shapes_in_a_list_cost_no_wait(theirs):
     assert not +device.events
 
 
+def test_nor_does_the_proof_read_shapes_that_are_on_the_device(theirs):
+    call = random_attention(device="gadget")
+    run(call)  # the operator checks the shapes once
+    device.events.clear()
+    with ran_on("grid_sample"):
+        theirs(call, call.spatial_shapes)
+    waits_with_the_proof = +device.events
+    device.events.clear()
+    run(call)
+    assert waits_with_the_proof == +device.events
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_compiled_model_gets_our_attention(theirs, backend):
     call = random_attention(device="gadget")

@@ -267,6 +267,15 @@ def test_a_real_build_never_sees_the_tensors_that_the_refusal_kept_from_it(load,
     assert "its own code runs, without its refusal" in str(findings.lines(state.settings))
 
 
+def test_but_it_keeps_those_on_cuda(load, unknown_build):
+    class StandInForCuda(torch.Tensor):
+        is_cuda = True
+
+    module = load(**unknown_build)
+    sys.modules["their_c"].deform_conv_forward_cuda = lambda *given: given[3].fill_(7)
+    assert module.convolve(CALL.input.as_subclass(StandInForCuda), *CALL[1:3]).eq(7).all()
+
+
 @pytest.mark.parametrize("name", ["their_kernel", "deform_conv_forward_of_theirs"])
 def test_a_refusal_that_protects_a_kernel_of_their_own_stays(load, unknown_build, name):
     assert_refuses(load(**unknown_build, after=f"their_c.{name}(output)").convolve)

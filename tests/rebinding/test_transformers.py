@@ -40,6 +40,20 @@ def test_a_nan_shows_where_it_did(name):
     assert expected.isnan().sum() == 2 * call.value.shape[3]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
+def test_it_is_served_in_a_compiled_graph():
+    module = import_module("transformers.models.deformable_detr.modeling_deformable_detr")
+    layer, call = module.MultiScaleDeformableAttention(), random_attention()
+    samples = [tensor.unflatten(3, (3, 4)) for tensor in (call.locations, call.weights)]
+    arguments = call.value, call.spatial_shapes, call.spatial_shapes.tolist(), None, *samples, 64
+    expected = layer(*arguments)
+    deform_compat.patch(fast=True)
+    torch._dynamo.reset()
+    with ran_on(fast_backend(call)):
+        found = torch.compile(layer, backend="eager", fullgraph=True)(*arguments)
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_a_whole_deformable_detr_against_the_reference(transformers, monkeypatch, fault):
     backbone = transformers.ResNetConfig(
