@@ -17,7 +17,7 @@ from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.conv import CONV
 from tests.checking.faults import plant
 from tests.startup.broken_torchvision import without_library
-from tests.support.processes import run_python
+from tests.support.processes import run_python, slow
 
 
 @pytest.fixture
@@ -51,8 +51,15 @@ def test_it_passes_with_one_document_and_progress_apart(check):
     assert "PASSED" in progress
 
 
-@pytest.mark.parametrize("operator", ["deform_conv2d", "deform_aggregate"])
-@pytest.mark.parametrize("result", ["output", 1])
+@pytest.mark.parametrize(
+    ("operator", "result"),
+    [
+        ("deform_conv2d", "output"),
+        ("deform_aggregate", 1),
+        slow("deform_conv2d", 1),
+        slow("deform_aggregate", "output"),
+    ],
+)
 def test_it_fails_on_a_wrong_back_end(check, monkeypatch, operator, result):
     plant(monkeypatch, operator, "portable", result)
     status, report, progress = check()
