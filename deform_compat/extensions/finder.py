@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
-from types import FrameType
 from typing import TYPE_CHECKING
 
 from deform_compat.names import SUPPLY, foreign
 from deform_compat.process.import_hook import find_elsewhere, supply, when_imported
-from deform_compat.process.modules import SUPPLIED, is_supplied
+from deform_compat.process.modules import SUPPLIED, frames_from, is_supplied
 from deform_compat.settings import state
 
 if TYPE_CHECKING:
@@ -109,10 +108,10 @@ def _wants_a_class(name: str) -> bool:
     """``from layers import DCNv2`` must keep failing, though Python tries it as a submodule."""
     if not name.endswith(".DCNv2"):
         return False
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ("_handle_fromlist", "<module>"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "_handle_fromlist"
+    for frame in frames_from(sys._getframe()):
+        if frame.f_code.co_name in ("_handle_fromlist", "<module>"):
+            return frame.f_code.co_name == "_handle_fromlist"
+    return False
 
 
 def _supplies_dcnv3() -> bool:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import module_from_spec
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, cast
 
 from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
@@ -37,6 +37,23 @@ def loaded(spec: Any) -> ModuleType:
 def restore(owner: object, name: str, ours: object, theirs: object) -> None:
     if getattr(owner, name, None) is ours:  # a later patch by someone else is theirs to undo
         setattr(owner, name, theirs)
+
+
+def restore_in_class(owner: type, name: str, ours: object, theirs: object) -> None:
+    """For a method. ``theirs`` is None if the class had only inherited one."""
+    if vars(owner).get(name) is not ours:  # a later patch by someone else is theirs to undo
+        return
+    if theirs is None:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, theirs)
+
+
+def frames_from(frame: "FrameType | None") -> Iterator[FrameType]:
+    """That one, and then each of its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def copy_of(function: Any, closure: "tuple[CellType, ...] | None" = None) -> FunctionType:

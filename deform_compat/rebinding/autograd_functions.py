@@ -11,7 +11,8 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from types import FrameType, FunctionType
+from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -50,13 +51,9 @@ def rebind_the_caller(undo: ExitStack) -> None:
 
 
 def _first_argument_of_the_calling_forward() -> Any:
-    frame: FrameType | None = sys._getframe()
-    for _ in range(_FRAMES_TO_THE_FUNCTION):
-        if frame is None:
-            break
+    for frame in islice(modules.frames_from(sys._getframe()), _FRAMES_TO_THE_FUNCTION):
         if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
             return frame.f_locals.get(frame.f_code.co_varnames[0])
-        frame = frame.f_back
     return None
 
 
@@ -89,7 +86,7 @@ def _install(function: Any, methods: dict[str, FunctionType], undo: ExitStack) -
     undo.callback(_rebound.discard, function)
     for role, method in _wrapped(function, methods).items():
         ours = staticmethod(method)
-        undo.callback(_restore, function, role, ours, vars(function).get(role))
+        undo.callback(modules.restore_in_class, function, role, ours, vars(function).get(role))
         setattr(function, role, ours)
 
 
@@ -139,12 +136,3 @@ def _wrapped(function: Any, methods: dict[str, FunctionType]) -> dict[str, Calla
 def _is_in_a_graph(ctx: object) -> bool:
     """A tracer passes a bare context. With ``setup_context``, a forward gets none."""
     return isinstance(ctx, BackwardCFunction) and any(ctx.needs_input_grad)
-
-
-def _restore(function: Any, role: str, ours: object, theirs: object) -> None:
-    if vars(function).get(role) is not ours:  # a later method of theirs must stay
-        return
-    if theirs is None:  # it was inherited
-        delattr(function, role)
-    else:
-        setattr(function, role, theirs)

@@ -16,7 +16,8 @@ import dis
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType, FunctionType
+from itertools import islice
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -99,15 +100,12 @@ def _as_a_copy_takes_them(values: Sequence[Any]) -> dict[str, Any] | None:
 
 @torch_state.hidden_from_dynamo
 def _send_to_the_fallback(module: str, copy: str, reason: str) -> None:
-    frame: FrameType | None = sys._getframe()
-    for _ in range(_FRAMES_TO_THE_LAYER):
-        if frame is None or copy in frame.f_code.co_names:
-            break
-        frame = frame.f_back
-    if frame is None or copy not in frame.f_code.co_names:
+    nearby = islice(modules.frames_from(sys._getframe().f_back), _FRAMES_TO_THE_LAYER)
+    layer = next((frame.f_code for frame in nearby if copy in frame.f_code.co_names), None)
+    if layer is None:
         return  # the layer never calls it
     notes = state.findings.setdefault(f"{module}.{copy}", set())
-    if _calls_in_a_handler(frame.f_code, copy):
+    if _calls_in_a_handler(layer, copy):
         notes.add(f"it runs in place of our extension, since {reason}")
         raise RuntimeError(f"deform_compat leaves this call to {copy}, since {reason}")
     if (note := f"the layer calls our extension and not this, though {reason}") not in notes:

@@ -190,16 +190,8 @@ def _after_subclassing(base: Any, callback: Callable[[type], None], undo: ExitSt
             earlier.__get__(None, cls)(**options)
         callback(cls)
 
-    def restore() -> None:
-        if vars(base).get("__init_subclass__") is not ours:  # a later patch is theirs to undo
-            return
-        if earlier is None:
-            del base.__init_subclass__
-        else:
-            base.__init_subclass__ = earlier
-
     base.__init_subclass__ = ours = classmethod(__init_subclass__)
-    undo.callback(restore)
+    undo.callback(modules.restore_in_class, base, "__init_subclass__", ours, earlier)
 
 
 def _after_loading(spec: ModuleSpec, callback: Callable[[str], None]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from deform_compat.checking.tolerances import kink_distance, model_tolerance
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.base import differentiable
 from deform_compat.operators.conv import CONV
+from deform_compat.process.modules import frames_from
 from deform_compat.settings.state import Observer
 from deform_compat.testing.differences import relative_difference
 
@@ -33,12 +33,10 @@ class _Naming(Observer):
         self.problem = self.problem or f"{self._layer()} is the first layer that differs: {problem}"
 
     def _layer(self) -> str:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame in frames_from(sys._getframe()):
             is_a_method = frame.f_code.co_varnames[:1] == ("self",)
             if is_a_method and (name := self.layers.get(id(frame.f_locals.get("self")))):
                 return name
-            frame = frame.f_back
         return "the model"
 
 

@@ -14,7 +14,7 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.report import findings
 from deform_compat.settings import state
 from tests.extensions.helpers import assert_agrees, geometry, packed, window_scalars, wrapped
-from tests.rebinding.editable import autograd_function
+from tests.rebinding.editable import UNGUARDED, autograd_function
 from tests.support.calls import as_leaves, ran_on
 
 BUILD = """
@@ -240,7 +240,7 @@ def deform_conv_backward_parameters_cuda(*arguments): pass
 
 def test_a_build_that_leaves_its_buffers_alone(plant, supplied):
     plant("deform_conv_cuda.py", IDLE_BUILD)
-    text = autograd_function(guard="pass", backward_guard="pass")
+    text = autograd_function(**UNGUARDED)
     function, call = supplied(plant("net.py", text)).convolve, random_conv(offset_groups=1)
     with pytest.warns(RuntimeWarning, match="its output is all zeros"):
         assert_agrees(lambda c: function(*c[:3]), call._replace(mask=None, bias=None))

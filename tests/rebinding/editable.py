@@ -82,6 +82,7 @@ class Convolution(torch.autograd.Function):
 convolve = Convolution.apply
 """
 REFUSAL = "if not input.is_cuda: raise NotImplementedError('theirs')"
+UNGUARDED = {"guard": "pass", "backward_guard": "pass"}
 _UNEDITED_FUNCTION = {
     **dict.fromkeys(("before", "forward", "after", "backward"), "pass"),
     **dict.fromkeys(("guard", "backward_guard"), REFUSAL),

@@ -17,13 +17,12 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.report import findings
 from deform_compat.settings import state
 from tests.extensions.helpers import assert_agrees, fast_backend, needs_jit
-from tests.rebinding.editable import REFUSAL, as_the_script, autograd_function
+from tests.rebinding.editable import REFUSAL, UNGUARDED, as_the_script, autograd_function
 from tests.support.calls import as_leaves, assert_same_bits, ran_on
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")
 
 CALL = random_conv(offset_groups=1, mask=False, bias=False, spread=6)
-UNGUARDED = {"guard": "pass", "backward_guard": "pass"}
 GUARDS = [
     REFUSAL,
     "assert input.is_cuda, f'got {input.device}'",

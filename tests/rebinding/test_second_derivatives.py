@@ -13,7 +13,7 @@ from deform_compat.operators.base import differentiable
 from deform_compat.operators.conv.samples import random_conv
 from tests.extensions.helpers import geometry, packed, with_zero_edge
 from tests.extensions.test_real_builds import ATTENTION_BUILD
-from tests.rebinding.editable import autograd_function
+from tests.rebinding.editable import UNGUARDED, autograd_function
 from tests.support.calls import as_leaves
 
 MODULATED = random_conv(offset_groups=1, dtype=torch.float64)
@@ -99,7 +99,6 @@ class Guarded(Convolution):
 convolve = Guarded.apply
 """
 _TIMED = "def timed(function): return lambda *given: function(*given)"
-UNGUARDED = {"guard": "pass", "backward_guard": "pass"}
 
 
 @pytest.mark.parametrize(
