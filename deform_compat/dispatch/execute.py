@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,7 +81,7 @@ def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = 
     if settings.verify:
         verify(backend, call, output, requiring_grad(call) if training else ())
     if state.observer:
-        return cast(Tensor, state.observer.see_call(backend, call, output))
+        output = state.observer.see_call(backend, call, output)
     return output
 
 

@@ -47,9 +47,8 @@ def backward_into_buffers(given: Named) -> None:
     # Where the weight is not passed, its gradient depends on its shape alone.
     stand_in = given.get("grad_weight")
     if "weight" not in given and isinstance(stand_in, Tensor) and torch.is_grad_enabled():
-        stand_in = torch.zeros_like(
-            stand_in
-        )  # autograd saves it, and the buffer is about to change
+        # Autograd saves it, and the buffer is about to change.
+        stand_in = torch.zeros_like(stand_in)
     given = {"weight": stand_in, **given}
     request = request_of(given, backward=True)
     names = [k for k, t in zip(CONV.names, request.call) if f"grad_{k}" in given and t is not None]

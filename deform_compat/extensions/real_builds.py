@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
@@ -97,16 +97,24 @@ class Build:
         return function
 
     def _our(self, name: str) -> Any:
+        """Our entry point of that name, or None."""
         if self._ours is None:
             self._ours = self._load()
         return self._ours.get(name)
 
-    def _is_found_wrong(self, name: str, real: Any, device: Any, *call: Any) -> bool:
+    def _is_found_wrong(
+        self,
+        name: str,
+        real: Callable[..., Any],
+        device: Hashable,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+    ) -> bool:
         from deform_compat.extensions import build_trial
 
-        if not build_trial.can_run(*call):
+        if not build_trial.can_run(arguments, keywords):
             return False
-        fault = build_trial.fault_of(name, real, self._our(name), *call)
+        fault = build_trial.fault_of(name, real, self._our(name), arguments, keywords)
         self._trials[name, device] += 1
         if fault is not None or self._trials[name, device] >= _MOST_TRIALS:
             self._settled.add((name, device))

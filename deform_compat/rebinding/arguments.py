@@ -127,5 +127,6 @@ def read(given: Named, form: Form) -> Request:
     if needs_grad((value, locations, weights)) and not is_compiling():
         # Theirs saves ``2 * locations - 1``, so the caller may go on to change the locations.
         locations = locations.clone()
-    shapes, skips_nan = as_tensor(given[form.shapes], value), False
+    shapes = as_tensor(given[form.shapes], value)
+    skips_nan = False  # grid_sample lets a NaN location show in the result
     return make_request(ATTENTION, (value, shapes, locations, weights), (form.points, skips_nan))

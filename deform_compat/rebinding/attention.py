@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -66,7 +67,8 @@ def _replacement(swap: CodeSwap, notes: set[str]) -> Any:
         if is_traced and not old_torch.DYNAMO_READS_OUR_CODE:
             note_left("torch.compile before torch 2.6 cannot trace ours")
             return theirs(*values)
-        why, request = _doubt(given), None
+        why = _doubt(given)
+        form = request = None
         try:
             if not why and (form := form_of(given)):
                 request = arguments.read(given, form)
@@ -76,7 +78,7 @@ def _replacement(swap: CodeSwap, notes: set[str]) -> Any:
             why += "" if is_traced else f" ({_without_sizes(one_line(error))})"
         if why:
             note_left(why)
-        if request is None:
+        if form is None or request is None:
             return theirs(*values)
         output = compute(request)
         if may_be_recomputed:
@@ -89,7 +91,9 @@ def _replacement(swap: CodeSwap, notes: set[str]) -> Any:
     return replacement
 
 
-def _prover(theirs: FunctionType, defaults: Named, notes: set[str]) -> Any:
+def _prover(
+    theirs: FunctionType, defaults: Named, notes: set[str]
+) -> Callable[[Named], Form | None]:
     """Gives a function from a call to its ``Form``, or to None if theirs is not plain attention."""
     prover = Prover(theirs)
     # Dynamo guards on what it reads through an attribute, and on nothing that a constant holds.
@@ -108,8 +112,6 @@ def _prover(theirs: FunctionType, defaults: Named, notes: set[str]) -> Any:
 
     def form_of(given: Named) -> Form | None:
         if not torch_state.is_dynamo_tracing():
-            if not torch_state.is_tracing():
-                return verdict_for(arguments.outline_of(given, defaults)).form
             with torch_state.untraced():
                 return verdict_for(arguments.outline_of(given, defaults)).form
         verdict: Verdict = getattr(shelf, shelve(arguments.outline_of(given, defaults)))

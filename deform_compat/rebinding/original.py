@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import FunctionType
 
 import torch
 from torch import Tensor
@@ -27,7 +27,9 @@ _AS_GRID_SAMPLE = Rounding(positions=True)
 
 
 @torch_state.hidden_from_dynamo
-def check(original: Any, given: Named, layout: str, call: AttentionCall, output: Tensor) -> None:
+def check(
+    original: FunctionType, given: Named, layout: str, call: AttentionCall, output: Tensor
+) -> None:
     """For ``verify``, the first call of each shape. For ``assert_model_matches``, every call."""
     with_gradients = torch.is_grad_enabled() and bool(requiring_grad(call))
     key = (original, str(converted(call, lambda t: (t.shape, t.dtype, t.device))), with_gradients)
@@ -40,9 +42,8 @@ def check(original: Any, given: Named, layout: str, call: AttentionCall, output:
         try:
             problem = _problem(original, given, layout, call, output, with_gradients)
         except RuntimeError as error:
-            if not isinstance(error, NotImplementedError) and not torch_state.is_out_of_memory(
-                error
-            ):
+            lacks_a_kernel = isinstance(error, NotImplementedError)
+            if not lacks_a_kernel and not torch_state.is_out_of_memory(error):
                 raise
             problem = None  # theirs cannot run on this device, or needs more memory than ours
     if problem and state.observer:
@@ -53,7 +54,7 @@ def check(original: Any, given: Named, layout: str, call: AttentionCall, output:
 
 
 def _problem(
-    original: Any,
+    original: FunctionType,
     given: Named,
     layout: str,
     call: AttentionCall,

@@ -16,7 +16,7 @@ from typing import Any
 from deform_compat.extensions import finder, real_builds
 from deform_compat.names import COMMON, ENTRY_POINTS
 from deform_compat.process import modules
-from deform_compat.rebinding.cuda_refusals import Refusals, lookups_in
+from deform_compat.rebinding.cuda_refusals import Lookup, Refusals, lookups_in
 
 _HARMLESS_PACKAGES = ("builtins", "math", "time", "torch")
 _numbers = itertools.count()
@@ -30,7 +30,9 @@ def without_refusal(method: FunctionType) -> FunctionType:
     """A copy, or the method itself if it refuses nothing."""
     if not (refusals := Refusals(method.__code__)):
         return method
-    namespace, detours, calls_an_extension = method.__globals__, {}, False
+    namespace = method.__globals__
+    detours: dict[Lookup, object] = {}
+    calls_an_extension = False
     for lookup in refusals.lookups_on_cuda_alone():
         found = _resolved(lookup.path, namespace)
         if modules.is_entry_point(lookup.path[-1], ENTRY_POINTS):
@@ -111,6 +113,7 @@ def _is_python(path: Sequence[str], namespace: dict[str, Any]) -> bool:
 
 
 def _is_supplied(function: object) -> bool:
+    """Only the entry points that ``adapters.adapter`` makes have this attribute."""
     return hasattr(function, "parameters_of")
 
 

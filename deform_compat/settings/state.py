@@ -1,6 +1,7 @@
 """All that the patch knows of itself. ``patching/switch.py`` changes it; the rest only count."""
 
 from collections.abc import Callable
+from typing import Any
 
 from deform_compat.process.locks import Lock
 
@@ -25,15 +26,18 @@ class Scope:
 
 
 class Observer:
-    """Follows the calls of one run of a model, for ``assert_model_matches``."""
+    """Follows the calls of one run of a model, for ``assert_model_matches``.
+
+    Calls and back ends are defined in higher layers, so only its subclasses can name their types.
+    """
 
     is_checking = False  # whether functions that we took over are compared with their originals
 
-    def backend_for(self, call: object, forced: "str | None") -> "str | None":
+    def backend_for(self, call: Any, forced: "str | None") -> "str | None":
         """The back end to force on a call, in place of that of the settings."""
         return forced
 
-    def see_call(self, backend: object, call: object, output: object) -> object:
+    def see_call(self, backend: Any, call: Any, output: Any) -> Any:
         """Gives the output that the model is to get."""
         return output
 

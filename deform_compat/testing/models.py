@@ -41,7 +41,9 @@ def assert_model_matches(model: Callable[..., Any], /, *args: Any, **kwargs: Any
     def difference_from(expected: Results) -> str | None:
         return first_difference(actual, expected, ours.allowed, ours.rounding, not ours.has_kinks)
 
-    actual, now = run(ours := AsSetUp()), state.settings
+    ours = AsSetUp()
+    actual = run(ours)
+    now = state.settings
     if not ours.allowed:
         advice = findings.advice(now)
         raise AssertionError("\n  ".join(["the model made no deformable call", *advice]))

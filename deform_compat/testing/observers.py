@@ -13,7 +13,8 @@ from torch import Tensor
 from deform_compat.checking import verify
 from deform_compat.checking.tolerances import kink_distance, model_tolerance
 from deform_compat.dispatch.routing import choose
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import Call, differentiable
 from deform_compat.operators.conv import CONV
 from deform_compat.process.modules import frames_from
 from deform_compat.settings.state import Observer
@@ -53,7 +54,7 @@ class AsSetUp(_Naming):
         self.outputs: dict[Hashable, deque[Tensor]] = defaultdict(deque)
         self._has_backward = torch.is_grad_enabled()
 
-    def see_call(self, backend: Any, call: Any, output: Any) -> Any:
+    def see_call(self, backend: Backend[Any], call: Call, output: Tensor) -> Tensor:
         rounding, training = backend.rounding(call), call._replace(training=True)
         self.allowed = max(self.allowed, model_tolerance(call, rounding))
         self.rounding = max(self.rounding, torch.finfo(output.dtype).eps)
@@ -74,7 +75,7 @@ class AsSetUp(_Naming):
 class WithoutUs(_Naming):
     """Leaves a call to torchvision's kernel if it would have gone there, and that gets it right."""
 
-    def backend_for(self, call: Any, forced: str | None) -> str | None:
+    def backend_for(self, call: Call, forced: str | None) -> str | None:
         is_torchvisions = call.operator is CONV and not call.fast
         return None if is_torchvisions and choose(call, None).backend == "native" else forced
 
@@ -89,13 +90,14 @@ class Replaying(_Naming):
         super().__init__()
         self._first = first
 
-    def see_call(self, backend: Any, call: Any, output: Any) -> Any:
+    def see_call(self, backend: Backend[Any], call: Call, output: Tensor) -> Tensor:
         if not (waiting := self._first.outputs[_kind_of(output)]):
             return output
         earlier, allowed = waiting.popleft(), self._first.allowed
         if not (error := relative_difference(earlier, output.detach().cpu())) <= allowed:
             self.note_problem(f"its output is off by {error:.2g} (tolerance {allowed:.2g})")
-        return _WithValues.apply(output, earlier.to(output.device))
+        replayed: Tensor = _WithValues.apply(output, earlier.to(output.device))
+        return replayed
 
 
 class _WithValues(torch.autograd.Function):

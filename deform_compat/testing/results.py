@@ -29,10 +29,8 @@ def leaves_of(value: Any, path: str, above: tuple[object, ...] = ()) -> Iterator
     if is_constant or (isinstance(value, Tensor) and not value.is_nested):
         yield path, value
     elif isinstance(value, numbers.Complex):
-        yield (
-            path,
-            _as_tensor(np.asarray(float(value) if isinstance(value, numbers.Real) else value)),
-        )
+        number = float(value) if isinstance(value, numbers.Real) else value
+        yield path, _as_tensor(np.asarray(number))
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         yield path, _as_tensor(value)
     else:
@@ -63,6 +61,7 @@ def _parts_of(value: Any, path: str) -> Iterator[tuple[object, object]]:
 def _state_of(value: Any, path: str) -> Iterator[tuple[object, object]]:
     """As pickle sees an object, which covers slots, and what C code holds."""
     try:
+        # The last three parts may be left out.
         _, arguments, state, members, items = (*value.__reduce_ex__(4), None, None, None)[:5]
         if not isinstance(arguments, tuple):
             raise TypeError("it has only a name")
@@ -91,6 +90,5 @@ def _as_tensor(array: Any) -> Tensor:
     numpys, torchs = wide.get(array.dtype.kind, (np.int64, torch.int64))
     if not array.size:
         return torch.empty(array.shape, dtype=torchs)
-    return torch.frombuffer(bytearray(array.astype(numpys).tobytes()), dtype=torchs).view(
-        array.shape
-    )
+    data = bytearray(array.astype(numpys).tobytes())
+    return torch.frombuffer(data, dtype=torchs).view(array.shape)

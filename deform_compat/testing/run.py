@@ -66,7 +66,8 @@ class Run:
         for path, module in self._snapshot.keep(owner):
             if id(module) not in self._layer_names:
                 prefix = (name + path).lstrip(".")
-                prefix += f" {len(self._models)}" * (prefix in self._models)
+                if prefix in self._models:  # two models of one name
+                    prefix += f" {len(self._models)}"
                 self._models[prefix] = module
                 for layer_name, layer in module.named_modules(prefix=prefix):
                     self._layer_names.setdefault(id(layer), layer_name)

@@ -107,12 +107,11 @@ class Snapshot(ExitStack):
     def _keep_tensor(self, tensor: Tensor) -> None:
         if tensor.is_leaf and tensor.requires_grad:
             self.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
         data = _data_of(tensor)
         is_dense = data.layout == torch.strided and not (data.is_nested or data.is_quantized)
         if is_dense and torch_state.is_ordinary(data) and not torch_state.missing_bytes(data):
             self.callback(_restore_tensor, tensor, type(tensor), data.to("cpu", copy=True))
-        if tensor.is_leaf and tensor.requires_grad:
-            tensor.grad = None
         if data.device not in self._devices:
             self._devices.add(data.device)
             if hasattr(module := device_named(data.device.type).module, "set_rng_state"):
