@@ -1,6 +1,7 @@
 """Runs on devices that other people wrote and that need no accelerator. It needs micromamba.
 
-On each: ``check``, and tests/devices/real/, which has the parity suite and the example's training.
+On each: ``check``, and tests/portable/real_devices/, which has the parity suite and the example's
+training.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ def failures_on(name: str, device: Device) -> list[str]:
     variables = {**os.environ, **device.variables, "PYTHONPATH": path, "TEST_DEVICE": name}
     steps = {
         "check": ["-m", "deform_compat", "check", "--device", name],
-        "tests": ["-m", "pytest", "-q", "tests/devices/real"],
+        "tests": ["-m", "pytest", "-q", "tests/portable/real_devices"],
     }
     return [
         step

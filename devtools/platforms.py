@@ -14,7 +14,7 @@ from pathlib import Path
 
 from devtools import compilers
 from devtools.emulators import Emulator, Qemu, Wine
-from tests.startup.installs import Environment, copy_sources
+from tests.dormant.installs import Environment, copy_sources
 from tests.support.processes import ROOT
 
 Step = tuple[str, Callable[[], object]]
@@ -22,6 +22,14 @@ Step = tuple[str, Callable[[], object]]
 _SECONDS_PER_COMMAND = 3600
 _PATH_FILE = "python._pth"
 _PARITY = ("tests/cpu/test_parity.py", "tests/cpu/test_loading.py")
+_START_UP = (
+    "tests/cli",
+    "tests/core",
+    "tests/dormant",
+    "tests/process",
+    "tests/settings",
+    "tests/patching/test_rescue.py",
+)
 _THREADS = ("tests/cpu/test_process_safety.py", "tests/cpu/test_work_splitting.py")
 
 
@@ -89,7 +97,7 @@ def windows(folder: Path, work: Path) -> Iterator[Step]:
     yield from _in_emulator(wine, machine, "windows-x86_64")
     yield "threads", lambda: machine.pytest(*_THREADS)
     yield "embedded Python", lambda: _train_in_embedded_python(wine, machine)
-    yield "start-up", lambda: machine.pytest("tests/startup", "tests/cli")
+    yield "start-up", lambda: machine.pytest(*_START_UP)
 
 
 def arm(folder: Path, work: Path) -> Iterator[Step]:

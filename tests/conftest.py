@@ -10,8 +10,8 @@ import deform_compat
 from deform_compat.operators.base import plans
 from deform_compat.settings import state
 
-pytest_plugins = ["tests.stand_ins.plugin"]
-pytest.register_assert_rewrite("tests.support", "tests.parity.suite")
+pytest_plugins = ["tests.support.stand_ins.plugin"]
+pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
     "seeded",

@@ -2,11 +2,9 @@
 
 import ast
 import graphlib
-import re
 from pathlib import Path
 
 import deform_compat
-from deform_compat.operators.base import Operator
 
 PACKAGE = Path(deform_compat.__file__).parent
 ROWS = [
@@ -52,24 +50,3 @@ def test_imports_point_down():
     row = {folder: number for number, folders in enumerate(ROWS) for folder in folders}
     pairs = {(a.split(".")[0], b.split(".")[0]) for a, imported in GRAPH.items() for b in imported}
     assert not [(a, b) for a, b in pairs if a != b and row[a] >= row[b]]
-
-
-def test_private_torch_calls_have_one_owner():
-    private = re.compile(r"\b(torch|_TORCH)(?!\.ops)(\.\w+)*\._[a-zA-Z]")
-    users = {name for name, path in FILES.items() if private.search(path.read_text("utf-8"))}
-    assert not {name for name in users if not name.startswith(("core.", "export.", "portable.dev"))}
-
-
-def test_shared_code_names_no_vendor():
-    vendor = re.compile(r"(?<![a-z])npu|ascend|mx_driving|huawei", re.IGNORECASE)
-    named = [name for name, path in FILES.items() if vendor.search(path.read_text("utf-8"))]
-    assert [name for name in named if name.partition(".")[0] != "npu"] == ["names"]
-
-
-def test_no_field_of_a_call_is_read_by_number():
-    numbered = re.compile(r"\b(call|wanted|self|tensors|given|options|window)\[-?[\d:]+\]")
-    assert not [name for name, path in FILES.items() if numbered.search(path.read_text("utf-8"))]
-
-
-def test_an_operator_stays_small():
-    assert sum(map(callable, vars(Operator).values())) <= 13

@@ -16,7 +16,7 @@ from deform_compat.testing import assert_model_matches
 from recipes.comparison import compare, require
 from recipes.references import flat_modulated_conv as flat_conv
 from recipes.references import for_mmcv
-from tests.checking.faults import FAULTS
+from tests.support.faults import FAULTS
 
 CONFIGS = (
     "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco",

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import deform_compat
-from tests.checking.faults import FAULTS
-from tests.checking.models import AttentionBlock, ConvBlock
 from tests.support.calls import ran_on
+from tests.support.faults import FAULTS
+from tests.support.networks import AttentionBlock, ConvBlock
 
 STEPS = 30
 ROUNDING = {torch.float32: 1e-4, torch.float64: 1e-10}

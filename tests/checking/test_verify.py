@@ -15,10 +15,10 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
-from tests.checking.faults import plant
-from tests.parity.strategies import aggregations, convolutions
-from tests.semantics.ways import each_way, needs_torchvision_float16
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run
+from tests.support.faults import plant
+from tests.support.parity.strategies import aggregations, convolutions
+from tests.support.ways import each_way, needs_torchvision_float16
 
 each_operator = pytest.mark.parametrize("make", [random_conv, random_aggregate])
 

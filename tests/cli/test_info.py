@@ -9,7 +9,7 @@ from deform_compat.core import old_torch
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.settings import environment
-from tests.startup.broken_torchvision import with_unloadable_library
+from tests.patching.broken_torchvision import with_unloadable_library
 from tests.support.processes import ROOT, run_python
 
 

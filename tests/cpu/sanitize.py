@@ -17,7 +17,7 @@ from deform_compat.cpu.builds import source_digest
 ROOT = Path(__file__).resolve().parents[2]
 FLAGS = "-std=gnu++17 -O1 -g -shared -fPIC -Wno-psabi -fno-sanitize-recover=all"
 CHECKS = "-fsanitize=address,undefined,float-cast-overflow"
-TESTS = ["tests/cpu/test_parity.py", "tests/cpu/test_work_splitting.py", "tests/semantics"]
+TESTS = ["tests/cpu/test_parity.py", "tests/cpu/test_work_splitting.py", "tests/operators"]
 TESTS += ["tests/cpu/test_bfloat16_products.py"]
 
 

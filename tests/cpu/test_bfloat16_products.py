@@ -11,8 +11,8 @@ from deform_compat.cpu import conv
 from deform_compat.cpu.library import library
 from deform_compat.cpu.plan import Method, backward_plan, forward_plan
 from deform_compat.operators.conv.samples import random_conv
-from tests.parity.strategies import convolutions
 from tests.support.calls import assert_matches_reference, assert_same_bits, ran_on, run
+from tests.support.parity.strategies import convolutions
 
 
 @pytest.fixture(autouse=True, params=["COLUMNS", "BFLOAT16_PAIRS", "PAIRS_ON_AMX"])

@@ -7,9 +7,9 @@ import torch
 
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
-from tests.semantics.ways import early_name, needs_torchvision_float16
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run, run_with_gradients
 from tests.support.memory import peak_bytes
+from tests.support.ways import early_name, needs_torchvision_float16
 
 
 @pytest.mark.parametrize(("channels", "offset_groups"), [(1, 1), (3, 1), (4, 4)])

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.parity.suite import (
+from tests.support.parity.suite import (
     AggregateParity,
     AttentionParity,
     Conv1dParity,

@@ -16,7 +16,6 @@ from deform_compat.operators.base import converted
 from deform_compat.operators.conv.planar import planar_form
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
-from tests.parity.strategies import aggregations, attentions, convolutions
 from tests.support.calls import (
     assert_matches_reference,
     assert_same_bits,
@@ -24,6 +23,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.parity.strategies import aggregations, attentions, convolutions
 from tests.support.processes import slow
 
 LAYERS = {

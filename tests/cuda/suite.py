@@ -8,7 +8,6 @@ import torch
 from deform_compat.checking.comparison import relative_error
 from deform_compat.cuda import conv
 from deform_compat.operators.draw import random_grad
-from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
 from tests.support.calls import (
     assert_close_to,
     expected_results,
@@ -16,6 +15,7 @@ from tests.support.calls import (
     run_with_gradients,
     tolerance,
 )
+from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
 

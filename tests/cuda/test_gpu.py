@@ -12,7 +12,6 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
-from tests.parity.suite import Conv1dParity, Conv3dParity
 from tests.support.calls import (
     assert_close_to,
     assert_matches_reference,
@@ -22,6 +21,7 @@ from tests.support.calls import (
     run_with_gradients,
 )
 from tests.support.forgetting import forget_probes, forget_times
+from tests.support.parity.suite import Conv1dParity, Conv3dParity
 
 pytestmark = [needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_operator = pytest.mark.parametrize(

@@ -24,7 +24,6 @@ from deform_compat.operators.draw import random_grad
 from tests.cuda import checked_interpreter
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
-from tests.parity.suite import Conv3dParity
 from tests.support.calls import (
     as_leaves,
     assert_matches_reference,
@@ -34,6 +33,7 @@ from tests.support.calls import (
     run_with_gradients,
 )
 from tests.support.forgetting import forget_probes
+from tests.support.parity.suite import Conv3dParity
 from tests.support.processes import run_code
 
 pytestmark = needs_triton
@@ -71,7 +71,7 @@ class _Interpreted:
 
         The cases of tests/cuda/suite.py keep the GPU's own.
         """
-        if request.function.__module__ == "tests.parity.suite":
+        if request.function.__module__ == "tests.support.parity.suite":
             monkeypatch.setattr(conv, "conv_tiling", with_long_tiles(conv.conv_tiling))
             for module in (aggregate, attention):
                 monkeypatch.setattr(module, "gather_tiling", with_long_tiles(module.gather_tiling))

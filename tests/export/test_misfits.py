@@ -8,7 +8,7 @@ import torch
 import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.export import lower
-from tests.entries.entries import Model
+from tests.dispatch.entries import Model
 from tests.export.onnx_files import onnxruntime
 from tests.extensions.helpers import needs_jit
 from tests.support.processes import slow

@@ -3,7 +3,7 @@ import torch
 
 from tests.npu import mx_driving
 from tests.npu.emulator import CHIP_NAMES, Emulator
-from tests.stand_ins import device
+from tests.support.stand_ins import device
 
 
 @pytest.fixture

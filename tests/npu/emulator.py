@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from tests.stand_ins import device
+from tests.support.stand_ins import device
 
 CHIP_NAMES = {"910": "Ascend910B4", "950": "Ascend950PR_9579"}
 GENERATIONS = tuple(CHIP_NAMES)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tests.npu.emulator import pull_back, sample
-from tests.stand_ins import device
+from tests.support.stand_ins import device
 
 
 def pretend_imported(monkeypatch):

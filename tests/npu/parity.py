@@ -8,8 +8,8 @@ import torch
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
-from tests.parity.suite import AttentionParity, ConvParity
 from tests.support.calls import run
+from tests.support.parity.suite import AttentionParity, ConvParity
 
 
 class NpuParity(ConvParity):
@@ -43,7 +43,7 @@ class MxDrivingParity(ConvParity):
         return random_conv(**{**options, **layer, **window, "groups": 1})
 
     def test_matches_torchvision(self, monkeypatch):
-        monkeypatch.setattr("tests.parity.suite.random_conv", self.random_call)
+        monkeypatch.setattr("tests.support.parity.suite.random_conv", self.random_call)
         super().test_matches_torchvision()
 
     test_a_map_that_is_all_padding = None  # with its one window, such a map has no output

@@ -10,8 +10,8 @@ from deform_compat.checking.comparison import measure
 from deform_compat.npu.conv import NpuConv
 from deform_compat.operators.conv.samples import random_conv
 from tests.npu.emulator import BACKWARD, FORWARD
-from tests.stand_ins import device
 from tests.support.calls import assert_matches_reference, ran_on, run
+from tests.support.stand_ins import device
 
 pytestmark = [
     pytest.mark.stand_in("npu"),

@@ -8,7 +8,7 @@ import pytest
 
 from tests.npu import recorded
 from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
-from tests.parity.suite import AggregateParity, AttentionParity, ConvParity
+from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 def _has_npu():

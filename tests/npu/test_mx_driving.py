@@ -17,7 +17,6 @@ from deform_compat.operators.conv import CONV1D, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.npu.shapes import unallocated_call
-from tests.stand_ins import device
 from tests.support.calls import (
     as_leaves,
     assert_close_to,
@@ -27,6 +26,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
+from tests.support.stand_ins import device
 
 pytestmark = pytest.mark.stand_in("npu")
 

@@ -10,8 +10,8 @@ import deform_compat
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.attention.samples import random_attention
 from tests.cuda.support import deterministic_mode
-from tests.stand_ins import device
 from tests.support.calls import as_leaves, assert_close_to, assert_matches_reference, ran_on, run
+from tests.support.stand_ins import device
 
 pytestmark = pytest.mark.stand_in("npu")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
-from tests.parity.suite import Conv1dParity, Conv3dParity
+from tests.support.parity.suite import Conv1dParity, Conv3dParity
 
 pytestmark = pytest.mark.stand_in("npu")
 

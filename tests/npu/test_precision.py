@@ -12,8 +12,8 @@ from deform_compat.npu import precision
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.conv import CONV, CONV1D, CONV3D
-from tests.stand_ins import mps_faults
 from tests.support.calls import ran_on, run, run_with_gradients
+from tests.support.stand_ins import mps_faults
 
 pytestmark = [
     pytest.mark.stand_in("npu"),

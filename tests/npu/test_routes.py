@@ -19,8 +19,8 @@ from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.npu import recorded
 from tests.npu.emulator import BACKWARD, FORWARD, GENERATIONS
-from tests.stand_ins import device
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run, run_with_gradients
+from tests.support.stand_ins import device
 
 pytestmark = [pytest.mark.stand_in("npu"), pytest.mark.usefixtures("chip")]
 each_mode = pytest.mark.parametrize("fast", [False, True], ids=["default", "fast"])

@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torch import nn
 
-from tests.semantics.ways import early_name
+from tests.support.ways import early_name
 
 
 class Net(nn.Module):

@@ -13,8 +13,8 @@ import deform_compat
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.patching.models import each_net, image, step
-from tests.semantics.ways import each_way, own_backend
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
+from tests.support.ways import each_way, own_backend
 
 
 @pytest.fixture(params=["native", "cpu", "portable"])

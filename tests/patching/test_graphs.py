@@ -9,9 +9,9 @@ import torch
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
 from tests.patching.models import Net, each_net, image, needs_meta_kernel, step
-from tests.semantics.ways import own_backend
 from tests.support.calls import assert_matches_reference, assert_same_bits, ran_on, run
 from tests.support.processes import run_code
+from tests.support.ways import own_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
 each_route = pytest.mark.parametrize("backend", ["native", "portable"])

@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.settings import state
-from tests.semantics.ways import WAYS, each_way, early_name, own_backend
 from tests.support.calls import as_leaves, assert_same_bits, run, run_with_gradients
 from tests.support.processes import run_code, run_python
+from tests.support.ways import WAYS, each_way, early_name, own_backend
 
 
 def route():

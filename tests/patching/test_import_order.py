@@ -5,9 +5,9 @@ import torch
 
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
-from tests.semantics.ways import attribute, early_name
 from tests.support.calls import ran_on
 from tests.support.processes import run_code
+from tests.support.ways import attribute, early_name
 
 INPUT, OFFSET, WEIGHT = random_conv().tensors[:3]
 

@@ -11,8 +11,8 @@ from torch.utils import flop_counter
 
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
-from tests.semantics.ways import each_way, early_name, own_backend
 from tests.support.calls import ran_on, run
+from tests.support.ways import each_way, early_name, own_backend
 
 
 def torch_state():

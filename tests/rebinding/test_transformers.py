@@ -10,9 +10,9 @@ import deform_compat
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.testing import assert_model_matches
-from tests.checking.faults import FAULTS
 from tests.extensions.helpers import fast_backend
 from tests.support.calls import ran_on
+from tests.support.faults import FAULTS
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")
 

@@ -11,9 +11,9 @@ from deform_compat.dispatch import autotune
 from deform_compat.native import torchvision_op
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.report import clocks
-from tests.stand_ins import device
-from tests.stand_ins.torchvision_kernels import TorchvisionKernels
 from tests.support.calls import as_leaves, run
+from tests.support.stand_ins import device
+from tests.support.stand_ins.torchvision_kernels import TorchvisionKernels
 
 COSTS = {
     torchvision_op.FORWARD: 1000,

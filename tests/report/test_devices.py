@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.report.reports import reports, rows, run, seconds
-from tests.stand_ins import device
+from tests.support.stand_ins import device
 
 pytestmark = pytest.mark.skipif(
     bool(device.why_unavailable()), reason=device.why_unavailable() or ""

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from deform_compat.cpu.device import Cpu
+from tests.support.parity.suite import (
+    AggregateParity,
+    AttentionParity,
+    Conv1dParity,
+    Conv3dParity,
+    ConvParity,
+)
+
+
+class TestNative(ConvParity):
+    backend = "native"
+    dtypes = (torch.float32, torch.float64)  # its float16 is compared with torchvision alone
+
+
+class TestPortable(ConvParity):
+    backend = "portable"
+
+
+class TestPortable1d(Conv1dParity):
+    backend = "portable"
+
+
+class TestPortable3d(Conv3dParity):
+    backend = "portable"
+
+
+class TestNative3d(Conv3dParity):
+    backend, dtypes = "native", TestNative.dtypes
+
+
+class TestPortableAggregate(AggregateParity):
+    backend = "portable"
+
+
+class TestPortableAttention(AttentionParity):
+    backend = "portable"
+
+
+class _AsOnOtherDevices:
+    """Small tiles, and no embedding_bag."""
+
+    backend = "portable"
+    dtypes = (torch.float32,)
+
+    @pytest.fixture(autouse=True)
+    def _small_tiles(self, monkeypatch):
+        monkeypatch.setattr(Cpu, "tile_values", lambda *_: 3000)
+        monkeypatch.setattr(Cpu, "has_embedding_bag", False)
+
+
+class TestPortableInSmallTiles(_AsOnOtherDevices, ConvParity):
+    pass
+
+
+class TestPortableAggregateInSmallTiles(_AsOnOtherDevices, AggregateParity):
+    pass
+
+
+class TestPortableAttentionInSmallTiles(_AsOnOtherDevices, AttentionParity):
+    pass
+
+
+class TestGridSampleAggregate(AggregateParity):
+    backend = "grid_sample"
+
+
+class TestGridSampleAttention(AttentionParity):
+    backend = "grid_sample"

@@ -1,0 +1,30 @@
+"""On torchax, gradients come from JAX."""
+
+import pytest
+
+import deform_compat
+from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.operators.base import by_name, differentiable
+from deform_compat.operators.draw import random_grad
+from tests.portable.real_devices import DEVICE, on_it
+from tests.support.calls import assert_close_to, ran_on, run
+
+pytestmark = [*on_it, pytest.mark.skipif(DEVICE != "jax", reason="it needs TEST_DEVICE=jax")]
+CASES = [(one, case) for one in FUNCTIONS.values() for case in one.cases if "realistic" not in case]
+
+
+@pytest.mark.parametrize(("operator", "case"), CASES, ids=lambda x: getattr(x, "short_name", x))
+def test_the_output_and_every_gradient(operator, case):
+    from torchax import interop
+
+    deform_compat.patch()
+    call = operator.sample(device=DEVICE, **operator.cases[case])
+    grad, leaves = random_grad(call), {name: by_name(call)[name] for name in differentiable(call)}
+
+    def loss(leaves):
+        output = run(call._replace(**leaves))
+        return (output * grad).sum(), output
+
+    with ran_on("portable"):
+        (_, output), found = interop.jax_value_and_grad(loss, {"has_aux": True})(leaves)
+    assert_close_to(call, output, grad, [found.get(name) for name in operator.names])
