@@ -16,7 +16,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import deform_compat
 from tests.extensions.conftest import plant as plant
 from tests.rebinding.editable import as_the_script, attention_copy
-from tests.rebinding.test_attention import left_alone, usual
+from tests.rebinding.helpers import left_alone, usual
 from tests.support.calls import assert_same_bits, ran_on
 from tests.support.processes import run_code
 

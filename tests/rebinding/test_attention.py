@@ -4,7 +4,7 @@ import inspect
 import os
 import pickle
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -19,50 +19,13 @@ from deform_compat.rebinding.proof import verdict
 from tests.extensions.helpers import assert_agrees, fast_backend, needs_jit
 from tests.extensions.trees import COPIES, plant_attention
 from tests.rebinding.editable import attention_copy
+from tests.rebinding.helpers import CALL, FORMS, LEVELS, left_alone, usual
 from tests.support.calls import as_leaves, assert_same_bits, ran_on
 from tests.support.processes import ROOT, run_code
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")
 
 ROWS = COPIES
-CALL = random_attention()
-LEVELS = [tuple(level) for level in CALL.spatial_shapes.tolist()]
-
-
-def nested(tensor):
-    return tensor.unflatten(3, (3, 4))
-
-
-def usual(call=CALL):
-    return call.value, LEVELS, nested(call.locations), nested(call.weights)
-
-
-FORMS = {
-    "usual": [
-        usual,
-        lambda c: (c.value, c.spatial_shapes, nested(c.locations), nested(c.weights)),
-        lambda c: (c.value, [list(level) for level in LEVELS], c.locations, c.weights),
-    ],
-    "with_points": [lambda c: (c.value, LEVELS, c.locations, c.weights, list(c.points))],
-    "rfdetr": [
-        lambda c: (c.value.permute(0, 2, 3, 1), c.spatial_shapes, nested(c.locations), c.weights),
-        lambda c: (c.value.permute(0, 2, 3, 1), c.spatial_shapes, c.locations, c.weights, LEVELS),
-    ],
-    "pixels_last": [lambda c: (c.value.permute(0, 2, 3, 1), *usual(c)[1:])],
-    "by_level": [
-        lambda c: (
-            c.value.permute(0, 2, 3, 1).split([63, 20, 6], 3),
-            *FORMS["with_points"][0](c)[1:],
-        )
-    ],
-    "either": [
-        lambda c: FORMS["by_level"][0](c),
-        lambda c: (*FORMS["with_points"][0](c), "reshape"),
-    ],
-    "method": [
-        lambda c: (c.value, c.spatial_shapes, LEVELS, None, *usual(c)[2:], 64),
-    ],
-}
 
 
 @pytest.fixture
@@ -73,13 +36,6 @@ def load(plant):
         return getattr(module, owner)() if method else getattr(module, owner)
 
     return load
-
-
-@contextmanager
-def left_alone():
-    before = deform_compat.stats()
-    yield
-    assert deform_compat.stats() == before
 
 
 NAMED = [ROWS["usual"]._replace(function=name) for name in ATTENTION_COPIES if "." not in name]

@@ -17,7 +17,7 @@ from deform_compat.report import findings
 from deform_compat.settings import state
 from tests.extensions.helpers import fast_backend
 from tests.rebinding.editable import as_the_script, attention_copy
-from tests.rebinding.test_attention import CALL, left_alone, usual
+from tests.rebinding.helpers import CALL, left_alone, usual
 from tests.support.calls import as_leaves, assert_same_bits, ran_on
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")

@@ -10,7 +10,7 @@ from deform_compat.report import findings
 from deform_compat.settings import state
 from tests.extensions.test_real_builds import ATTENTION_BUILD
 from tests.rebinding.editable import attention_copy
-from tests.rebinding.test_attention import CALL, left_alone, usual
+from tests.rebinding.helpers import CALL, left_alone, usual
 from tests.support.calls import assert_same_bits, ran_on
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")

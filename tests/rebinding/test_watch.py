@@ -15,7 +15,7 @@ from deform_compat.settings import state
 from tests.extensions.helpers import fast_backend
 from tests.extensions.trees import COPIES, plant_attention, source_of
 from tests.rebinding.editable import attention_copy
-from tests.rebinding.test_attention import CALL, FORMS, left_alone, usual
+from tests.rebinding.helpers import CALL, FORMS, left_alone, usual
 from tests.support.calls import ran_on
 
 WITNESS = """

@@ -14,7 +14,7 @@ from deform_compat.testing import assert_model_matches
 from tests.extensions.conftest import plant as plant
 from tests.extensions.trees import COPIES, plant_attention
 from tests.rebinding.editable import attention_copy
-from tests.rebinding.test_attention import CALL, FORMS, usual
+from tests.rebinding.helpers import CALL, FORMS, usual
 from tests.support.calls import as_leaves, ran_on
 from tests.support.networks import ConvBlock
 
