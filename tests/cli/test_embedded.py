@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 
 import deform_compat
 from deform_compat.settings import marker
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_program
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "win32" and (sys.platform != "linux" or sys.version_info < (3, 11)),
@@ -48,11 +47,8 @@ class Embedded:
 
     def run(self, *arguments, variable=""):
         # A relocatable Python finds its shared library by a path that the copy has lost.
-        env = {**os.environ, "DEFORM_COMPAT": variable, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
-        command = [self.program, "-s", *arguments]
-        return subprocess.run(
-            command, env=env, capture_output=True, text=True, errors="replace", timeout=600
-        )
+        env = {"DEFORM_COMPAT": variable, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
+        return run_program(self.program, "-s", *arguments, env=env, check=False)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import ROOT, run_python
+from tests.support.processes import ROOT, run_python, start_program
 
 RUN = ("-m", "deform_compat", "run")
 REPORT = """
@@ -58,8 +58,7 @@ def test_ctrl_c_reaches_the_script(handler, status):
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a CI job may ignore it
         f"try: print(input(), flush=True); time.sleep(60)\nexcept KeyboardInterrupt: {handler}"
     )
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, *RUN, "-c", code], cwd=ROOT, **pipes) as process:
+    with start_program(sys.executable, *RUN, "-c", code, stdin=subprocess.PIPE) as process:
         process.stdin.write(b"ready\n")
         process.stdin.flush()
         assert process.stdout.readline() == b"ready\n"

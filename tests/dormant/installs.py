@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import venv
 from pathlib import Path
 
 import deform_compat
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_program
 
 NO_COMPILER = {"DEFORM_COMPAT_TARGET": "none"}
 _SOURCES = (
@@ -42,18 +41,10 @@ class Environment:
         (self.site_packages / "borrowed.pth").write_text(f"import sys; sys.path += {borrowed!a}")
 
     def run(self, program, *arguments, env=None, check=True):
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        result = subprocess.run(
-            [self.scripts / program, *map(str, arguments)],
-            env={**inherited, **(env or {})},
-            cwd=self.folder,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=600,
-        )
-        assert not check or result.returncode == 0, result.stdout + result.stderr
-        return result
+        """Runs one of the environment's programs, which cannot import from the checkout."""
+        variables = {"PYTHONPATH": None, **(env or {})}
+        program = self.scripts / program
+        return run_program(program, *arguments, env=variables, cwd=self.folder, check=check)
 
     def install(self, source):
         offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")

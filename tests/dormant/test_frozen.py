@@ -1,12 +1,11 @@
 """A program built with the real PyInstaller."""
 
-import subprocess
 import sys
 import sysconfig
 
 import pytest
 
-from tests.support.processes import ROOT, run_python
+from tests.support.processes import ROOT, run_program, run_python
 
 PROGRAM = """
 import ctypes.util, ctypes.wintypes, sys  # torch needs them, and the frozen ctypes comes first
@@ -35,6 +34,5 @@ def test_it_runs_on_our_kernel(tmp_path, with_torch):
     run_python("-m", "PyInstaller", "program.py", f"--paths={ROOT}", *options, cwd=tmp_path)
     standard = [sysconfig.get_path("stdlib"), *(path for path in sys.path if "lib-dynload" in path)]
     folders = [] if with_torch else [*standard, sysconfig.get_path("purelib")]
-    command = [tmp_path / "dist/program/program", *folders]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = run_program(tmp_path / "dist/program/program", *folders)
     assert result.stdout.strip() == "{'cpu': 2}", result.stderr

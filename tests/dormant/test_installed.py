@@ -2,7 +2,6 @@
 
 import shutil
 import socket
-import subprocess
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -13,7 +12,7 @@ import torch
 import deform_compat
 from tests.dormant import distributed_job
 from tests.dormant.installs import NO_COMPILER, Environment, copy_sources
-from tests.support.processes import ROOT, run_python, slow
+from tests.support.processes import ROOT, run_program, run_python, slow
 
 pytestmark = [
     pytest.mark.skipif(
@@ -185,7 +184,7 @@ def test_an_install_from_git_is_the_same_and_uninstalls_cleanly(installed, sourc
 
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Add sources"]):
-        subprocess.run([*git, *command], cwd=sources, check=True, capture_output=True)
+        run_program(*git, *command, cwd=sources)
     environment = Environment(tmp_path / "venv").install(f"git+{sources.as_uri()}")
     assert files(environment) == files(installed)
     environment.run("deform-compat", "enable")
@@ -221,7 +220,7 @@ def test_pytest_runs_with_warnings_as_errors(installed, tmp_path, way, workers, 
     """An editable install would hide the fault, since pytest reads the list of installed files."""
     (tmp_path / "test_it.py").write_text(source)
     (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
-    variables = {"PYTEST_ADDOPTS": "", "DEFORM_COMPAT": "fast,verify" * (way == "variable")}
+    variables = {"PYTEST_ADDOPTS": "", "DEFORM_COMPAT": "fast,verify" if way == "variable" else ""}
     if way == "enable":
         installed.run("deform-compat", "enable", "fast,verify")
     options = ("-q", "-W", "error", "-n", workers, tmp_path)

@@ -14,8 +14,9 @@ def run(*arguments, words="report", **variables):
     return run_python(*launcher, *arguments, env={"DEFORM_COMPAT": words, **variables})
 
 
-def run_program(*arguments, **options):
-    return run("-m", "tests.report.programs", *arguments, **options)
+def run_named(name, *arguments, **options):
+    """Runs the function of that name in ``programs.py``."""
+    return run("-m", "tests.report.programs", name, *arguments, **options)
 
 
 def reports(stderr):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.report.reports import reports, rows, run, run_program, seconds
+from tests.report.reports import reports, rows, run, run_named, seconds
 from tests.support.processes import run_code, run_python, slow
 
 OPERATORS = ("conv 3x3", "aggregate 3x3", "attention")
@@ -14,7 +14,7 @@ OPERATORS = ("conv 3x3", "aggregate 3x3", "attention")
 @pytest.fixture(scope="module")
 def trained():
     """On a console that has nothing but ASCII, and with verify's extra runs to leave out."""
-    result = run_program("every_operator", PYTHONIOENCODING="ascii")
+    result = run_named("every_operator", PYTHONIOENCODING="ascii")
     return reports(result.stderr)[""], json.loads(result.stdout)
 
 
@@ -51,7 +51,7 @@ def test_it_says_who_declined_and_what_fast_would_do(trained):
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.compile is too young")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled_graphs_count_when_they_run(backend):
-    found = rows(reports(run_program("compiled", backend).stderr)[""])
+    found = rows(reports(run_named("compiled", backend).stderr)[""])
     assert sorted((row["operator"], row["calls"]) for row in found) == [
         (operator, "3") for operator in sorted(OPERATORS)
     ]
@@ -61,7 +61,7 @@ def test_compiled_graphs_count_when_they_run(backend):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.func cannot be traced")
 def test_transforms_tracers_and_modes():
-    found = rows(reports(run_program("transformed").stderr)[""])
+    found = rows(reports(run_named("transformed").stderr)[""])
     assert sorted((r["operator"], r["calls"], r["backward"] != "-") for r in found) == [
         ("aggregate 3x3", "1", True),
         *[("conv 3x3", "1", False)] * 2,
@@ -70,7 +70,7 @@ def test_transforms_tracers_and_modes():
 
 @pytest.mark.slow
 def test_as_an_argument_it_covers_the_calls_made_while_it_is_on():
-    report = reports(run_program("blocks", words="").stderr)[""]
+    report = reports(run_named("blocks", words="").stderr)[""]
     found = {row["shapes"].partition(" ")[0]: row["backend"] for row in rows(report)}
     assert found.pop("1x2x7x9") in ("cpu", "portable")
     assert found == {"1x2x4x9": "native", "1x2x5x9": "portable"}
@@ -80,7 +80,7 @@ def test_as_an_argument_it_covers_the_calls_made_while_it_is_on():
 def test_a_busy_worker_reports_its_own_calls_and_an_idle_one_nothing(method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this platform has no {method}")
-    found = reports(run_program("loader", method, RANK="3").stderr)
+    found = reports(run_named("loader", method, RANK="3").stderr)
     assert {label: [(r["shapes"], r["calls"]) for r in rows(t)] for label, t in found.items()} == {
         "rank 3": [("1x2x7x9 -> 1x3x7x9", "1")],
         "rank 3, DataLoader worker 1": [("1x2x5x9 -> 1x3x5x9", "2")],
@@ -96,7 +96,7 @@ def test_ranks_are_labelled_and_their_launcher_is_silent(tmp_path):
     assert sorted(found) == ["rank 0", "rank 1"]
     assert found["rank 0"].startswith("no deformable call")
     assert found["rank 1"].startswith("1 deformable call took")
-    assert list(reports(run_program("grouped", tmp_path / "store").stderr)) == ["rank 0"]
+    assert list(reports(run_named("grouped", tmp_path / "store").stderr)) == ["rank 0"]
 
 
 def test_if_nothing_arrived_it_says_what_to_try():
@@ -115,7 +115,7 @@ def test_a_process_without_torch_prints_nothing(code):
 
 @pytest.mark.slow
 def test_a_closed_stderr_does_not_fail_the_program():
-    assert not run_program("without_stderr").stderr
+    assert not run_named("without_stderr").stderr
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
-"""Tests marked ``stand_in(name)`` or ``real_device(name)`` run in a process with that device."""
+"""The markers ``stand_in(name)`` and ``real_device(name)``, and the stand-in device's fixtures.
 
-import functools
+Both markers are short for an ``other_process`` that has the device, since none can be unloaded.
+"""
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch
 from deform_compat.core.device import device_named
 from deform_compat.dispatch import autotune
 from tests.support.forgetting import forget_probes, forget_times
+from tests.support.processes.server import is_other_process
 from tests.support.stand_ins import device
-from tests.support.stand_ins.process import DeviceProcess, RemoteTest, Server
 from tests.support.stand_ins.torchvision_kernels import TorchvisionKernels
+
+pytest_plugins = ["tests.support.processes.plugin"]
 
 
 def pytest_configure(config):
@@ -18,29 +21,27 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "real_device(name): needs this device's plug-in loaded")
 
 
-def pytest_collection_modifyitems(config, items):
-    if any(isinstance(plugin, Server) for plugin in config.pluginmanager.get_plugins()):
+def pytest_itemcollected(item):
+    if is_other_process(item.config):
         return
+    if marker := item.get_closest_marker("stand_in"):
+        if reason := device.why_unavailable():
+            item.add_marker(pytest.mark.skip(reason=reason))
+        else:
+            item.add_marker(
+                pytest.mark.other_process(prepare=install_stand_in, arguments=marker.args)
+            )
+    elif marker := item.get_closest_marker("real_device"):
+        item.add_marker(pytest.mark.other_process(prepare=load_real_device, arguments=marker.args))
 
-    @functools.cache
-    def process_with(name, folder, install=device.install):
-        process = DeviceProcess(name, config.rootpath, folder, install)
-        config.add_cleanup(process.stop)
-        return process
 
-    for index, item in enumerate(items):
-        if marker := item.get_closest_marker("stand_in"):
-            if reason := device.why_unavailable():
-                item.add_marker(pytest.mark.skip(reason=reason))
-            else:
-                process = process_with(*marker.args, item.path.parent)
-                items[index] = RemoteTest.from_parent(item.parent, name=item.name, process=process)
-        elif marker := item.get_closest_marker("real_device"):
-            process = process_with(*marker.args, item.path.parent, load_real_device)
-            items[index] = RemoteTest.from_parent(item.parent, name=item.name, process=process)
+def install_stand_in(name):
+    torch.set_num_threads(1)  # the tensors are tiny
+    device.install(name)
 
 
 def load_real_device(name):
+    torch.set_num_threads(1)
     device_named(name).load()
     torch.zeros(1).to(name)  # XLA needs a tensor before any backward
 
