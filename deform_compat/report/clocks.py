@@ -2,45 +2,78 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
+from collections import defaultdict, deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.device import device_of
+from deform_compat.core.device import Device, device_of
 from deform_compat.report.ledger import Tally, lock
 
 Stop = Callable[[], None]
 
-_READ_FROM, _MOST_PENDING = 128, 1024  # pairs of events
+_READ_FROM = 128  # With this many calls pending, the finished ones are entered in the ledger.
+_MOST_PENDING = 1024  # With this many, the device is far behind, and new calls go untimed.
 
-# By process: a forked child may neither read nor free its parent's events.
-_pending: dict[int, collections.deque[tuple[Any, ...]]] = collections.defaultdict(collections.deque)
+
+class _Event(Protocol):
+    """``torch.cuda.Event``, or another device's."""
+
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...
+    def elapsed_time(self, end: _Event, /) -> float: ...
+
+
+class _PendingCall(NamedTuple):
+    """A call that the device may not have finished."""
+
+    began: _Event
+    ended: _Event
+    tally: Tally
+    size: int
+
+
+# The key is a process ID, because a forked child may neither read nor free its parent's events.
+_pending: dict[int, deque[_PendingCall]] = defaultdict(deque)
 
 
 def start(tally: Tally, size: int, like: Tensor) -> Stop | None:
-    """For a call that has just been counted. None leaves it untimed."""
-    device = device_of(like)
-    if device.is_lazy or device.is_capturing():
+    """Starts the clock of a call that ``tally`` has just counted, on the device of ``like``.
+
+    Returns the function that stops the clock, or None if the call goes untimed.
+    """
+    descriptor = device_of(like)
+    if descriptor.is_lazy or descriptor.is_capturing():
         return None
-    if device.has_events and hasattr(device.module, "Event"):
-        return _by_events(tally, size, device.module, like.device)
-    if like.is_cpu or tally.calls.bit_length() > (tally.calls - 1).bit_length():  # 1, 2, 4, 8...
-        return _on_host(tally, size, wait=lambda: device.wait(like.device))
+    if descriptor.has_events and hasattr(descriptor.module, "Event"):
+        return _start_with_events(tally, size, descriptor, like.device)
+    # A wait stalls an accelerator, so only its calls 1, 2, 4, 8 and so on are timed.
+    if like.is_cpu or _is_power_of_two(tally.calls):
+        return _start_on_host(tally, size, descriptor, like.device)
     return None
 
 
-def _on_host(tally: Tally, size: int, wait: Callable[[], object]) -> Stop:
-    wait()
+def settle() -> None:
+    """Waits for the calls that are still on a device, and enters their times."""
+    with contextlib.suppress(RuntimeError):  # The program may be ending because the device failed.
+        _enter_times(_pending[os.getpid()], wait=True)
+
+
+def _is_power_of_two(number: int) -> bool:
+    return bin(number).count("1") == 1
+
+
+def _start_on_host(tally: Tally, size: int, descriptor: Device, device: torch.device) -> Stop:
+    descriptor.wait(device)
     began = perf_counter()
 
     def stop() -> None:
-        wait()
+        descriptor.wait(device)
         seconds = perf_counter() - began
         with lock:
             tally.add_time(size, seconds)
@@ -48,36 +81,36 @@ def _on_host(tally: Tally, size: int, wait: Callable[[], object]) -> Stop:
     return stop
 
 
-def _by_events(tally: Tally, size: int, module: Any, device: torch.device) -> Stop | None:
+def _start_with_events(
+    tally: Tally, size: int, descriptor: Device, device: torch.device
+) -> Stop | None:
     pending = _pending[os.getpid()]
     if len(pending) >= _READ_FROM:
-        _read(pending, wait=False)
+        _enter_times(pending, wait=False)
     if len(pending) >= _MOST_PENDING:
         return None
+    module = descriptor.module
     stream = module.current_stream(device)
-    began, ended = module.Event(enable_timing=True), module.Event(enable_timing=True)
+    began = module.Event(enable_timing=True)
+    ended = module.Event(enable_timing=True)
     began.record(stream)
 
     def stop() -> None:
         ended.record(stream)
-        pending.append((began, ended, tally, size))
+        pending.append(_PendingCall(began, ended, tally, size))
 
     return stop
 
 
-def _read(pending: collections.deque[tuple[Any, ...]], wait: bool) -> None:
+def _enter_times(pending: deque[_PendingCall], wait: bool) -> None:
+    """Goes from the oldest call on. Without ``wait``, it stops at the first unfinished one."""
     with lock:
         while pending:
-            began, ended, tally, size = pending[0]
+            call = pending[0]
             if wait:
-                ended.synchronize()
-            elif not ended.query():
+                call.ended.synchronize()
+            elif not call.ended.query():
                 return
             pending.popleft()
-            tally.add_time(size, began.elapsed_time(ended) / 1e3)
-
-
-def settle() -> None:
-    """Waits for the calls that are still on a device."""
-    with contextlib.suppress(RuntimeError):  # the program may be ending because the device failed
-        _read(_pending[os.getpid()], wait=True)
+            milliseconds = call.began.elapsed_time(call.ended)
+            call.tally.add_time(call.size, milliseconds / 1e3)

@@ -1,6 +1,7 @@
-"""What became of other people's modules and functions in this process."""
+"""What became of other people's modules and functions in this process, and what to try."""
 
 import sys
+from collections.abc import Iterator
 
 from deform_compat.names import SUPPLY, foreign
 from deform_compat.process import modules
@@ -11,29 +12,39 @@ _NOT_SEEN = "left: we did not see it in time. Call `patch()` after it is defined
 
 
 def lines(settings: Settings) -> list[str]:
-    found = {k: sorted(notes) or ["found, but never called"] for k, notes in state.findings.items()}
-    unseen = "left: `fast` is off" if not settings.fast else _NOT_SEEN
+    """One line for each module that we supplied, and each function that we took over or left."""
+    outcomes = {}
+    for name, notes in state.findings.items():
+        outcomes[name] = "; ".join(sorted(notes)) if notes else "found, but never called"
+    for name, outcome in _search_loaded_code(settings):
+        outcomes.setdefault(name, outcome)
+    return [f"{name}: {outcome}" for name, outcome in outcomes.items()]
+
+
+def _search_loaded_code(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yields each name of interest, with its outcome in case ``state.findings`` has none."""
+    why_attention_was_left = _NOT_SEEN if settings.fast else "left: `fast` is off"
     for name, module in list(sys.modules.items()):
-        parent = sys.modules.get(name.rpartition(".")[0])
-        if modules.is_supplied(module) and not modules.is_supplied(parent):
-            found.setdefault(name, ["supplied"])
-        for copy, _ in modules.attention_copies(modules.globals_of(module)):
-            found.setdefault(copy, [unseen])
-    for function, forward in () if settings.extensions else modules.callers_of_extensions():
-        if not modules.calls_ours(forward):
-            found.setdefault(modules.name_of(function), ["left: `extensions` is off"])
-    return [f"{name}: {'; '.join(notes)}" for name, notes in found.items()]
+        package = sys.modules.get(name.rpartition(".")[0])
+        if modules.is_supplied(module) and not modules.is_supplied(package):
+            yield name, "supplied"
+        for copy_name, _copy in modules.attention_copies(modules.globals_of(module)):
+            yield copy_name, why_attention_was_left
+    if not settings.extensions:
+        for function, forward in modules.callers_of_extensions():
+            if not modules.calls_ours(forward):
+                yield modules.name_of(function), "left: `extensions` is off"
 
 
 def advice(settings: Settings) -> list[str]:
-    """For when no call has arrived."""
-    hints = {
-        "extensions": "the model uses mmcv, DCNv2, DCNv3 or another extension",
-        "fast": "it has deformable attention in PyTorch, as in transformers",
-    }
-    untried = [word for word in hints if not getattr(settings, word)]
+    """What to try when no call has reached us."""
+    hints = []
+    if not settings.extensions:
+        hints.append("Try `extensions` if the model uses mmcv, DCNv2, DCNv3 or another extension.")
+    if not settings.fast:
+        hints.append("Try `fast` if it has deformable attention in PyTorch, as in transformers.")
     return [
-        *[f"Try `{word}` if {hints[word]}." for word in untried],
+        *hints,
         "If the model did run: a layer that is its own code must call our function itself.",
         "Child processes report for themselves. `deform-compat info` shows what is looked for.",
         *lines(settings),
@@ -42,7 +53,10 @@ def advice(settings: Settings) -> list[str]:
 
 def after_a_crash(settings: Settings, crash: BaseException) -> list[str]:
     """The model may never have run, so the only advice is for a crash that we can cure."""
-    missing = (crash.name or "") if isinstance(crash, ImportError) else ""
-    if not settings.extensions and any(row.matches(missing) for row in foreign(SUPPLY)):
-        return [f"Try `extensions`, which supplies {missing}.", *lines(settings)]
+    if isinstance(crash, ImportError) and not settings.extensions and _can_supply(crash.name):
+        return [f"Try `extensions`, which supplies {crash.name}.", *lines(settings)]
     return lines(settings)
+
+
+def _can_supply(module_name: "str | None") -> bool:
+    return module_name is not None and any(row.matches(module_name) for row in foreign(SUPPLY))

@@ -5,77 +5,85 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import sys
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
-from deform_compat.report import findings, ledger, text, verdict
+from deform_compat.report import findings, ledger, program, stderr, text
 from deform_compat.settings import demands, state
 
 
-class _Process:
-    began, printed = 0.0, False
-    label: str | None = None
-    settle: Callable[[], None]  # from the first call on
+class _FirstCall(NamedTuple):
+    time: float
+    label: str  # It is taken early, because the process group may be gone by the end.
+    settle: Callable[[], None]
 
 
-_this = _Process()
+_first_call: _FirstCall | None = None
+_has_printed = False
 
 
-@functools.cache
+@functools.cache  # Once is enough.
 def arm() -> None:
+    """Has the report printed as the process ends."""
     atexit.register(_print)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=vars(_this).clear)
+        os.register_at_fork(after_in_child=_forget_the_parent)
+
+
+def _forget_the_parent() -> None:
+    global _first_call, _has_printed
+    _first_call = None
+    _has_printed = False
 
 
 def note_first_call(settle: Callable[[], None]) -> None:
-    """``settle`` completes the ledger's times."""
+    """``settle`` completes the ledger's times. It is passed in because its module imports torch."""
     from multiprocessing.util import Finalize
 
-    _this.label, _this.settle = _label(), settle  # by the end, a process group may be gone
-    _this.began = perf_counter()
-    atexit.register(_print)  # again, to come before the handlers that shut a device down
-    if verdict.is_worker():
-        Finalize(None, _print, exitpriority=0)  # a forked one skips atexit
+    global _first_call
+    _first_call = _FirstCall(label=program.label(), time=perf_counter(), settle=settle)
+    # The newest exit handler runs first, so this one comes before those that shut a device down.
+    atexit.register(_print)
+    if program.is_worker():  # A forked worker skips atexit, but runs these finalizers.
+        Finalize(None, _print, exitpriority=0)
 
 
 def _print() -> None:
-    if _this.printed:
+    global _has_printed
+    if _has_printed:
         return
-    _this.printed = True
-    crash = verdict.uncaught_error()
-    if ledger.layers:
-        _this.settle()
-        with ledger.lock:
-            headline, *lines = text.table([*ledger.layers.values()], perf_counter() - _this.began)
-        lines += findings.lines(state.reported)
-        if crash is not None:
-            lines.append(f"The program ended early, with {type(crash).__name__}.")
-    elif not (demands.holds("report") and verdict.should_run_a_model()):
-        return
-    elif crash is not None:
+    _has_printed = True
+    if _first_call is not None and ledger.layers:
+        _print_table(_first_call)
+    elif demands.holds("report") and program.should_run_a_model():
+        _print_that_no_call_came()
+
+
+def _print_table(first_call: _FirstCall) -> None:
+    first_call.settle()
+    with ledger.lock:
+        program_seconds = perf_counter() - first_call.time
+        headline, *lines = text.table(list(ledger.layers.values()), program_seconds)
+    lines += findings.lines(state.reported)
+    crash = program.uncaught_error()
+    if crash is not None:
+        lines.append(f"The program ended early, with {type(crash).__name__}.")
+    _say(first_call.label, headline, lines)
+
+
+def _print_that_no_call_came() -> None:
+    crash = program.uncaught_error()
+    if crash is not None:
         headline = f"the program ended early, with {type(crash).__name__}. No call had reached us."
         lines = findings.after_a_crash(state.reported, crash)
     else:
         when = "" if state.reporting else " while report was on"
         headline = f"no deformable call reached the patch{when}."
         lines = findings.advice(state.reported)
-    label = _label() if _this.label is None else _this.label
-    verdict.say(f"deform_compat{label}: {headline}", *lines)
+    _say(program.label(), headline, lines)
 
 
-def _label() -> str:
-    distributed: Any = sys.modules.get("torch.distributed")
-    data: Any = sys.modules.get("torch.utils.data")
-    parts = []
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        parts.append(f"rank {distributed.get_rank()}")
-    elif "RANK" in os.environ:
-        parts.append(f"rank {os.environ['RANK']}")
-    if data and (worker := data.get_worker_info()):
-        parts.append(f"DataLoader worker {worker.id}")
-    elif verdict.is_worker():
-        parts.append(f"process {os.getpid()}")
-    return f" [{', '.join(parts)}]" if parts else ""
+def _say(label: str, headline: str, lines: list[str]) -> None:
+    speaker = f"deform_compat [{label}]" if label else "deform_compat"
+    stderr.say(f"{speaker}: {headline}", lines)

@@ -36,7 +36,8 @@ def test_ever_changing_sizes_share_a_row():
     for height in range(1, 41):
         run(random_conv(batch=1, size=(height, 3), in_channels=2, out_channels=4))
     (layer,) = ledger.layers.values()
-    assert len(layer.by_shapes) == ledger.MOST_SHAPES + 1
+    assert len(layer.by_shapes) == ledger.MOST_SHAPES
+    assert layer.overflow.forward.calls == 40 - ledger.MOST_SHAPES
     assert [(r["shapes"], r["calls"]) for r in rows(report())] == [("1x2x*x3 -> 1x4x*x3", "40")]
 
 

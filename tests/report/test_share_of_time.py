@@ -5,16 +5,17 @@ import re
 
 import deform_compat
 from deform_compat.operators.conv.samples import random_conv
-from deform_compat.report import ledger, process
+from deform_compat.report import ledger, process, program
 from tests.support.calls import ran_on, run
 
 
 def test_it_starts_at_the_first_deformable_call(monkeypatch, capfd):
     now = 0.0
     monkeypatch.setattr(process, "perf_counter", lambda: now)
-    monkeypatch.setattr(process, "_this", process._Process())
+    monkeypatch.setattr(process, "_first_call", None)
+    monkeypatch.setattr(process, "_has_printed", False)
     monkeypatch.setattr(process, "arm", lambda: None)
-    monkeypatch.setattr(process.verdict, "is_worker", lambda: False)
+    monkeypatch.setattr(program, "is_worker", lambda: False)
     monkeypatch.setattr(atexit, "register", lambda function: function)
     monkeypatch.setattr(ledger, "layers", {})
     deform_compat.patch(report=True)
