@@ -8,37 +8,60 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from deform_compat import export as export
     from deform_compat import testing as testing
+    from deform_compat.dispatch.explain import explain
     from deform_compat.dispatch.functions import (
         deform_aggregate,
         deform_attention,
         deform_conv1d,
         deform_conv2d,
         deform_conv3d,
-        explain,
     )
     from deform_compat.dispatch.record import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.3.0"
-__all__ = ["deform_aggregate", "deform_conv1d", "deform_conv2d", "deform_conv3d"]
-__all__ += ["deform_attention", "explain", "is_patched", "patch", "patched", "stats", "unpatch"]
+__all__ = [
+    "deform_aggregate",
+    "deform_attention",
+    "deform_conv1d",
+    "deform_conv2d",
+    "deform_conv3d",
+    "explain",
+    "is_patched",
+    "patch",
+    "patched",
+    "stats",
+    "unpatch",
+]
 
+# The module that defines each of those. It is imported when the name is first used.
 _HOMES = {
-    **dict.fromkeys(__all__, "dispatch.functions"),
-    **{name: "patching.switch" for name in __all__ if "patch" in name},
+    "deform_aggregate": "dispatch.functions",
+    "deform_attention": "dispatch.functions",
+    "deform_conv1d": "dispatch.functions",
+    "deform_conv2d": "dispatch.functions",
+    "deform_conv3d": "dispatch.functions",
+    "explain": "dispatch.explain",
+    "is_patched": "patching.switch",
+    "patch": "patching.switch",
+    "patched": "patching.switch",
     "stats": "dispatch.record",
+    "unpatch": "patching.switch",
 }
+_PUBLIC_MODULES = ("export", "testing")
 
 
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
-    if name in ("export", "testing"):
+    if name in _PUBLIC_MODULES:
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # A patch that was asked for at start-up must be in force before the program's own calls.
     import_module(f"{__name__}.dormant").wake()
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value  # The next use finds it without this function.
     return value
 
 

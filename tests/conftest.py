@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 os.environ.pop("DEFORM_COMPAT", None)
 
 import deform_compat
+from deform_compat.dispatch import repeats
 from deform_compat.operators.base import plans
 from deform_compat.settings import state
 
@@ -34,7 +35,9 @@ def _unpatched():
     yield
     deform_compat.unpatch()
     state.mismatches.clear()  # tests provoke them
-    plans.clear()  # a test may have changed what they were made from
+    # A test may have changed what these were made from.
+    plans.clear()
+    repeats.forget()
 
 
 @pytest.hookimpl(tryfirst=True)

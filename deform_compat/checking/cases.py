@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.operators.base import Operator, Role, by_name, converted
+from deform_compat.operators.base import AnyOperator, Role, by_name, converted
 
 NAN_OFFSETS = "NaN offsets"
 
 
-def cases(operator: Operator[Any], dtype: torch.dtype, device: str) -> Iterator[tuple[str, Any]]:
+def cases(operator: AnyOperator, dtype: torch.dtype, device: str) -> Iterator[tuple[str, Any]]:
     for name, options in operator.cases.items():
         yield name, operator.sample(dtype=dtype, device=device, **options)
     typical = functools.partial(operator.sample, **operator.typical, dtype=dtype)

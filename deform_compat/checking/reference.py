@@ -32,6 +32,7 @@ class Reference(Backend[Any]):
     """Only ever forced."""
 
     name = "reference"
+    serves_any_operator = True
 
     def forward(self, call: Call) -> Tensor:
         return expected_output(call).to(call.input.dtype).to(call.input.device)

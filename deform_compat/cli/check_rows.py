@@ -20,7 +20,7 @@ from deform_compat.core.torch_state import needs_decomposition
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Operator
+from deform_compat.operators.base import AnyOperator
 from deform_compat.process.import_hook import import_failure, one_line
 
 
@@ -95,7 +95,7 @@ def check_device(device: str) -> Iterator[Row]:
             yield row
 
 
-def _fill(row: Row, operator: Operator[Any], dtype: torch.dtype) -> None:
+def _fill(row: Row, operator: AnyOperator, dtype: torch.dtype) -> None:
     try:
         backend = load_backend(operator, row.backend)
         for case, call in cases(operator, dtype, row.device):

@@ -8,7 +8,7 @@ from typing import Any
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import choose, serves
-from deform_compat.operators.base import Operator
+from deform_compat.operators.base import AnyOperator
 
 
 def describe_routes(device: str, forced: str | None) -> Iterator[str]:
@@ -33,7 +33,7 @@ def describe_routes(device: str, forced: str | None) -> Iterator[str]:
                     yield f"  {dtype_name(dtype)}, training: {training}"
 
 
-def _route(operator: Operator[Any], device: str, dtype: Any, forced: Any, **mode: bool) -> str:
+def _route(operator: AnyOperator, device: str, dtype: Any, forced: Any, **mode: bool) -> str:
     try:
         call = operator.sample(**operator.typical, dtype=dtype, device=device)
         return str(choose(call._replace(**mode), forced))

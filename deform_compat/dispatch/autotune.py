@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,84 +12,66 @@ from torch import Tensor
 from deform_compat.core import torch_state
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
-from deform_compat.operators.backend import Backend, Kept
-from deform_compat.operators.base import Call, Wanted, layer_of, requiring_grad
+from deform_compat.dispatch import timings
+from deform_compat.dispatch.routing import accelerator_order, load_backend, reasons
+from deform_compat.dispatch.timings import Times
+from deform_compat.operators.backend import AnyBackend, Kept
+from deform_compat.operators.base import Call, Wanted, requiring_grad
 from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.locks import Lock
-from deform_compat.settings import state
 
-Step = Callable[[], object]
+Step = Callable[[], object]  # A forward or a backward.
 
 _RUNS = 3
-_HOPELESS = 3  # times the best so far: more than noise could explain
-
-_times: dict[Hashable, dict[str, float]] = {}
 _lock = Lock()
 
 
-def kind_of(call: Call, backward_alone: bool = False) -> Hashable:
-    """The layer, without the sizes that vary. Each size class is four times the one before."""
-    size_class = math.prod(call.output_shape).bit_length() // 2
-    return layer_of(call), call.input.device, call.training, backward_alone, size_class
+def measure_rivals(call: Call, backward_for: Wanted | None = None) -> None:
+    """Times the back ends that accept the call, if there are several and one has no time yet.
 
-
-def recorded(kind: Hashable) -> dict[str, float] | None:
-    """Deterministic mode gets none: its results must repeat from one process to the next."""
-    return None if torch.are_deterministic_algorithms_enabled() else _times.get(kind)
-
-
-def can_time(call: Call) -> bool:
-    return not (
-        torch.are_deterministic_algorithms_enabled()
-        or not torch_state.is_ordinary_eager(call.tensors)
-        or device_of(call.input).is_lazy
-        or device_of(call.input).is_capturing()
-        or 0 in call.output_shape
-    )
-
-
-def tune(
-    kind: Hashable, backends: Sequence[Backend[Any]], call: Call, backward_for: Wanted | None
-) -> dict[str, float] | None:
-    """Times the back ends on the call, and remembers that unless they all fail."""
+    ``backward_for`` has the wanted gradients of a backward that comes without its forward.
+    """
+    if not timings.applies_to(call):
+        return
+    backward_alone = backward_for is not None
+    line = accelerator_order(call)
+    untimed = _untimed(line, call, backward_alone)
+    if len(line) < 2 or not untimed or not _can_time(call):
+        return
+    if all(reasons(name, call) for name in untimed):
+        return
+    rivals = [name for name in line if not reasons(name, call)]
+    if len(rivals) < 2:
+        return
     # The backward stays on this thread: autograd's own may be waiting for the lock.
     with _lock, torch.autograd.set_multithreading_enabled(False):
-        known = _times.get(kind, {})
-        if any(backend.name not in known for backend in backends):  # or another thread was first
-            with torch.no_grad(), autocast_off():
-                found = _race(backends, call, backward_for)
-            if min(found.values()) < math.inf:
-                times = known | found
-                _times[kind] = {name: times[name] for name in sorted(times, key=times.__getitem__)}
-                state.epoch += 1
-        return _times.get(kind)
+        if not _untimed(rivals, call, backward_alone):
+            return  # Another thread was first.
+        with torch.no_grad(), autocast_off():
+            times = _race(rivals, call, backward_for)
+        # If all failed, memory may have been short for a moment. The next call tries again.
+        if min(times.values()) < math.inf:
+            timings.record(call, backward_alone, times)
 
 
-def _steps(backend: Backend[Any], call: Call, backward_for: Wanted | None) -> list[Step]:
-    if not call.training:
-        return [lambda: backend.forward(call)]
-    wanted = backward_for or requiring_grad(call)
-    grad = call.input.new_ones(call.output_shape)
-    kept: Kept = ()
-
-    def forward() -> None:
-        nonlocal kept
-        kept = ()  # two at once could be what runs out of memory
-        _, kept = backend.forward_keeping(call)
-
-    def backward() -> None:
-        backend.backward_with(kept, call, grad, wanted)
-
-    return [forward, backward] if backward_for is None else [backward]
+def _untimed(names: Sequence[str], call: Call, backward_alone: bool) -> list[str]:
+    times = timings.recorded_for(call, backward_alone) or {}
+    return [name for name in names if name not in times]
 
 
-def _race(
-    backends: Sequence[Backend[Any]], call: Call, backward_for: Wanted | None
-) -> dict[str, float]:
-    """The milliseconds that each one takes; infinite if it fails."""
-    times: dict[str, float] = {}
-    for backend in backends:
-        name, limit = backend.name, _HOPELESS * min(times.values(), default=math.inf)
+def _can_time(call: Call) -> bool:
+    """A trial needs real work to do, and must be free to wait for the device."""
+    if 0 in call.output_shape or not torch_state.is_ordinary_eager(call.tensors):
+        return False
+    device = device_of(call.input)
+    return not device.is_lazy and not device.is_capturing()
+
+
+def _race(rivals: Sequence[str], call: Call, backward_for: Wanted | None) -> Times:
+    times: Times = {}
+    for name in rivals:
+        backend = load_backend(call.operator, name)
+        limit = timings.HOPELESS * min(times.values(), default=math.inf)
         try:
             times[name] = _milliseconds(_steps(backend, call, backward_for), call.input, limit)
         except Exception as error:
@@ -100,11 +81,30 @@ def _race(
     return times
 
 
+def _steps(backend: AnyBackend, call: Call, backward_for: Wanted | None) -> list[Step]:
+    """What the back end would have to do for this call."""
+    if not call.training:
+        return [lambda: backend.forward(call)]
+    wanted = backward_for or requiring_grad(call)
+    grad = call.input.new_ones(call.output_shape)
+    kept: Kept = ()
+
+    def forward() -> None:
+        nonlocal kept
+        kept = ()  # Two runs' by-products at once could be what runs out of memory.
+        _, kept = backend.forward_keeping(call)
+
+    def backward() -> None:
+        backend.backward_with(kept, call, grad, wanted)
+
+    return [forward, backward] if backward_for is None else [backward]
+
+
 def _milliseconds(steps: Sequence[Step], like: Tensor, limit: float) -> float:
-    """Stops once it is past the limit."""
+    """The sum of each step's shortest time. It stops early once it is past the limit."""
     total = 0.0
     for step in steps:
-        _time(step, like)  # the first run may compile, and waits for the program's own work
+        _time(step, like)  # The first run may compile, and waits for the program's own work.
         shortest = math.inf
         for _ in range(_RUNS):
             shortest = min(shortest, _time(step, like))
@@ -119,16 +119,3 @@ def _time(step: Step, like: Tensor) -> float:
     step()
     device_of(like).wait(like.device)
     return (perf_counter() - start) * 1e3
-
-
-def listed(times: Mapping[str, float] | None) -> str:
-    """One line each, to follow a route."""
-    if not times:
-        return ""
-    limit = _HOPELESS * min(times.values())
-    return "".join(
-        f"\n  {name} failed or ran out of memory in autotuning"
-        if time == math.inf
-        else f"\n  {name} took {'at least ' * (time > limit)}{time:.2f} ms"
-        for name, time in times.items()
-    )

@@ -1,17 +1,15 @@
-"""Runs a validated call: route it, count it, compute it, verify it."""
+"""Runs a validated call: routes it, counts it, computes it, and verifies it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from deform_compat.checking.verify import verify
-from deform_compat.core.device import device_of
 from deform_compat.core.private import is_profiling
 from deform_compat.core.torch_state import (
     hidden_from_dynamo,
@@ -19,15 +17,106 @@ from deform_compat.core.torch_state import (
     traceable_autocast_off,
     viewable,
 )
-from deform_compat.dispatch import autograd, reporting
+from deform_compat.dispatch import autograd, higher_derivatives, reporting
+from deform_compat.dispatch.autotune import measure_rivals
+from deform_compat.dispatch.decision import decide
 from deform_compat.dispatch.record import count, log
+from deform_compat.dispatch.repeats import Repeat
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_backward, run_forward
 from deform_compat.operators.base import Call, Gradients, Wanted, requiring_grad
 from deform_compat.settings import state
 
-_UNKNOWN: tuple[Any, ...] = (None, None, None, None)
 _is_off_the_record = ContextVar("is_off_the_record", default=False)
+
+
+def execute(call: Call, training: bool = False, repeat: Repeat | None = None) -> Tensor:
+    """The output of a call on ordinary tensors.
+
+    Args:
+        training: the output must join the autograd graph.
+        repeat: what is known of such calls, if one has come before.
+    """
+    if _is_off_the_record.get():
+        output, _ = run_forward(load_backend(call.operator, "portable"), call, keep=False)
+        return output
+    if training:
+        call = call._replace(training=True)
+
+    settings = state.settings  # It is read once, since another thread may patch meanwhile.
+    forced = settings.backend  # The back end that the user asked for, if any.
+    if state.observer:
+        forced = state.observer.backend_for(call, forced)
+    decision = decide(call, forced) if repeat is None else repeat.decision(call, settings, forced)
+    route, backend, prepared = decision
+    count(route)
+
+    stop_clock = reporting.start(call, route.backend, route, backward=False)
+    if training:
+        output = autograd.forward_with_graph(backend, forced, call)
+    elif prepared is not None and not is_profiling():  # Only run_forward shows in a profile.
+        output = prepared(call)
+    else:
+        output, _ = run_forward(backend, call, keep=False)
+    if stop_clock is not None:
+        stop_clock()
+
+    if settings.verify:
+        verify(backend, call, output, requiring_grad(call) if training else ())
+    if state.observer:
+        output = state.observer.see_call(backend, call, output)
+    return output
+
+
+# For callers that Dynamo may be watching. The wrapper is felt in a tiny call, so others do without.
+execute_hidden = hidden_from_dynamo(execute)
+
+
+@hidden_from_dynamo
+def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
+    """For a backward that comes without its forward, from a graph or from an extension's caller."""
+    call = call._replace(training=True)
+    if _is_off_the_record.get():
+        return run_backward(load_backend(call.operator, "portable"), call, grad, wanted, kept=())
+    settings = state.settings
+    if not settings.backend:
+        measure_rivals(call, backward_for=wanted)
+    route = choose(call, settings.backend, backward_alone=True)
+    backend = backend_for(route.backend, call, settings.backend)
+    if settings.verify:
+        verify(backend, call, None, wanted)
+    if needs_grad((grad, *call.tensors)):
+        return higher_derivatives.differentiable_gradients(backend, call, grad, wanted, kept=())
+    with torch.no_grad():
+        return reporting.run_reported_backward(backend, call, grad, wanted, kept=(), route=route)
+
+
+@hidden_from_dynamo
+def execute_decomposition(call: Call) -> Tensor:
+    """For ``torch.func``, forward-mode autograd, and the modes of lazy devices."""
+    route = choose_decomposition(call, state.settings.backend)
+    log(call, route)
+    count(route)
+    stop_clock = None
+    if not is_capturing():
+        stop_clock = reporting.start(call, route.backend, route, backward=False)
+    with traceable_autocast_off(call.input.device.type), ExitStack() as modes:
+        if torch.is_inference_mode_enabled():  # There a lazy device can make no view of a weight.
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+        output = higher_derivatives.differentiable_output(call)
+    if stop_clock is not None:
+        stop_clock()
+    if state.settings.verify:
+        verify(load_backend(call.operator, "portable"), call, output)
+    return viewable(output)
+
+
+def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether autograd records a call on these tensors."""
+    if not torch.is_grad_enabled():
+        return False
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 @contextmanager
@@ -38,87 +127,3 @@ def off_the_record() -> Iterator[None]:
         yield
     finally:
         _is_off_the_record.reset(token)
-
-
-def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
-
-
-def execute(call: Call, training: bool = False, routes: dict[Any, Any] | None = None) -> Tensor:
-    """For ordinary tensors. In ``training`` the result joins the autograd graph.
-
-    ``routes`` has the routes that calls of just this kind took, by all else that decided them.
-    """
-    if _is_off_the_record.get():
-        return run_forward(load_backend(call.operator, "portable"), call, keep=False)[0]
-    now, settings = state.epoch, state.settings
-    if training:
-        call = call._replace(training=True)
-    conditions = None if routes is None else device_of(call.input).conditions(call.input)
-    key = (training, torch.are_deterministic_algorithms_enabled(), conditions)
-    epoch, route, backend, prepared = routes.get(key, _UNKNOWN) if routes else _UNKNOWN
-    forced = (
-        state.observer.backend_for(call, settings.backend) if state.observer else settings.backend
-    )
-    if epoch != now:
-        route = choose(call, forced, may_measure=True)
-        backend = backend_for(route.backend, call, forced)
-        log(call, route)
-        prepared = None
-        if routes is not None and conditions is not None:
-            prepared = None if training or 0 in call.output_shape else backend.prepared(call)
-            routes[key] = now, route, backend, prepared
-    count(route)
-    stop = state.reporting and reporting.start(call, route.backend, route, backward=False)
-    if training:
-        output: Tensor = autograd.apply_to_ordinary(backend, forced, call, *call.tensors)
-    elif prepared and not is_profiling():
-        output = prepared(call)
-    else:
-        output, _ = run_forward(backend, call, keep=False)
-    if stop:
-        stop()
-    if settings.verify:
-        verify(backend, call, output, requiring_grad(call) if training else ())
-    if state.observer:
-        output = state.observer.see_call(backend, call, output)
-    return output
-
-
-execute_hidden = hidden_from_dynamo(execute)  # for callers that Dynamo may be watching
-
-
-@hidden_from_dynamo
-def execute_backward(call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
-    """For a backward that comes without its forward's back end."""
-    call, settings = call._replace(training=True), state.settings
-    if _is_off_the_record.get():
-        return run_backward(load_backend(call.operator, "portable"), call, grad, wanted, ())
-    route = choose(call, settings.backend, may_measure=True, backward_for=wanted)
-    backend = backend_for(route.backend, call, settings.backend)
-    if settings.verify:
-        verify(backend, call, None, wanted)
-    if needs_grad((grad, *call.tensors)):
-        return autograd.differentiable_gradients(backend, call, grad, wanted, ())
-    with torch.no_grad():
-        return autograd.reported_backward(backend, call, grad, wanted, (), route)
-
-
-@hidden_from_dynamo
-def execute_decomposition(call: Call) -> Tensor:
-    """For ``torch.func``, forward-mode autograd, and the modes of lazy devices."""
-    route = choose_decomposition(call, state.settings.backend)
-    log(call, route)
-    count(route)
-    is_reported = state.reporting and not is_capturing()
-    stop = is_reported and reporting.start(call, route.backend, route, backward=False)
-    with traceable_autocast_off(call.input.device.type), ExitStack() as modes:
-        if torch.is_inference_mode_enabled():  # where a lazy device can make no view of a weight
-            modes.enter_context(torch.inference_mode(False))
-            modes.enter_context(torch.no_grad())
-        output = autograd.differentiable_output(call)
-    if stop:
-        stop()
-    if state.settings.verify:
-        verify(load_backend(call.operator, "portable"), call, output)
-    return viewable(output)

@@ -1,9 +1,8 @@
 """A call as one dispatcher operator, for whatever watches or compiles it.
 
-Old versions of ``torch.compile`` trace this, and can read no property of a call.
+Old releases of ``torch.compile`` trace this file. They cannot read ``call.operator``, so it is
+passed in, nor ``operator.overload``, so that is looked up by name.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,31 +10,34 @@ from torch import Tensor
 from deform_compat.core.private import below_autograd
 from deform_compat.native import interop
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Call, Gradients, Operator, Wanted
+from deform_compat.operators.base import AnyOperator, Call, Gradients, Wanted
+from deform_compat.operators.conv.call import ConvCall
 
 
-def recorded(operator: Operator[Any], call: Any) -> Tensor:
-    if interop.expresses(operator, call):
+def recorded(operator: AnyOperator, call: Call) -> Tensor:
+    """As torchvision's operator if that can express the call, and otherwise as ours."""
+    if isinstance(call, ConvCall) and interop.expresses(operator, call):
         return interop.call_operator(call)
     overload = getattr(torch.ops.deform_compat, operator.schema_name).default
-    output: Tensor = overload(*[*call][: len(operator.names)], *operator.options_of(call))
+    output: Tensor = overload(*operator.tensors_of(call), *operator.options_of(call))
     return output
 
 
-def recorded_backward(operator: Any, call: Any, grad: Tensor, wanted: Wanted) -> Gradients:
+def recorded_backward(operator: AnyOperator, call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
     names = [name for name in operator.names if name in wanted]
-    if interop.expresses(operator, call):
+    if isinstance(call, ConvCall) and interop.expresses(operator, call):
         found = interop.call_backward(call, grad)
         return {name: found[name] for name in names}
     overload = getattr(torch.ops.deform_compat, operator.schema_name + "_backward").default
-    flags, tensors = [name in wanted for name in operator.names], [*call][: len(operator.names)]
-    return dict(zip(names, overload(grad, flags, *tensors, *operator.options_of(call))))
+    is_wanted = [name in wanted for name in operator.names]
+    gradients = overload(grad, is_wanted, *operator.tensors_of(call), *operator.options_of(call))
+    return dict(zip(names, gradients))
 
 
-class _Recorder(Backend[Any]):
-    """Stands for the back end while a subclass, a mode or a compiler must see the call.
+class _Recorder(Backend[Call]):
+    """Stands in for the back end while a tensor subclass, a mode or a compiler must see the call.
 
-    The dispatcher operator's kernel then routes it.
+    The dispatcher operator's kernel then routes the call to a real one.
     """
 
     def forward(self, call: Call) -> Tensor:

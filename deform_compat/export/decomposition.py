@@ -15,10 +15,10 @@ from deform_compat.core.torch_state import constant_under_dynamo
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.path import decomposed
 from deform_compat.native import torchvision_op
-from deform_compat.operators.base import Operator, split
+from deform_compat.operators.base import AnyOperator
 from deform_compat.operators.conv import CONV
 
-Parts = tuple[Operator[Any], Sequence[Any], Sequence[Any]]  # with its tensors and its options
+Parts = tuple[AnyOperator, Sequence[Any], Sequence[Any]]  # with its tensors and its options
 
 _FIRST_OPSET_WITH_NODE = 19
 
@@ -38,12 +38,12 @@ def is_wanted_in_onnx(opset: int) -> bool:
 def readers() -> dict[Any, tuple[Sequence[str], Callable[..., Parts]]]:
     """For each dispatcher operator that a graph may hold: its arguments, and what they mean."""
 
-    def own(operator: Operator[Any], *arguments: Any) -> Parts:
-        return operator, *split(operator, arguments)
+    def own(operator: AnyOperator, *arguments: Any) -> Parts:
+        return operator, *operator.split(arguments)
 
     def torchvisions(*arguments: Any) -> Parts:
         given = torchvision_op.Arguments(*arguments)
-        return CONV, given.tensors, (*given.window, False, False)
+        return CONV, given.tensors, given.options(fast=False)
 
     import torchvision  # noqa: F401 - it defines the operator
 
@@ -60,7 +60,7 @@ def table() -> dict[Any, Callable[..., Tensor]]:
 
 
 def stand_ins(
-    operator: Operator[Any], shapes: Mapping[str, Sequence[Any]], sizes: Iterable[int]
+    operator: AnyOperator, shapes: Mapping[str, Sequence[Any]], sizes: Iterable[int]
 ) -> dict[str, list[tuple[Any, bool]]]:
     """Each axis's size for a trace that serves any batch and image size, and whether it is free.
 

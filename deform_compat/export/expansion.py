@@ -15,7 +15,7 @@ from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.path import decomposed
 from deform_compat.export import decomposition
 from deform_compat.export.decomposition import Parts
-from deform_compat.operators.base import OPERATORS, Operator
+from deform_compat.operators.base import OPERATORS, AnyOperator
 
 _LEAST_FREE_SIZE = 11  # above the decomposition's own constants, such as a voxel's 8 corners
 
@@ -32,7 +32,7 @@ def is_deformable(node: fx.Node) -> bool:
     return node.op == "call_function" and bool(_function_of(target) or _overload_of(target))
 
 
-def _function_of(target: Any) -> Operator[Any] | None:
+def _function_of(target: Any) -> AnyOperator | None:
     name: Any = (getattr(target, "__module__", None), getattr(target, "__name__", None))
     return OPERATORS[_FOREIGN[name]] if name in _FOREIGN else FUNCTIONS.get(target)
 
@@ -88,7 +88,7 @@ def _unrelated_sizes(shapes: Iterable[Sequence[int]]) -> Iterator[int]:
             yield size
 
 
-def _trace(operator: Operator[Any], given: dict[str, Tensor], options: Sequence[Any]) -> fx.Graph:
+def _trace(operator: AnyOperator, given: dict[str, Tensor], options: Sequence[Any]) -> fx.Graph:
     """ATen nodes that take the given tensors, at any batch, height, width and strides."""
     from torch._decomp import core_aten_decompositions
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -104,7 +104,8 @@ def _trace(operator: Operator[Any], given: dict[str, Tensor], options: Sequence[
                     int(tensor.shape[axis])  # asking for a size makes it a constant
             # The graph's views are only valid for the layout that they were traced with.
             dense[name] = tensor.clone(memory_format=torch.contiguous_format)
-        return decomposed(operator, [dense.get(k) for k in operator.names], options, sizes=False)
+        ordered = operator.tensors_type(*[dense.get(name) for name in operator.names])
+        return decomposed(operator, ordered, options, sizes=False)
 
     aten = torch.ops.aten
     core = {**core_aten_decompositions(), aten._unsafe_view.default: aten.view.default}

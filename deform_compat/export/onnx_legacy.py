@@ -18,7 +18,7 @@ from torch import Tensor
 from deform_compat.core import private
 from deform_compat.dispatch import path
 from deform_compat.export import decomposition
-from deform_compat.operators.base import OPERATORS, Operator
+from deform_compat.operators.base import OPERATORS, AnyOperator
 
 _TORCH: Any = torch
 # The exporter takes the highest version that fits, so any symbolic of the user's wins over ours.
@@ -82,7 +82,8 @@ def _symbolic(names: Sequence[str], read: Callable[..., Any], g: Any, *values: A
     given = {name: pair for name, pair in zip(operator.names, pairs) if pair is not None}
     examples, inputs = _examples(operator, given), {k: value for k, (value, _) in given.items()}
     if operator.name in _NODES and not decomposition.is_wanted_in_onnx(g.opset):
-        call = operator.validate([examples.get(k) for k in operator.names], options, sizes=False)
+        tensors = operator.tensors_type(*[examples.get(name) for name in operator.names])
+        call = operator.validate(tensors, options, sizes=False)
         return _NODES[operator.name](g, call, inputs)
     if g.opset < _OLDEST_OPSET:
         raise RuntimeError(
@@ -91,7 +92,7 @@ def _symbolic(names: Sequence[str], read: Callable[..., Any], g: Any, *values: A
     return _convert(g, _trace(operator, examples, options), list(inputs.values()))
 
 
-def _examples(operator: Operator[Any], given: dict[str, tuple[Any, Any]]) -> dict[str, Tensor]:
+def _examples(operator: AnyOperator, given: dict[str, tuple[Any, Any]]) -> dict[str, Tensor]:
     """Small tensors with the node's channels and dtypes."""
     shapes = {name: _shape(name, *pair) for name, pair in given.items()}
     dtypes = {k: value.type().dtype() or seen.type().dtype() for k, (value, seen) in given.items()}
@@ -126,12 +127,13 @@ def _constant(value: Any) -> Any:
     return value.node().t("value").tolist() if value.node().kind() == "onnx::Constant" else ...
 
 
-def _trace(operator: Operator[Any], examples: dict[str, Tensor], options: Sequence[Any]) -> Any:
+def _trace(operator: AnyOperator, examples: dict[str, Tensor], options: Sequence[Any]) -> Any:
     """The decomposition as a TorchScript graph that remembers no size of the examples."""
 
     def function(*tensors: Tensor) -> Tensor:
         named = dict(zip(examples, tensors))
-        return path.decomposed(operator, [named.get(k) for k in operator.names], options, False)
+        ordered = operator.tensors_type(*[named.get(name) for name in operator.names])
+        return path.decomposed(operator, ordered, options, sizes=False)
 
     tensors = tuple(examples.values())
     graph, _ = _TORCH.jit._get_trace_graph(function, tensors)  # it outlives torch.jit.trace

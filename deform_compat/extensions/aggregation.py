@@ -15,6 +15,7 @@ from deform_compat.dispatch.request import cast, check_limits, make_request
 from deform_compat.extensions.adapters import WINDOW, Named, Row, window_of
 from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.aggregate.call import AggregateOptions, AggregateTensors
 
 GEOMETRY = f"{WINDOW} group group_channels offset_scale"
 
@@ -53,8 +54,9 @@ def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         groups = as_int("group", given["group"], 1)
         if not isinstance(input, Proxy):  # torch.fx knows no shapes
             _check_channels(input, groups, as_int("group_channels", given["group_channels"], 0))
+    options = AggregateOptions(*window, groups, given["offset_scale"], center)
     if not isinstance(input, Proxy):
-        check_limits(AGGREGATE, (input,), window)
+        check_limits(AGGREGATE, AggregateTensors(input, input, input), options)
     if "offset_mask" in given:
         kernel, *_ = window
         height, width = as_sizes("kernel", kernel, 1)
@@ -62,7 +64,7 @@ def _read(given: Named) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         mask = (softmax(mask) if given.get("softmax") else mask).flatten(3)
     else:
         offset, mask = _flat(given["offset"]), _flat(given["mask"])
-    return (input, offset, mask), (*window, groups, given["offset_scale"], center)
+    return AggregateTensors(input, offset, mask), options
 
 
 def _flat(tensor: Any) -> Any:

@@ -20,7 +20,7 @@ from deform_compat.dispatch.request import cast, check_limits, make_request
 from deform_compat.extensions.adapters import Named, Row
 from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.operators.attention.call import check_points
+from deform_compat.operators.attention.call import AttentionOptions, AttentionTensors, check_points
 from deform_compat.operators.attention.levels import as_tensor
 
 LEVELS = "value value_spatial_shapes value_level_start_index"
@@ -39,7 +39,7 @@ def forward(given: Named, skips_nan: bool = True) -> Tensor:
 def backward(given: Named, skips_nan: bool = True) -> list[Tensor]:
     """The gradients of the tensors that were given."""
     *_, weights = tensors = _read(given)
-    request = make_request(ATTENTION, tensors, (None, skips_nan))
+    request = make_request(ATTENTION, tensors, AttentionOptions(None, skips_nan))
     found = gradients(request, given["grad_output"], _DIFFERENTIABLE)
     if "sampling_loc_attn" not in given:
         pairs = zip(_DIFFERENTIABLE, [given[name] for name in _GIVEN])
@@ -73,9 +73,10 @@ def _read(given: Named) -> list[Any]:
     check_tensors(_GIVEN, (value, locations, weights))
     shapes = as_tensor(shapes, value)
     _check_starts(given.get("value_level_start_index"), shapes)
-    check_limits(ATTENTION, (value, shapes, locations, weights), (None, True))
+    tensors = AttentionTensors(value, shapes, locations, weights)
+    check_limits(ATTENTION, tensors, AttentionOptions(None, True))
     # detrex and DINO convert some tensors and not others, and so does autocast.
-    return cast(ATTENTION, (value, shapes, locations, weights), fast=True)
+    return cast(ATTENTION, tensors, fast=True)
 
 
 def _check_starts(starts: Any, shapes: Tensor) -> None:

@@ -21,6 +21,7 @@ from deform_compat.dispatch.request import Request, cast, check_limits, make_req
 from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, WINDOW_3D, Named, Row, window_of
 from deform_compat.native import torchvision_op
 from deform_compat.operators.conv import CONV, CONV3D, Conv
+from deform_compat.operators.conv.call import ConvOptions, ConvTensors
 from deform_compat.operators.window import make_window
 
 # A patch that is waiting for torchvision takes effect now, and not in the middle of a capture.
@@ -77,7 +78,7 @@ def checked_request(
 ) -> Request:
     """The caller states the groups, though the tensors imply them."""
     zero_edge = fast = True
-    request = make_request(operator, tensors, (*window, zero_edge, fast))
+    request = make_request(operator, ConvTensors(*tensors), ConvOptions(*window, zero_edge, fast))
     call = request.call
     if request.epilogue is not None:
         input, _, _, bias, _ = tensors
@@ -122,7 +123,8 @@ def request_of(given: Named, backward: bool) -> Request:
 
 def _check_limits(operator: Conv, tensors: Named, window: Sequence[Any]) -> None:
     zero_edge = fast = True
-    check_limits(operator, [tensors.get(name) for name in CONV.names], (*window, zero_edge, fast))
+    ordered = ConvTensors(*[tensors.get(name) for name in CONV.names])
+    check_limits(operator, ordered, ConvOptions(*window, zero_edge, fast))
 
 
 def _flat_if_oversized(tensors: Named, window: Sequence[Any]) -> Named:

@@ -13,18 +13,18 @@ from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.native import torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands
-from deform_compat.operators.base import Gradients, Operator, converted
+from deform_compat.operators.base import AnyOperator, Gradients, converted
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.window import too_long_for_float32
 from deform_compat.settings import state
 
 
-def is_torchvisions(operator: Operator[Any]) -> bool:
+def is_torchvisions(operator: AnyOperator) -> bool:
     return operator.name == "deform_conv2d"
 
 
-def expresses(operator: Operator[Any], call: Any) -> bool:
+def expresses(operator: AnyOperator, call: Any) -> bool:
     """Its operator has no arguments for these options, so its kernel takes them from the patch."""
     is_patched = is_torchvisions(operator) and state.installed
     return is_patched and not call.zero_edge and call.fast == state.settings.fast
@@ -66,7 +66,7 @@ def saved(call: ConvCall) -> Operands:
     return Operands(input, weight, call.offset, mask, bias)
 
 
-def skips_autocast(operator: Operator[Any], tensors: Sequence[Any]) -> bool:
+def skips_autocast(operator: AnyOperator, tensors: Sequence[Any]) -> bool:
     """Whether torchvision computes these tensors as they are, under autocast too."""
     if not is_torchvisions(operator):
         return False

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
-from deform_compat.operators.base import Tensors
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.process.import_hook import import_failure
 
 FORWARD, BACKWARD = "deform_conv2d", "_deform_conv2d_backward"
@@ -33,8 +32,8 @@ class Operands(NamedTuple):
     mask: Any
     bias: Any
 
-    def in_call_order(self) -> Tensors:
-        return self.input, self.offset, self.weight, self.bias, self.mask
+    def in_call_order(self) -> ConvTensors:
+        return ConvTensors(self.input, self.offset, self.weight, self.bias, self.mask)
 
 
 class Arguments(NamedTuple):
@@ -56,15 +55,18 @@ class Arguments(NamedTuple):
     use_mask: bool
 
     @property
-    def tensors(self) -> tuple[Any, ...]:
-        """In a call's order."""
-        return self.input, self.offset, self.weight, self.bias, self.mask if self.use_mask else None
+    def tensors(self) -> ConvTensors:
+        mask = self.mask if self.use_mask else None
+        return ConvTensors(self.input, self.offset, self.weight, self.bias, mask)
 
-    @property
-    def window(self) -> tuple[Any, ...]:
-        """Stride, padding and dilation."""
-        stride, padding = (self.stride_h, self.stride_w), (self.pad_h, self.pad_w)
-        return stride, padding, (self.dilation_h, self.dilation_w)
+    def options(self, fast: bool) -> ConvOptions:
+        return ConvOptions(
+            stride=(self.stride_h, self.stride_w),
+            padding=(self.pad_h, self.pad_w),
+            dilation=(self.dilation_h, self.dilation_w),
+            zero_edge=False,
+            fast=fast,
+        )
 
 
 _TYPES = ["Tensor"] * 5 + ["SymInt"] * 8 + ["bool"]

@@ -1,140 +1,235 @@
-"""What an operator is. Shared code knows nothing else of one."""
+"""What an operator is. Shared code knows nothing else of one.
+
+An operator has three records:
+
+    tensors   what the caller gave, such as ``ConvTensors(input, offset, weight, bias, mask)``
+    options   the rest of the arguments, such as ``ConvOptions(stride, padding, ...)``
+    call      both of them once they are validated, such as ``ConvCall``
+
+They are named tuples, which every release of ``torch.compile`` can trace. Before torch 2.6 it
+cannot read their properties, defaults or ``_replace``. So code that it may trace gives every field,
+and asks ``operator.tensors_of(call)`` in place of ``call.tensors``.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Optional, Protocol, TypeVar
 
 from torch import Tensor
 
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.dtypes import dtype_name
 
-Tensors = tuple[Any, ...]  # with None for one that is absent
-Wanted = Collection[str]  # the tensors whose gradients are asked for
-Gradients = dict[str, Tensor]
+Tensors = tuple[Optional[Tensor], ...]  # An optional tensor that is absent is None.
+Wanted = Collection[str]  # The names of the tensors whose gradients are asked for.
+Gradients = dict[str, Tensor]  # By the name of their tensor.
+SampleOptions = Mapping[str, Any]  # Keywords for one operator's ``sample``.
+Place = tuple[slice, ...]  # The index of a part of a tensor.
+
+TensorsT = TypeVar("TensorsT", bound=Tensors)
+OptionsT = TypeVar("OptionsT", bound="Options")
 CallT = TypeVar("CallT", bound="Call")
 Plan = TypeVar("Plan")
 
-plans: dict[Hashable, Any] = {}
-_MOST_PLANS = 4096
-
-OPERATORS: dict[str, Operator[Any]] = {}  # by name; each adds itself
-
-_REVISION = 2  # of the dispatcher operators; dispatch/library.py says when it must rise
+# Part of each dispatcher operator's name. dispatch/library.py says when it must rise.
+_REVISION = 2
 
 
 class Role(enum.Enum):
-    DATA = enum.auto()  # has the dtype of the first tensor, and of the result
-    COORDINATE = enum.auto()  # the same, or float32 if that is a half type
-    INDEX = enum.auto()  # integers, which are neither cast nor differentiated
+    """What a tensor holds, which decides the dtypes that it may have."""
+
+    DATA = enum.auto()  # It has the dtype of the input and of the result.
+    COORDINATE = enum.auto()  # It has that dtype too, or float32 beside a half type.
+    INDEX = enum.auto()  # It holds integers, which are neither cast nor differentiated.
+
+
+class Options(Protocol):
+    """Any operator's record of options."""
+
+    def __iter__(self) -> Iterator[object]: ...
+    def _asdict(self) -> dict[str, Any]: ...
 
 
 class Call(Protocol):
-    """A validated call: a named tuple of its tensors, its options, ``fast`` and ``training``.
-
-    Every shape has been checked. Any tensor may have any strides.
-    """
+    """Any operator's validated call. Its shapes are checked, but its strides may be anything."""
 
     @property
-    def operator(self) -> Operator[Any]: ...
+    def operator(self) -> AnyOperator: ...
+
     @property
-    def input(self) -> Tensor: ...  # the first tensor, which has the result's dtype and device
+    def input(self) -> Tensor:
+        """The tensor that is sampled. The result has its dtype and device."""
+
     @property
-    def tensors(self) -> tuple[Any, ...]: ...
+    def tensors(self) -> Tensors: ...
+
     @property
-    def fast(self) -> bool: ...  # any back end may take it
+    def fast(self) -> bool:
+        """Whether any back end may take the call, even if that changes torchvision's bits."""
+
     @property
-    def training(self) -> bool: ...  # a backward may follow
+    def training(self) -> bool:
+        """Whether a backward may follow."""
+
     @property
     def output_shape(self) -> tuple[int, ...]: ...
-    def with_tensors(self: CallT, tensors: Sequence[Any]) -> CallT: ...
+
+    def with_tensors(self: CallT, tensors: Iterable[Tensor | None]) -> CallT:
+        """The same call on other tensors, which are not validated."""
+
     def _replace(self: CallT, *args: Any, **fields: Any) -> CallT: ...
+
+
+class Epilogue(Protocol):
+    """What is left to do to an output, once ``normalize`` has changed the arguments."""
+
+    def apply(self, output: Tensor) -> Tensor: ...
 
 
 class Crop(NamedTuple):
     """A small call that gives a part of a large call's results."""
 
-    call: Any
-    places: dict[str, Any]  # the index of its part of "output" and of each tensor, if not the whole
+    call: Call
+    places: dict[str, Place]  # Where it lies in "output" and in each tensor that was cut.
 
 
-class Operator(ABC, Generic[CallT]):
-    """Its *arguments* are its tensors and then its options, in the order of its schema."""
+class Operator(ABC, Generic[TensorsT, OptionsT, CallT]):
+    """One kind of deformable layer, with all that is true of it on every device."""
 
-    name: ClassVar[str]  # of the public function
-    short_name: ClassVar[str]  # of its dispatcher operator, and in commands
-    roles: ClassVar[dict[str, Role]]  # for each tensor
-    optional: ClassVar[tuple[str, ...]] = ()  # tensors that may be None
-    factors: ClassVar[tuple[str, ...]] = ()  # for ``flops``: the tensors that make up each factor
-    options: ClassVar[dict[str, str]]  # each one's type in a dispatcher schema
-    # The axes that an exported graph leaves free, by tensor. Those with one name are equal.
+    name: ClassVar[str]  # That of its public function.
+    short_name: ClassVar[str]  # That of its dispatcher operator, and its name in commands.
+
+    # These tables list the fields of its records, in order.
+    roles: ClassVar[dict[str, Role]]
+    options: ClassVar[dict[str, str]]  # Each option's type in a dispatcher schema.
+    optional: ClassVar[tuple[str, ...]] = ()  # The tensors that may be None.
+
+    # The two factors of the products that ``flops`` counts, as the tensors that make up each.
+    factors: ClassVar[tuple[set[str], ...]] = ()
+    # For each tensor, the axes that an exported graph leaves free. Axes with one label are equal.
     free_axes: ClassVar[dict[str, dict[int, str]]] = {}
-    cases: ClassVar[dict[str, dict[str, Any]]] = {"usual": {}}  # for ``check``: options of sample()
-    typical: ClassVar[dict[str, Any]] = {}  # the options for a layer that most kernels take
-    overload: Any  # in torch.ops, where dispatch/ defines it
-    backward_overload: Any
+    # For each tensor whose channels come last, how many axes of pixels or queries come before them.
+    axes_before_channels: ClassVar[dict[str, int]] = {}
 
-    def __init__(self) -> None:
+    cases: ClassVar[Mapping[str, SampleOptions]] = {"usual": {}}  # The layers that ``check`` tries.
+    typical: ClassVar[SampleOptions] = {}  # A layer that most kernels take.
+
+    # Its operators in ``torch.ops.deform_compat``, which dispatch/library.py defines.
+    overload: Callable[..., Tensor]
+    backward_overload: Callable[..., list[Tensor]]
+
+    def __init__(
+        self,
+        tensors_type: Callable[..., TensorsT],
+        options_type: Callable[..., OptionsT],
+        runs_on: AnyOperator | None = None,
+    ) -> None:
+        """``runs_on`` is the operator whose back ends serve this one, if it has none of its own."""
         OPERATORS[self.name] = self
-        # Old versions of torch.compile cannot read the tables above.
-        self.names, self.option_names = tuple(self.roles), tuple(self.options)
-        # For each tensor, how many axes between its batch and its channels count pixels or queries.
-        self.pixel_axes = tuple(sum(x > 0 for x in self.free_axes.get(k, ())) for k in self.names)
-        self.folder = self.short_name.removesuffix("1d").removesuffix("3d")  # and back ends' module
+        self.tensors_type = tensors_type
+        self.options_type = options_type
+        self.runs_on = runs_on
+        # The name of the module that serves it in each back end's folder.
+        self.folder: str = self.short_name if runs_on is None else runs_on.short_name
         self.schema_name = f"{self.short_name}_v{_REVISION}"
+
+        # Old releases of torch.compile can read these tuples, but not the tables above.
+        self.names = tuple(self.roles)
+        self.option_names = tuple(self.options)
         self.data_names = tuple(name for name, role in self.roles.items() if role is Role.DATA)
+        self.pixel_axes = tuple(self.axes_before_channels.get(name, 0) for name in self.names)
 
-    @abstractmethod
-    def validate(self, tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> CallT:
-        """The call, or an error that says what is wrong. The tensors have passed check_tensors.
+    # From arguments to a call, in the order in which dispatch/request.py takes the steps.
 
-        Without ``sizes``, the free axes go unchecked.
-        """
+    def bind(self, named: Mapping[str, Any]) -> tuple[TensorsT, OptionsT]:
+        """The records for the public function's arguments, which are given by name."""
+        tensors = self.tensors_type(*[named[name] for name in self.names])
+        options = self.options_type(*[named[name] for name in self.option_names])
+        return tensors, options
 
-    @abstractmethod
-    def options_of(self, call: CallT) -> tuple[Any, ...]: ...
+    def recognises(self, named: Mapping[str, object]) -> bool:
+        """Whether arguments that fit several public functions were meant for this one."""
+        return True
 
-    @abstractmethod
-    def reference(self, call: CallT) -> Tensor:
-        """For a float64 CPU call: slow, simple, and sharing no mathematics with any back end."""
+    def split(self, arguments: Iterable[object]) -> tuple[TensorsT, OptionsT]:
+        """The records for its dispatcher operator's arguments: the tensors, then the options."""
+        remaining = iter(arguments)
+        tensors = self.tensors_type(*itertools.islice(remaining, len(self.names)))
+        return tensors, self.options_type(*remaining)
 
-    @abstractmethod
-    def decomposition(self, call: CallT) -> Tensor:
-        """In standard operators: for higher derivatives, ``torch.func`` and exported graphs."""
+    def is_fast(self, options: OptionsT) -> bool:
+        """What ``call.fast`` will be."""
+        return True
 
-    @abstractmethod
-    def sample(self, **options: Any) -> CallT:
-        """A seeded random call. Among the options are dtype, offset_dtype and device."""
-
-    @abstractmethod
-    def flops(self, call: CallT) -> int:
-        """Of the forward's products. A backward repeats them for each factor's gradient."""
-
-    def bind(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The tensors and options, from the public function's arguments."""
-        return tuple(named[k] for k in self.roles), tuple(named[k] for k in self.options)
-
-    def check_limits(self, tensors: Sequence[Any], options: Sequence[Any]) -> None:
-        """Refuses a size past a stated limit, in arguments of any form, and reads no memory.
+    def check_limits(self, tensors: TensorsT, options: OptionsT) -> None:
+        """Refuses a size past a stated limit, in arguments of any form. It reads no memory.
 
         What is wrong in other ways may be left to ``validate``.
         """
 
     def normalize(
-        self, tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., CallT]
-    ) -> tuple[CallT, Any]:
-        """Reduces the arguments' other forms to one. Gives the call, and its epilogue if any."""
-        return validate(tensors, options), None
+        self, tensors: TensorsT, options: OptionsT
+    ) -> tuple[TensorsT, OptionsT, Epilogue | None]:
+        """Reduces the arguments' other forms to the one that ``validate`` takes."""
+        return tensors, options, None
+
+    @abstractmethod
+    def validate(self, tensors: TensorsT, options: OptionsT, sizes: bool = True) -> CallT:
+        """The call, or an error that says what is wrong. The tensors have passed check_tensors.
+
+        Without ``sizes``, the free axes go unchecked.
+        """
+
+    # From a call back to its arguments.
+
+    @abstractmethod
+    def tensors_of(self, call: CallT) -> TensorsT: ...
+
+    @abstractmethod
+    def options_of(self, call: CallT) -> OptionsT: ...
+
+    # The mathematics.
+
+    @abstractmethod
+    def reference(self, call: CallT) -> Tensor:
+        """For a float64 CPU call. It is slow and simple, and shares no code with any back end."""
+
+    @abstractmethod
+    def decomposition(self, call: CallT) -> Tensor:
+        """The call in standard operators, for higher derivatives and ``torch.func``."""
+
+    def exported_decomposition(self, call: CallT) -> Tensor:
+        """The call in standard operators, for a graph that will run elsewhere."""
+        return self.decomposition(call)
+
+    @abstractmethod
+    def flops(self, call: CallT) -> int:
+        """Those of the forward's products. A backward repeats them for each factor's gradient."""
+
+    def kernel_size(self, call: CallT) -> Sizes:
+        """The sides of its sliding window, if it has one."""
+        return ()
+
+    # For checking a back end.
+
+    @abstractmethod
+    def sample(self, **options: Any) -> CallT:
+        """A seeded random call. Among the options are dtype, offset_dtype and device."""
 
     def extent(self, call: CallT) -> float:
         """The largest coordinate, in pixels, that even our own back ends hold in a float."""
         return 0
 
     def kinks(self, call: CallT, distance: float) -> dict[str, Tensor]:
-        """By tensor, the gradients that rounding decides: near, but not on, a whole pixel."""
+        """For each tensor, a mask of the gradients that rounding decides.
+
+        Those belong to samples within ``distance`` of a whole pixel, where the slope jumps.
+        """
         return {}
 
     def crops(self, call: CallT) -> list[Crop]:
@@ -142,30 +237,50 @@ class Operator(ABC, Generic[CallT]):
         return whole(call)
 
 
-def split(operator: Operator[Any], arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """Into tensors and options."""
-    return arguments[: len(operator.names)], arguments[len(operator.names) :]
+AnyOperator = Operator[Any, Any, Any]  # For code that serves them all.
+
+OPERATORS: dict[str, AnyOperator] = {}  # By name. Each operator adds itself.
+
+
+def input_of(tensors: Tensors) -> Tensor:
+    """Every operator's first tensor is the one that it samples, and is never optional."""
+    return tensors[0]  # type: ignore[return-value]
 
 
 def whole(call: Call) -> list[Crop]:
-    return [Crop(call, {})]
+    """The call as its own single crop."""
+    return [Crop(call, places={})]
 
 
 def by_name(call: Call) -> dict[str, Tensor]:
-    """The tensors that it has."""
-    return {name: t for name, t in zip(call.operator.names, call.tensors) if t is not None}
+    """The tensors that the call has."""
+    pairs = zip(call.operator.names, call.tensors)
+    return {name: tensor for name, tensor in pairs if tensor is not None}
 
 
-def converted(call: CallT, convert: Callable[[Tensor], Any]) -> CallT:
-    return call.with_tensors([None if t is None else convert(t) for t in call.tensors])
+def converted(call: CallT, convert: Callable[[Tensor], Tensor]) -> CallT:
+    """The call with ``convert`` applied to each of its tensors."""
+    tensors = [None if tensor is None else convert(tensor) for tensor in call.tensors]
+    return call.with_tensors(tensors)
+
+
+def without_tensors(call: CallT) -> CallT:
+    """A call that can be stored without keeping memory alive. ``with_tensors`` completes it."""
+    return call.with_tensors([None] * len(call.operator.names))
 
 
 def in_float64(call: CallT) -> CallT:
-    # Two steps, because some devices have no float64.
-    return converted(call, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu())
+    """The call as the reference takes it."""
+
+    def exact(tensor: Tensor) -> Tensor:
+        on_cpu = tensor.cpu()  # This comes first, because some devices have no float64.
+        return on_cpu.double() if on_cpu.is_floating_point() else on_cpu
+
+    return converted(call, exact)
 
 
 def differentiable(call: Call) -> list[str]:
+    """The names of the tensors that can have a gradient."""
     return [name for name in by_name(call) if call.operator.roles[name] is not Role.INDEX]
 
 
@@ -175,26 +290,32 @@ def requiring_grad(call: Call) -> list[str]:
 
 def layer_of(call: Call) -> Hashable:
     """What a layer's calls have in common, whatever their batch and image size."""
-    operator, tensors = call.operator, []
+    operator = call.operator
+    tensors = []
     for name, tensor in by_name(call).items():
         free = [axis % tensor.dim() for axis in operator.free_axes.get(name, ())]
-        fixed = [size for axis, size in enumerate(tensor.shape) if axis not in free]
-        tensors.append((name, tensor.dtype, *fixed))
-    return operator, *tensors, *operator.options_of(call)
+        fixed_sizes = [size for axis, size in enumerate(tensor.shape) if axis not in free]
+        tensors.append((name, tensor.dtype, *fixed_sizes))
+    return operator, *tensors, operator.options_of(call)
+
+
+plans: dict[Hashable, Any] = {}
+_MOST_PLANS = 4096
 
 
 def by_shapes(plan: Callable[..., Plan]) -> Callable[..., Plan]:
-    """Remembers ``plan(call, *more)``, which reads only the call's shapes, options and dtype."""
+    """Remembers ``plan(call, *more)``, which may read only the call's shapes, options and dtype."""
 
     @functools.wraps(plan)
-    def remembered(call: Any, *more: Hashable) -> Plan:
-        tensors = call.tensors
-        shapes = [None if tensor is None else tensor.shape for tensor in tensors]
-        key = (plan, call.input.dtype, call[len(tensors) :], *shapes, *more)
-        if (found := plans.get(key)) is None:
+    def remembered(call: Call, *more: Hashable) -> Plan:
+        shapes = [None if tensor is None else tensor.shape for tensor in call.tensors]
+        key = (plan, call.input.dtype, without_tensors(call), *shapes, *more)
+        found: Plan | None = plans.get(key)
+        if found is None:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            found = plans[key] = plan(call, *more)
+            found = plan(call, *more)
+            plans[key] = found
         return found
 
     return remembered
@@ -202,5 +323,11 @@ def by_shapes(plan: Callable[..., Plan]) -> Callable[..., Plan]:
 
 def describe(call: Call) -> str:
     """One line with the device, dtype and shapes, for logs and errors."""
-    shapes = ", ".join(f"{k} {'x'.join(map(str, t.shape))}" for k, t in by_name(call).items())
-    return f"{call.operator.name} on {call.input.device}, {dtype_name(call.input.dtype)} ({shapes})"
+    shapes = [f"{name} {joined_by_x(tensor.shape)}" for name, tensor in by_name(call).items()]
+    dtype = dtype_name(call.input.dtype)
+    return f"{call.operator.name} on {call.input.device}, {dtype} ({', '.join(shapes)})"
+
+
+def joined_by_x(sizes: Iterable[int]) -> str:
+    """Such as "3x3"."""
+    return "x".join(str(size) for size in sizes)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Union
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import AXES, Sizes, as_int, as_sizes
 from deform_compat.core.torch_state import example_sizes
-from deform_compat.operators.base import Call
+from deform_compat.operators.base import Call, SampleOptions
 
-_LONGEST_FLOAT32_SIDE = 2**14  # at its end, a position is rounded to a thousandth of a pixel
+IntOrSizes = Union[int, Sequence[int]]  # One number for every axis, or a number for each.
 
-# For ``check``. Each has one feature that a kernel may get wrong.
-CASES: dict[str, dict[str, Any]] = {
+_LONGEST_FLOAT32_SIDE = 2**14  # At its end, a position is rounded to a thousandth of a pixel.
+
+# Layers for ``check``. Each has one feature that a kernel may get wrong.
+CASES: dict[str, SampleOptions] = {
     "3x3": {},
     "zero offsets": {"spread": 0.0, "size": (7, 33)},
     "1x1 kernel": {"kernel": 1, "padding": 0},
@@ -27,11 +29,11 @@ CASES: dict[str, dict[str, Any]] = {
 }
 # With 256 channels, a row has the 65,536 values at which several MPS operators have gone wrong.
 # The stride keeps the reference quick.
-WIDE_ROWS: dict[str, Any] = {"batch": 1, "size": (3, 260), "stride": (2, 13)}
+WIDE_ROWS: SampleOptions = {"batch": 1, "size": (3, 260), "stride": (2, 13)}
 
 
 class Window(NamedTuple):
-    """Each has a number for each axis, such as (height, width)."""
+    """Each field has a number for each axis, such as (height, width)."""
 
     kernel: Sizes
     stride: Sizes
@@ -41,10 +43,22 @@ class Window(NamedTuple):
     def output_size(self, *size: int) -> Sizes:
         return tuple([self._output_length(length, axis) for axis, length in enumerate(size)])
 
+    def spans(self) -> Sizes:
+        """For each axis, the distance from the kernel's first tap to its last."""
+        return tuple([step * (side - 1) for side, step in zip(self.kernel, self.dilation)])
+
+    def longest_dilated_side(self) -> int:
+        return max([side * step for side, step in zip(self.kernel, self.dilation)])
+
     def _output_length(self, length: int, axis: int) -> int:
-        room = length + 2 * self.padding[axis] - self.dilation[axis] * (self.kernel[axis] - 1) - 1
-        # Truncating, like the C++ division in torchvision and the extensions.
-        return (room // self.stride[axis] if room >= 0 else -(-room // self.stride[axis])) + 1
+        stride = self.stride[axis]
+        room = length + 2 * self.padding[axis] - self.spans()[axis] - 1  # The window slides so far.
+        if room >= 0:
+            return room // stride + 1
+        # The C++ division in torchvision and the extensions rounds towards zero. So a kernel that
+        # overhangs the input by less than a stride still gives one pixel.
+        overhang = -room
+        return 1 - overhang // stride
 
     def starts(self, axis: int, first: int, count: int, device: torch.device) -> Tensor:
         """Where the windows of ``count`` output pixels begin, from pixel ``first``."""
@@ -53,10 +67,12 @@ class Window(NamedTuple):
 
 
 class WindowCall(Call, Protocol):
+    """What the calls of both operators have in common. ``ConvCall`` describes the fields."""
+
     @property
     def window(self) -> Window: ...
     @property
-    def zero_edge(self) -> bool: ...  # no offset gradient at coordinate -1, unlike torchvision
+    def zero_edge(self) -> bool: ...
     @property
     def taps(self) -> int: ...
     @property
@@ -66,33 +82,36 @@ class WindowCall(Call, Protocol):
 
 
 class Sample(NamedTuple):
-    """What the random calls of both operators have in common."""
+    """The options that the random calls of both operators have in common."""
 
     batch: int = 2
-    size: Any = (7, 9)
-    kernel: Any = 3
-    stride: Any = 1
-    padding: Any = 1
-    dilation: Any = 1
-    spread: float = 2.0  # bounds the offsets
-    whole: bool = False  # rounds them
+    size: IntOrSizes = (7, 9)
+    kernel: IntOrSizes = 3
+    stride: IntOrSizes = 1
+    padding: IntOrSizes = 1
+    dilation: IntOrSizes = 1
+    spread: float = 2.0  # The largest offset, in pixels.
+    whole: bool = False  # Whether the offsets are whole numbers.
     dtype: torch.dtype = torch.float32
-    offset_dtype: torch.dtype | None = None  # and the mask's
+    offset_dtype: torch.dtype | None = None  # The mask has it too.
     device: torch.device | str = "cpu"
     seed: int = 0
 
     def geometry(self, rank: int = 2) -> tuple[Window, Sizes, Sizes]:
-        """The window, and the size of the input and of the output."""
+        """The window, the size of the input, and the size of the output."""
         window = make_window(self.kernel, self.stride, self.padding, self.dilation, rank)
-        size = (self.size,) * rank if isinstance(self.size, int) else self.size
-        return window, size, tuple(max(length, 0) for length in window.output_size(*size))
+        image_size = (self.size,) * rank if isinstance(self.size, int) else tuple(self.size)
+        output_size = tuple(max(length, 0) for length in window.output_size(*image_size))
+        return window, image_size, output_size
 
 
 def too_long_for_float32(call: WindowCall) -> list[str]:
     """The reason to decline of a kernel that holds positions in float32."""
     height, width = call.image_size
-    is_symbolic = type(height) is not int or type(width) is not int
-    longest = max(example_sizes((height, width)) or [0]) if is_symbolic else max(height, width)
+    if type(height) is int and type(width) is int:  # The usual case, which a tiny call feels.
+        longest = max(height, width)
+    else:
+        longest = max(example_sizes((height, width)) or [0])
     if longest <= _LONGEST_FLOAT32_SIDE or call.input.dtype == torch.float64:
         return []
     return [f"its positions are inexact on a side above {_LONGEST_FLOAT32_SIDE}, got {longest}"]
@@ -102,32 +121,47 @@ def steps(count: int, step: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device) * step
 
 
-def make_window(kernel: Any, stride: Any, padding: Any, dilation: Any, rank: int = 2) -> Window:
-    kernel = as_sizes("kernel_size", kernel, 1, rank=rank)
-    dilation = as_sizes("dilation", dilation, 1, rank=rank)
+def make_window(
+    kernel: object, stride: object, padding: object, dilation: object, rank: int = 2
+) -> Window:
+    """Validates a user's arguments. Each may be one integer, or one for each axis."""
+    sides = as_sizes("kernel_size", kernel, minimum=1, rank=rank)
+    dilations = as_sizes("dilation", dilation, minimum=1, rank=rank)
     taps = 1
-    for side, step in zip(kernel, dilation):
-        taps = as_int("the number of the kernel's taps", taps * side, 1)
-        as_int("dilation * (kernel size - 1)", step * (side - 1), 0)
-    stride = as_sizes("stride", stride, 1, rank=rank)
-    return Window(kernel, stride, as_sizes("padding", padding, 0, rank=rank), dilation)
+    for side, step in zip(sides, dilations):
+        taps = as_int("the number of the kernel's taps", taps * side, minimum=1)
+        as_int("dilation * (kernel size - 1)", step * (side - 1), minimum=0)
+    return Window(
+        kernel=sides,
+        stride=as_sizes("stride", stride, minimum=1, rank=rank),
+        padding=as_sizes("padding", padding, minimum=0, rank=rank),
+        dilation=dilations,
+    )
 
 
-def check_extents(image: Sequence[int], channels: Sequence[int], padding: Sizes) -> None:
-    """The limits on an image's sides, and on each count of channels. ``padding`` is both ends'."""
+def check_extents(image: Sequence[int], channels: Sequence[int], padding: Sequence[int]) -> None:
+    """The limits on an image's sides, and on each count of channels.
+
+    ``padding`` has what is added to each side, at both ends together.
+    """
     for count in example_sizes(channels) or ():
-        as_int("the number of channels", count, 0)
+        as_int("the number of channels", count, minimum=0)
     axes = AXES[len(image)].split(", ")
     for axis, length, added in zip(axes, example_sizes(image) or (), padding):
-        as_int(f"the input's {axis} with its padding", length + added, 0)
+        as_int(f"the input's {axis} with its padding", length + added, minimum=0)
 
 
 def check_grid(name: str, found: Sequence[int], input: Sequence[int], window: Window) -> None:
-    """Each is a batch and an image's size: of a tensor with an entry per output; the input's."""
-    sizes = example_sizes([*found, *input])
-    if sizes is None:
+    """Checks that a tensor has an entry for each output pixel.
+
+    ``found`` is that tensor's batch and sides, and ``input`` is the input's.
+    """
+    found_sizes = example_sizes(found)
+    input_sizes = example_sizes(input)
+    if found_sizes is None or input_sizes is None:
         return
-    (images, *grid), (batch, *image) = sizes[: len(found)], sizes[len(found) :]
+    images, *grid = found_sizes
+    batch, *image = input_sizes
     axes = AXES[len(image)].split(", ")
     size = window.output_size(*image)
     if min(size) <= 0:

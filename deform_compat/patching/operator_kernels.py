@@ -21,7 +21,7 @@ from deform_compat.core import torch_dispatcher, torch_state
 from deform_compat.core.arguments import check_like, check_tensors
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch import path
-from deform_compat.dispatch.execute import execute, execute_backward
+from deform_compat.dispatch.execute import execute_backward
 from deform_compat.dispatch.request import Request, cast, check_limits, make_request
 from deform_compat.native import interop, torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Arguments, operands_of
@@ -54,7 +54,7 @@ def _request(given: Arguments, in_kernel: bool) -> Request:
             f"input must have 4 dimensions, got shape {tuple(given.input.shape)}. Only "
             f"deform_compat.deform_conv2d takes unbatched tensors, not torchvision's operator."
         )
-    options = (*given.window, False, state.settings.fast)
+    options = given.options(state.settings.fast)
     request = make_request(CONV, given.tensors, options, in_kernel)
     implied = (request.call.groups, request.call.offset_groups)
     if (given.groups, given.offset_groups) != implied:
@@ -78,9 +78,7 @@ def _forward(*arguments: Any) -> Any:
         return torchvision_op.output_like(*arguments)
     if not state.installed:
         return torch_dispatcher.call_device_kernel(torchvision_op.overload(FORWARD), arguments)
-    request = _request(given, in_kernel=True)
-    with torch.no_grad():
-        return request.finish(execute(request.call, False, request.routes))
+    return path.from_kernel(_request(given, in_kernel=True))
 
 
 def _backward(grad: Tensor, *arguments: Any) -> Any:
@@ -121,7 +119,7 @@ def _autocast(*arguments: Any) -> Any:
         casts = torchvision_op.casts_under_autocast(given.input.device.type)
     if casts:
         if state.installed:
-            check_limits(CONV, given.tensors, (*given.window, False, fast))
+            check_limits(CONV, given.tensors, given.options(fast))
         tensors = cast(CONV, operands_of(given).in_call_order(), fast)
         given = given._replace(**dict(zip(CONV.names, tensors)))
     with autocast_off():

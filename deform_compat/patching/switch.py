@@ -159,7 +159,6 @@ def _is_reporting() -> bool:
 def _reconcile(wait: bool = False) -> None:
     wanted = state.scopes[-1].settings
     state.settings = wanted or state.DEFAULTS
-    state.epoch += 1
     state.reporting = _is_reporting()
     if wanted is not None and (state.reporting or wanted.strict):
         state.reported = wanted

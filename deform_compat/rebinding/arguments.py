@@ -14,6 +14,7 @@ from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.request import Request, make_request
 from deform_compat.extensions.adapters import Named
 from deform_compat.operators.attention import ATTENTION
+from deform_compat.operators.attention.call import AttentionOptions, AttentionTensors
 from deform_compat.operators.attention.levels import as_tensor
 
 VALUE, LOCATIONS, WEIGHTS = TENSORS = ("value", "sampling_locations", "attention_weights")
@@ -129,4 +130,5 @@ def read(given: Named, form: Form) -> Request:
         locations = locations.clone()
     shapes = as_tensor(given[form.shapes], value)
     skips_nan = False  # grid_sample lets a NaN location show in the result
-    return make_request(ATTENTION, (value, shapes, locations, weights), (form.points, skips_nan))
+    tensors = AttentionTensors(value, shapes, locations, weights)
+    return make_request(ATTENTION, tensors, AttentionOptions(form.points, skips_nan))

@@ -56,7 +56,6 @@ reported = DEFAULTS  # the latest settings under which they did
 counts: dict[str, int] = {}  # forward calls per back end, over the life of the process
 counting = Lock()
 dealt_with: set[object] = set()  # what has been logged or verified since the last patch()
-epoch = 0  # rises with anything that may change a route, once the change is made
 findings: dict[str, set[str]] = {}  # for each foreign function that we saw, what became of it
 TAKEN = "taken over"
 was_reached = False  # by any call, an exported one too

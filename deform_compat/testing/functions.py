@@ -11,8 +11,9 @@ from torch import Tensor
 
 from deform_compat.checking.comparison import compare, crop_grad, mismatch
 from deform_compat.core.private import autocast_off
-from deform_compat.dispatch.autograd import aliases
-from deform_compat.dispatch.functions import FUNCTIONS, read_call
+from deform_compat.dispatch.explain import read_call
+from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.dispatch.higher_derivatives import aliases
 from deform_compat.dispatch.request import new_request
 from deform_compat.dispatch.routing import choose, load_backend
 from deform_compat.operators.base import Role, whole
@@ -33,7 +34,7 @@ def reference_of(function: _Function) -> _Function:
             for t, role in zip(tensors, operator.roles.values())
         ]
         with autocast_off():
-            request = new_request(operator, exact, options)
+            request = new_request(operator, operator.tensors_type(*exact), options)
             return request.finish(operator.reference(request.call))
 
     reference.__name__ = reference.__qualname__ = operator.name.replace("deform", "reference")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deform_compat.cpu import library, threads
-from deform_compat.settings import state
+from deform_compat.dispatch import repeats
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def use_build(monkeypatch):
             pytest.skip(f"there is no {name} build that this processor can run")
         loaded = library.Library(builds[name])
         monkeypatch.setattr(library, "_load", lambda: loaded)
-        state.epoch += 1  # a remembered route may hold the last build
+        repeats.forget()  # a remembered route may hold the last build
 
     return use
 

@@ -11,6 +11,7 @@ from deform_compat.dispatch import path
 from deform_compat.dispatch.request import make_request
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD
 from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvOptions
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from deform_compat.portable.conv import BACKEND as PORTABLE
@@ -89,7 +90,7 @@ def test_training_counts_the_backward(kernels):
 
 def test_a_backward_without_its_forward_is_timed_alone(slow):
     call = layer()
-    request = make_request(CONV, call.tensors, (1, 1, 1, True, True))
+    request = make_request(CONV, call.tensors, ConvOptions(1, 1, 1, zero_edge=True, fast=True))
     for _ in range(2):
         slow.launches.clear()
         path.gradients(request, random_grad(call), ["input"])

@@ -22,6 +22,16 @@ from tests.support.calls import as_leaves, ran_on
 from tests.support.faults import plant
 
 
+class PickTensors(NamedTuple):
+    rows: torch.Tensor
+    index: torch.Tensor
+    share: torch.Tensor
+
+
+class PickOptions(NamedTuple):
+    power: int
+
+
 class PickCall(NamedTuple):
     """``rows[index] * share ** power``."""
 
@@ -34,11 +44,11 @@ class PickCall(NamedTuple):
 
     operator = property(lambda self: OPERATORS["pick"])
     input = property(lambda self: self.rows)
-    tensors = property(lambda self: self[:3])
+    tensors = property(lambda self: PickTensors(self.rows, self.index, self.share))
     output_shape = property(lambda self: (self.index.shape[0], self.rows.shape[1]))
 
     def with_tensors(self, tensors):
-        return PickCall(*tensors, *self[3:])
+        return PickCall(*tensors, self.power, self.fast, self.training)
 
 
 class Pick(Operator):
@@ -51,10 +61,13 @@ class Pick(Operator):
         check_dtypes(("rows", "share"), (rows, share))
         if index.dtype != torch.int64 or (sizes and index.shape != share.shape):
             raise RuntimeError("index must be int64, with the shape of share")
-        return PickCall(rows, index, share, options[0], True, False)
+        return PickCall(rows, index, share, options.power, fast=True, training=False)
+
+    def tensors_of(self, call):
+        return PickTensors(call.rows, call.index, call.share)
 
     def options_of(self, call):
-        return (call.power,)
+        return PickOptions(call.power)
 
     def reference(self, call):
         return torch.stack([call.rows[i] * s**call.power for i, s in zip(call.index, call.share)])
@@ -64,9 +77,8 @@ class Pick(Operator):
 
     def sample(self, dtype=torch.float32):
         draw = Draw(0, "cpu")
-        return self.validate(
-            (draw((4, 3), dtype), torch.tensor([3, 0, 3]), draw((3,), dtype)), (2,)
-        )
+        tensors = PickTensors(draw((4, 3), dtype), torch.tensor([3, 0, 3]), draw((3,), dtype))
+        return self.validate(tensors, PickOptions(power=2))
 
     def flops(self, call):
         return call.output_shape[0] * call.output_shape[1]
@@ -79,7 +91,8 @@ class PortablePick(Backend):
         return call.operator.decomposition(call)
 
     def backward(self, call, grad, wanted):
-        rows, index, share, power = call[:4]
+        rows, index, share = call.tensors
+        power = call.power
         spread = (grad * share[:, None] ** power).to(rows.dtype)
         slope = (grad * rows[index]).sum(dim=1) * power * share ** (power - 1)
         return {"rows": torch.zeros_like(rows).index_add_(0, index, spread), "share": slope}
@@ -87,13 +100,14 @@ class PortablePick(Backend):
 
 @pytest.fixture(scope="module")
 def pick():
-    operator, module = Pick(), module_from_spec(ModuleSpec("deform_compat.portable.pick", None))
+    operator = Pick(PickTensors, PickOptions)
+    module = module_from_spec(ModuleSpec("deform_compat.portable.pick", None))
     module.BACKEND = PortablePick()
     sys.modules[module.__name__] = module  # in place of a file in that folder
 
     @public(operator)
     def pick(rows, index, share, *, power=2):
-        return run(operator, (rows, index, share), (power,))
+        return run(operator, PickTensors(rows, index, share), PickOptions(power))
 
     yield pick
     del FUNCTIONS[pick], OPERATORS["pick"], sys.modules[module.__name__]

@@ -14,6 +14,7 @@ from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.dispatch.routing import reasons
 from deform_compat.native import torchvision_op, widened
 from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvOptions, ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import (
@@ -161,7 +162,8 @@ def test_32_bit_overflow(
     input = unallocated(batch, channels, side, side)
     offset = unallocated(batch, 2 * kernel**2, side // stride, side // stride)
     tensors = (input, offset, unallocated(8, channels, kernel, kernel), None, None)
-    found = reasons("native", CONV.validate(tensors, (stride, kernel // 2, 1, False, False)))
+    options = ConvOptions(stride, kernel // 2, 1, zero_edge=False, fast=False)
+    found = reasons("native", CONV.validate(ConvTensors(*tensors), options))
     assert ["32-bit" in reason for reason in found] == [True] * (like in declining)
 
 

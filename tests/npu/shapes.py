@@ -3,6 +3,7 @@
 import torch
 
 from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvOptions, ConvTensors
 
 
 def unallocated_call(batch=1, channels=64, size=(5, 5), kernel=3):
@@ -16,4 +17,6 @@ def unallocated_call(batch=1, channels=64, size=(5, 5), kernel=3):
         None,
         None,
     )
-    return CONV.validate(tensors, (1, kernel // 2, 1, False, False))
+    return CONV.validate(
+        ConvTensors(*tensors), ConvOptions(1, kernel // 2, 1, zero_edge=False, fast=False)
+    )

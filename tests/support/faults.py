@@ -1,8 +1,8 @@
 """Makes a back end wrong on purpose."""
 
+from deform_compat.dispatch import repeats
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.base import OPERATORS
-from deform_compat.settings import state
 
 
 def plant(monkeypatch, operator, backend, result, spoil=lambda tensor: tensor * 1.05):
@@ -25,7 +25,7 @@ def _replace_forward(monkeypatch, target, forward):
     """For repeated calls too."""
     monkeypatch.setattr(target, "forward", forward)
     monkeypatch.setattr(target, "prepared", lambda call: None)
-    state.epoch += 1
+    repeats.forget()
 
 
 def _swap_axes(monkeypatch, operator, backend):

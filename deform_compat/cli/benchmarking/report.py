@@ -17,14 +17,14 @@ from deform_compat.cli.benchmarking.contenders import channels_last, contenders,
 from deform_compat.cli.benchmarking.layers import Layers
 from deform_compat.cli.benchmarking.timing import Task, time_tasks
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.operators.base import Call, Operator, converted
+from deform_compat.operators.base import AnyOperator, Call, converted
 
 Row = dict[str, Any]
 FORWARD, TRAINING = "forward", "forward+backward"
 
 
 def run_benchmark(
-    operator: Operator[Any],
+    operator: AnyOperator,
     layers: Layers,
     device: torch.device,
     dtype: torch.dtype,

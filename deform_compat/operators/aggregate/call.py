@@ -1,17 +1,50 @@
-"""A validated aggregation, and its validation."""
+"""An aggregation's arguments, its validated call, and the validation between them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from deform_compat.core.arguments import ArgumentTypeError, Sizes, as_int, check_dtypes, check_rank
-from deform_compat.operators.base import OPERATORS, Operator, Tensors
-from deform_compat.operators.window import Window, check_extents, check_grid, make_window
+from deform_compat.core.arguments import (
+    MOST_SIZE,
+    ArgumentTypeError,
+    Sizes,
+    as_int,
+    check_dtypes,
+    check_rank,
+)
+from deform_compat.operators.base import OPERATORS, AnyOperator
+from deform_compat.operators.window import (
+    IntOrSizes,
+    Window,
+    check_extents,
+    check_grid,
+    make_window,
+)
+
+
+class AggregateTensors(NamedTuple):
+    """``AggregateCall`` gives their shapes."""
+
+    input: Tensor
+    offset: Tensor
+    mask: Tensor
+
+
+class AggregateOptions(NamedTuple):
+    """``deform_aggregate`` describes them."""
+
+    kernel_size: IntOrSizes
+    stride: IntOrSizes
+    padding: IntOrSizes
+    dilation: IntOrSizes
+    groups: int
+    offset_scale: float
+    remove_center: bool
 
 
 class AggregateCall(NamedTuple):
@@ -24,24 +57,25 @@ class AggregateCall(NamedTuple):
     groups: int
     offset_scale: float
     remove_center: bool
-    zero_edge: bool = True
+    zero_edge: bool = True  # The extensions' rule at an image's edge. See ConvOptions.
     fast: bool = True
     training: bool = False
 
     @property
-    def operator(self) -> Operator[Any]:
+    def operator(self) -> AnyOperator:
         return OPERATORS["deform_aggregate"]
 
     @property
-    def tensors(self) -> Tensors:
-        return self.input, self.offset, self.mask
+    def tensors(self) -> AggregateTensors:
+        return AggregateTensors(self.input, self.offset, self.mask)
 
-    def with_tensors(self, tensors: Sequence[Any]) -> AggregateCall:
-        return AggregateCall._make((*tensors, *self[len(tensors) :]))
+    def with_tensors(self, tensors: Iterable[Tensor | None]) -> AggregateCall:
+        geometry = (self.window, self.groups, self.offset_scale, self.remove_center)
+        return AggregateCall._make((*tensors, *geometry, self.zero_edge, self.fast, self.training))
 
     @property
     def taps(self) -> int:
-        return self.window.kernel[0] * self.window.kernel[1] - self.remove_center
+        return count_taps(self.window, self.remove_center)
 
     @property
     def image_size(self) -> Sizes:
@@ -56,37 +90,43 @@ class AggregateCall(NamedTuple):
         return (self.input.shape[0], *self.output_size, self.input.shape[3])
 
 
+def count_taps(window: Window, remove_center: bool) -> int:
+    height, width = window.kernel
+    return height * width - 1 if remove_center else height * width
+
+
 def whole_scale(call: AggregateCall) -> int:
-    """``offset_scale`` if it is a whole number, so that taps can be added as integers; else 0."""
-    (kh, kw), _, _, (dh, dw) = call.window
+    """``offset_scale`` if the taps' scaled positions are integers of 32 bits, and otherwise 0."""
     scale = call.offset_scale
-    return int(scale) if scale == int(scale) and abs(scale) * max(kh * dh, kw * dw) <= 2**29 else 0
+    if scale != int(scale) or abs(scale) * call.window.longest_dilated_side() > MOST_SIZE:
+        return 0
+    return int(scale)
 
 
-def check_limits(tensors: Sequence[Any], options: Sequence[Any]) -> None:
-    input, *_ = tensors
-    kernel, stride, padding, dilation, *_ = options
-    window = make_window(kernel, stride, padding, dilation)
-    if input.dim() == 4:
-        _, height, width, channels = input.shape
-        check_extents((height, width), (channels,), tuple([2 * one for one in window.padding]))
+def _window_of(options: AggregateOptions) -> Window:
+    return make_window(options.kernel_size, options.stride, options.padding, options.dilation)
 
 
-def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AggregateCall:
+def check_limits(input: Tensor, options: AggregateOptions) -> None:
+    window = _window_of(options)
+    if input.dim() != 4:
+        return  # Validation reports it.
+    _, height, width, channels = input.shape
+    check_extents((height, width), [channels], padding=[2 * pad for pad in window.padding])
+
+
+def validate(
+    tensors: AggregateTensors, options: AggregateOptions, sizes: bool = True
+) -> AggregateCall:
     input, offset, mask = tensors
-    kernel, stride, padding, dilation, groups, offset_scale, remove_center = options
-    window = make_window(kernel, stride, padding, dilation)
+    window = _window_of(options)
     check_rank("input", input, "[batch, height, width, channels]")
     check_rank("offset", offset, "[batch, height, width, groups * taps * 2]")
     check_rank("mask", mask, "[batch, height, width, groups * taps]")
     check_dtypes(("input", "offset", "mask"), tensors)
-    groups = as_int("groups", groups, 1)
-    if not isinstance(offset_scale, (float, int, Real)):
-        raise ArgumentTypeError(f"offset_scale must be a number, got {offset_scale!r}")
-    if not -math.inf < float(offset_scale) < math.inf:
-        raise RuntimeError(f"offset_scale must be finite, got {offset_scale}")
-    # Old versions of torch.compile cannot trace the call's properties.
-    taps = window.kernel[0] * window.kernel[1] - (1 if remove_center else 0)
+    groups = as_int("groups", options.groups, minimum=1)
+    offset_scale = _as_scale(options.offset_scale)
+    taps = count_taps(window, options.remove_center)
     if taps == 0:
         raise RuntimeError("remove_center leaves a 1x1 kernel with no taps")
     if input.shape[3] % groups:
@@ -103,5 +143,24 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
             )
         if sizes:
             check_grid(name, tensor.shape[:3], input.shape[:3], window)
-    scale, centreless = float(offset_scale), bool(remove_center)
-    return AggregateCall(input, offset, mask, window, groups, scale, centreless, True, True, False)
+    return AggregateCall(
+        input=input,
+        offset=offset,
+        mask=mask,
+        window=window,
+        groups=groups,
+        offset_scale=offset_scale,
+        remove_center=bool(options.remove_center),
+        zero_edge=True,
+        fast=True,
+        training=False,
+    )
+
+
+def _as_scale(offset_scale: object) -> float:
+    # float and int are Real too, but old releases of torch.compile cannot tell.
+    if not isinstance(offset_scale, (float, int, Real)):
+        raise ArgumentTypeError(f"offset_scale must be a number, got {offset_scale!r}")
+    if not -math.inf < float(offset_scale) < math.inf:
+        raise RuntimeError(f"offset_scale must be finite, got {offset_scale}")
+    return float(offset_scale)

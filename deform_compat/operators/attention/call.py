@@ -1,10 +1,10 @@
-"""A validated attention call, and its validation."""
+"""Attention's arguments, its validated call, and the validation between them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,24 @@ from deform_compat.core.arguments import MOST_POINTS, as_int, check_dtypes, chec
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.attention.levels import VALUE_AXES, check_once
-from deform_compat.operators.base import OPERATORS, Operator
+from deform_compat.operators.base import OPERATORS, AnyOperator
+
+
+class AttentionTensors(NamedTuple):
+    """``deform_attention`` gives their shapes."""
+
+    value: Tensor
+    spatial_shapes: Tensor
+    locations: Tensor
+    weights: Tensor
+
+
+class AttentionOptions(NamedTuple):
+    # Each level's number of points. With None, the tensors have axes for levels and for points.
+    points: Sequence[int] | None
+    # The extensions' rule: a sample counts for nothing if its location is NaN, and so does the
+    # weight of a sample outside its level. Without this, a NaN shows, as it does in grid_sample.
+    skips_nan: bool
 
 
 class AttentionCall(NamedTuple):
@@ -27,13 +44,13 @@ class AttentionCall(NamedTuple):
     spatial_shapes: Tensor  # [levels, 2], int64, as (height, width)
     locations: Tensor  # [N, Q, heads, samples, 2], as (x, y) from 0 to 1
     weights: Tensor  # [N, Q, heads, samples]
-    points: tuple[int, ...]  # each level's share of the samples
-    skips_nan: bool  # the extensions' rule: a NaN location or an outside weight counts for nothing
+    points: tuple[int, ...]  # Each level's share of the samples.
+    skips_nan: bool  # See AttentionOptions.
     fast: bool = True
     training: bool = False
 
     @property
-    def operator(self) -> Operator[Any]:
+    def operator(self) -> AnyOperator:
         return OPERATORS["deform_attention"]
 
     @property
@@ -41,11 +58,12 @@ class AttentionCall(NamedTuple):
         return self.value
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self.value, self.spatial_shapes, self.locations, self.weights
+    def tensors(self) -> AttentionTensors:
+        return AttentionTensors(self.value, self.spatial_shapes, self.locations, self.weights)
 
-    def with_tensors(self, tensors: Sequence[Any]) -> AttentionCall:
-        return tuple.__new__(AttentionCall, (*tensors, *self[len(tensors) :]))
+    def with_tensors(self, tensors: Iterable[Tensor | None]) -> AttentionCall:
+        rest = (self.points, self.skips_nan, self.fast, self.training)
+        return AttentionCall._make((*tensors, *rest))
 
     @property
     def output_shape(self) -> tuple[int, int, int]:
@@ -53,25 +71,29 @@ class AttentionCall(NamedTuple):
         return images, self.locations.shape[1], heads * depth
 
 
-def check_limits(tensors: Sequence[Any], options: Sequence[Any]) -> None:
-    """In the flat form, or in the usual one with its axes of levels and points."""
-    value, _, locations, _ = tensors
+def check_limits(tensors: AttentionTensors) -> None:
+    """For the flat form, and for the usual one with its axes of levels and points."""
+    value = tensors.value
     if value.dim() == 4 and (known := example_sizes(value.shape[2:])):
         heads, depth = known
-        as_int("the number of channels", heads * depth, 0)
-    check_points(locations.shape[3:-1])
+        as_int("the number of channels", heads * depth, minimum=0)
+    check_points(tensors.locations.shape[3:-1])  # The axes between the heads and (x, y).
 
 
 def check_points(axes: Sequence[int]) -> None:
-    """``axes`` are the lengths of those along which one query's points lie."""
-    if (known := example_sizes(axes)) and max(*known, math.prod(known)) > MOST_POINTS:
+    """``axes`` has the length of each axis along which one query's points lie."""
+    known = example_sizes(axes)
+    # Each length is checked too, since an axis of 0 would hide the others in the product.
+    if known and max(*known, math.prod(known)) > MOST_POINTS:
         counts = " x ".join(map(str, known))
         raise RuntimeError(f"a query's points must be at most {MOST_POINTS} in all, got {counts}")
 
 
-def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True) -> AttentionCall:
+def validate(
+    tensors: AttentionTensors, options: AttentionOptions, sizes: bool = True
+) -> AttentionCall:
+    """It takes the flat form, in which ``options.points`` is given."""
     value, shapes, locations, weights = tensors
-    counts, skips_nan = options
     check_rank("value", value, VALUE_AXES)
     check_rank("locations", locations, "[batch, queries, heads, sum of points, 2]")
     check_rank("weights", weights, "[batch, queries, heads, sum of points]")
@@ -81,7 +103,7 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
             f"spatial_shapes must hold an integer (height, width) for each level, got "
             f"{dtype_name(shapes.dtype)} values in shape {tuple(shapes.shape)}"
         )
-    points = tuple([as_int("points", count, 0, MOST_POINTS) for count in counts])
+    points = tuple([as_int("points", count, 0, MOST_POINTS) for count in options.points or ()])
     if len(points) != shapes.shape[0]:
         raise RuntimeError(
             f"spatial_shapes has {shapes.shape[0]} levels, but locations or points have "
@@ -96,11 +118,21 @@ def validate(tensors: Sequence[Any], options: Sequence[Any], sizes: bool = True)
     if tuple(weights.shape[2:]) != (value.shape[2], samples):
         raise _weights_mismatch(weights, locations)
     if sizes:
-        _check_sizes(value, shapes, locations, weights)
-    return AttentionCall(value, shapes, locations, weights, points, skips_nan, True, False)
+        _check_sizes(tensors)
+    return AttentionCall(
+        value=value,
+        spatial_shapes=shapes,
+        locations=locations,
+        weights=weights,
+        points=points,
+        skips_nan=options.skips_nan,
+        fast=True,
+        training=False,
+    )
 
 
-def _check_sizes(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> None:
+def _check_sizes(tensors: AttentionTensors) -> None:
+    value, shapes, locations, weights = tensors
     known = example_sizes([value.shape[0], *locations.shape[:2], *weights.shape[:2]])
     if known is None:
         return

@@ -1,45 +1,64 @@
-"""Reduces the other ways to ask for attention to the one that a call has."""
+"""Reduces the other ways to ask for attention to the one that a call has.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+In the usual form, locations and weights have an axis of levels and an axis of points. A call has
+the flat form, with one axis for both, since levels may differ in their numbers of points.
+"""
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import MOST_POINTS, ArgumentTypeError, as_int, check_rank
 from deform_compat.core.torch_state import is_recording, untraced, viewable
-from deform_compat.operators.attention.call import AttentionCall
+from deform_compat.operators.attention.call import AttentionOptions, AttentionTensors
 
 
 def normalize(
-    tensors: Sequence[Any], options: Sequence[Any], validate: Callable[..., AttentionCall]
-) -> tuple[AttentionCall, None]:
-    (value, shapes, locations, weights), (points, skips_nan) = tensors, options
-    if points is None:
-        with untraced():
-            points = _points_of(locations, weights)
-        locations, weights = locations.flatten(3, 4), weights.flatten(3)
-    elif isinstance(points, (list, tuple)):
-        check_rank("locations", locations, "[batch, queries, heads, sum of points, 2]")
+    tensors: AttentionTensors, options: AttentionOptions
+) -> tuple[AttentionTensors, AttentionOptions]:
+    if options.points is None:
+        tensors, options = _flattened(tensors, options)
+    elif isinstance(options.points, (list, tuple)):
+        check_rank("locations", tensors.locations, "[batch, queries, heads, sum of points, 2]")
     else:
-        raise ArgumentTypeError(f"points must list a count for each level, got {points!r}")
-    shapes = shapes.long() if shapes.dtype == torch.int32 else shapes
-    return validate((value, shapes, locations, weights), (points, skips_nan)), None
+        raise ArgumentTypeError(f"points must list a count for each level, got {options.points!r}")
+    value, shapes, locations, weights = tensors
+    if shapes.dtype == torch.int32:
+        shapes = shapes.long()
+    return AttentionTensors(value, shapes, locations, weights), options
 
 
-def flat_if_free(locations: Any, weights: Any, points: Any) -> tuple[Any, Any, Any]:
-    """The usual form as the flat one, whose validation is remembered. It reads no memory."""
-    usual = points is None and type(locations) is type(weights) is Tensor
-    if not usual or is_recording() or not (locations.is_contiguous() and weights.is_contiguous()):
-        return locations, weights, points
-    points = _points_of(locations, weights)
-    return viewable(locations).flatten(3, 4), viewable(weights).flatten(3), points
+def flat_if_free(
+    tensors: AttentionTensors, options: AttentionOptions
+) -> tuple[AttentionTensors, AttentionOptions]:
+    """Flattens ahead of validation, if that copies nothing.
+
+    Only a call that ``normalize`` leaves as it is can be remembered, and skip validation next time.
+    """
+    if options.points is not None or is_recording():
+        return tensors, options
+    for tensor in (tensors.locations, tensors.weights):
+        if type(tensor) is not Tensor or not tensor.is_contiguous():
+            return tensors, options
+    return _flattened(tensors, options)
+
+
+def _flattened(
+    tensors: AttentionTensors, options: AttentionOptions
+) -> tuple[AttentionTensors, AttentionOptions]:
+    value, shapes, locations, weights = tensors
+    with untraced():
+        points = _points_of(locations, weights)
+    locations = viewable(locations).flatten(3, 4)
+    weights = viewable(weights).flatten(3)
+    flat = AttentionTensors(value, shapes, locations, weights)
+    return flat, AttentionOptions(points, options.skips_nan)
 
 
 def _points_of(locations: Tensor, weights: Tensor) -> list[int]:
     check_rank("locations", locations, "[batch, queries, heads, levels, points, 2]")
     check_rank("weights", weights, "[batch, queries, heads, levels, points]")
-    levels, points = int(locations.shape[3]), int(locations.shape[4])
+    levels = int(locations.shape[3])
+    points = int(locations.shape[4])
     if weights.shape[3] != levels or weights.shape[4] != points:
         raise RuntimeError(
             f"weights has {weights.shape[3]} levels of {weights.shape[4]} points, but locations "

@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.operators.attention.call import AttentionCall, validate
-from deform_compat.operators.base import converted
+from deform_compat.operators.attention.call import (
+    AttentionCall,
+    AttentionOptions,
+    AttentionTensors,
+    validate,
+)
+from deform_compat.operators.base import SampleOptions, converted
 from deform_compat.operators.draw import Draw
 
-CASES: dict[str, dict[str, Any]] = {
+CASES: dict[str, SampleOptions] = {
     "three levels": {},
     "one level": {"levels": [(6, 7)], "points": 2},
     "points that differ by level": {"points": (3, 6, 3)},
@@ -45,18 +50,27 @@ def random_attention(
     seed: int = 0,
 ) -> AttentionCall:
     """Samples lie within ``spread`` pixels of a query: a random point, or with None each pixel."""
-    draw, exact = Draw(seed, "cpu"), offset_dtype or dtype
+    draw = Draw(seed, "cpu")
+    offset_dtype = offset_dtype or dtype
     counts = [points] * len(levels) if isinstance(points, int) else list(points)
     shapes = torch.tensor(levels, device="cpu")
     if queries is None:
-        centres = torch.cat([_pixel_centres(*level) for level in levels])[None]
+        centres = torch.cat([_pixel_centres(*level) for level in levels]).unsqueeze(0)
     else:
-        centres = draw((batch, queries, 2), torch.float32, 0.5) + 0.5
-    shape = (batch, centres.shape[1], heads, sum(counts))
-    sizes = shapes.flip(1).repeat_interleave(torch.tensor(counts, device="cpu"), dim=0).clamp(min=1)
-    locations = centres[:, :, None, None] + draw((*shape, 2), torch.float32, spread, whole) / sizes
-    value = draw((batch, int(shapes.prod(dim=1).sum()), heads, depth), dtype)
-    call = validate((value, shapes, locations.to(exact), draw(shape, exact)), (counts, False))
+        centres = draw((batch, queries, 2), torch.float32, bound=0.5) + 0.5
+    samples_shape = (batch, centres.shape[1], heads, sum(counts))
+    offsets = draw((*samples_shape, 2), torch.float32, spread, whole)  # In pixels.
+    # For each sample, the (width, height) of its level.
+    sizes = shapes.flip(1).repeat_interleave(torch.tensor(counts, device="cpu"), dim=0)
+    locations = centres[:, :, None, None] + offsets / sizes.clamp(min=1)
+    pixels = int(shapes.prod(dim=1).sum())
+    tensors = AttentionTensors(
+        value=draw((batch, pixels, heads, depth), dtype),
+        spatial_shapes=shapes,
+        locations=locations.to(offset_dtype),
+        weights=draw(samples_shape, offset_dtype),
+    )
+    call = validate(tensors, AttentionOptions(points=counts, skips_nan=False))
     return converted(call, lambda tensor: tensor.to(device))
 
 
@@ -69,9 +83,10 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, call: AttentionCall) -> Heads:
-        return cls(call.value.shape[2], call.value.shape[3], call.points)
+        return cls(heads=call.value.shape[2], depth=call.value.shape[3], points=call.points)
 
     def sample(self, **options: Any) -> AttentionCall:
+        """A tiny call of this layer, whose levels differ in size."""
         levels = [(5 - place % 3, 7 - place % 4) for place in range(len(self.points))]
         return random_attention(**{"levels": levels, **self._asdict(), **options})
 
@@ -80,5 +95,9 @@ class Heads(NamedTuple):
 
 
 def _pixel_centres(height: int, width: int) -> Tensor:
-    y, x = ((torch.arange(n, dtype=torch.float32, device="cpu") + 0.5) / n for n in (height, width))
-    return torch.cartesian_prod(y, x).flip(1)
+    """``[height * width, 2]``, as (x, y) from 0 to 1."""
+
+    def centres(length: int) -> Tensor:
+        return (torch.arange(length, dtype=torch.float32, device="cpu") + 0.5) / length
+
+    return torch.cartesian_prod(centres(height), centres(width)).flip(1)

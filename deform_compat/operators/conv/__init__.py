@@ -1,34 +1,42 @@
 """``deform_conv2d``, and its kin in one and three dimensions."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from deform_compat.operators.base import Crop, Operator, Role, in_float64
+from deform_compat.core.arguments import Sizes
+from deform_compat.operators.base import Crop, Operator, Role, SampleOptions, in_float64
 from deform_compat.operators.bilinear import near_whole_pixels
 from deform_compat.operators.conv import samples
-from deform_compat.operators.conv.call import ConvCall, validate
+from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors, validate
 from deform_compat.operators.conv.decomposition import decomposition
 from deform_compat.operators.conv.limits import check_limits
-from deform_compat.operators.conv.normalize import normalize
+from deform_compat.operators.conv.normalize import ConvEpilogue, normalize
 from deform_compat.operators.conv.planar import Volume
 from deform_compat.operators.conv.reference import reference, tap_positions
 from deform_compat.operators.crops import window_crops
 from deform_compat.settings import state
 
 
-def _free_axes(image: str, output: str) -> dict[str, dict[int, str]]:
-    def axes(labels: str) -> dict[int, str]:
-        return {-len(labels.split()) - 2: "batch", **dict(zip((-1, -2, -3), labels.split()[::-1]))}
+def _free_axes(image: Sequence[str], output: Sequence[str]) -> dict[str, dict[int, str]]:
+    """The axes count from the end, since a tensor may come without its batch."""
+
+    def axes(sides: Sequence[str]) -> dict[int, str]:
+        rank = len(sides)
+        batch_axis = -rank - 2  # The channels lie between the batch and the sides.
+        return {batch_axis: "batch", **dict(zip(range(-rank, 0), sides))}
 
     return {"input": axes(image), "offset": axes(output), "mask": axes(output)}
 
 
-class Conv(Operator[ConvCall]):
-    name, short_name = "deform_conv2d", "conv"
-    rank = 2
+class Conv(Operator[ConvTensors, ConvOptions, ConvCall]):
+    name = "deform_conv2d"
+    short_name = "conv"
+    rank = 2  # The number of the image's axes.
     roles: ClassVar = {
         "input": Role.DATA,
         "offset": Role.COORDINATE,
@@ -36,62 +44,102 @@ class Conv(Operator[ConvCall]):
         "bias": Role.DATA,
         "mask": Role.COORDINATE,
     }
-    optional, factors = ("bias", "mask"), ("input offset mask", "weight")
     options: ClassVar = {
-        **dict.fromkeys(("stride", "padding", "dilation"), "SymInt[]"),
-        **dict.fromkeys(("zero_edge", "fast"), "bool"),
+        "stride": "SymInt[]",
+        "padding": "SymInt[]",
+        "dilation": "SymInt[]",
+        "zero_edge": "bool",
+        "fast": "bool",
     }
-    free_axes = _free_axes("height width", "rows columns")
+    optional = ("bias", "mask")
+    factors = ({"input", "offset", "mask"}, {"weight"})
+    free_axes = _free_axes(image=["height", "width"], output=["rows", "columns"])
     cases = samples.CASES
-    typical = cases["64 channels"]
+    typical: ClassVar[SampleOptions] = samples.CASES["64 channels"]
 
-    reference = staticmethod(reference)
-    decomposition = staticmethod(decomposition)
+    def bind(self, named: Mapping[str, Any]) -> tuple[ConvTensors, ConvOptions]:
+        # Only in two dimensions are there bits of torchvision's to keep.
+        fast = state.settings.fast or self.rank != 2
+        return super().bind({"zero_edge": False, "fast": fast, **named})
 
-    def validate(self, tensors: Any, options: Any, sizes: bool = True) -> ConvCall:
-        return validate(tensors, options, sizes, self.rank)
+    def recognises(self, named: Mapping[str, object]) -> bool:
+        weight = named["weight"]
+        return isinstance(weight, Tensor) and weight.dim() == self.rank + 2
 
-    def check_limits(self, tensors: Any, options: Any) -> None:
+    def is_fast(self, options: ConvOptions) -> bool:
+        return options.fast
+
+    def check_limits(self, tensors: ConvTensors, options: ConvOptions) -> None:
         check_limits(tensors, options, self.rank)
 
-    def normalize(self, tensors: Any, options: Any, validate: Any) -> tuple[ConvCall, Any]:
-        return normalize(tensors, options, validate, self.rank)
+    def normalize(
+        self, tensors: ConvTensors, options: ConvOptions
+    ) -> tuple[ConvTensors, ConvOptions, ConvEpilogue | None]:
+        return normalize(tensors, options, self.rank)
+
+    def validate(self, tensors: ConvTensors, options: ConvOptions, sizes: bool = True) -> ConvCall:
+        return validate(tensors, options, sizes, self.rank)
+
+    def tensors_of(self, call: ConvCall) -> ConvTensors:
+        return ConvTensors(call.input, call.offset, call.weight, call.bias, call.mask)
+
+    def options_of(self, call: ConvCall) -> ConvOptions:
+        window = call.window
+        return ConvOptions(
+            window.stride, window.padding, window.dilation, call.zero_edge, call.fast
+        )
+
+    def reference(self, call: ConvCall) -> Tensor:
+        return reference(call)
+
+    def decomposition(self, call: ConvCall) -> Tensor:
+        return decomposition(call)
+
+    def exported_decomposition(self, call: ConvCall) -> Tensor:
+        # The output is the same, and torchvision's slope at the edge costs a second padded image.
+        return decomposition(call._replace(zero_edge=True))
+
+    def flops(self, call: ConvCall) -> int:
+        """As torch counts those of ``conv2d``."""
+        products_per_output = call.weight.shape[1] * call.taps
+        return 2 * math.prod(call.output_shape) * products_per_output
+
+    def kernel_size(self, call: ConvCall) -> Sizes:
+        return call.window.kernel
 
     def sample(self, **options: Any) -> ConvCall:
         return samples.random_conv(rank=self.rank, **options)
-
-    def options_of(self, call: ConvCall) -> tuple[Any, ...]:
-        _, stride, padding, dilation = call.window
-        return stride, padding, dilation, call.zero_edge, call.fast
-
-    def bind(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        fast = state.settings.fast or self.rank != 2  # only there are torchvision's bits to keep
-        return super().bind({"zero_edge": False, "fast": fast, **named})
-
-    def flops(self, call: ConvCall) -> int:
-        return 2 * math.prod(call.output_shape) * math.prod(call.weight.shape[1:])  # as conv2d's
 
     def kinks(self, call: ConvCall, distance: float) -> dict[str, Tensor]:
         call = in_float64(call)
         return {"offset": near_whole_pixels(tap_positions(call), call.offset, distance)}
 
     def crops(self, call: ConvCall) -> list[Crop]:
-        return window_crops(call, 1, tap_positions)
+        return window_crops(call, channel_axis=1, taps=tap_positions)
 
 
 class Conv1d(Conv):
-    name, short_name = "deform_conv1d", "conv1d"
-    rank, free_axes = 1, _free_axes("width", "columns")
-    cases, typical = samples.LINE_CASES, {}
+    name = "deform_conv1d"
+    short_name = "conv1d"
+    rank = 1
+    free_axes = _free_axes(image=["width"], output=["columns"])
+    cases = samples.LINE_CASES
+    typical: ClassVar[SampleOptions] = {}
 
 
 class Conv3d(Conv):
-    name, short_name = "deform_conv3d", "conv3d"
-    rank, free_axes = 3, _free_axes("depth height width", "slices rows columns")
-    cases, typical = samples.VOLUME_CASES, {"kernel": 2, "padding": 0}
+    name = "deform_conv3d"
+    short_name = "conv3d"
+    rank = 3
+    free_axes = _free_axes(image=["depth", "height", "width"], output=["slices", "rows", "columns"])
+    cases = samples.VOLUME_CASES
+    typical: ClassVar[SampleOptions] = {"kernel": 2, "padding": 0}
 
     def extent(self, call: ConvCall) -> float:
         return Volume(call).longest_offset()
 
 
-CONV, CONV1D, CONV3D = Conv(), Conv1d(), Conv3d()
+CONV = Conv(ConvTensors, ConvOptions)
+# planar.py turns their calls into 2-D ones.
+CONV1D = Conv1d(ConvTensors, ConvOptions, runs_on=CONV)
+CONV3D = Conv3d(ConvTensors, ConvOptions, runs_on=CONV)

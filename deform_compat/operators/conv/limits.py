@@ -1,29 +1,25 @@
 """The convolution's limits of size."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from deform_compat.core.arguments import as_int
 from deform_compat.core.torch_state import example_sizes
-from deform_compat.operators.conv.call import kernel_of
+from deform_compat.operators.conv.call import ConvOptions, ConvTensors, kernel_of
 from deform_compat.operators.conv.normalize import padding_name
 from deform_compat.operators.conv.planar import MOST_ROWS, least_rows
 from deform_compat.operators.window import check_extents, make_window
 
 
-def check_limits(tensors: Sequence[Any], options: Sequence[Any], rank: int) -> None:
-    input, _, weight, _, _ = tensors
-    stride, padding, dilation, _, _ = options
-    name = padding_name(padding)
-    window = make_window(kernel_of(weight, rank), stride, 0 if name else padding, dilation, rank)
-    if input.dim() not in (rank + 1, rank + 2):  # without or with a batch
-        return
-    if name == "same":
-        added = [step * (side - 1) for side, step in zip(window.kernel, window.dilation)]
-    else:
-        added = [2 * one for one in window.padding]
-    channels, *image = input.shape[-rank - 1 :]
-    check_extents(image, (channels, weight.shape[0]), tuple(added))
+def check_limits(tensors: ConvTensors, options: ConvOptions, rank: int) -> None:
+    name = padding_name(options.padding)
+    padding = options.padding if name is None else 0
+    kernel = kernel_of(tensors.weight, rank)
+    window = make_window(kernel, options.stride, padding, options.dilation, rank)
+    unbatched_rank = rank + 1
+    if tensors.input.dim() not in (unbatched_rank, unbatched_rank + 1):
+        return  # Validation reports it.
+    channels, *image = tensors.input.shape[-unbatched_rank:]
+    added = window.spans() if name == "same" else [2 * pad for pad in window.padding]
+    check_extents(image, channels=(channels, tensors.weight.shape[0]), padding=added)
     if rank == 3 and (volume := example_sizes(image)):
         depth, height, _ = volume
-        as_int("the rows in all of a volume's slices", least_rows(depth, height), 0, MOST_ROWS)
+        rows = least_rows(depth, height)
+        as_int("the rows in all of a volume's slices", rows, minimum=0, maximum=MOST_ROWS)

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from deform_compat.operators import window
-from deform_compat.operators.conv.call import ConvCall, validate
+from deform_compat.operators.base import SampleOptions
+from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors, validate
 from deform_compat.operators.draw import Draw
 
-CASES: dict[str, dict[str, Any]] = {
+CASES: dict[str, SampleOptions] = {
     **window.CASES,
     "no mask or bias": {"mask": False, "bias": False},
     "13 channels": {"in_channels": 13, "out_channels": 5},
@@ -20,18 +21,22 @@ CASES: dict[str, dict[str, Any]] = {
     "realistic width": {**window.WIDE_ROWS, "in_channels": 256},
     # The weight's gradient is then a sum of over 2**15 terms.
     "realistic area": {
-        **{"batch": 1, "size": (130, 260), "kernel": 1, "padding": 0},
-        **{"in_channels": 16, "out_channels": 16},
+        "batch": 1,
+        "size": (130, 260),
+        "kernel": 1,
+        "padding": 0,
+        "in_channels": 16,
+        "out_channels": 16,
     },
 }
-# Other ranks run on the same kernels, so these try only the way there and back.
+# Other ranks run on the same kernels, so these try only the conversion to two dimensions.
 _GROUPED = {"in_channels": 24, "groups": 2, "offset_groups": 3, "mask": False, "kernel": 2}
-LINE_CASES: dict[str, dict[str, Any]] = {
+LINE_CASES: dict[str, SampleOptions] = {
     "whole-number offsets": {"whole": True},
     "groups and stride": {**_GROUPED, "stride": 2, "dilation": 3},
 }
 VOLUME_CASES = {**LINE_CASES, "tall slices": {"size": (2, 130, 2), "kernel": (2, 1, 2), "batch": 1}}
-_SIZES = {1: (19,), 2: (7, 9), 3: (3, 4, 5)}
+_SIZE_OF_RANK = {1: (19,), 2: (7, 9), 3: (3, 4, 5)}
 
 
 def random_conv(
@@ -44,15 +49,23 @@ def random_conv(
     rank: int = 2,
     **common: Any,
 ) -> ConvCall:
-    like = window.Sample(**{"size": _SIZES[rank], **common})
-    (frame, size, grid), draw = like.geometry(rank), Draw(like.seed, like.device)
-    taps, exact = math.prod(frame.kernel), like.offset_dtype or like.dtype
-    bound = 3 / max(in_channels // groups * taps, 1) ** 0.5
-    tensors = (
-        draw((like.batch, in_channels, *size), like.dtype),
-        draw((like.batch, rank * offset_groups * taps, *grid), exact, like.spread, like.whole),
-        draw((out_channels, in_channels // groups, *frame.kernel), like.dtype, bound),
-        draw((out_channels,), like.dtype) if bias else None,
-        draw((like.batch, offset_groups * taps, *grid), exact) if mask else None,
+    """``common`` has fields of ``window.Sample``."""
+    like = window.Sample(**{"size": _SIZE_OF_RANK[rank], **common})
+    frame, image_size, output_size = like.geometry(rank)
+    draw = Draw(like.seed, like.device)
+    taps = math.prod(frame.kernel)
+    samples = offset_groups * taps
+    offset_dtype = like.offset_dtype or like.dtype
+    weight_bound = 3 / max(in_channels // groups * taps, 1) ** 0.5  # Outputs stay near 1.
+    offset_shape = (like.batch, rank * samples, *output_size)
+    tensors = ConvTensors(
+        input=draw((like.batch, in_channels, *image_size), like.dtype),
+        offset=draw(offset_shape, offset_dtype, like.spread, like.whole),
+        weight=draw((out_channels, in_channels // groups, *frame.kernel), like.dtype, weight_bound),
+        bias=draw((out_channels,), like.dtype) if bias else None,
+        mask=draw((like.batch, samples, *output_size), offset_dtype) if mask else None,
     )
-    return validate(tensors, (*frame[1:], False, rank != 2), rank=rank)
+    options = ConvOptions(
+        frame.stride, frame.padding, frame.dilation, zero_edge=False, fast=rank != 2
+    )
+    return validate(tensors, options, rank=rank)

@@ -1,0 +1,62 @@
+"""The times that autotune.py has measured, and that routing.py reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+import torch
+
+from deform_compat.operators.base import Call, layer_of
+
+Times = dict[str, float]  # Milliseconds for each back end, shortest first. A failure is infinite.
+
+# A trial stops once it has taken so many times the best so far, which noise could not explain.
+HOPELESS = 3
+
+_times: dict[Hashable, Times] = {}
+revision = 0  # It rises after each change to the times.
+
+
+def applies_to(call: Call) -> bool:
+    """Whether times may decide this call's route.
+
+    A CPU's order is fixed. So is any in deterministic mode, whose results must repeat from one
+    process to the next.
+    """
+    return call.fast and not call.input.is_cpu and not torch.are_deterministic_algorithms_enabled()
+
+
+def recorded_for(call: Call, backward_alone: bool) -> Times | None:
+    return _times.get(_kind_of(call, backward_alone)) if applies_to(call) else None
+
+
+def record(call: Call, backward_alone: bool, measured: Times) -> None:
+    """Adds to what is known of this kind of call."""
+    global revision
+    kind = _kind_of(call, backward_alone)
+    times = _times.get(kind, {}) | measured
+    _times[kind] = {name: times[name] for name in sorted(times, key=lambda name: times[name])}
+    revision += 1
+
+
+def _kind_of(call: Call, backward_alone: bool) -> Hashable:
+    """Calls of one layer share their times, if their outputs are of about one size."""
+    size_class = math.prod(call.output_shape).bit_length() // 2  # Each is four times the last.
+    return layer_of(call), call.input.device, call.training, backward_alone, size_class
+
+
+def listed(times: Times | None) -> str:
+    """A line for each back end, to follow a route."""
+    if not times:
+        return ""
+    hopeless = HOPELESS * min(times.values())
+    text = ""
+    for name, time in times.items():
+        if time == math.inf:
+            text += f"\n  {name} failed or ran out of memory in autotuning"
+        elif time > hopeless:
+            text += f"\n  {name} took at least {time:.2f} ms"
+        else:
+            text += f"\n  {name} took {time:.2f} ms"
+    return text
