@@ -83,6 +83,7 @@ class Call(Protocol):
         """The same call on other tensors, which are not validated."""
 
     def _replace(self: CallT, *args: Any, **fields: Any) -> CallT: ...
+    def __hash__(self) -> int: ...
 
 
 class Epilogue(Protocol):
@@ -297,6 +298,12 @@ def layer_of(call: Call) -> Hashable:
         fixed_sizes = [size for axis, size in enumerate(tensor.shape) if axis not in free]
         tensors.append((name, tensor.dtype, *fixed_sizes))
     return operator, *tensors, operator.options_of(call)
+
+
+def kind_of(call: Call) -> Hashable:
+    """What calls have in common when only the values and strides of their tensors differ."""
+    tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in by_name(call).items()]
+    return without_tensors(call), call.input.device, *tensors
 
 
 plans: dict[Hashable, Any] = {}
