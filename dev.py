@@ -199,6 +199,9 @@ def pins_of(pair: str) -> list[str]:
     pins = [f"torch=={torch}", f"torchvision=={torchvision}"]
     if torch.startswith(("2.1.", "2.2.")):  # they need NumPy 1 and pkg_resources, but do not say so
         pins += ["numpy<2", "setuptools<81"]
+        if sys.version_info < (3, 10):
+            # The last transformers for Python 3.9 fails beside this torch, which imports it.
+            pins.append("transformers<4.56")
     return pins
 
 
