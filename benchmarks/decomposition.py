@@ -43,7 +43,7 @@ def task(function, tensors, opset, dynamo):
 def ratio(function, call, dynamo):
     """Ours over the baseline's time. They take turns."""
     inputs = {name: t for name, t in by_name(call).items() if name not in CONSTANTS}
-    options = dict(zip(call.operator.options, call.operator.options_of(call)))
+    options = call.operator.options_of(call)._asdict()
     options = {k: v for k, v in options.items() if k not in ("zero_edge", "fast", "skips_nan")}
 
     def layer(*tensors):

@@ -37,9 +37,7 @@ def run(call, function=None):
     """``function`` stands in for the operator's public function."""
     operator = call.operator
     public = getattr(deform_compat, operator.name)
-    named = dict(
-        zip((*operator.names, *operator.options), (*call.tensors, *operator.options_of(call)))
-    )
+    named = call.tensors._asdict() | operator.options_of(call)._asdict()
     parameters = inspect.signature(public).parameters.values()
     positional = [named[p.name] for p in parameters if p.kind != p.KEYWORD_ONLY]
     keywords = {p.name: named[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY}
