@@ -1,1 +1,1 @@
-"""The ``deform-compat`` command: one module for each of its subcommands."""
+"""The ``deform-compat`` command. ``main.py`` lists its subcommands, which have one module each."""

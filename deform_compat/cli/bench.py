@@ -1,11 +1,16 @@
 """Time the back ends beside torchvision's own kernel and conv2d."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from deform_compat.names import OPERATORS
+
+if TYPE_CHECKING:
+    import torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=_positive, help="replaces each layer's batch size")
     add("--forward-only", action="store_true", help="skip forward plus backward")
     add("--json", action="store_true", help="one document on stdout; rows go to stderr")
+
     add = parser.add_argument_group("one layer of your own").add_argument
     add("--shape", type=_shape, metavar="NxCxHxW", help="the input, such as 1x64x128x128")
     add("--out-channels", type=_positive, help="default: as many as the input has")
@@ -38,72 +44,52 @@ def _shape(text: str) -> list[int]:
     return [_positive(size) for size in sizes]
 
 
-def _layers(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    from deform_compat.cli.benchmarking import layers
-
-    operator = arguments.operator
-    names = ("out_channels", "kernel", "stride", "groups", "offset_groups")
-    given = {name: value for name in names if (value := getattr(arguments, name))}
-    if arguments.channels_last and operator != "conv":
-        raise ValueError(f"--channels-last is for conv, not {operator}")
-    if arguments.shape:
-        if len(arguments.shape) != (count := {"conv1d": 3, "conv3d": 5}.get(operator, 4)):
-            raise ValueError(f"--shape needs {count} sizes: the batch, channels and the image's")
-        batch, channels, *size = arguments.shape
-        outputs = given.pop("out_channels", channels)
-        for field in ("groups", "offset_groups"):
-            if channels % given.get(field, 1):
-                raise ValueError(f"--{field.replace('_', '-')} must divide the {channels} channels")
-        if outputs % given.get("groups", 1):
-            raise ValueError(f"--groups must divide the {outputs} output channels")
-        if operator.startswith("conv"):
-            layer = layers.conv(batch, channels, outputs, *size, **given)
-        elif operator == "aggregate":
-            given.pop("offset_groups", None)
-            layer = layers.aggregate(batch, channels, *size, **given)
-        else:
-            raise ValueError(f"--shape does not describe a layer of {operator}")
-        found = {"x".join(map(str, arguments.shape)): layer}
-    elif given:
-        raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --shape")
-    elif operator not in layers.MODELS:
-        raise ValueError(f"{operator} has no benchmark")
-    else:
-        models, other = layers.MODELS[operator], layers.OTHER.get(operator, {})
-        sets = {"models": models, "other": other or models, "all": models | other}
-        found = sets[arguments.layers]
-    return {name: {**one, "batch": arguments.batch or one["batch"]} for name, one in found.items()}
-
-
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from deform_compat.cli.benchmarking.report import FORWARD, TRAINING, run_benchmark
-    from deform_compat.cli.devices import load_plugin, present_devices
-    from deform_compat.core.device import device_named
+    from deform_compat.cli.benchmarking.selection import select_layers
     from deform_compat.dispatch.functions import FUNCTIONS
 
-    operator = next(one for one in FUNCTIONS.values() if one.short_name == arguments.operator)
+    operators = {operator.short_name: operator for operator in FUNCTIONS.values()}
+    operator = operators[arguments.operator]
     dtype = getattr(torch, arguments.dtype)
     try:
-        layers = _layers(arguments)
+        layers = select_layers(operator, arguments)
+        device = _select_device(arguments.device, dtype)
     except ValueError as error:
         print(f"deform-compat bench: {error}", file=sys.stderr)
         return 2
-    load_plugin(device_named(str(arguments.device).partition(":")[0]), requested=True)
-    present = [torch.device(device) for device in present_devices()]
-    name = arguments.device or next((str(d) for d in present if d.type != "cpu"), "cpu")
-    try:
-        device = torch.zeros(1, dtype=dtype, device=name).cpu().new_empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
-        print(f"deform-compat bench: cannot use {name} in {dtype}: {cause}", file=sys.stderr)
-        return 2
-    passes = [FORWARD] if arguments.forward_only else [FORWARD, TRAINING]
-    progress = sys.stderr if arguments.json else sys.stdout
     report = run_benchmark(
-        operator, layers, device, dtype, passes, progress, in_channels_last=arguments.channels_last
+        operator,
+        layers,
+        device,
+        dtype,
+        passes=[FORWARD] if arguments.forward_only else [FORWARD, TRAINING],
+        progress=sys.stderr if arguments.json else sys.stdout,
+        in_channels_last=arguments.channels_last,
     )
     if arguments.json:
         print(json.dumps(report, indent=1))
     return 0
+
+
+def _select_device(requested: str | None, dtype: torch.dtype) -> torch.device:
+    """The device with its index. A ValueError says why it cannot be used."""
+    import torch
+
+    from deform_compat.cli.devices import load_plugin, present_devices, type_of
+    from deform_compat.core.device import device_named
+
+    if requested:
+        load_plugin(device_named(type_of(requested)), requested=True)
+    accelerators = [device for device in present_devices() if type_of(device) != "cpu"]
+    default = accelerators[0] if accelerators else "cpu"
+    name = requested or default
+    try:
+        tensor = torch.zeros(1, dtype=dtype, device=name)
+        tensor.cpu()  # This fails on a device that holds no data, such as meta.
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        first_line = str(error).partition("\n")[0]
+        raise ValueError(f"cannot use {name} in {dtype}: {first_line}") from error
+    return tensor.device

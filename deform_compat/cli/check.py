@@ -7,64 +7,92 @@ import json
 import platform
 import sys
 import warnings
-from contextlib import redirect_stdout, suppress
-from importlib import metadata
-from typing import Any
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from deform_compat import __version__
+from deform_compat.cli.versions import installed_versions
+
+if TYPE_CHECKING:
+    from deform_compat.cli.check_rows import Row
+    from deform_compat.cli.devices import Hardware
+
+
+@dataclass
+class _Report:
+    versions: dict[str, str]
+    devices: Hardware = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)  # those that belong to no row
+
+    def count(self, status: str) -> int:
+        return [row.status for row in self.rows].count(status)
+
+    @property
+    def ok(self) -> bool:
+        return self.count("ok") > 0 and self.count("failed") == 0 and not self.errors
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "versions": self.versions,
+            "devices": self.devices,
+            "rows": [row.as_json() for row in self.rows],
+            "errors": self.errors,
+            "ok": self.ok,
+        }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--device", action="append", metavar="D", help="such as cuda:1; may repeat (default: all)")
-    add("--json", action="store_true", help="print one JSON document, with progress on stderr")
+    parser.add_argument(
+        "--device", action="append", metavar="D", help="such as cuda:1; may repeat (default: all)"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON document, with progress on stderr"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     versions = {"deform_compat": __version__, "Python": platform.python_version()}
-    versions |= installed_versions("torch", "torchvision")
-    report: dict[str, Any] = {"versions": versions, "devices": {}, "rows": [], "errors": []}
-    # This also keeps what imported packages print out of the document.
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "deform_compat: ")  # the rows say the same
-        warnings.filterwarnings("ignore", category=UserWarning)  # a device's, about our dtypes
-        print(", ".join(" ".join(item) for item in versions.items()), flush=True)
+    versions.update(installed_versions(["torch", "torchvision"]))
+    report = _Report(versions)
+    # The redirection also keeps what imported packages print out of the JSON document.
+    progress = sys.stderr if arguments.json else sys.stdout
+    with redirect_stdout(progress), warnings.catch_warnings():
+        # The rows say the same as our warnings, and as a device's warnings about a dtype.
+        warnings.filterwarnings("ignore", "deform_compat: ")
+        warnings.filterwarnings("ignore", category=UserWarning)
+        print(", ".join(f"{name} {version}" for name, version in versions.items()), flush=True)
         try:
-            _fill(report, arguments.device)
+            _check_devices(report, requested=arguments.device or [])
         except (ImportError, OSError) as error:
-            report["errors"].append(f"could not run: {type(error).__name__}: {error}")
-        _conclude(report)
+            report.errors.append(f"could not run: {type(error).__name__}: {error}")
+        _print_conclusion(report)
     if arguments.json:
-        print(json.dumps(report, indent=2))
-    return 0 if report["ok"] else 1
+        print(json.dumps(report.as_json(), indent=2))
+    return 0 if report.ok else 1
 
 
-def installed_versions(*names: str) -> dict[str, str]:
-    """Of these and of the devices' packages. Importing them would be slow, or change the routes."""
-    with suppress(Exception):  # torch does not import
-        from deform_compat.cli.devices import known_devices
+def _check_devices(report: _Report, requested: Sequence[str]) -> None:
+    """Prints each row as it is done, and adds it to the report."""
+    from deform_compat.cli.check_rows import check_device
+    from deform_compat.cli.devices import find_devices
 
-        names += tuple(name for device in known_devices() for name in device.packages)
-    found = ((name, next(iter(metadata.distributions(name=name)), None)) for name in names)
-    return {name: package.version for name, package in found if package}
-
-
-def _fill(report: dict[str, Any], requested: list[str] | None) -> None:
-    from deform_compat.cli.check_rows import check_device, resolve_devices
-
-    report["devices"], report["errors"] = resolve_devices(requested)
-    for device, hardware in report["devices"].items():
+    found = find_devices(requested)
+    report.devices = found.hardware
+    report.errors += found.complaints
+    for device, hardware in report.devices.items():
         print(f"\n{device} {hardware}".rstrip(), flush=True)
         for row in check_device(device):
             print(row, flush=True)
-            report["rows"].append(row.as_json())
+            report.rows.append(row)
 
 
-def _conclude(report: dict[str, Any]) -> None:
-    statuses = [row["status"] for row in report["rows"]]
-    report["ok"] = "ok" in statuses and "failed" not in statuses and not report["errors"]
+def _print_conclusion(report: _Report) -> None:
     print()
-    for error in report["errors"]:
+    for error in report.errors:
         print(f"error: {error}")
-    counts = ", ".join(f"{statuses.count(word)} {word}" for word in ("ok", "failed", "declined"))
-    print(f"{'PASSED' if report['ok'] else 'FAILED'}: {counts}", flush=True)
+    verdict = "PASSED" if report.ok else "FAILED"
+    counts = [f"{report.count(status)} {status}" for status in ("ok", "failed", "declined")]
+    print(f"{verdict}: {', '.join(counts)}", flush=True)

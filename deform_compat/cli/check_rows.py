@@ -2,100 +2,120 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from deform_compat.checking.cases import NAN_OFFSETS, cases
 from deform_compat.checking.comparison import Difference, compare, measure
 from deform_compat.checking.probe import FailedProbe
-from deform_compat.cli.devices import load_plugin, present_devices
+from deform_compat.cli.devices import why_it_cannot_hold
 from deform_compat.core.device import device_named
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.core.torch_state import needs_decomposition
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
-from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import AnyOperator
+from deform_compat.operators.backend import AnyBackend
+from deform_compat.operators.base import AnyOperator, Call
 from deform_compat.process.import_hook import import_failure, one_line
 
 
 @dataclass
 class Row:
+    """Its fields are keys of the JSON document."""
+
     device: str
     operator: str
     backend: str
     dtype: str
-    errors: dict[str, dict[str, float]] = field(default_factory=dict)  # by case, then by result
+    # For each case that ran, the relative error of its output and of each gradient.
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
-    declined: dict[str, list[str]] = field(default_factory=dict)  # by case
+    # For each case that did not run, the back end's reasons.
+    declined: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def add_results(self, case: str, differences: list[Difference]) -> None:
+        self.errors[case] = {difference.name: difference.error for difference in differences}
+        wrong = [str(difference) for difference in differences if not difference.ok]
+        if wrong:
+            self.failures.append(f"{case}: {', '.join(wrong)}")
+
+    def add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     @property
     def status(self) -> str:
-        return "failed" if self.failures else "ok" if self.errors else "declined"
+        if self.failures:
+            return "failed"
+        has_run = bool(self.errors)
+        return "ok" if has_run else "declined"
 
-    def as_json(self) -> dict[str, Any]:
-        """JSON has no infinity, which is the error of a misplaced NaN."""
-        errors = {
-            case: {name: error if math.isfinite(error) else None for name, error in found.items()}
-            for case, found in self.errors.items()
-        }
+    def as_json(self) -> dict[str, object]:
+        errors = {}
+        for case, by_result in self.errors.items():
+            errors[case] = {name: _finite_or_none(error) for name, error in by_result.items()}
         return {**asdict(self), "errors": errors, "status": self.status}
 
     def __str__(self) -> str:
-        if self.errors:
-            worst = max(error for found in self.errors.values() for error in found.values())
-            declined = f" ({len(self.declined)} declined)" if self.declined else ""
-            summary = f"{len(self.errors)} cases{declined}, largest error {worst:.1e}"
-        else:
-            summary = "; ".join(next(iter(self.declined.values()), []))
         status = "FAILED" if self.failures else self.status
-        line = f"  {self.operator:<17}{self.backend:<13}{self.dtype:<9}{status:<9}{summary}"
-        return "\n      ".join([line.rstrip(), *self.failures, *self.notes])
+        columns = f"  {self.operator:<17}{self.backend:<13}{self.dtype:<9}{status:<9}"
+        first_line = (columns + self._summary()).rstrip()
+        return "\n      ".join([first_line, *self.failures, *self.notes])
+
+    def _summary(self) -> str:
+        if not self.errors:
+            reasons_of_first_case = next(iter(self.declined.values()), [])
+            return "; ".join(reasons_of_first_case)
+        largest = max(error for by_result in self.errors.values() for error in by_result.values())
+        declined = f" ({len(self.declined)} declined)" if self.declined else ""
+        return f"{len(self.errors)} cases{declined}, largest error {largest:.1e}"
 
 
-def resolve_devices(requested: list[str] | None) -> tuple[dict[str, str], list[str]]:
-    """The devices to check with their hardware, and a complaint about each that is absent."""
-    kinds = {name: name.partition(":")[0] for name in requested or ()}
-    faults = {kind: load_plugin(device_named(kind), True) for kind in set(kinds.values())}
-    present = present_devices()
-    if not requested:
-        return present, []
-    devices, complaints = {}, []
-    for name in requested:
-        found = {d: hardware for d, hardware in present.items() if name in (d, d.partition(":")[0])}
-        # Some, such as xla, work without being listed.
-        if not found and (error := _cannot_hold(torch.float32, name)):
-            error = faults[kinds[name]] or error
-            complaints.append(f"device {name!r} is absent ({error}); found {', '.join(present)}")
-        else:
-            devices.update(found or {name: ""})
-    return devices, complaints
+def _finite_or_none(error: float) -> float | None:
+    """JSON has no infinity, which is the error of a misplaced NaN."""
+    return error if math.isfinite(error) else None
+
+
+class _Subject(NamedTuple):
+    operator: AnyOperator
+    backend: str
 
 
 def check_device(device: str) -> Iterator[Row]:
-    kind = torch.device(device).type
-    asked = itertools.product(FUNCTIONS.values(), (False, True))
-    pairs = {(one, name): None for one, fast in asked for name in candidates(one, kind, fast)}
-    # Such an import may rewire torch, so the others are checked before it.
-    opt_in = device_named(kind).opt_in
-    for operator, name in sorted(pairs, key=lambda pair: not set(opt_in).isdisjoint(pair)):
-        absent = import_failure(name) if name in opt_in else None
+    device_type = torch.device(device).type
+    opt_in = device_named(device_type).opt_in
+    # An opt-in back end needs an import that may rewire torch, so the others are checked first.
+    subjects = sorted(_subjects(device_type), key=lambda subject: subject.backend in opt_in)
+    for operator, backend in subjects:
+        import_error = import_failure(backend) if backend in opt_in else None
         for dtype in FLOAT_DTYPES:
-            row = Row(device, operator.name, name, dtype_name(dtype))
-            if reason := absent or _cannot_hold(dtype, device):
-                row.declined["all"] = [reason]
+            row = Row(device, operator.name, backend, dtype_name(dtype))
+            obstacle = import_error or why_it_cannot_hold(device, dtype)
+            if obstacle:
+                row.declined["all"] = [obstacle]
             else:
-                _fill(row, operator, dtype)
+                _check_cases(row, operator, dtype)
             yield row
 
 
-def _fill(row: Row, operator: AnyOperator, dtype: torch.dtype) -> None:
+def _subjects(device_type: str) -> list[_Subject]:
+    """Each operator with each back end that may take its calls, with or without ``fast``."""
+    subjects = []
+    for operator in FUNCTIONS.values():
+        for fast in (False, True):
+            for backend in candidates(operator, device_type, fast):
+                subject = _Subject(operator, backend)
+                if subject not in subjects:
+                    subjects.append(subject)
+    return subjects
+
+
+def _check_cases(row: Row, operator: AnyOperator, dtype: torch.dtype) -> None:
     try:
         backend = load_backend(operator, row.backend)
         for case, call in cases(operator, dtype, row.device):
@@ -103,42 +123,40 @@ def _fill(row: Row, operator: AnyOperator, dtype: torch.dtype) -> None:
                 _check_case(row, backend, case, call)
             except Exception as error:
                 row.failures.append(f"{case}: {one_line(error)}")
-    except Exception as error:  # a crashed kernel can leave the device unable to make tensors
+    except Exception as error:  # A crashed kernel can leave the device unable to make tensors.
         row.failures.append(one_line(error))
-    row.notes = list(dict.fromkeys(row.notes))
 
 
-def _check_case(row: Row, backend: Backend[Any], case: str, call: Any) -> None:
+def _check_case(row: Row, backend: AnyBackend, case: str, call: Call) -> None:
+    """Checks the gradients too if the back end gives them, and otherwise the output alone."""
     if needs_decomposition(call.tensors):
-        row.notes.append("outputs only: the device gets the decomposition, and differentiates it")
-        output = call.operator.decomposition(call)
-        return _enter(row, case, compare(call, {"output": output}, None, backend.rounding(call)))
-    # The reference does not define gradients at a NaN offset.
-    for backward in (False,) if case == NAN_OFFSETS else (True, False):
-        call = call._replace(training=backward)
-        reasons = backend.reasons(call)
-        probes = [reason for reason in reasons if isinstance(reason, FailedProbe)]
-        if reasons == probes:  # a failed probe is what this command is for, so it runs anyway
-            break
-        if backward and not backend.reasons(call._replace(training=False)):
-            row.notes.append(f"outputs only: {'; '.join(reasons)}")
+        row.add_note("outputs only: the device gets the decomposition, and differentiates it")
+        results = {"output": call.operator.decomposition(call)}
+        row.add_results(case, compare(call, results, None, backend.rounding(call)))
+        return
+
+    training = call._replace(training=True)
+    inference = call._replace(training=False)
+    if case != NAN_OFFSETS:  # The reference does not define gradients at a NaN offset.
+        reasons = backend.reasons(training)
+        if _can_be_tried(reasons):
+            _try(row, backend, case, training, failed_probes=reasons)
+            return
+        if not backend.reasons(inference):
+            row.add_note(f"outputs only: {'; '.join(reasons)}")
+
+    reasons = backend.reasons(inference)
+    if _can_be_tried(reasons):
+        _try(row, backend, case, inference, failed_probes=reasons)
     else:
         row.declined[case] = reasons
-        return
-    row.failures += [f"{case}: {reason}" for reason in probes]
-    _enter(row, case, measure(backend, call, backward))
 
 
-def _enter(row: Row, case: str, differences: list[Difference]) -> None:
-    row.errors[case] = {difference.name: difference.error for difference in differences}
-    if wrong := [str(difference) for difference in differences if not difference.ok]:
-        row.failures.append(f"{case}: {', '.join(wrong)}")
+def _can_be_tried(reasons: list[str]) -> bool:
+    """A failed probe does not stop a case, because this command is there to show such faults."""
+    return all(isinstance(reason, FailedProbe) for reason in reasons)
 
 
-def _cannot_hold(dtype: torch.dtype, device: str) -> str | None:
-    try:
-        held = torch.zeros(1, dtype=dtype).to(device)
-        held.cpu()
-    except Exception as error:
-        return one_line(error)
-    return None if held.dtype == dtype else f"the device has no {dtype_name(dtype)}"
+def _try(row: Row, backend: AnyBackend, case: str, call: Call, failed_probes: list[str]) -> None:
+    row.failures += [f"{case}: {reason}" for reason in failed_probes]
+    row.add_results(case, measure(backend, call, backward=call.training))

@@ -2,10 +2,9 @@
 
 import argparse
 import os
-import sys
 
-from deform_compat.settings import environment, marker
-from deform_compat.settings.words import as_text
+from deform_compat.cli import switching
+from deform_compat.settings import marker
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -16,19 +15,8 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             os.remove(path)
         except OSError as error:
-            return cannot("remove", path, error, "0")
+            switching.print_marker_error("remove", path, error, switching.OFF)
+            return 1
         print(f"The patch is off for new processes: removed {path}")
-    mention_override("0")
+    switching.mention_overriding_variable(switching.OFF)
     return 0
-
-
-def cannot(action: str, path: str, error: OSError, settings: str) -> int:
-    advice = f"Set DEFORM_COMPAT={settings} instead, or ask the environment's owner."
-    print(f"deform-compat: cannot {action} {path} ({error.strerror}). {advice}", file=sys.stderr)
-    return 1
-
-
-def mention_override(stored: str) -> None:
-    words = environment.from_variable()
-    if words is not None and as_text(words.settings) != stored:
-        print(f"But DEFORM_COMPAT={as_text(words.settings)} is set here, and overrides that.")

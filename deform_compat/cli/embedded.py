@@ -11,6 +11,7 @@ from deform_compat.settings import marker
 def obstacle() -> str | None:
     """Why nothing can switch the patch on when this Python starts, if that is so."""
     path_file = next(Path(sys.executable).parent.glob("python*._pth"), None)
+    # A Python that has obeyed such a file is in isolated mode.
     if path_file is None or not sys.flags.isolated:
         return None
     if sys.flags.no_site:

@@ -3,47 +3,41 @@
 import argparse
 import sys
 
-from deform_compat.cli import disable, embedded
+from deform_compat.cli import disable, embedded, switching
 from deform_compat.settings import marker
-from deform_compat.settings.words import Words, as_text
-
-HELP = "as in DEFORM_COMPAT, such as fast or backend=portable,verify"
-
-
-def checked(text: str) -> str:
-    if (words := Words(text)).objection:
-        raise argparse.ArgumentTypeError(words.objection)
-    return as_text(words.settings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", help=HELP)
-    parser.set_defaults(refuse=parser.error)
+    parser.add_argument("settings", nargs="*", help=switching.SETTINGS_HELP)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # The words may contradict each other, so they are checked together, and not by argparse.
+    text = " ".join(arguments.settings)
     try:
-        settings = checked(" ".join(arguments.settings) or "1")
+        settings = switching.parse_settings(text or switching.ON)
     except argparse.ArgumentTypeError as error:
-        arguments.refuse(str(error))
-    if settings == "0":
+        arguments.usage_error(str(error))
+    if settings == switching.OFF:
         return disable.run(arguments)
+
     if obstacle := embedded.obstacle():
-        print(f"deform-compat: {obstacle}", file=sys.stderr)
+        switching.print_error(obstacle)
         return 1
     path = marker.find()
     if path is None:
-        print(
-            f"deform-compat: {sys.prefix} has no deform_compat.pth, so nothing would read the "
-            f"setting. Install the package there with `pip install .`, without --target, or use "
-            f"`deform-compat run`.",
-            file=sys.stderr,
+        switching.print_error(
+            f"{sys.prefix} has no deform_compat.pth, so nothing would read the setting. Install "
+            f"the package there with `pip install .`, without --target, or use `deform-compat run`."
         )
         return 1
     try:
         marker.write(path, settings)
     except OSError as error:
-        return disable.cannot("write", path, error, settings)
-    print(f"The patch is on{'' if settings == '1' else f' ({settings})'} for new processes: {path}")
-    disable.mention_override(settings)
+        switching.print_marker_error("write", path, error, settings)
+        return 1
+
+    detail = "" if settings == switching.ON else f" ({settings})"
+    print(f"The patch is on{detail} for new processes: {path}")
+    switching.mention_overriding_variable(settings)
     return 0

@@ -1,7 +1,8 @@
 """The entry point of ``deform-compat``.
 
 Each command is a module with ``run(arguments) -> int``, and perhaps ``add_arguments(parser)``. The
-first line of its docstring is its help, and it imports torch only inside ``run``.
+first line of its docstring is its help. It imports torch only inside ``run``, so that ``--help``
+is quick, and works where torch is broken.
 """
 
 from __future__ import annotations
@@ -20,13 +21,10 @@ COMMANDS = ("info", "check", "bench", "run", "enable", "disable")
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if words is None else words)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may have letters that its encoding lacks
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A path may have letters that the console's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    words, for_python = split_off_python_arguments(words)
-    arguments = _parser(words).parse_args(words)
-    if for_python:
-        arguments.python = for_python
+    arguments = _parse(sys.argv[1:] if words is None else list(words))
     # The commands compare with torchvision's own kernel, so an auto-patch must not hide it.
     unpatch()
     stop_watching = rescue.watch()
@@ -37,17 +35,29 @@ def main(words: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser(words: list[str]) -> argparse.ArgumentParser:
+def _parse(words: list[str]) -> argparse.Namespace:
+    our_words, python_arguments = split_off_python_arguments(words)
+    # If a command is named, the others' modules need not be imported.
+    names_a_command = len(words) > 0 and words[0] in COMMANDS
+    commands = [words[0]] if names_a_command else COMMANDS
+    arguments = _parser(commands).parse_args(our_words)
+    arguments.python_arguments = python_arguments
+    return arguments
+
+
+def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="deform-compat", description="Deformable convolution for PyTorch on any device."
     )
     parser.add_argument("--version", action="version", version=f"deform-compat {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
+    for name in commands:
         command = importlib.import_module(f"deform_compat.cli.{name}")
-        summary = (command.__doc__ or "").partition("\n")[0]
+        docstring = command.__doc__ or ""  # python -OO removes it.
+        summary = docstring.partition("\n")[0]
         subparser = subparsers.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(command=command)
+        # A command calls ``arguments.usage_error(message)`` to exit as argparse would.
+        subparser.set_defaults(command=command, usage_error=subparser.error)
         if hasattr(command, "add_arguments"):
             command.add_arguments(subparser)
     return parser

@@ -10,50 +10,79 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deform_compat.cli import embedded, enable
+from deform_compat.cli import embedded, switching
 from deform_compat.settings import environment, marker
 from deform_compat.settings.words import as_text
+
+_OUR_OPTIONS = ("--settings", "--help", "-h")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "deform-compat run [--settings WORDS] (script.py | -m module | -c code) ..."
-    parser.add_argument("--settings", type=enable.checked, metavar="WORDS", help=enable.HELP)
-    parser.set_defaults(python=[], refuse=parser.error)
+    parser.add_argument(
+        "--settings", type=switching.parse_settings, metavar="WORDS", help=switching.SETTINGS_HELP
+    )
 
 
 def split_off_python_arguments(words: list[str]) -> tuple[list[str], list[str]]:
-    """argparse must not see them: it would take the script's ``--help`` or ``--`` for its own."""
-    if words[:1] != ["run"]:
+    """Splits a command line into our words and those for Python, which only ``run`` has.
+
+    argparse must not see Python's: it would take the script's ``--help`` or ``--`` for its own.
+    """
+    if not words or words[0] != "run":
         return words, []
-    end = 1
-    while end < len(words) and words[end].partition("=")[0] in ("--settings", "--help", "-h"):
-        end += 2 if words[end] == "--settings" else 1
-    return words[:end], words[end + (words[end : end + 1] == ["--"]) :]
+    ours = ["run"]
+    rest = words[1:]
+    while rest and rest[0].partition("=")[0] in _OUR_OPTIONS:
+        option = rest.pop(0)
+        ours.append(option)
+        if option == "--settings" and rest:  # Its value is the next word.
+            ours.append(rest.pop(0))
+    if rest and rest[0] == "--":
+        rest.pop(0)
+    return ours, rest
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.python:
-        arguments.refuse("name a script, or a module after -m")
+    if not arguments.python_arguments:
+        arguments.usage_error("name a script, or a module after -m")
     if obstacle := embedded.obstacle():
-        print(f"deform-compat: {obstacle}", file=sys.stderr)
+        switching.print_error(obstacle)
         return 1
+    command = [sys.executable, *arguments.python_arguments]
+    return _become(command, _variables(arguments.settings))
+
+
+def _variables(settings: str | None) -> dict[str, str]:
+    """The environment in which a new Python starts with the patch on."""
     marker_path = marker.find()
-    variables = {**os.environ, environment.VARIABLE: arguments.settings or _inherited(marker_path)}
+    variables = dict(os.environ)
+    variables[environment.VARIABLE] = settings or _inherited_settings(marker_path)
     if marker_path is None:
-        folders = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH")]
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    command = [sys.executable, *arguments.python]
+        # No deform_compat.pth would read the variable, so our sitecustomize.py has to.
+        folders = [str(Path(__file__).with_name("bootstrap"))]
+        if inherited := os.environ.get("PYTHONPATH"):
+            folders.append(inherited)
+        variables["PYTHONPATH"] = os.pathsep.join(folders)
+    return variables
+
+
+def _inherited_settings(marker_path: str | None) -> str:
+    """Those of the variable or the marker. If they say off, the user's ``run`` outranks them."""
+    words = environment.asked_for(marker_path)
+    if words is None or words.settings is None:
+        return switching.ON
+    return as_text(words.settings)
+
+
+def _become(command: list[str], variables: dict[str, str]) -> int:
+    """Replaces this process. Windows cannot, so there it waits for a child's exit status."""
     if sys.platform != "win32":
         os.execve(sys.executable, command, variables)
     else:
-        # Windows cannot replace a process. Its console sends Ctrl-C to both; the script decides.
+        # The console sends Ctrl-C to both processes, and the script is the one to decide.
         for interrupt in (signal.SIGINT, signal.SIGBREAK):
-            signal.signal(interrupt, lambda *_: None)
+            signal.signal(interrupt, lambda number, frame: None)
+        status = subprocess.call(command, env=variables)
         # sys.exit() takes a signed number, and would turn a crash's 0xC0000005 into -1.
-        return ctypes.c_int32(subprocess.call(command, env=variables)).value
-
-
-def _inherited(marker_path: str | None) -> str:
-    """The environment's settings if they are on. Being asked to run the patch outranks an off."""
-    words = environment.asked_for(marker_path)
-    return as_text(words.settings) if words and words.settings else "1"
+        return ctypes.c_int32(status).value

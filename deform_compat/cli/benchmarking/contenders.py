@@ -1,8 +1,8 @@
-"""What is timed for a layer. The first contender is the baseline."""
+"""What is timed for a layer: its baseline, and each back end that accepts it."""
+
+from __future__ import annotations
 
 import functools
-from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,51 +15,77 @@ from deform_compat.names import BACKENDS
 from deform_compat.native import interop
 from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call
+from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvCall
 
 
-def channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+def contenders(call: Call, backward: bool) -> dict[str, Contender]:
+    """By their labels, with the baseline first.
+
+    "stock" is torchvision's own operator, which is the native back end without our checks.
+    """
+    call = call._replace(training=backward)
+    baseline = BASELINES[call.operator.short_name]
+    found = {baseline.label: baseline.make(call)}
+    for name in _accepting_backends(call):
+        if name == "native" and isinstance(call, ConvCall) and call.operator is CONV:
+            found["stock"] = Contender(functools.partial(_run_torchvision, call), call.tensors)
+        else:
+            label = f"our {name}" if name == baseline.label else name
+            found[label] = Contender(functools.partial(_run_backend, name, call), call.tensors)
+    return found
+
+
+def _accepting_backends(call: Call) -> list[str]:
+    device_type = call.input.device.type
+    usual = candidates(call.operator, device_type, fast=False)
+    when_fast = candidates(call.operator, device_type, fast=True)
+    on_device = [name for name in BACKENDS if name in usual or name in when_fast]
+    return [name for name in on_device if not reasons(name, call, forced=name)]
+
+
+def _run_torchvision(call: ConvCall, *tensors: Tensor) -> Tensor:
+    call = call.with_tensors(tensors)
+    if call.input.dtype == torch.bfloat16:
+        return interop.exported(
+            call
+        )  # torchvision has no bfloat16 kernel, so this goes by float32.
+    return interop.call_operator(call)
+
+
+def _run_backend(name: str, call: Call, *tensors: Tensor) -> Tensor:
+    backend = load_backend(call.operator, name)
+    call = call.with_tensors(tensors)
+    output: Tensor
+    if call.input.requires_grad:
+        output = Deformable.apply(backend, name, call, *tensors)
+    else:
+        output, _kept = run_forward(backend, call, keep=False)
+    return output
 
 
 def task_of(contender: Contender, backward: bool) -> Task:
-    function, tensors = contender
+    """One forward pass, or with ``backward`` a forward pass and all the gradients."""
     if not backward:
-        return functools.partial(function, *tensors)
-    leaves = [t if t is None else t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+        return functools.partial(contender.function, *contender.tensors)
+    leaves = [None if tensor is None else _as_leaf(tensor) for tensor in contender.tensors]
     wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
-    grads: list[Tensor] = []
+    grad: Tensor | None = None
 
     def train() -> object:
-        output = function(*leaves)
-        if not grads:
-            grads.append(torch.ones_like(output))
-        return output, torch.autograd.grad(output, wanted, grads)
+        nonlocal grad
+        output = contender.function(*leaves)
+        if grad is None:  # It is made once, to keep it out of the later calls' times.
+            grad = torch.ones_like(output)
+        return output, torch.autograd.grad(output, wanted, grad)
 
     return train
 
 
-def contenders(call: Call, backward: bool) -> dict[str, Contender]:
-    """Those that can run the call. "stock" stands for the native back end, without its checks."""
-    call = call._replace(training=backward)
-    label, make_baseline = BASELINES[call.operator.short_name]
-    found = {label: make_baseline(call)}
-    names = [candidates(call.operator, call.input.device.type, fast) for fast in (False, True)]
-    for name in [n for n in BACKENDS if n in chain(*names) and not reasons(n, call, forced=n)]:
-        is_stock = name == "native" and interop.is_torchvisions(call.operator)
-        function = _torchvisions if is_stock else functools.partial(_backend, name)
-        label = "stock" if is_stock else f"our {name}" if name in found else name
-        found[label] = Contender(functools.partial(function, call), call.tensors)
-    return found
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
-def _torchvisions(call: Any, *tensors: Tensor) -> Tensor:
-    lacks_kernel = call.input.dtype == torch.bfloat16
-    return (interop.exported if lacks_kernel else interop.call_operator)(call.with_tensors(tensors))
-
-
-def _backend(name: str, call: Call, *tensors: Tensor) -> Tensor:
-    backend, call = load_backend(call.operator, name), call.with_tensors(tensors)
-    if call.input.requires_grad:
-        return Deformable.apply(backend, name, call, *tensors)  # type: ignore[no-any-return]
-    output, _ = run_forward(backend, call, keep=False)
-    return output
+def channels_last(tensor: Tensor) -> Tensor:
+    """A tensor with other than four axes, such as a bias, has no such format."""
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor

@@ -3,37 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from deform_compat.core.arguments import Sizes
 
-Layer = dict[str, Any]
-Layers = dict[str, Layer]
+Layer = dict[str, object]
+Layers = dict[str, Layer]  # by name
 
 
-def window(batch: int, *size: int, kernel: int = 3, **more: Any) -> Layer:
-    """Padding keeps the size at stride 1."""
-    return {"batch": batch, "size": size, "kernel": kernel, "padding": kernel // 2, **more}
+def _sliding_window(batch: int, size: Sizes, kernel: int) -> Layer:
+    """The padding keeps the image's size at stride 1."""
+    return {"batch": batch, "size": size, "kernel": kernel, "padding": kernel // 2}
 
 
-def conv(batch: int, channels: int, outputs: int, *size: int, **more: Any) -> Layer:
-    return window(batch, *size, in_channels=channels, out_channels=outputs, **more)
+def conv(
+    batch: int, in_channels: int, out_channels: int, *size: int, kernel: int = 3, **options: object
+) -> Layer:
+    window = _sliding_window(batch, size, kernel)
+    return {**window, "in_channels": in_channels, "out_channels": out_channels, **options}
 
 
-def aggregate(batch: int, channels: int, *size: int, groups: int = 1, **more: Any) -> Layer:
-    return window(batch, *size, channels=channels, groups=groups, offset_scale=2.0, **more)
+def aggregate(
+    batch: int, channels: int, *size: int, kernel: int = 3, groups: int = 1, **options: object
+) -> Layer:
+    window = _sliding_window(batch, size, kernel)
+    return {**window, "channels": channels, "groups": groups, "offset_scale": 2.0, **options}
 
 
-def _attention(batch: int, queries: int | None, levels: Sequence[Sizes], **more: Any) -> Layer:
-    """An encoder has no ``queries``: there is one for each pixel."""
-    return {"batch": batch, "queries": queries, "levels": levels, "heads": 8, "depth": 32, **more}
+def _attention(
+    batch: int, queries: int | None, levels: Sequence[Sizes], **options: object
+) -> Layer:
+    """With None for ``queries`` there is one for each pixel, as in an encoder."""
+    return {
+        "batch": batch,
+        "queries": queries,
+        "levels": levels,
+        "heads": 8,
+        "depth": 32,
+        **options,
+    }
 
 
+# The (height, width) of each level of attention.
 _DETR = ((100, 167), (50, 84), (25, 42), (13, 21))
 _DINO = ((100, 134), (50, 67), (25, 34), (13, 17))
 _BEVFORMER = ((116, 200), (58, 100), (29, 50), (15, 25))
 _RT_DETR = ((80, 80), (40, 40), (20, 20))
 
+# Layers of real models, by the operator's short name.
 MODELS: dict[str, Layers] = {
     "conv": {
         "bevformer-256": conv(2, 256, 256, 58, 100),
@@ -51,8 +67,10 @@ MODELS: dict[str, Layers] = {
     "conv1d": {"256-channels": conv(8, 256, 256, 1000)},
     "conv3d": {"d3dnet": conv(1, 64, 64, 7, 64, 64, mask=False)},
     "aggregate": {
-        f"{side}x{side}": aggregate(8, 32 * groups, side, side, groups=groups)
-        for side, groups in ((56, 4), (28, 8), (14, 16), (7, 32))
+        "56x56": aggregate(8, 128, 56, 56, groups=4),
+        "28x28": aggregate(8, 256, 28, 28, groups=8),
+        "14x14": aggregate(8, 512, 14, 14, groups=16),
+        "7x7": aggregate(8, 1024, 7, 7, groups=32),
     },
     "attention": {
         "deformable-detr-encoder": _attention(2, None, _DETR),
@@ -70,7 +88,7 @@ MODELS: dict[str, Layers] = {
     },
 }
 
-# Many weight groups, channel counts that are no power of two, small maps and large batches.
+# These have many weight groups, channel counts that are no power of two, small maps or big batches.
 OTHER: dict[str, Layers] = {
     "conv": {
         "resnext-32x8": conv(1, 256, 256, 100, 168, groups=32),

@@ -1,4 +1,7 @@
-"""Stands in for ``deform_compat.pth``, then makes way for the real sitecustomize."""
+"""Stands in for ``deform_compat.pth``, then makes way for the real sitecustomize.
+
+Every Python that the script starts runs this file, whatever its version and its packages.
+"""
 
 import os
 import sys
@@ -7,7 +10,9 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _start() -> None:
-    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
+    """Imports the package from where this file lies, which need not be on the search path."""
+    package = os.path.dirname(os.path.dirname(_FOLDER))
+    package_parent = os.path.dirname(package)
     sys.path.insert(0, package_parent)
     try:
         from deform_compat.dormant import start
@@ -17,6 +22,7 @@ def _start() -> None:
 
 
 def _hand_over() -> None:
+    """Imports the sitecustomize that this one hides, if there is one."""
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _FOLDER]
     ours = sys.modules.pop(__name__)
     try:
@@ -25,10 +31,11 @@ def _hand_over() -> None:
         if error.name != __name__:
             raise
     finally:
+        # The import that is running this file fails unless some module has the name afterwards.
         sys.modules.setdefault(__name__, ours)
 
 
-if __name__ == "sitecustomize":
-    if sys.hexversion >= 0x03090000:  # the script may start any other Python
+if __name__ == "sitecustomize":  # Imported under its name in the package, it must do nothing.
+    if sys.version_info >= (3, 9):  # noqa: UP036 - the script may start an older Python
         _start()
     _hand_over()
