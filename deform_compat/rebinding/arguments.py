@@ -1,134 +1,122 @@
-"""How other packages pass the arguments of attention."""
+"""How copies of attention take their arguments, and how those become a call of our operator.
+
+torch.compile traces this code. Old releases cannot read a named tuple's properties, so the records
+here have only fields.
+"""
 
 from __future__ import annotations
 
-import operator
-from types import FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Final, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import is_autocast_enabled, is_compiling, viewable
+from deform_compat.core.torch_state import is_compiling, viewable
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.request import Request, make_request
-from deform_compat.extensions.adapters import Named
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.call import AttentionOptions, AttentionTensors
 from deform_compat.operators.attention.levels import as_tensor
 
-VALUE, LOCATIONS, WEIGHTS = TENSORS = ("value", "sampling_locations", "attention_weights")
-REQUIRED = (*TENSORS, "value_spatial_shapes")
-# The parameters that may have each level's height and width. The lists spare a wait for the device.
-SHAPES = ("value_spatial_shapes_list", "value_spatial_shapes_hw", "value_spatial_shapes")
-_POINTS = "num_points_list"
+# The names of their parameters.
+VALUE = "value"
+LOCATIONS = "sampling_locations"
+WEIGHTS = "attention_weights"
+SPATIAL_SHAPES = "value_spatial_shapes"
+POINTS = "num_points_list"
+REQUIRED = (VALUE, LOCATIONS, WEIGHTS, SPATIAL_SHAPES)
+# Each of these may have the levels' heights and widths. The lists come first, since reading them
+# needs no wait for the device.
+SHAPES = ("value_spatial_shapes_list", "value_spatial_shapes_hw", SPATIAL_SHAPES)
 
-# The value is [N, S, heads, D], or [N, heads, D, S], or one of the latter for each level.
-PIXELS_FIRST, PIXELS_LAST, BY_LEVEL = "pixels first", "pixels last", "by level"
+# The layouts of their value.
+Layout = Literal["pixels first", "pixels last", "by level"]
+PIXELS_FIRST: Final = "pixels first"  # [batch, pixels, heads, channels], as our operator has it.
+PIXELS_LAST: Final = "pixels last"  # [batch, heads, channels, pixels].
+BY_LEVEL: Final = "by level"  # A sequence with one pixels-last tensor for each level.
 
 
-class Outline(NamedTuple):
-    """All that a proof may know of a call. It holds for every call with the same outline."""
+class CopyCall(NamedTuple):
+    """The arguments of one call of a copy of attention."""
 
-    location_axes: tuple[int, ...]  # after those of the batch, the queries and the heads
-    weight_axes: tuple[int, ...]
-    device_type: str
-    dtype: torch.dtype | None  # None if the tensors differ, or autocast may change one
-    sequences: tuple[tuple[str, str, int], ...]  # each one's name, kind and length
-    options: tuple[tuple[str, object], ...]  # the arguments whose values are known
-    others: tuple[str, ...]  # those of which nothing is known
+    value: Tensor | Sequence[Tensor]
+    locations: Tensor
+    weights: Tensor
+    others: Mapping[str, object]  # These go by name, since each project has its own.
 
 
 class Form(NamedTuple):
     """What a proof found out about how the function reads its arguments."""
 
-    shapes: str  # one of SHAPES
-    layout: str
-    points: tuple[int, ...]  # for each level
+    shapes_parameter: str  # One of SHAPES.
+    layout: Layout
+    points: tuple[int, ...]  # How many a query has in each level.
 
 
-def tensors_of(given: Named) -> list[Any]:
-    value = given[VALUE]
-    maps = value if isinstance(value, (list, tuple)) else [value]
-    return [*maps, given[LOCATIONS], given[WEIGHTS]]
+class Arranged(NamedTuple):
+    """A call's tensors, with their axes as our operator takes them."""
+
+    value: Tensor
+    locations: Tensor
+    weights: Tensor
 
 
-def outline_of(given: Named, defaults: Named) -> tuple[Any, ...]:
-    """The fields of an ``Outline``, in a plain tuple, which Dynamo can take for a constant."""
-    sequences, others = [], []
-    options: list[tuple[str, object]] = []
-    for name, argument in given.items():
-        if name in TENSORS:
-            if not isinstance(argument, Tensor):
-                sequences.append((name, _kind_of(argument), len(argument)))
-        elif argument is None or type(argument) in (bool, str, FunctionType):
-            options.append((name, argument))
-        elif name in SHAPES and _has_rows(argument):
-            sequences.append((name, _kind_of(argument), operator.index(len(argument))))
-        elif name == _POINTS and isinstance(argument, (list, tuple)):
-            sequences.append((name, _kind_of(argument), len(argument)))
-            options.append((name, _pinned(argument)))
-        elif _is_default_number(argument, defaults.get(name)):  # any other may never come again
-            options.append((name, defaults[name]))
-        else:
-            others.append(name)
-    locations, weights = given[LOCATIONS], given[WEIGHTS]
-    device_type = "cpu" if locations.is_cpu else locations.device.type
-    return (
-        _pinned(locations.shape[3:]),
-        _pinned(weights.shape[3:]),
-        device_type,
-        _only_dtype(tensors_of(given), device_type),
-        tuple(sequences),
-        tuple(options),
-        tuple(others),
-    )
-
-
-def _pinned(counts: Any) -> tuple[int, ...]:
-    """``operator.index`` makes a compiler's symbolic size a plain number."""
-    return tuple([operator.index(count) for count in counts])
-
-
-def _has_rows(shapes: Any) -> bool:
-    return isinstance(shapes, (list, tuple)) or getattr(shapes, "ndim", None) == 2
-
-
-def _kind_of(sequence: object) -> str:
-    if isinstance(sequence, (list, tuple)):
-        return "list" if isinstance(sequence, list) else "tuple"
-    return "tensor" if isinstance(sequence, Tensor) else "other"
-
-
-def _is_default_number(argument: object, default: object) -> bool:
-    return type(default) in (int, float) and type(argument) is type(default) and argument == default
-
-
-def _only_dtype(tensors: list[Tensor], device_type: str) -> torch.dtype | None:
-    first, *others = tensors
-    dtype = first.dtype
-    for tensor in others:
-        if tensor.dtype != dtype:
+def sorted_out(named: Mapping[str, object]) -> CopyCall | None:
+    """The call with these arguments, or None if one that should be a tensor is something else."""
+    value = named[VALUE]
+    locations = named[LOCATIONS]
+    weights = named[WEIGHTS]
+    if not isinstance(locations, Tensor) or not isinstance(weights, Tensor):
+        return None
+    if isinstance(value, (list, tuple)):
+        if len(value) == 0 or not all(isinstance(level, Tensor) for level in value):
             return None
-    return None if dtype != torch.float32 and is_autocast_enabled(device_type) else dtype
+    elif not isinstance(value, Tensor):
+        return None
+    others = {name: named[name] for name in named if name not in (VALUE, LOCATIONS, WEIGHTS)}
+    return CopyCall(value, locations, weights, others)
 
 
-def arranged(given: Named, layout: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The value, locations and weights, or their gradients, as our operator takes them."""
-    value = given[VALUE]
-    if layout == BY_LEVEL:
-        value = torch.cat([level.permute(0, 3, 1, 2) for level in value], dim=1)
+def by_name(call: CopyCall) -> dict[str, object]:
+    """The keywords with which their function takes this call."""
+    return {VALUE: call.value, LOCATIONS: call.locations, WEIGHTS: call.weights, **call.others}
+
+
+def parts_of_value(call: CopyCall) -> Sequence[Tensor]:
+    return [call.value] if isinstance(call.value, Tensor) else call.value
+
+
+def tensors_of(call: CopyCall) -> list[Tensor]:
+    return [*parts_of_value(call), call.locations, call.weights]
+
+
+def device_type_of(tensor: Tensor) -> str:
+    # Asking is_cpu is quicker than making a torch.device.
+    return "cpu" if tensor.is_cpu else tensor.device.type
+
+
+def arranged(call: CopyCall, layout: Layout) -> Arranged:
+    if not isinstance(call.value, Tensor):  # The layout is BY_LEVEL.
+        value = torch.cat([level.permute(0, 3, 1, 2) for level in call.value], dim=1)
     elif layout == PIXELS_LAST:
-        value = value.permute(0, 3, 1, 2)
-    return value, viewable(given[LOCATIONS]).flatten(3, -2), viewable(given[WEIGHTS]).flatten(3)
+        value = call.value.permute(0, 3, 1, 2)
+    else:
+        value = call.value
+    # Our operator has one axis for the points of all levels.
+    locations = viewable(call.locations).flatten(3, -2)
+    weights = viewable(call.weights).flatten(3)
+    return Arranged(value, locations, weights)
 
 
-def read(given: Named, form: Form) -> Request:
-    value, locations, weights = arranged(given, form.layout)
+def request_for(call: CopyCall, form: Form) -> Request:
+    """The validated call of our operator. It raises for arguments that the operator refuses."""
+    value, locations, weights = arranged(call, form.layout)
     if needs_grad((value, locations, weights)) and not is_compiling():
-        # Theirs saves ``2 * locations - 1``, so the caller may go on to change the locations.
+        # Their code saves ``2 * locations - 1``, so its caller is free to change the locations.
         locations = locations.clone()
-    shapes = as_tensor(given[form.shapes], value)
-    skips_nan = False  # grid_sample lets a NaN location show in the result
+    shapes = as_tensor(call.others[form.shapes_parameter], value)
     tensors = AttentionTensors(value, shapes, locations, weights)
-    return make_request(ATTENTION, tensors, AttentionOptions(form.points, skips_nan))
+    # grid_sample lets a NaN location show in the result.
+    options = AttentionOptions(form.points, skips_nan=False)
+    return make_request(ATTENTION, tensors, options)

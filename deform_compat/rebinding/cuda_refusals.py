@@ -1,13 +1,24 @@
 """Takes the refusal of other devices out of a function's code, and leaves all else as it is.
 
+There are two kinds. An *outright* refusal comes from mmdet 1.x, and BasicSR, DBNet, GLIP and many
+more have copies. It is removed by testing ``input.device`` instead, which is always true.
+
     if not input.is_cuda:
         raise NotImplementedError
 
-mmdet 1.x had the first of these. BasicSR, detectron2, DBNet, GLIP and many more have copies. A test
-of ``is_cuda`` that chooses between two ways to compute is no refusal, and stays.
+A *partial* refusal is detectron2's, which has its own way off CUDA for some calls. It is removed by
+turning the ``raise`` into a jump to the code for CUDA.
+
+    if not input.is_cuda:
+        if deformable_groups != 1:
+            raise NotImplementedError
+        return deform_conv2d(...)
+
+A test of ``is_cuda`` that only chooses between two ways to compute is no refusal, and stays.
 
 This works on bytecode, since a function may have no source, or one that was edited after it loaded.
-Every edit keeps the code's length, so its jumps and line numbers stay right.
+Every edit keeps the code's length, so its jumps and line numbers stay right. A *step* is the index
+of an instruction.
 """
 
 from __future__ import annotations
@@ -18,10 +29,11 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import NamedTuple
 
-_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
-_FILLERS = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN", "NOP")
-# How their names begin. Anything else may open a loop or a block, which a jump must not leave.
-_IN_A_CONDITION = (
+from deform_compat.rebinding.control_flow import FILLERS, ControlFlow
+
+# The instructions of a condition have names that begin like this. Any other instruction may open a
+# loop or a block, which our jump must not leave.
+_CONDITION_PREFIXES = (
     "LOAD_",
     "COMPARE_OP",
     "IS_OP",
@@ -31,146 +43,169 @@ _IN_A_CONDITION = (
     "CALL",
     "PRECALL",
     "PUSH_NULL",
-    *_FILLERS,
+    *FILLERS,
 )
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # From these releases on, the lowest bit of the argument is a flag, and the name's index follows.
 _HAS_FLAG_SINCE = {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}
-_BYTES_IN_A_JUMPS_UNIT = 2 if sys.version_info >= (3, 10) else 1
-_MOST_NAMES = 127  # with more, an index would not fit its instruction
+_MOST_NAMES = 127  # With more, an index and its flag would not fit in one byte.
+_INSTRUCTION_BYTES = 2  # An opcode, and then its argument.
+_JUMP_UNIT_BYTES = 2 if sys.version_info >= (3, 10) else 1
 
 
 class Lookup(NamedTuple):
-    """A global and its attributes, such as ``("_C", "deform_conv_forward")``."""
+    """A read of a global and of its attributes."""
 
-    step: int
-    path: tuple[str, ...]
+    step: int  # The step that loads the global.
+    path: tuple[str, ...]  # Such as ("_C", "deform_conv_forward").
 
 
-class _Test(NamedTuple):
-    """A branch on ``is_cuda``. Each field numbers an instruction."""
+class _Branch(NamedTuple):
+    """A branch on ``is_cuda``. Each field is a step."""
 
-    load: int
+    load: int  # It reads the attribute.
+    jump: int
     on_cuda: int
     off_cuda: int
 
 
+class _PartialRefusal(NamedTuple):
+    """A ``raise`` statement, and where to go instead. Each field is a step."""
+
+    first: int
+    last: int
+    on_cuda: int
+
+
 class Refusals:
-    """Those of one function."""
+    """The refusals in one function's code. It is true if there are some that can be removed."""
 
     def __init__(self, code: CodeType) -> None:
         self._code = code
-        self._steps = list(dis.get_instructions(code))
-        self._numbers = {step.offset: number for number, step in enumerate(self._steps)}
-        self._tests = dict(self._find_tests())
-        self._on_cuda, self._off_cuda = self._reached(True), self._reached(False)
-        tests = self._tests.values()
-        self._outright = [test for test in tests if self._raise_after(test.off_cuda) is not None]
-        self._conditional = {
-            start: test
-            for test in tests
-            if test not in self._outright
-            for start in self._refusals_of_some_calls(test)
-        }
+        self._flow = ControlFlow(code)
+        self._branches = {branch.jump: branch for branch in _branches_on_is_cuda(self._flow)}
+        self._steps_on_cuda = self._reachable_steps(is_cuda=True)
+        self._steps_off_cuda = self._reachable_steps(is_cuda=False)
+        self._outright: list[_Branch] = []
+        self._partial: list[_PartialRefusal] = []
+        for branch in self._branches.values():
+            if self._flow.raise_after(branch.off_cuda) is None:
+                self._partial.extend(self._partial_refusals_in(branch))
+            else:
+                self._outright.append(branch)
 
     def __bool__(self) -> bool:
-        has_room = len(self._code.co_names) + len(self.lookups_on_cuda_alone()) < _MOST_NAMES
-        return has_room and bool(self._outright or self._conditional)
+        if not self._outright and not self._partial:
+            return False
+        # ``removed`` may add a name for each of these lookups, and "device".
+        return len(self._code.co_names) + len(self.lookups_on_cuda_alone()) < _MOST_NAMES
 
     def lookups_on_cuda_alone(self) -> list[Lookup]:
-        only_on_cuda = self._on_cuda - self._off_cuda
-        return [one for one in lookups_in(self._code) if one.step in only_on_cuda]
+        """The lookups that only CUDA tensors reach, which the refusals may be there to protect."""
+        steps = self._steps_on_cuda - self._steps_off_cuda
+        return [lookup for lookup in lookups_in(self._code) if lookup.step in steps]
 
     def removed(self, new_globals: Mapping[Lookup, str]) -> CodeType:
-        """The code without them. Each of these lookups starts from the new global."""
-        data, names = bytearray(self._code.co_code), list(self._code.co_names)
-        renamed = {test.load: "device" for test in self._outright}  # a device is always true
-        renamed.update({lookup.step: name for lookup, name in new_globals.items()})
-        for number, name in renamed.items():
-            step = self._steps[number]
-            if name not in names:
-                names.append(name)
-            shift = sys.version_info >= _HAS_FLAG_SINCE[step.opname]
-            data[step.offset + 1] += (names.index(name) - names.index(step.argval)) << shift
-        for start, test in self._conditional.items():
-            self._write_jump(data, start, test.on_cuda)
-        return self._code.replace(co_code=bytes(data), co_names=tuple(names))
+        """The code without its refusals. Each of these lookups starts from its new global."""
+        editor = _Editor(self._code, self._flow)
+        for branch in self._outright:
+            editor.change_name(branch.load, "device")
+        for lookup, name in new_globals.items():
+            editor.change_name(lookup.step, name)
+        for refusal in self._partial:
+            editor.overwrite_with_jump(refusal.first, refusal.last, target=refusal.on_cuda)
+        return editor.edited_code()
 
-    def _write_jump(self, data: bytearray, start: int, target: int) -> None:
-        """Over the whole of a ``raise`` statement."""
-        end = self._raise_after(start)
-        assert end is not None
-        first, last = self._steps[start].offset, self._steps[end].offset + 2
-        distance = (self._steps[target].offset - (first + 4)) // _BYTES_IN_A_JUMPS_UNIT
-        jump = [dis.opmap["EXTENDED_ARG"], distance >> 8, dis.opmap["JUMP_FORWARD"], distance & 255]
-        data[first:last] = jump + [dis.opmap["NOP"], 0] * ((last - first - 4) // 2)
-
-    def _find_tests(self) -> Iterator[tuple[int, _Test]]:
-        """Each with the number of its jump."""
-        for load, step in enumerate(self._steps):
-            if step.opname == "LOAD_ATTR" and step.argval == "is_cuda":
-                jump = load + 1
-                while self._steps[jump].opname in _FILLERS:
-                    jump += 1
-                name = self._steps[jump].opname
-                if name.startswith("POP_JUMP") and name.endswith(("IF_TRUE", "IF_FALSE")):
-                    taken, passed = self._following(jump)
-                    branches = (taken, passed) if name.endswith("TRUE") else (passed, taken)
-                    yield jump, _Test(load, *branches)
-
-    def _following(self, number: int) -> list[int]:
-        """The instructions that may come next, with a jump's target first."""
-        step = self._steps[number]
-        if step.opname in _ENDS:
-            return []
-        if step.opcode not in _JUMPS:
-            return [number + 1]
-        always_jumps = step.opname.startswith("JUMP_") and "_IF_" not in step.opname
-        return [self._numbers[step.argval], *([] if always_jumps else [number + 1])]
-
-    def _reached(self, is_cuda: bool) -> set[int]:
-        reached, pending = set[int](), [0]
+    def _reachable_steps(self, is_cuda: bool) -> set[int]:
+        reached: set[int] = set()
+        pending = [0]
         while pending:
-            number = pending.pop()
-            if number not in reached:
-                reached.add(number)
-                if test := self._tests.get(number):
-                    pending.append(test.on_cuda if is_cuda else test.off_cuda)
-                else:
-                    pending += self._following(number)
+            step = pending.pop()
+            if step in reached:
+                continue
+            reached.add(step)
+            branch = self._branches.get(step)
+            if branch is None:
+                pending.extend(self._flow.following(step))
+            else:
+                pending.append(branch.on_cuda if is_cuda else branch.off_cuda)
         return reached
 
-    def _raise_after(self, start: int) -> int | None:
-        """The ``raise`` that this instruction leads straight to."""
-        number = start
-        while self._following(number) == [number + 1]:
-            number += 1
-        return number if self._steps[number].opname == "RAISE_VARARGS" else None
-
-    def _refusals_of_some_calls(self, test: _Test) -> Iterator[int]:
-        """detectron2 has its own way off CUDA, but first refuses the calls that it cannot serve."""
-        pending = [test.off_cuda]
+    def _partial_refusals_in(self, branch: _Branch) -> Iterator[_PartialRefusal]:
+        """Each ``raise NotImplementedError`` off CUDA that has only conditions before it."""
+        flow = self._flow
+        pending = [branch.off_cuda]
         while pending:
-            number = pending.pop()
-            if number in self._on_cuda:
+            step = pending.pop()
+            if step in self._steps_on_cuda:
                 continue
-            if (end := self._raise_after(number)) is not None:
-                first, *_ = [one for one in self._steps[number:] if one.opname not in _FILLERS]
-                if first.argval == "NotImplementedError" and end < test.on_cuda:
-                    yield number
-            elif self._steps[number].opname.startswith(_IN_A_CONDITION):
-                pending += [later for later in self._following(number) if later > number]
+            last = flow.raise_after(step)
+            if last is not None:
+                first_loaded = flow.instructions[flow.past_fillers(step)].argval
+                is_jump_forward = last < branch.on_cuda
+                if first_loaded == "NotImplementedError" and is_jump_forward:
+                    yield _PartialRefusal(step, last, branch.on_cuda)
+            elif flow.instructions[step].opname.startswith(_CONDITION_PREFIXES):
+                pending.extend(later for later in flow.following(step) if later > step)
+
+
+def _branches_on_is_cuda(flow: ControlFlow) -> Iterator[_Branch]:
+    for load, instruction in enumerate(flow.instructions):
+        if instruction.opname != "LOAD_ATTR" or instruction.argval != "is_cuda":
+            continue
+        jump = flow.past_fillers(load + 1)
+        opname = flow.instructions[jump].opname
+        # Python 3.11 has a direction in the middle, as in POP_JUMP_FORWARD_IF_TRUE.
+        if opname.startswith("POP_JUMP") and opname.endswith("IF_TRUE"):
+            yield _Branch(load, jump, on_cuda=flow.target_of(jump), off_cuda=jump + 1)
+        elif opname.startswith("POP_JUMP") and opname.endswith("IF_FALSE"):
+            yield _Branch(load, jump, on_cuda=jump + 1, off_cuda=flow.target_of(jump))
+
+
+class _Editor:
+    """Edits a copy of a function's bytecode, and moves no instruction."""
+
+    def __init__(self, code: CodeType, flow: ControlFlow) -> None:
+        self._code = code
+        self._instructions = flow.instructions
+        self._bytes = bytearray(code.co_code)
+        self._names = list(code.co_names)
+
+    def change_name(self, step: int, name: str) -> None:
+        """Makes an instruction load another global or attribute."""
+        instruction = self._instructions[step]
+        if name not in self._names:
+            self._names.append(name)
+        change = self._names.index(name) - self._names.index(instruction.argval)
+        if sys.version_info >= _HAS_FLAG_SINCE[instruction.opname]:
+            change *= 2
+        argument_offset = instruction.offset + 1
+        self._bytes[argument_offset] += change
+
+    def overwrite_with_jump(self, first: int, last: int, target: int) -> None:
+        """The steps from ``first`` to ``last`` become a forward jump, and then ``NOP``s."""
+        start = self._instructions[first].offset
+        stop = self._instructions[last].offset + _INSTRUCTION_BYTES
+        after_jump = start + 2 * _INSTRUCTION_BYTES  # A jump counts from its own end.
+        distance = (self._instructions[target].offset - after_jump) // _JUMP_UNIT_BYTES
+        high_byte, low_byte = divmod(distance, 256)
+        jump = [dis.opmap["EXTENDED_ARG"], high_byte, dis.opmap["JUMP_FORWARD"], low_byte]
+        padding = [dis.opmap["NOP"], 0] * ((stop - after_jump) // _INSTRUCTION_BYTES)
+        self._bytes[start:stop] = jump + padding
+
+    def edited_code(self) -> CodeType:
+        return self._code.replace(co_code=bytes(self._bytes), co_names=tuple(self._names))
 
 
 def lookups_in(code: CodeType) -> list[Lookup]:
     lookups: list[Lookup] = []
-    is_open = False
-    for number, step in enumerate(dis.get_instructions(code)):
-        if step.opname == "LOAD_GLOBAL":
-            lookups.append(Lookup(number, (step.argval,)))
-            is_open = True
-        elif is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            lookups[-1] = Lookup(lookups[-1].step, (*lookups[-1].path, step.argval))
-        elif step.opname != "EXTENDED_ARG":
-            is_open = False
+    is_in_a_lookup = False
+    for step, instruction in enumerate(dis.get_instructions(code)):
+        if instruction.opname == "LOAD_GLOBAL":
+            lookups.append(Lookup(step, (instruction.argval,)))
+            is_in_a_lookup = True
+        elif is_in_a_lookup and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            so_far = lookups.pop()
+            lookups.append(Lookup(so_far.step, (*so_far.path, instruction.argval)))
+        elif instruction.opname != "EXTENDED_ARG":
+            is_in_a_lookup = False
     return lookups

@@ -1,8 +1,12 @@
 """What a view does to a tensor's axes.
 
-An axis is a row of factors, outermost first. A factor is a symbol, or a count of things that are
-told apart one by one: levels, points, or x and y. ``x.flatten(0, 1)`` turns the axes
-``("batch",), ("heads",), (4,)`` into ``("batch", "heads"), (4,)``. An axis of length 1 is ``()``.
+An axis is a row of *factors*, outermost first, whose product is its length. A factor is a *symbol*,
+or a *count* of things that are told apart one by one: levels, points, or x and y. An axis of length
+1 has no factors. For example:
+
+    x                  ("batch",), ("heads",), (4,)
+    x.flatten(0, 1)    ("batch", "heads"), (4,)
+    x.unsqueeze(0)     (), ("batch",), ("heads",), (4,)
 """
 
 from __future__ import annotations
@@ -18,14 +22,17 @@ from deform_compat.rebinding.proof.sizes import Length, is_same
 Factor = Union[str, int]
 Axis = tuple[Factor, ...]
 
-BATCH, QUERIES, HEADS, DEPTH = "batch", "queries", "heads", "depth"
-PIXELS = "pixels"  # of several levels, one after another
+BATCH = "batch"
+QUERIES = "queries"
+HEADS = "heads"
+DEPTH = "depth"  # The channels of one head.
+PIXELS = "pixels"  # Those of several levels, one level after another.
 
-_REGROUPED = "it lays a tensor out in another way"
+_ANOTHER_LAYOUT = "it lays a tensor out in another way"
 
 
 def joined(factors: Iterable[Factor]) -> Axis:
-    """Neighbouring counts become one, so that equal axes look the same."""
+    """The axis with these factors. Neighbouring counts become one, so equal axes look the same."""
     axis: list[Factor] = []
     for factor in factors:
         last = axis[-1] if axis else None
@@ -36,12 +43,17 @@ def joined(factors: Iterable[Factor]) -> Axis:
     return tuple(axis)
 
 
+def flattened(axes: Iterable[Axis]) -> Axis:
+    return joined(factor for axis in axes for factor in axis)
+
+
 def count_of(axis: Axis) -> int:
-    """The product of its counts."""
+    """The product of the axis's counts, without its symbols."""
     return math.prod(factor for factor in axis if isinstance(factor, int))
 
 
 def is_counted(axis: Axis) -> bool:
+    """Whether the axis has no symbol."""
     return all(isinstance(factor, int) for factor in axis)
 
 
@@ -53,55 +65,88 @@ def length_of(axis: Axis) -> Length:
     return length
 
 
-def regrouped(axes: Sequence[Axis], lengths: Sequence[Length]) -> list[Axis]:
-    """As ``reshape`` does, if no symbol has to be cut in two."""
-    factors = list(joined(factor for axis in axes for factor in axis))
-    inferred = [place for place, one in enumerate(lengths) if type(one) is int and one == -1]
+def reshaped(axes: Sequence[Axis], lengths: Sequence[Length]) -> list[Axis]:
+    """The axes after a ``reshape``, which may regroup the factors but not cut a symbol in two."""
+    factors = list(flattened(axes))
+    inferred = [place for place, length in enumerate(lengths) if _is_inferred(length)]
     if not inferred:
-        found = [_take(factors, length) for length in lengths]
+        new_axes = [_pop_axis(factors, length) for length in lengths]
         if factors:
-            raise UnprovedError(_REGROUPED)
-        return found
+            raise UnprovedError(_ANOTHER_LAYOUT)
+        return new_axes
+
+    # The other axes are taken from the two ends, and the inferred one gets the factors between.
     (place,) = inferred
-    before = [_take(factors, length) for length in lengths[:place]]
-    factors.reverse()
-    after = [_take(factors, length)[::-1] for length in reversed(lengths[place + 1 :])]
-    return [*before, joined(reversed(factors)), *reversed(after)]
+    before = [_pop_axis(factors, length) for length in lengths[:place]]
+    after: list[Axis] = []
+    for length in reversed(lengths[place + 1 :]):
+        after.insert(0, _pop_last_axis(factors, length))
+    return [*before, joined(factors), *after]
 
 
-def _take(factors: list[Factor], length: Length) -> Axis:
+def _is_inferred(length: Length) -> bool:
+    return type(length) is int and length == -1
+
+
+def _pop_axis(factors: list[Factor], length: Length) -> Axis:
     """Removes an axis of this length from the start of ``factors``."""
-    ((product, count),) = sizes.terms_of(length).items()
-    symbols, axis = list(product), list[Factor]()
-    while symbols or count > 1:
+    terms = sizes.terms_of(length)
+    (product,) = terms  # An axis is one product, so a sum of several ends the proof.
+    missing_symbols = list(product)
+    missing_count = terms[product]
+    axis: list[Factor] = []
+    while missing_symbols or missing_count > 1:
         factor = factors.pop(0)
-        if isinstance(factor, str) and factor in symbols:
-            symbols.remove(factor)
-        elif isinstance(factor, int) and count % factor == 0:
-            count //= factor
-        elif isinstance(factor, int) and factor % count == 0 and not symbols:
-            factors.insert(0, factor // count)
-            factor, count = count, 1
+        if isinstance(factor, str) and factor in missing_symbols:
+            missing_symbols.remove(factor)
+            axis.append(factor)
+        elif isinstance(factor, int) and missing_count % factor == 0:
+            missing_count //= factor
+            axis.append(factor)
+        elif isinstance(factor, int) and factor % missing_count == 0 and not missing_symbols:
+            # The count is cut in two, as when 12 points become 3 levels of 4.
+            axis.append(missing_count)
+            factors.insert(0, factor // missing_count)
+            break
         else:
-            raise UnprovedError(_REGROUPED)
-        axis.append(factor)
+            raise UnprovedError(_ANOTHER_LAYOUT)
     return joined(axis)
 
 
+def _pop_last_axis(factors: list[Factor], length: Length) -> Axis:
+    """Removes an axis of this length from the end of ``factors``."""
+    factors.reverse()
+    backwards = _pop_axis(factors, length)
+    factors.reverse()
+    return tuple(reversed(backwards))
+
+
 def sliced(axis: Axis, start: Length, stop: Length) -> Axis:
-    """Of an axis that has a symbol. A slice must be all of it, or just one level's pixels."""
+    """A slice of an axis that has a symbol. It must be the whole axis, or one level's pixels."""
     if is_same(start, 0) and is_same(stop, length_of(axis)):
         return axis
-    level = len(sizes.terms_of(start))  # each earlier level adds a term
-    follows_the_others = is_same(start, sum(sizes.area(earlier) for earlier in range(level)))
-    if axis == (PIXELS,) and follows_the_others and is_same(stop, sizes.area(level) + start):
+    level = len(sizes.terms_of(start))  # Each earlier level adds one term to the start.
+    earlier_pixels = sum(sizes.area(earlier) for earlier in range(level))
+    starts_a_level = is_same(start, earlier_pixels) and axis == (PIXELS,)
+    if starts_a_level and is_same(stop, sizes.area(level) + start):
         return sizes.sides(level)
     raise UnprovedError("it takes only a part of a tensor")
 
 
 def broadcast(first: Sequence[Axis], second: Sequence[Axis]) -> list[Axis]:
     rank = max(len(first), len(second))
-    first, second = ([()] * (rank - len(axes)) + list(axes) for axes in (first, second))
-    if any(one and other and one != other for one, other in zip(first, second)):
-        raise UnprovedError("it combines tensors whose axes differ")
-    return [one or other for one, other in zip(first, second)]
+    axes = []
+    for left, right in zip(_padded(first, rank), _padded(second, rank)):
+        if left == ():
+            axes.append(right)
+        elif right in ((), left):
+            axes.append(left)
+        else:
+            raise UnprovedError("it combines tensors whose axes differ")
+    return axes
+
+
+def _padded(axes: Sequence[Axis], rank: int) -> list[Axis]:
+    """With axes of length 1 in front."""
+    padding: list[Axis] = [()] * (rank - len(axes))
+    return [*padding, *axes]

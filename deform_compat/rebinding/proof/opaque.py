@@ -14,8 +14,8 @@ class Opaque:
     """Any use ends the proof. An operator that is missing here ends it with a ``TypeError``."""
 
     def __init__(self, label: str, real_type: type | None = None) -> None:
-        self.label = label
-        self.real_type = real_type  # what ``isinstance`` may be told
+        self.label = label  # What the report calls it.
+        self.real_type = real_type  # What ``isinstance`` is told. With None, it may not ask.
 
     def __getattr__(self, attribute: str) -> NoReturn:
         raise UnprovedError(f"it uses `{attribute}` of {self.label}")
@@ -35,7 +35,7 @@ class Opaque:
 
 
 class ReadOnlyList(Opaque):
-    """Stands for a list, a tuple or a tensor of sizes, which is the caller's."""
+    """Stands for a list, a tuple or a tensor of sizes that belongs to the caller."""
 
     def __init__(self, label: str, members: Sequence[object], real_type: type | None) -> None:
         super().__init__(label, real_type)
@@ -51,16 +51,19 @@ class ReadOnlyList(Opaque):
         return self.members[index]
 
     def __bool__(self) -> bool:  # type: ignore[override]
-        if self.real_type not in (list, tuple):
+        if self.real_type not in (list, tuple):  # A tensor's truth depends on its numbers.
             self.refuse()
         return bool(self.members)
 
     def tolist(self) -> list[object]:
-        return [one.tolist() if isinstance(one, ReadOnlyList) else one for one in self.members]
+        return [
+            member.tolist() if isinstance(member, ReadOnlyList) else member
+            for member in self.members
+        ]
 
 
 class Device(Opaque):
-    """Only its type is known. All the tensors of a call that we serve are on one device."""
+    """The one device of all the call's tensors. Only its type is known."""
 
     def __init__(self, device_type: str) -> None:
         super().__init__("the device")

@@ -8,8 +8,8 @@ from typing import Union
 
 from deform_compat.rebinding.proof.opaque import Opaque, UnprovedError
 
-Product = tuple[str, ...]  # of symbols, sorted
-MOST_LEVELS = 64  # models have up to 5
+Product = tuple[str, ...]  # Symbols, sorted. The product of none is 1.
+MOST_LEVELS = 64  # Models have up to 5.
 
 
 class Size(Opaque):
@@ -17,25 +17,30 @@ class Size(Opaque):
 
     def __init__(self, terms: Counter[Product]) -> None:
         super().__init__("a size")
-        self.terms = terms  # with each one's coefficient
+        self.terms = terms  # Each product, with its coefficient.
 
     def __add__(self, other: Length) -> Size:
         return Size(self.terms + terms_of(other))
 
     def __mul__(self, other: Length) -> Size:
-        terms = Counter[Product]()
-        for left, left_count in self.terms.items():
-            for right, right_count in terms_of(other).items():
-                terms[tuple(sorted(left + right))] += left_count * right_count
+        terms: Counter[Product] = Counter()
+        for left, left_coefficient in self.terms.items():
+            for right, right_coefficient in terms_of(other).items():
+                product = tuple(sorted(left + right))
+                terms[product] += left_coefficient * right_coefficient
         return Size(terms)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __eq__(self, other: object) -> bool:  # type: ignore[override]
-        """Two different sums are equal for some sizes, so the answer is never no."""
-        return is_same(self, other) or self.refuse()
+        """Two different sums may be equal for some sizes, so the answer is never False."""
+        if not is_same(self, other):
+            self.refuse()
+        return True
 
     def item(self) -> Size:
+        """A size may be an element of a tensor of shapes."""
         return self
 
 
@@ -51,10 +56,13 @@ def terms_of(length: object) -> Counter[Product]:
         return length.terms
     if type(length) is not int or length < 0:
         raise UnprovedError("it computes with a size")
-    return Counter({(): length} if length else {})
+    if length == 0:
+        return Counter()
+    return Counter({(): length})
 
 
 def is_same(first: object, second: object) -> bool:
+    """Whether two lengths are equal whatever their symbols stand for."""
     return terms_of(first) == terms_of(second)
 
 
@@ -71,6 +79,7 @@ def area(level: int) -> Size:
 def level_with(axes: Sequence[object]) -> int | None:
     """The level whose height and width these two axes are."""
     for level in range(MOST_LEVELS):
-        if list(axes) == [(side,) for side in sides(level)]:
+        height, width = sides(level)
+        if list(axes) == [(height,), (width,)]:
             return level
     return None

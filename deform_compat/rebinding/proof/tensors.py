@@ -1,53 +1,68 @@
-"""The stand-in for a tensor, with those of torch's methods and functions that attention needs."""
+"""The stand-in for a tensor. It has only those of torch's methods that attention needs.
+
+Their code can reach every attribute, so a helper here must not have the name of a tensor's method.
+A ``dim`` is an axis as their code gives it, and may be negative. A ``place`` is never negative.
+"""
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from deform_compat.rebinding.proof import elements, sizes
+from deform_compat.rebinding.proof import elements
 from deform_compat.rebinding.proof.axes import (
     Axis,
     broadcast,
     count_of,
+    flattened,
     is_counted,
     joined,
     length_of,
-    regrouped,
+    reshaped,
     sliced,
 )
 from deform_compat.rebinding.proof.opaque import Device, Opaque, ReadOnlyList, UnprovedError
 from deform_compat.rebinding.proof.sizes import Length
+
+_Member = TypeVar("_Member")
 
 
 class Placement(NamedTuple):
     """What all the tensors of one proof have in common."""
 
     device: Device
-    dtype: torch.dtype | None  # None if they differ, or autocast may change one
+    dtype: torch.dtype | None  # None if the tensors' dtypes differ, or autocast may change one.
 
 
 class StandIn(Opaque):
-    """``contents`` has an element for each combination of the axes' counts."""
+    """``contents`` is an array with as many axes, in which each symbol counts as 1.
 
-    def __init__(self, axes: Sequence[Axis], contents: Any, placement: Placement) -> None:
+    For weights of the shape [batch, queries, heads, 3, 4], its shape is (1, 1, 1, 3, 4).
+    """
+
+    def __init__(self, axes: Sequence[Axis], contents: object, placement: Placement) -> None:
+        """``contents`` has the elements in order: an array of any shape, a list, or just one."""
         super().__init__("a tensor", torch.Tensor)
         self.axes = list(axes)
         counts = [count_of(axis) for axis in axes]
         self.contents: NDArray[np.object_] = np.asarray(contents, dtype=object).reshape(counts)
         self.placement = placement
 
-    def derived(self, axes: Sequence[Axis], contents: Any) -> StandIn:
+    def derived(self, axes: Sequence[Axis], contents: object) -> StandIn:
+        """Another tensor of the same proof."""
         return StandIn(axes, contents, self.placement)
 
     def place_of(self, dim: int, new_axes: int = 0) -> int:
-        return range(len(self.axes) + new_axes)[dim]
+        places = range(len(self.axes) + new_axes)
+        return places[dim]  # This raises for a dim that is out of range, as torch does.
 
     def counted_place_of(self, dim: int) -> int:
+        """For a step that treats an axis's entries one by one, which a symbol does not allow."""
         if not is_counted(self.axes[dim]):
             raise UnprovedError("it works along another axis than that of the levels or points")
         return self.place_of(dim)
@@ -64,7 +79,9 @@ class StandIn(Opaque):
     def dim(self) -> int:
         return len(self.axes)
 
-    ndim = property(dim)
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
 
     @property
     def device(self) -> Device:
@@ -81,7 +98,8 @@ class StandIn(Opaque):
     def contiguous(self) -> StandIn:
         return self
 
-    clone = contiguous
+    def clone(self) -> StandIn:
+        return self
 
     def to(self, target: object = None, dtype: object = None) -> StandIn:
         for wanted in (target, dtype):
@@ -97,22 +115,24 @@ class StandIn(Opaque):
 
     # Views.
 
-    def reshape(self, *shape: Any) -> StandIn:
-        return self.derived(regrouped(self.axes, _listed(shape)), self.contents)
+    def reshape(self, *shape: Length | Sequence[Length]) -> StandIn:
+        lengths: list[Length] = _listed(shape)
+        return self.derived(reshaped(self.axes, lengths), self.contents)
 
     view = reshape
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> StandIn:
-        start, stop = self.place_of(start_dim), self.place_of(end_dim) + 1
-        merged = joined(factor for axis in self.axes[start:stop] for factor in axis)
+        start = self.place_of(start_dim)
+        stop = self.place_of(end_dim) + 1
+        merged = flattened(self.axes[start:stop])
         return self.derived([*self.axes[:start], merged, *self.axes[stop:]], self.contents)
 
     def unflatten(self, dim: int, sizes: Sequence[Length]) -> StandIn:
         place = self.place_of(dim)
-        parts = regrouped([self.axes[place]], list(sizes))
+        parts = reshaped([self.axes[place]], list(sizes))
         return self.derived([*self.axes[:place], *parts, *self.axes[place + 1 :]], self.contents)
 
-    def permute(self, *dims: Any) -> StandIn:
+    def permute(self, *dims: int | Sequence[int]) -> StandIn:
         order = [self.place_of(dim) for dim in _listed(dims)]
         return self.derived([self.axes[place] for place in order], self.contents.transpose(order))
 
@@ -126,7 +146,8 @@ class StandIn(Opaque):
         return self.derived([*self.axes[:place], (), *self.axes[place:]], self.contents)
 
     def squeeze(self, dim: int) -> StandIn:
-        return self if self.axes[self.counted_place_of(dim)] else self.select(dim, 0)
+        has_length_one = self.axes[self.counted_place_of(dim)] == ()
+        return self.select(dim, 0) if has_length_one else self
 
     def select(self, dim: int, index: int) -> StandIn:
         place = self.counted_place_of(dim)
@@ -141,9 +162,13 @@ class StandIn(Opaque):
         return iter(self.unbind())
 
     def part(self, dim: int, bounds: slice) -> StandIn:
-        axes, contents, place = list(self.axes), self.contents, self.place_of(dim)
+        """A slice along one axis."""
+        place = self.place_of(dim)
+        axes = list(self.axes)
+        contents = self.contents
         if is_counted(axes[place]):
-            contents = contents[(slice(None),) * place + (bounds,)]
+            earlier_axes = [slice(None)] * place
+            contents = contents[(*earlier_axes, bounds)]
             axes[place] = joined([contents.shape[place]])
         elif bounds.step is None:
             start = 0 if bounds.start is None else bounds.start
@@ -153,28 +178,35 @@ class StandIn(Opaque):
             raise UnprovedError("it takes only a part of a tensor")
         return self.derived(axes, contents)
 
-    def split(self, split_size: Any, dim: int = 0) -> tuple[StandIn, ...]:
-        lengths = split_size
+    def split(self, split_size: int | Sequence[Length], dim: int = 0) -> tuple[StandIn, ...]:
+        lengths: Sequence[Length]
         if type(split_size) is int:
             count = count_of(self.axes[self.counted_place_of(dim)])
             lengths = [split_size for _ in range(0, count, split_size)]
-        parts, start = [], 0
+        else:
+            lengths = split_size  # type: ignore[assignment]
+        parts = []
+        start: Length = 0
         for length in lengths:
-            parts.append(self.part(dim, slice(start, start + length)))
-            start = start + length
+            stop = start + length
+            parts.append(self.part(dim, slice(start, stop)))
+            start = stop
         return tuple(parts)
 
     def __getitem__(self, key: object) -> StandIn:
         indices = key if isinstance(key, tuple) else (key,)
-        indexed_axes = sum(index is not None and index is not ... for index in indices)
-        result, place = self, 0
+        of_existing_axes = [index for index in indices if index is not None and index is not ...]
+        result = self
+        place = 0  # The axis of the result that the next index applies to.
         for index in indices:
             if index is ...:
-                place += len(self.axes) - indexed_axes
+                place += len(self.axes) - len(of_existing_axes)
             elif index is None:
-                result, place = result.unsqueeze(place), place + 1
+                result = result.unsqueeze(place)
+                place += 1
             elif isinstance(index, slice):
-                result, place = result.part(place, index), place + 1
+                result = result.part(place, index)
+                place += 1
             elif type(index) is int:
                 result = result.select(place, index)
             else:
@@ -184,13 +216,14 @@ class StandIn(Opaque):
     # Arithmetic.
 
     def combined(self, other: object, rule: Callable[[object, object], object]) -> StandIn:
-        axes = self.axes
-        operand: Any = other
+        """Applies ``rule`` to each element, and to the number or the other tensor's element."""
+        elementwise = np.frompyfunc(rule, 2, 1)  # It has two inputs and one output.
         if isinstance(other, StandIn):
-            axes, operand = broadcast(self.axes, other.axes), other.contents
-        elif type(other) not in (int, float):
-            raise UnprovedError("it has a term of its own")
-        return self.derived(axes, np.frompyfunc(rule, 2, 1)(self.contents, operand))
+            axes = broadcast(self.axes, other.axes)
+            return self.derived(axes, elementwise(self.contents, other.contents))
+        if type(other) is int or type(other) is float:
+            return self.derived(self.axes, elementwise(self.contents, other))
+        raise UnprovedError("it has a term of its own")
 
     def mul(self, other: object) -> StandIn:
         return self.combined(other, elements.times)
@@ -198,7 +231,7 @@ class StandIn(Opaque):
     def add(self, other: object) -> StandIn:
         return self.combined(other, elements.plus)
 
-    def sub(self, other: Any) -> StandIn:
+    def sub(self, other: builtins.float) -> StandIn:
         return self.add(-other)
 
     __mul__ = __rmul__ = mul
@@ -207,62 +240,23 @@ class StandIn(Opaque):
 
     def sum(self, dim: int | Sequence[int], keepdim: bool = False) -> StandIn:
         dims = [dim] if isinstance(dim, int) else dim
-        summed = sorted(self.counted_place_of(one) for one in dims)
-        if not summed:  # torch takes that for all the axes
+        summed = sorted(self.counted_place_of(summed_dim) for summed_dim in dims)
+        if not summed:  # torch then sums over all the axes.
             raise UnprovedError("it has a sum of its own")
         kept = [place for place in range(len(self.axes)) if place not in summed]
-        rows = self.permute([*kept, *summed]).flatten(len(kept)).contents
-        totals = [elements.total(row) for row in rows.reshape(-1, rows.shape[-1])]
+        # The summed axes become one last axis, so that each row gives one total.
+        contents = self.permute([*kept, *summed]).flatten(len(kept)).contents
+        rows = contents.reshape(-1, contents.shape[-1])
+        totals = [elements.total(row) for row in rows]
         if keepdim:
-            return self.derived([() if k in summed else x for k, x in enumerate(self.axes)], totals)
-        return self.derived([self.axes[place] for place in kept], totals)
+            axes = [() if place in summed else axis for place, axis in enumerate(self.axes)]
+        else:
+            axes = [self.axes[place] for place in kept]
+        return self.derived(axes, totals)
 
 
-def cat(tensors: Sequence[StandIn], dim: int = 0) -> StandIn:
-    first, *_ = tensors
-    place = first.counted_place_of(dim)
-    before, after = first.axes[:place], first.axes[place + 1 :]
-    for tensor in tensors:
-        if tensor.axes != [*before, tensor.axes[tensor.counted_place_of(dim)], *after]:
-            raise UnprovedError("it joins tensors whose axes differ")
-    contents = np.concatenate([tensor.contents for tensor in tensors], axis=place)
-    return first.derived([*before, joined([contents.shape[place]]), *after], contents)
-
-
-def stack(tensors: Sequence[StandIn], dim: int = 0) -> StandIn:
-    return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
-
-
-def grid_sample(
-    input: StandIn,
-    grid: StandIn,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    align_corners: bool | None = None,
-) -> StandIn:
-    if mode != "bilinear" or padding_mode != "zeros" or align_corners:
-        raise UnprovedError("it gives grid_sample other options")
-    images, channels, *image_axes = input.axes
-    grid_images, rows, columns, coordinates = grid.axes
-    level = sizes.level_with(image_axes)
-    is_value = list(input.contents.flat) == [elements.Pixel()]
-    if level is None or not is_value or images != grid_images or coordinates != (2,):
-        raise UnprovedError("it samples something else than a level of its value")
-    samples = [elements.sample(level, x, y) for x, y in grid.contents.reshape(-1, 2)]
-    return input.derived([images, channels, rows, columns], samples)
-
-
-def _listed(arguments: tuple[Any, ...]) -> list[Any]:
-    """Sizes and axes come one by one, or in one sequence."""
+def _listed(arguments: Sequence[_Member | Sequence[_Member]]) -> list[_Member]:
+    """torch takes lengths and axes one by one, or all in one sequence."""
     first, *others = arguments
-    is_sequence = isinstance(first, (list, tuple, ReadOnlyList)) and not others
-    return list(first if is_sequence else arguments)
-
-
-# torch's built-in functions, by their names.
-FUNCTIONS: dict[str, Callable[..., object]] = {
-    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
-    "stack": stack,
-    **{name: getattr(StandIn, name) for name in ("reshape", "flatten", "permute", "transpose")},
-    **{name: getattr(StandIn, name) for name in ("unsqueeze", "unbind", "mul", "add", "sum")},
-}
+    is_one_sequence = isinstance(first, (list, tuple, ReadOnlyList)) and not others
+    return list(first if is_one_sequence else arguments)  # type: ignore[arg-type]
