@@ -6,6 +6,7 @@ import pickle
 import sys
 from contextlib import nullcontext
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -25,12 +26,10 @@ from tests.support.processes import ROOT, run_code
 
 pytestmark = pytest.mark.filterwarnings("error:deform_compat")
 
-ROWS = COPIES
-
 
 @pytest.fixture
 def load(plant):
-    def load(row=ROWS["usual"], edit=("", "")):
+    def load(row=COPIES["usual"], edit=("", "")):
         module = import_module(plant_attention(plant, row, edit))
         owner, _, method = row.function.partition(".")
         return getattr(module, owner)() if method else getattr(module, owner)
@@ -38,28 +37,29 @@ def load(plant):
     return load
 
 
-NAMED = [ROWS["usual"]._replace(function=name) for name in ATTENTION_COPIES if "." not in name]
+NAMED = [COPIES["usual"]._replace(function=name) for name in ATTENTION_COPIES if "." not in name]
 
 
-@pytest.mark.parametrize("row", [*ROWS.values(), *NAMED], ids=lambda row: "-".join(row[:2]))
+@pytest.mark.parametrize("row", [*COPIES.values(), *NAMED], ids=lambda row: "-".join(row[:2]))
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_each_row_whether_it_is_imported_before_or_after(load, row, patch_first):
     deform_compat.patch(fast=patch_first)
     function, kind = load(row), row.kind
     deform_compat.patch(fast=True)
-    call = random_attention(batch=1 + patch_first, points=(3, 6, 3) if kind == "with_points" else 4)
+    points = (3, 6, 3) if kind == "with_points" else 4
+    call = random_attention(batch=2 if patch_first else 1, points=points)
     for form in FORMS[kind]:
         assert_agrees(lambda call, form=form: function(*form(call)), call)
 
 
 def test_arming_imports_none_of_the_packages(plant):
-    plant_attention(plant, ROWS["method"])
+    plant_attention(plant, COPIES["method"])
     deform_compat.patch(fast=True)
     assert "my_net" not in sys.modules
 
 
 def test_only_fast_touches_it_and_unpatch_restores_it(load):
-    function = load(ROWS["with_points"])
+    function = load(COPIES["with_points"])
 
     def state():
         return (
@@ -81,7 +81,7 @@ def test_only_fast_touches_it_and_unpatch_restores_it(load):
 
 
 def test_a_layer_that_holds_it_is_served_and_pickles_without_us(load):
-    module = sys.modules[load(ROWS["with_points"]).__module__]
+    module = sys.modules[load(COPIES["with_points"]).__module__]
     earlier, arguments = module.Layer(), FORMS["with_points"][0](CALL)
     expected = pickle.dumps(earlier)
     with deform_compat.patched(fast=True):
@@ -96,7 +96,7 @@ def test_a_layer_that_holds_it_is_served_and_pickles_without_us(load):
 
 def test_a_method_that_reads_its_layer_keeps_its_calls(load):
     call = "return evenly(value, value_spatial_shapes_list"
-    function = load(ROWS["method"], (call, f"if self.training: {call}"))
+    function = load(COPIES["method"], (call, f"if self.training: {call}"))
     arguments = FORMS["method"][0](CALL)
     expected = function(*arguments)
     deform_compat.patch(fast=True)
@@ -127,12 +127,12 @@ def test_a_decorator_goes_on_working(load):
 
 def test_a_function_that_is_gone_is_no_error(plant):
     deform_compat.patch(fast=True)
-    name = plant_attention(plant, ROWS["method"], ("class MultiScale", "class Renamed"))
+    name = plant_attention(plant, COPIES["method"], ("class MultiScale", "class Renamed"))
     assert import_module(name).RenamedDeformableAttention
 
 
 def test_a_variant_that_we_lack(load):
-    function, arguments = load(ROWS["with_points"]), FORMS["with_points"][0](CALL)
+    function, arguments = load(COPIES["with_points"]), FORMS["with_points"][0](CALL)
     expected = function(*arguments, "discrete")
     deform_compat.patch(fast=True)
     with left_alone():
@@ -235,7 +235,7 @@ def test_under_autocast_the_result_has_the_originals_dtype(load):
 @pytest.mark.parametrize("kind", ["usual", "with_points"])
 def test_a_batch_norm_right_before_it_gets_the_right_gradient(load, kind):
     """As in D-FINE. For one image, torch's own backward is wrong if the channels come last."""
-    function, call, norm = load(ROWS[kind]), random_attention(batch=1), torch.nn.BatchNorm2d(8)
+    function, call, norm = load(COPIES[kind]), random_attention(batch=1), torch.nn.BatchNorm2d(8)
     maps = [torch.randn(1, 8, *level, requires_grad=True) for level in LEVELS]
     normed = [norm(level) for level in maps]
     value = torch.cat([level.flatten(2).transpose(1, 2) for level in normed], dim=1)
@@ -278,7 +278,7 @@ def _forget_dynamos_imports():
 )
 def test_an_exported_graph_holds_the_original(load, capture):
     deform_compat.patch(fast=True)
-    graph = str(capture(Model(load(ROWS["with_points"]))))
+    graph = str(capture(Model(load(COPIES["with_points"]))))
     assert "grid_sample" in graph or torch.__version__ < "2.2"  # whose export decomposes it
     assert "ops.deform_compat" not in graph
 
@@ -286,7 +286,7 @@ def test_an_exported_graph_holds_the_original(load, capture):
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
 @pytest.mark.parametrize("compiled_first", [False, True])
 def test_a_compiled_graph_holds_ours_from_the_first_use_until_unpatch(load, compiled_first):
-    model = Model(load(ROWS["with_points"]))
+    model = Model(load(COPIES["with_points"]))
     expected, compiled = model(*TENSORS), torch.compile(model, backend="eager", fullgraph=True)
     if compiled_first:
         if "2.8" <= torch.__version__ < "2.13":
@@ -302,7 +302,7 @@ def test_a_compiled_graph_holds_ours_from_the_first_use_until_unpatch(load, comp
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
 def test_a_compiled_backward_of_one_image(load):
-    model, call = Model(load(ROWS["with_points"])), as_leaves(random_attention(batch=1))
+    model, call = Model(load(COPIES["with_points"])), as_leaves(random_attention(batch=1))
     tensors = (call.value, call.locations, call.weights)
     expected = torch.autograd.grad(model(*tensors).square().sum(), tensors)
     deform_compat.patch(fast=True)
@@ -319,7 +319,7 @@ def test_the_real_mmcv(ops):
 
 
 def test_from_the_variable_with_no_torchvision(plant, tmp_path):
-    name = plant_attention(plant, ROWS["usual"])
+    name = plant_attention(plant, COPIES["usual"])
     plant("sitecustomize.py", f"import site; site.addsitedir({str(ROOT)!r})")
     path = os.pathsep.join([str(tmp_path), str(ROOT)])
     code = f"""
@@ -352,10 +352,8 @@ def test_a_vectorised_jacobian_of_one_image_behind_a_norm(load):
 
 def test_checkpoints_are_recomputed_as_they_ran_whatever_is_switched_since(load):
     function, call = load(), as_leaves(CALL)
-    code, expected = (
-        function.__code__,
-        torch.autograd.grad(function(*usual(call)).sin().sum(), call.value),
-    )
+    code = function.__code__
+    expected = torch.autograd.grad(function(*usual(call)).sin().sum(), call.value)
 
     def forward():
         return checkpoint(lambda: function(*usual(call)).sin(), use_reentrant=False).sum()
@@ -376,27 +374,30 @@ def test_checkpoints_are_recomputed_as_they_ran_whatever_is_switched_since(load)
         assert_recomputed(forced, 0)
     with left_alone():
         after = forward()
-    for loss, calls in ((inside, 1), (before, 0), (after, 0), (before + inside + after, 1)):
-        assert_recomputed(loss, calls) if calls == 0 or loss is inside else loss.backward()
-    del inside, loss
+    assert_recomputed(inside, 1)
+    assert_recomputed(before, 0)
+    assert_recomputed(after, 0)
+    (before + inside + after).backward()
+    del inside
     assert function.__code__ is code
 
 
 def test_one_proof_serves_every_size_for_the_life_of_the_process(load, monkeypatch):
-    function, proofs, prove = load(), [], verdict.prove
-    monkeypatch.setattr(verdict, "prove", lambda *given: proofs.append(0) or prove(*given))
+    function = load()
+    prove = Mock(wraps=verdict.prove)
+    monkeypatch.setattr(verdict, "prove", prove)
     for size in (1, 2, 3):
         levels = [(size, 5), (2, size), (3, 3)]
         call = random_attention(batch=size, queries=size, heads=size, depth=size, levels=levels)
         with deform_compat.patched(fast=True):
             assert_agrees(lambda c: function(*FORMS["usual"][1](c)), call)
-    assert len(proofs) == 1
+    assert prove.call_count == 1
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="its torch.compile cannot trace the adapter")
 @pytest.mark.parametrize("kind", ["usual", "either", "rfdetr", "method"])
 def test_one_compiled_graph_serves_every_size(load, kind):
-    function, counter = load(ROWS[kind]), CompileCounter()
+    function, counter = load(COPIES[kind]), CompileCounter()
     deform_compat.patch(fast=True)
     torch._dynamo.reset()
     compiled = torch.compile(lambda *x: function(*x), backend=counter, fullgraph=True, dynamic=True)

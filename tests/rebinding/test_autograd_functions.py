@@ -45,7 +45,8 @@ EDITS = {
 def results_of(script, call=CALL):
     torch.manual_seed(0)
     results = []
-    for script.SCALE in (1, 3):
+    for scale in (1, 3):
+        script.SCALE = scale
         leaves = as_leaves(call)[:3]
         with ran_on(fast_backend(call)):
             output = script.convolve(*leaves)

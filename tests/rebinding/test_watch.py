@@ -58,7 +58,7 @@ def test_a_lazy_module_is_not_woken(monkeypatch):
 def test_code_that_is_never_imported_is_seen_when_it_defines_a_layer(kind):
     deform_compat.patch(fast=True)
     notebook, copy = {"__name__": "notebook"}, COPIES[kind]
-    layer = "class Net(nn.Module):\n    def forward(self): ..." * (kind == "usual")
+    layer = "class Net(nn.Module):\n    def forward(self): ..." if kind == "usual" else ""
     exec(source_of(copy) + layer, notebook)
     function = notebook.get(copy.function) or notebook["MultiScaleDeformableAttention"]()
     with ran_on(fast_backend(CALL)):
