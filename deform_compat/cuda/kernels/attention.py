@@ -1,7 +1,11 @@
 # mypy: allow-untyped-decorators
-"""The attention kernels: DCNv3's tiles, with queries for pixels and heads for groups.
+"""The attention kernels. They tile as the aggregation does, with queries for pixels.
 
-The levels' sizes are read here, so the host never waits for them, and never vouches for them.
+A head is an offset group, and a point is a tap. A query's points run through the levels in turn,
+and ``ends`` has the running totals of the levels' points.
+
+The kernels read the levels' sizes themselves, so that the host never waits for them. Those sizes
+may therefore be anything: if they do not fit the value, nothing is sampled and the output is NaN.
 """
 
 from __future__ import annotations
@@ -9,9 +13,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deform_compat.cuda.kernels import sampling
+from deform_compat.cuda.arguments import CallSizes, SumBuffers, WantedFlags
 from deform_compat.cuda.kernels.gradients import add_gradients
-from deform_compat.cuda.kernels.sampling import Level, Rows, Sizes, Tap, add_samples, load_float
+from deform_compat.cuda.kernels.rows import Rows, mask_index_of, program_rows, unpack_sizes
+from deform_compat.cuda.kernels.sampling import Level, Tap, add_samples, is_finite, load_float
 from deform_compat.operators.attention.levels import MOST_SIDE
 
 _MOST_SIDE = tl.constexpr(MOST_SIDE)
@@ -20,89 +25,149 @@ _kernel = triton.jit(do_not_specialize_on_alignment=["shapes", "locations", "wei
 
 
 @triton.jit
-def _levels_fit(shapes: tl.tensor, sizes: Sizes, ends: tl.constexpr) -> tl.tensor:
-    left = sizes.image_pixels.to(tl.int64)
-    fit = left >= 0
-    for level in tl.static_range(len(ends)):
-        height, width = tl.load(shapes + 2 * level), tl.load(shapes + 2 * level + 1)
+def _levels_fit(shapes: tl.tensor, sizes: CallSizes, ends: tl.constexpr) -> tl.tensor:
+    """Says whether every side is in range, and the levels' pixels add up to the value's."""
+    pixels_left = tl.cast(sizes.image_pixels, tl.int64)
+    fit = pixels_left >= 0
+    for level_number in tl.static_range(len(ends)):
+        height = tl.load(shapes + 2 * level_number)
+        width = tl.load(shapes + 2 * level_number + 1)
         fit &= (tl.minimum(height, width) >= 0) & (tl.maximum(height, width) <= _MOST_SIDE)
-        left -= height * width
-    return fit & (left == 0)
+        pixels_left -= height * width
+    return fit & (pixels_left == 0)
+
+
+@triton.jit
+def _before_first_level(sizes: CallSizes) -> Level:
+    zero = tl.full((), 0, tl.int32)
+    return Level(sizes.image_pixels, height=zero, width=zero, start=zero)
+
+
+@triton.jit
+def _end_of_level(level_number: tl.tensor, ends: tl.constexpr) -> tl.tensor:
+    """Gives ``ends[level_number]``. Triton cannot index a tuple with a run-time value."""
+    end = tl.full((), 0, tl.int32)
+    for candidate in tl.static_range(len(ends)):
+        end = tl.where(level_number == candidate, ends[candidate], end)
+    return end
 
 
 @triton.jit
 def _read_level(
-    shapes: tl.tensor, index: tl.tensor, fit: tl.tensor, last: Level, ends: tl.constexpr
-) -> tl.tuple:
-    """The next level, which is empty unless they all fit, and the number after its last sample."""
-    end = tl.full((), 0, tl.int32)
-    for level in tl.static_range(len(ends)):
-        end = tl.where(index == level, ends[level], end)
-    height = tl.load(shapes + 2 * index, fit, other=0).to(tl.int32)
-    width = tl.load(shapes + 2 * index + 1, fit, other=0).to(tl.int32)
-    return Level(last.image_pixels, height, width, last.start + last.height * last.width), end
+    shapes: tl.tensor, level_number: tl.tensor, fit: tl.tensor, previous: Level
+) -> Level:
+    """Gives the level that follows ``previous``. It is empty unless the levels fit."""
+    height = tl.load(shapes + 2 * level_number, fit, other=0).to(tl.int32)
+    width = tl.load(shapes + 2 * level_number + 1, fit, other=0).to(tl.int32)
+    start = previous.start + previous.height * previous.width
+    return Level(previous.image_pixels, height, width, start)
 
 
 @triton.jit
-def _read_sample(
-    locations: tl.tensor, weights: tl.tensor, rows: Rows, number: tl.tensor, level: Level,
-    skips_nan: tl.constexpr, tiling: tl.constexpr,
-) -> Tap:  # fmt: skip
-    """One that is off its level moves to -1, which has neither value nor slope."""
-    index = sampling.tap_index(rows, number, tiling)
-    given_y = load_float(locations + 2 * index + 1, rows.active)
-    given_x = load_float(locations + 2 * index, rows.active)
-    weight = load_float(weights + index, rows.active)
-    y, x = given_y * level.height - 0.5, given_x * level.width - 0.5
+def _read_point(
+    locations: tl.tensor,
+    weights: tl.tensor,
+    rows: Rows,
+    point: tl.tensor,
+    level: Level,
+    skips_nan: tl.constexpr,
+    tiling: tl.constexpr,
+) -> Tap:
+    weight_index = mask_index_of(rows, point, tiling)
+    x_index = 2 * weight_index
+    given_y = load_float(locations + x_index + 1, rows.active)
+    given_x = load_float(locations + x_index, rows.active)
+    weight = load_float(weights + weight_index, rows.active)
+    y = given_y * level.height - 0.5
+    x = given_x * level.width - 0.5
     near = (y > -1) & (y < level.height) & (x > -1) & (x < level.width)
     if skips_nan:
         weight = tl.where(near, weight, 0.0)
     else:
-        finite = (tl.abs(given_y) < float("inf")) & (tl.abs(given_x) < float("inf"))
+        finite = is_finite(given_y) & is_finite(given_x)
         weight = tl.where(finite, weight, float("nan"))
     origin = tl.zeros_like(rows.pixel)
-    y, x = tl.where(near, y, -1.0), tl.where(near, x, -1.0)
-    return Tap(origin, origin, y, x, weight, 2 * index + 1, 2 * index, index)
+    # A point that is off its level moves to -1, where it has neither value nor slope.
+    y = tl.where(near, y, -1.0)
+    x = tl.where(near, x, -1.0)
+    return Tap(
+        top=origin,
+        left=origin,
+        y=y,
+        x=x,
+        mask=weight,
+        y_index=x_index + 1,
+        x_index=x_index,
+        mask_index=weight_index,
+    )
 
 
 @_kernel
 def attention_forward(
-    value: tl.tensor, shapes: tl.tensor, locations: tl.tensor, weights: tl.tensor,
-    output: tl.tensor, packed_sizes: tl.tuple, ends: tl.constexpr, skips_nan: tl.constexpr,
+    value: tl.tensor,
+    shapes: tl.tensor,
+    locations: tl.tensor,
+    weights: tl.tensor,
+    output: tl.tensor,
+    packed_sizes: tl.tuple,
+    ends: tl.constexpr,
+    skips_nan: tl.constexpr,
     tiling: tl.constexpr,
-) -> None:  # fmt: skip
-    """``ends`` are the running totals of the levels' points."""
-    sizes = sampling.unpack_sizes(packed_sizes)
-    rows, index, exists = sampling.own_rows(sizes, tiling)
+) -> None:
+    sizes = unpack_sizes(packed_sizes)
+    rows, index, exists = program_rows(sizes, tiling)
     fit = _levels_fit(shapes, sizes, ends)
     total = tl.full(index.shape, 0, tl.float32)
-    number = tl.full((), 0, tl.int32)
-    level = Level(sizes.image_pixels, number, number, number)
-    for place in range(len(ends)):
-        level, end = _read_level(shapes, place, fit, level, ends)
-        while number < end:
-            tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
+    point = tl.full((), 0, tl.int32)
+    level = _before_first_level(sizes)
+    for level_number in range(len(ends)):
+        end = _end_of_level(level_number, ends)
+        level = _read_level(shapes, level_number, fit, level)
+        while point < end:
+            tap = _read_point(locations, weights, rows, point, level, skips_nan, tiling)
             total = add_samples(total, value, rows, tap, level, tiling)
-            number += 1
+            point += 1
     tl.store(output + index, tl.where(fit, total, float("nan")), exists)
 
 
 @_kernel
 def attention_backward(
-    grad_output: tl.tensor, value: tl.tensor, shapes: tl.tensor, locations: tl.tensor,
-    weights: tl.tensor, sums: tl.tuple, wanted: tl.tuple, packed_sizes: tl.tuple,
-    ends: tl.constexpr, skips_nan: tl.constexpr, tiling: tl.constexpr,
-) -> None:  # fmt: skip
-    sizes = sampling.unpack_sizes(packed_sizes)
-    rows, index, exists = sampling.own_rows(sizes, tiling)
+    grad_output: tl.tensor,
+    value: tl.tensor,
+    shapes: tl.tensor,
+    locations: tl.tensor,
+    weights: tl.tensor,
+    sum_buffers: tl.tuple,
+    wanted_flags: tl.tuple,
+    packed_sizes: tl.tuple,
+    ends: tl.constexpr,
+    skips_nan: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    sums = SumBuffers(*sum_buffers)
+    wanted = WantedFlags(*wanted_flags)
+    sizes = unpack_sizes(packed_sizes)
+    rows, index, exists = program_rows(sizes, tiling)
     fit = _levels_fit(shapes, sizes, ends)
     grad = load_float(grad_output + index, exists)
-    number = tl.full((), 0, tl.int32)
-    level = Level(sizes.image_pixels, number, number, number)
-    for place in range(len(ends)):
-        level, end = _read_level(shapes, place, fit, level, ends)
-        while number < end:
-            tap = _read_sample(locations, weights, rows, number, level, skips_nan, tiling)
-            scales = level.height, level.width
-            add_gradients(grad, value, sums, wanted, scales, rows, tap, level, True, tiling)
-            number += 1
+    point = tl.full((), 0, tl.int32)
+    level = _before_first_level(sizes)
+    for level_number in range(len(ends)):
+        end = _end_of_level(level_number, ends)
+        level = _read_level(shapes, level_number, fit, level)
+        while point < end:
+            tap = _read_point(locations, weights, rows, point, level, skips_nan, tiling)
+            add_gradients(
+                grad,
+                value,
+                sums,
+                wanted,
+                rows,
+                tap,
+                level,
+                scale_y=level.height,
+                scale_x=level.width,
+                zero_edge=True,
+                tiling=tiling,
+            )
+            point += 1

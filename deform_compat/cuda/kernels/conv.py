@@ -1,7 +1,9 @@
 # mypy: allow-untyped-decorators
 """The convolution's kernels. Samples go straight into the matrix product, never to memory.
 
-The image, the weight and the output's gradient are channels-last. Offset, mask and output are not.
+The image, the weight and the output's gradient are channels-last. The offset, the mask and the
+output are channels-first. In names, "outputs" are output channels, ``tile`` numbers a tile of
+pixels, and ``output_tile`` numbers a tile of one bundle's outputs.
 """
 
 from __future__ import annotations
@@ -9,9 +11,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deform_compat.cuda.kernels import sampling
+from deform_compat.cuda.arguments import CallSizes, SumBuffers, WantedFlags
 from deform_compat.cuda.kernels.gradients import add_atomically, add_gradients
-from deform_compat.cuda.kernels.sampling import Rows, Sizes, Tap, load_float, tile_rows
+from deform_compat.cuda.kernels.products import add_product, add_weighted
+from deform_compat.cuda.kernels.rows import Rows, lane_channel, tile_rows, unpack_sizes
+from deform_compat.cuda.kernels.sampling import Tap, add_samples, load_float
 
 # Slices of a larger tensor are aligned at some image sizes and not at others.
 _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask", "bias"])
@@ -19,74 +23,93 @@ _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask", "bias"])
 
 @triton.jit
 def _read_tap(
-    offset: tl.tensor, mask: tl.tensor, rows: Rows, number: tl.tensor, sizes: Sizes,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    rows: Rows,
+    tap_number: tl.tensor,
+    sizes: CallSizes,
     tiling: tl.constexpr,
-) -> Tap:  # fmt: skip
+) -> Tap:
+    """The mask has one plane of pixels for each tap. The offset has two: y, and then x."""
     area = sizes.out_height * sizes.out_width
     group = rows.batch_index.to(tl.int64) * tiling.offset_groups + rows.offset_group
-    plane = (group * tiling.taps + number) * area
-    mask_index = plane + (rows.pixel - rows.batch_index * area)
-    y_index = mask_index + plane
-    return Tap(
-        rows.top + number // tiling.kernel_width * sizes.dilation_y,
-        rows.left + number % tiling.kernel_width * sizes.dilation_x,
-        load_float(offset + y_index, rows.active),
-        load_float(offset + y_index + area, rows.active),
-        rows.active.to(tl.float32) if mask is None else load_float(mask + mask_index, rows.active),
-        y_index,
-        y_index + area,
-        mask_index,
-    )
+    plane_start = (group * tiling.taps + tap_number) * area
+    pixel_in_plane = rows.pixel - rows.batch_index * area
+    mask_index = plane_start + pixel_in_plane
+    y_index = mask_index + plane_start
+    top = rows.top + tap_number // tiling.kernel_width * sizes.dilation_y
+    left = rows.left + tap_number % tiling.kernel_width * sizes.dilation_x
+    y = load_float(offset + y_index, rows.active)
+    x = load_float(offset + y_index + area, rows.active)
+    if mask is None:
+        mask_value = rows.active.to(tl.float32)
+    else:
+        mask_value = load_float(mask + mask_index, rows.active)
+    x_index = y_index + area
+    return Tap(top, left, y, x, mask_value, y_index, x_index, mask_index)
 
 
 @triton.jit
 def _samples(
-    image: tl.tensor, rows: Rows, tap: Tap, sizes: Sizes, tiling: tl.constexpr
+    image: tl.tensor, rows: Rows, tap: Tap, sizes: CallSizes, tiling: tl.constexpr
 ) -> tl.tensor:
-    """[pixels, the block's channels], in the image's dtype."""
+    """Gives the tap's samples as [pixels, the block's channels], in the image's dtype."""
     zeros = tl.full(rows.channel.shape, 0, tl.float32)
-    samples = sampling.add_samples(zeros, image, rows, tap, sizes, tiling)
+    samples = add_samples(zeros, image, rows, tap, sizes, tiling)
     samples = samples.to(image.dtype.element_ty)
     return tl.reshape(samples, (tiling.tile_pixels, tiling.block_runs * tiling.run_channels))
 
 
 @triton.jit
 def _tile_outputs(bundle: tl.tensor, output_tile: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
-    """Output channels, and which of them exist."""
+    """Gives a tile's output channels, and which of them exist."""
     in_tile = tl.arange(0, tiling.tile_outputs).to(tl.int64)
     in_bundle = output_tile * tiling.tile_outputs + in_tile
     outputs = bundle * tiling.bundle_outputs + in_bundle
     exists = (in_bundle < tiling.bundle_outputs) & (outputs < tiling.outputs)
+    # Where no tile has padding, this constant lets the compiler drop the tests above.
     return outputs, exists | tiling.outputs_fit
 
 
 @triton.jit
 def _weight_tile(
-    bundle: tl.tensor, output_tile: tl.tensor, block: tl.tensor, number: tl.tensor,
+    bundle: tl.tensor,
+    output_tile: tl.tensor,
+    block: tl.tensor,
+    tap_number: tl.tensor,
     tiling: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Indices into the weight as [outputs, the block's channels], and which pairs are linked."""
+) -> tl.tuple:
+    """Gives indices into the weight as [outputs, the block's channels], and which are linked.
+
+    An output and a channel are linked if both exist and they are in the same weight group.
+    """
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     column = tl.arange(0, tiling.block_runs * tiling.run_channels)
     run = block * tiling.block_runs + column // tiling.run_channels
-    channel, present = sampling.run_channels(bundle, run, column % tiling.run_channels, tiling)
+    lane = column % tiling.run_channels
+    channel, present = lane_channel(bundle, run, lane, tiling)
     linked = output_exists[:, None] & present[None, :]
-    if tiling.bundle_channels > tiling.group_channels:
-        group = channel // tiling.group_channels
-        linked &= (outputs // tiling.group_outputs)[:, None] == group[None, :]
-        in_group = channel % tiling.group_channels
+    if tiling.bundle_channels > tiling.group_channels:  # The bundle has several groups.
+        channel_group = channel // tiling.group_channels
+        output_group = outputs // tiling.group_outputs
+        linked &= output_group[:, None] == channel_group[None, :]
+        channel_in_group = channel % tiling.group_channels
     else:
-        in_group = channel - bundle * tiling.group_channels
-    first = (outputs * tiling.taps + number) * tiling.group_channels
-    return first[:, None] + in_group[None, :], linked
+        channel_in_group = channel - bundle * tiling.group_channels
+    tap_start = (outputs * tiling.taps + tap_number) * tiling.group_channels
+    return tap_start[:, None] + channel_in_group[None, :], linked
 
 
 @triton.jit
 def _grad_tile(
-    grad_output: tl.tensor, tile: tl.tensor, bundle: tl.tensor, output_tile: tl.tensor,
-    sizes: Sizes, tiling: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[pixels, outputs]."""
+    grad_output: tl.tensor,
+    tile: tl.tensor,
+    bundle: tl.tensor,
+    output_tile: tl.tensor,
+    sizes: CallSizes,
+    tiling: tl.constexpr,
+) -> tl.tensor:
+    """Loads a tile of the output's gradient as [pixels, outputs]."""
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     index = pixel.to(tl.int64)[:, None] * tiling.outputs + outputs[None, :]
@@ -94,43 +117,24 @@ def _grad_tile(
     return tl.load(grad_output + index, exists, other=0.0)
 
 
-@triton.jit
-def _rounded_to_tf32(values: tl.tensor) -> tl.tensor:
-    """The tensor cores just drop the low 13 bits, which would shrink every product."""
-    bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(values == values, bits.to(tl.float32, bitcast=True), float("nan"))
-
-
-@triton.jit
-def _add_product(
-    total: tl.tensor, left: tl.tensor, right: tl.tensor, tiling: tl.constexpr
-) -> tl.tensor:
-    if tiling.tf32:
-        left, right = _rounded_to_tf32(left), _rounded_to_tf32(right)
-    return tl.dot(left, right, total, input_precision="tf32" if tiling.tf32 else "ieee")
-
-
-@triton.jit
-def _add_weighted(
-    total: tl.tensor, values: tl.tensor, weights: tl.tensor, linked: tl.tensor, tiling: tl.constexpr
-) -> tl.tensor:
-    if tiling.bundle_channels > tiling.group_channels:
-        # The zeros between a bundle's groups would carry NaN and infinity across, so such values
-        # are taken out, and a second product finds the sums that they belong to.
-        finite = tl.abs(values) < float("inf")
-        spoilers = tl.dot(tl.where(finite, 0.0, 1.0).to(tl.float16), linked.to(tl.float16))
-        total = tl.where(spoilers > 0, float("nan"), total)
-        values = tl.where(finite, values, 0.0).to(values.dtype)
-    return _add_product(total, values, weights, tiling)
-
-
 @_kernel
 def conv_forward(
-    image: tl.tensor, offset: tl.tensor, mask: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    output: tl.tensor, parts: tl.tensor, packed_sizes: tl.tuple, tiling: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program computes a tile of outputs for a tile of pixels, or a part of that in float32."""
-    sizes = sampling.unpack_sizes(packed_sizes)
+    image: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    partial_sums: tl.tensor,
+    packed_sizes: tl.tuple,
+    tiling: tl.constexpr,
+) -> None:
+    """A program computes one tile of outputs for one tile of pixels.
+
+    In a small call, the programs along the grid's second axis share that work. Each takes a part
+    of the taps and blocks, and writes its float32 sum to ``partial_sums`` for the host to add up.
+    """
+    sizes = unpack_sizes(packed_sizes)
     output_tile = tl.program_id(0) % tiling.output_tiles
     bundle = tl.program_id(0) // tiling.output_tiles % tiling.bundles
     tile = tl.program_id(0) // (tiling.output_tiles * tiling.bundles)
@@ -140,72 +144,109 @@ def conv_forward(
     block = part // sizes.tap_parts
     while block < tiling.blocks:
         rows = tile_rows(tile, bundle, block, sizes, tiling)
-        number = part % sizes.tap_parts
-        while number < tiling.taps:  # innermost, since taps share cache lines
-            index, linked = _weight_tile(bundle, output_tile, block, number, tiling)
-            weights = tl.load(weight + index, linked, other=0.0)
-            tap = _read_tap(offset, mask, rows, number, sizes, tiling)
+        tap_number = part % sizes.tap_parts
+        while tap_number < tiling.taps:  # The taps are innermost, since they share cache lines.
+            weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
+            weights = tl.load(weight + weight_index, linked, other=0.0)
+            tap = _read_tap(offset, mask, rows, tap_number, sizes, tiling)
             samples = _samples(image, rows, tap, sizes, tiling)
-            total = _add_weighted(total, samples, tl.trans(weights), tl.trans(linked), tiling)
-            number += sizes.tap_parts
+            total = add_weighted(total, samples, tl.trans(weights), tl.trans(linked), tiling)
+            tap_number += sizes.tap_parts
         block += sizes.block_parts
 
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     if bias is not None:
-        # Not in the load's mask: Triton 3.9's interpreter makes integers of a scalar comparison.
-        total += tl.where(part == 0, load_float(bias + outputs, output_exists), 0.0)[None, :]
+        # Only the first part adds the bias. The test stays out of the load's mask, because
+        # Triton 3.9's interpreter makes integers of a scalar comparison.
+        is_first_part = part == 0
+        biases = load_float(bias + outputs, output_exists)
+        total += tl.where(is_first_part, biases, 0.0)[None, :]
     area = sizes.out_height * sizes.out_width
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
     if tl.num_programs(1) == 1:
-        # Transposed, so that neighbouring threads write neighbouring pixels.
-        first = (pixel // area).to(tl.int64) * tiling.outputs * area + pixel % area
+        batch_index = (pixel // area).to(tl.int64)
+        in_first_plane = batch_index * tiling.outputs * area + pixel % area
+        # The tile is transposed, so that neighbouring threads write neighbouring pixels.
         tl.store(
-            output + outputs[:, None] * area + first[None, :],
+            output + outputs[:, None] * area + in_first_plane[None, :],
             tl.trans(total.to(output.dtype.element_ty)),
             output_exists[:, None] & (pixel < sizes.pixels)[None, :],
         )
     else:
         index = (part * sizes.pixels + pixel)[:, None] * tiling.outputs + outputs[None, :]
-        tl.store(parts + index, total, (pixel < sizes.pixels)[:, None] & output_exists[None, :])
+        tl.store(
+            partial_sums + index, total, (pixel < sizes.pixels)[:, None] & output_exists[None, :]
+        )
 
 
 @_kernel
 def conv_backward(
-    grad_output: tl.tensor, image: tl.tensor, offset: tl.tensor, mask: tl.tensor, weight: tl.tensor,
-    sums: tl.tuple, wanted: tl.tuple, packed_sizes: tl.tuple, zero_edge: tl.constexpr,
+    grad_output: tl.tensor,
+    image: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    weight: tl.tensor,
+    sum_buffers: tl.tuple,
+    wanted_flags: tl.tuple,
+    packed_sizes: tl.tuple,
+    zero_edge: tl.constexpr,
     tiling: tl.constexpr,
-) -> None:  # fmt: skip
-    """The gradients of image, offset and mask. A program takes a block for a tile of pixels."""
-    sizes = sampling.unpack_sizes(packed_sizes)
+) -> None:
+    """Adds up the gradients of the image, the offset and the mask.
+
+    A program takes one block for one tile of pixels. The grid's second axis shares out the taps.
+    """
+    sums = SumBuffers(*sum_buffers)
+    wanted = WantedFlags(*wanted_flags)
+    sizes = unpack_sizes(packed_sizes)
     block = tl.program_id(0) % tiling.blocks
     bundle = tl.program_id(0) // tiling.blocks % tiling.bundles
     tile = tl.program_id(0) // (tiling.blocks * tiling.bundles)
 
+    block_channels: tl.constexpr = tiling.block_runs * tiling.run_channels
     rows = tile_rows(tile, bundle, block, sizes, tiling)
-    number = tl.program_id(1)
-    while number < tiling.taps:
-        tap = _read_tap(offset, mask, rows, number, sizes, tiling)
-        total = tl.full(
-            (tiling.tile_pixels, tiling.block_runs * tiling.run_channels), 0, tl.float32
-        )
+    tap_number = tl.program_id(1)
+    while tap_number < tiling.taps:
+        tap = _read_tap(offset, mask, rows, tap_number, sizes, tiling)
+        total = tl.full((tiling.tile_pixels, block_channels), 0, tl.float32)
         for output_tile in range(tiling.output_tiles):
-            index, linked = _weight_tile(bundle, output_tile, block, number, tiling)
-            weights = tl.load(weight + index, linked, other=0.0)
+            weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
+            weights = tl.load(weight + weight_index, linked, other=0.0)
             grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
-            total = _add_weighted(total, grads, weights, linked, tiling)
-        grad = tl.reshape(total, rows.channel.shape)
-        add_gradients(grad, image, sums, wanted, (1.0, 1.0), rows, tap, sizes, zero_edge, tiling)
-        number += sizes.tap_parts
+            total = add_weighted(total, grads, weights, linked, tiling)
+        grad_samples = tl.reshape(total, rows.channel.shape)
+        add_gradients(
+            grad_samples,
+            image,
+            sums,
+            wanted,
+            rows,
+            tap,
+            sizes,
+            scale_y=1.0,
+            scale_x=1.0,
+            zero_edge=zero_edge,
+            tiling=tiling,
+        )
+        tap_number += sizes.tap_parts
 
 
 @_kernel
 def conv_weight_gradient(
-    grad_output: tl.tensor, image: tl.tensor, offset: tl.tensor, mask: tl.tensor,
-    grad_weight: tl.tensor, packed_sizes: tl.tuple, tiling: tl.constexpr,
-) -> None:  # fmt: skip
-    """Several programs share a tile of the weight. They take the tiles of pixels in turn."""
-    sizes = sampling.unpack_sizes(packed_sizes)
-    number = tl.program_id(0) % tiling.taps
+    grad_output: tl.tensor,
+    image: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    grad_weight: tl.tensor,
+    packed_sizes: tl.tuple,
+    tiling: tl.constexpr,
+) -> None:
+    """A program adds to one tile of the weight's gradient: one tap, block and tile of outputs.
+
+    The programs along the grid's second axis share that tile, and take the tiles of pixels in turn.
+    """
+    sizes = unpack_sizes(packed_sizes)
+    tap_number = tl.program_id(0) % tiling.taps
     output_tile = tl.program_id(0) // tiling.taps % tiling.output_tiles
     block = tl.program_id(0) // (tiling.taps * tiling.output_tiles) % tiling.blocks
     bundle = tl.program_id(0) // (tiling.taps * tiling.output_tiles * tiling.blocks)
@@ -215,13 +256,12 @@ def conv_weight_gradient(
     while tile * tiling.tile_pixels < sizes.pixels:
         grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
         rows = tile_rows(tile, bundle, block, sizes, tiling)
-        tap = _read_tap(offset, mask, rows, number, sizes, tiling)
+        tap = _read_tap(offset, mask, rows, tap_number, sizes, tiling)
         samples = _samples(image, rows, tap, sizes, tiling)
-        total = _add_product(total, tl.trans(grads), samples, tiling)
+        total = add_product(total, tl.trans(grads), samples, tiling)
         tile += tl.num_programs(1)
-    index, linked = _weight_tile(bundle, output_tile, block, number, tiling)
-    if tiling.repeatable:  # each has a copy of its own
-        index += (
-            tl.program_id(1).to(tl.int64) * tiling.outputs * tiling.taps * tiling.group_channels
-        )
-    add_atomically(grad_weight, index, total, linked, tiling)
+    weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
+    if tiling.repeatable:  # Each program that shares the tile has its own copy of the gradient.
+        copy = tl.program_id(1).to(tl.int64)
+        weight_index += copy * tiling.outputs * tiling.taps * tiling.group_channels
+    add_atomically(grad_weight, weight_index, total, linked, tiling)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
-"""Takes a tile of samples' gradient back to the image, the offsets and the mask.
+"""Takes the gradient of a tile of samples back to the image, the offsets and the mask.
 
-``sums`` has the tensors of ``cuda/sums.py``, which says how they come to repeat.
+``cuda/sums.py`` says how the sums come to repeat bit for bit in deterministic mode.
 """
 
 from __future__ import annotations
@@ -9,77 +9,113 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from deform_compat.cuda.arguments import CallSizes, SumBuffers, WantedFlags
 from deform_compat.cuda.kernels import sampling
-from deform_compat.cuda.kernels.sampling import Rows, Sizes, Tap, load_float
+from deform_compat.cuda.kernels.rows import Rows
+from deform_compat.cuda.kernels.sampling import Cell, Level, Tap, load_float
 
 
 @triton.jit
 def add_gradients(
-    grad: tl.tensor, image: tl.tensor, sums: tl.tuple, wanted: tl.tuple, scales: tl.tuple,
-    rows: Rows, tap: Tap, sizes: Sizes, zero_edge: tl.constexpr, tiling: tl.constexpr,
-) -> None:  # fmt: skip
-    """``wanted`` is (image, offset, mask). ``scales`` are an offset's unit in pixels: (y, x)."""
-    wants_image, wants_offset, wants_mask = wanted
-    _, _, _, grad_offset, grad_mask = sums
-    if wants_image > 0:
+    grad: tl.tensor,
+    image: tl.tensor,
+    sums: SumBuffers,
+    wanted: WantedFlags,
+    rows: Rows,
+    tap: Tap,
+    sizes: CallSizes | Level,
+    scale_y: tl.tensor,
+    scale_x: tl.tensor,
+    zero_edge: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """An offset of 1 moves a sample by ``scale_y`` or ``scale_x`` pixels."""
+    if wanted.image > 0:
         _spread_to_image(grad, sums, rows, tap, sizes, tiling)
-    if wants_offset + wants_mask > 0:
-        cell = sampling.cell_of(rows, tap, sizes, not zero_edge, tiling)
-        pointers = image + cell.index
-        top_left = tl.sum(grad * load_float(pointers, cell.inside[0]), axis=1)
-        top_right = tl.sum(grad * load_float(pointers + cell.steps[1], cell.inside[1]), axis=1)
-        bottom_left = tl.sum(grad * load_float(pointers + cell.steps[2], cell.inside[2]), axis=1)
-        bottom_right = tl.sum(grad * load_float(pointers + cell.steps[3], cell.inside[3]), axis=1)
-        top = top_left * cell.weights_x[0] + top_right * cell.weights_x[1]
-        bottom = bottom_left * cell.weights_x[0] + bottom_right * cell.weights_x[1]
-        if wants_offset > 0:
-            scale_y, scale_x = scales
-            slope_x = (top_right - top_left) * cell.weights_y[0]
-            slope_x += (bottom_right - bottom_left) * cell.weights_y[1]
-            slope_y = tl.where(cell.near, (bottom - top) * tap.mask * scale_y, 0.0)
-            slope_x = tl.where(cell.near, slope_x * tap.mask * scale_x, 0.0)
-            _write_share(grad_offset + tap.y_index + 2 * rows.copy, slope_y, rows.active, tiling)
-            _write_share(grad_offset + tap.x_index + 2 * rows.copy, slope_x, rows.active, tiling)
-        if wants_mask > 0:
-            value = top * cell.weights_y[0] + bottom * cell.weights_y[1]
-            value = sampling.nan_if_undefined(tl.where(cell.on_edge, 0.0, value), tap)
-            _write_share(grad_mask + tap.mask_index + rows.copy, value, rows.active, tiling)
+    if wanted.offset + wanted.mask > 0:
+        cell = sampling.cell_of(rows, tap, sizes, with_edge=not zero_edge, tiling=tiling)
+        top_left, top_right, bottom_left, bottom_right = _dot_with_corners(grad, image, cell)
+        top_weight, bottom_weight = cell.weights_y
+        left_weight, right_weight = cell.weights_x
+        top = top_left * left_weight + top_right * right_weight
+        bottom = bottom_left * left_weight + bottom_right * right_weight
+        if wanted.offset > 0:
+            slope_x = (top_right - top_left) * top_weight
+            slope_x += (bottom_right - bottom_left) * bottom_weight
+            slope_y = bottom - top
+            grad_y = tl.where(cell.near, slope_y * tap.mask * scale_y, 0.0)
+            grad_x = tl.where(cell.near, slope_x * tap.mask * scale_x, 0.0)
+            # A copy of the offsets' gradient is twice as long as a copy of the mask's.
+            _add_share(sums.offset + tap.y_index + 2 * rows.copy_start, grad_y, rows.active, tiling)
+            _add_share(sums.offset + tap.x_index + 2 * rows.copy_start, grad_x, rows.active, tiling)
+        if wanted.mask > 0:
+            grad_mask = top * top_weight + bottom * bottom_weight
+            grad_mask = tl.where(cell.on_edge, 0.0, grad_mask)
+            grad_mask = sampling.nan_if_undefined(grad_mask, tap)
+            _add_share(sums.mask + tap.mask_index + rows.copy_start, grad_mask, rows.active, tiling)
+
+
+@triton.jit
+def _dot_with_corners(grad: tl.tensor, image: tl.tensor, cell: Cell) -> tl.tuple:
+    """Gives, for each corner, each row's sum of the gradient times that corner's channels."""
+    pointers = image + cell.index
+    top_left = _dot_with_corner(grad, pointers, cell, 0)
+    top_right = _dot_with_corner(grad, pointers, cell, 1)
+    bottom_left = _dot_with_corner(grad, pointers, cell, 2)
+    bottom_right = _dot_with_corner(grad, pointers, cell, 3)
+    return top_left, top_right, bottom_left, bottom_right
+
+
+@triton.jit
+def _dot_with_corner(
+    grad: tl.tensor, pointers: tl.tensor, cell: Cell, corner: tl.constexpr
+) -> tl.tensor:
+    values = load_float(pointers + cell.steps[corner], cell.inside[corner])
+    return tl.sum(grad * values, axis=1)
 
 
 @triton.jit
 def _spread_to_image(
-    grad: tl.tensor, sums: tl.tuple, rows: Rows, tap: Tap, sizes: Sizes, tiling: tl.constexpr
+    grad: tl.tensor,
+    sums: SumBuffers,
+    rows: Rows,
+    tap: Tap,
+    sizes: CallSizes | Level,
+    tiling: tl.constexpr,
 ) -> None:
-    floats, integers, units, _, _ = sums
-    cell = sampling.cell_of(rows, tap, sizes, False, tiling)
+    cell = sampling.cell_of(rows, tap, sizes, with_edge=False, tiling=tiling)
     for corner in tl.static_range(4):
-        weight = cell.weights_y[corner // 2] * tap.mask * cell.weights_x[corner % 2]
-        share, inside = grad * weight[:, None], cell.inside[corner]
+        weight = sampling.corner_weight(cell, corner, tap.mask)
+        share = grad * weight[:, None]
+        inside = cell.inside[corner]
         index = cell.index + cell.steps[corner]
         if tiling.repeatable:
-            finite = tl.abs(share) < float("inf")
-            whole = (tl.where(finite, share, 0.0) * tl.load(units)).to(tl.int64)
-            add_atomically(integers, index, whole, inside, tiling)
+            # Finite shares are added as integers. Only the others are left for the floats.
+            finite = sampling.is_finite(share)
+            in_units = tl.where(finite, share, 0.0) * tl.load(sums.units)
+            add_atomically(sums.image_integers, index, in_units.to(tl.int64), inside, tiling)
             inside &= ~finite
-        add_atomically(floats, index, share, inside, tiling)
+        add_atomically(sums.image_floats, index, share, inside, tiling)
 
 
 @triton.jit
 def add_atomically(
-    total: tl.tensor, index: tl.tensor, tile: tl.tensor, exists: tl.tensor, tiling: tl.constexpr
+    total: tl.tensor, index: tl.tensor, values: tl.tensor, exists: tl.tensor, tiling: tl.constexpr
 ) -> None:
-    """Where an atomic takes one value, neighbouring threads must get neighbouring addresses."""
     pointers = total + index
     if not tiling.vector_atomics:
+        # Here an atomic takes one value, so neighbouring threads must get neighbouring addresses.
+        # Triton lays the tile out that way if the pointers seem to be aligned to only 4 bytes.
         pointers = tl.multiple_of(pointers, [4, 4])
-    tl.atomic_add(pointers, tile, exists, sem="relaxed")
+    tl.atomic_add(pointers, values, exists, sem="relaxed")
 
 
 @triton.jit
-def _write_share(
+def _add_share(
     pointer: tl.tensor, share: tl.tensor, active: tl.tensor, tiling: tl.constexpr
 ) -> None:
+    """Adds each row's share to the gradient of an offset or of the mask."""
     if tiling.run_is_offset_group or tiling.repeatable:
-        tl.store(pointer, share, active)
+        tl.store(pointer, share, active)  # No other row has a share in this element.
     else:
         tl.atomic_add(pointer, share, active, sem="relaxed")
