@@ -17,113 +17,198 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = "tests"
+TESTS = "tests"  # The name of the row that runs the tests.
 # For each operator, the layers that go before the tests.
 FIRST = {
     "conv": ("bevformer-256", "fairmot-64", "birefnet-7x7"),
     "attention": ("deformable-detr-encoder", "rt-detr-decoder"),
     "aggregate": ("56x56",),
 }
-BATCHES = {"conv": 8, "aggregate": 64}
+# For each operator, its keys in the LIMITS of cuda/tiling.py.
+KERNELS = {
+    "conv": ("conv_forward", "conv_backward", "conv_weight_gradient"),
+    "attention": ("gather",),
+    "aggregate": ("gather",),
+}
+SWEPT_FIELDS = ("warps", "pixels", "channels", "run_channels", "outputs")
+SWEPT_FACTORS = (0.5, 2)
+# A worker ends with this status when a row has failed, and it has saved the error itself.
+ERROR_SAVED = 3
+
+Record = dict[str, Any]  # One line of the saved JSON.
 
 
-def planned_rows(options: argparse.Namespace) -> list[str]:
-    """Each is "operator/layer/dtype", and in a sweep "/kernel/field/factor" too."""
+class Change(NamedTuple):
+    """A sweep multiplies one field of one kernel's limits by a factor."""
+
+    kernel: str
+    field: str
+    factor: float
+
+
+class Row(NamedTuple):
+    """One measurement. Its name is its fields, joined by slashes."""
+
+    operator: str
+    layer: str
+    dtype: str
+    change: Change | None = None
+
+    @classmethod
+    def named(cls, name: str) -> Row:
+        operator, layer, dtype, *change = name.split("/")
+        if not change:
+            return cls(operator, layer, dtype)
+        kernel, field, factor = change
+        return cls(operator, layer, dtype, Change(kernel, field, float(factor)))
+
+    def name(self) -> str:
+        return "/".join([self.operator, self.layer, self.dtype, *self.change_words()])
+
+    def change_words(self) -> list[str]:
+        if self.change is None:
+            return []
+        return [self.change.kernel, self.change.field, f"{self.change.factor:g}"]
+
+
+def planned_rows(sweep: bool, only: Sequence[str]) -> list[str]:
+    """The names of the rows that contain any text of ``only``, the most telling first."""
     from deform_compat.cli.benchmarking.layers import MODELS
-    from deform_compat.cuda.tiling import LIMITS, Limits
 
-    def layers(table: dict, dtype: str) -> list[str]:
-        each = [[f"{operator}/{name}/{dtype}" for name in table[operator]] for operator in FIRST]
-        return [row for rows in itertools.zip_longest(*each) for row in rows if row]
-
-    first = layers(FIRST, "float16")
-    rows = [*first, TESTS, *layers(MODELS, "float16"), *layers(MODELS, "float32")]
-    if options.sweep:
-        rows = first + [
-            f"{row}/{kernel}/{field}/{factor}"
-            for field, factor, row, kernel in itertools.product(
-                ("warps", *Limits._fields[:-1]), (0.5, 2), first, LIMITS
-            )
-            if row.startswith("conv") == kernel.startswith("conv")
-            and (kernel != "gather" or field != "outputs")
-        ]
-    return [row for row in dict.fromkeys(rows) if any(part in row for part in options.only)]
+    first = operators_in_turn(FIRST, "float16")
+    names = [row.name() for row in first]
+    if sweep:
+        names += [row.name() for row in swept(first)]
+    else:
+        rest = operators_in_turn(MODELS, "float16") + operators_in_turn(MODELS, "float32")
+        names += [TESTS, *[row.name() for row in rest]]
+    without_repeats = dict.fromkeys(names)
+    return [name for name in without_repeats if any(text in name for text in only)]
 
 
-def save(options: argparse.Namespace, row: str, **found: object) -> None:
-    with options.save.open("a") as file:
-        print(json.dumps({"row": row, **found}), file=file)
-    print(row, found.get("error") or found.get("milliseconds") or "passed", flush=True)
+def operators_in_turn(layers: Mapping[str, Collection[str]], dtype: str) -> list[Row]:
+    """Each operator's first layer, then each one's second, and so on."""
+    by_operator = [
+        [Row(operator, layer, dtype) for layer in layers[operator]] for operator in FIRST
+    ]
+    turns = itertools.zip_longest(*by_operator)
+    return [row for turn in turns for row in turn if row is not None]
 
 
-def saved(options: argparse.Namespace) -> list[dict]:
-    return [json.loads(line) for line in options.save.read_text().splitlines()]
+def swept(rows: Sequence[Row]) -> list[Row]:
+    changed = []
+    for field, factor, row in itertools.product(SWEPT_FIELDS, SWEPT_FACTORS, rows):
+        for kernel in KERNELS[row.operator]:
+            if kernel == "gather" and field == "outputs":
+                continue  # Those kernels have no tiles of outputs.
+            changed.append(row._replace(change=Change(kernel, field, factor)))
+    return changed
+
+
+def save(path: Path, name: str, **found: object) -> None:
+    with path.open("a") as file:
+        print(json.dumps({"row": name, **found}), file=file)
+    outcome = found.get("error", found.get("milliseconds", "passed"))
+    print(name, outcome, flush=True)
+
+
+def saved(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def unsaved(path: Path, names: Sequence[str]) -> list[str]:
+    done = {record["row"] for record in saved(path)}
+    return [name for name in names if name not in done]
+
+
+def run_child(command: list[str], seconds: float) -> int | None:
+    """The exit status, or None if the child ran out of time."""
+    try:
+        return subprocess.call(command, cwd=ROOT, timeout=max(seconds, 1))
+    except subprocess.TimeoutExpired:
+        return None
+
+
+def describe_end(status: int | None) -> str:
+    return "ran out of time" if status is None else f"ended with status {status}"
 
 
 def run_tests(options: argparse.Namespace, seconds: float) -> None:
-    suite = "test_gpu.py" if options.device != "cpu" else "test_routing.py::test_too_many_pixels"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/cuda/{suite}"]
-    if importlib.util.find_spec("xdist") and options.device != "cpu":  # most of it is compiling
-        command += [f"--numprocesses={min(os.cpu_count() or 1, 12)}", "--dist=worksteal"]
-    failure = run_child(command, seconds)
-    save(options, TESTS, **({"error": failure} if failure else {}))
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    if options.device == "cpu":  # A rehearsal runs one quick test.
+        command.append("tests/cuda/test_routing.py::test_too_many_pixels")
+    else:
+        command.append("tests/cuda/test_gpu.py")
+        if importlib.util.find_spec("xdist"):  # Most of the time goes to compiling, on the CPU.
+            command += [f"--numprocesses={min(os.cpu_count() or 1, 12)}", "--dist=worksteal"]
+    status = run_child(command, seconds)
+    if status == 0:
+        save(options.save, TESTS)
+    else:
+        save(options.save, TESTS, error=describe_end(status))
 
 
-def run_child(command: list[str], seconds: float) -> str | None:
-    try:
-        status = subprocess.call(command, cwd=ROOT, timeout=max(seconds, 1))
-    except subprocess.TimeoutExpired:
-        return "ran out of time"
-    return f"ended with status {status}" if status else None
+def run_worker(options: argparse.Namespace, names: list[str], seconds: float) -> None:
+    """Measures the rows in another process, up to the first that fails."""
+    # The worker starts in another folder, so it gets the full path of the file.
+    command = [sys.executable, __file__, *sys.argv[1:], "--save", str(options.save)]
+    status = run_child([*command, "--worker", *names], seconds)
+    unfinished = unsaved(options.save, names)
+    if unfinished and status != ERROR_SAVED:
+        save(options.save, unfinished[0], error=describe_end(status))
 
 
-def supervise(options: argparse.Namespace, rows: list[str]) -> None:
+def supervise(options: argparse.Namespace, names: list[str]) -> None:
     """A kernel's fault spoils its process, so the rows after it get a new one."""
     deadline = time.monotonic() + 60 * options.minutes
-    while rows and (left := deadline - time.monotonic()) > 0:
-        if rows[0] == TESTS:
-            run_tests(options, left / 2)
+    while names:
+        seconds_left = deadline - time.monotonic()
+        if seconds_left <= 0:
+            print(f"No time was left for {len(names)} rows.")
+            return
+        if names[0] == TESTS:
+            run_tests(options, seconds_left / 2)
         else:
-            batch = list(itertools.takewhile(TESTS.__ne__, rows))
-            command = [sys.executable, __file__, *sys.argv[1:], "--worker", *batch]
-            failure = run_child(command, left)
-            done = {row["row"] for row in saved(options)}
-            unfinished = [row for row in batch if row not in done]
-            if unfinished and failure != "ended with status 3":
-                save(options, unfinished[0], error=failure)
-        done = {row["row"] for row in saved(options)}
-        rows = [row for row in rows if row not in done]
-    if rows:
-        print(f"No time was left for {len(rows)} rows.")
+            before_tests = list(itertools.takewhile(lambda name: name != TESTS, names))
+            run_worker(options, before_tests, seconds_left)
+        names = unsaved(options.save, names)
 
 
 def work(options: argparse.Namespace) -> int:
+    """What a worker's process does."""
     from benchmarks.gpu_rows import measure
 
-    for row in options.worker:
+    for name in options.worker:
         try:
-            save(options, row, **measure(row, options.device, BATCHES, options.tiny))
+            save(options.save, name, **measure(Row.named(name), options.device, options.tiny))
         except Exception as error:
-            save(options, row, error=f"{type(error).__name__}: {error}"[:2000])
-            return 3
+            save(options.save, name, error=f"{type(error).__name__}: {error}"[:2000])
+            return ERROR_SAVED
     return 0
 
 
-def summary(rows: list[dict]) -> list[str]:
+def summary(records: list[Record]) -> list[str]:
     """Each rival's time over ours, as a geometric mean over the layers that both ran."""
+    measured = {
+        Row.named(record["row"]): record["milliseconds"]
+        for record in records
+        if "milliseconds" in record
+    }
     ratios = collections.defaultdict(list)
-    plain = {row["row"]: row for row in rows if "milliseconds" in row}
-    for name, row in plain.items():
-        operator, layer, dtype, *change = name.split("/")
-        for direction, times in row["milliseconds"].items():
-            if change and (base := plain.get(f"{operator}/{layer}/{dtype}")):
-                times = {**times, "the default tiles": base["milliseconds"][direction]["triton"]}
-            for rival in times.keys() - {"triton"}:
-                title = " ".join([operator, dtype, *change, direction])
-                ratios[title, rival].append(times[rival] / times["triton"])
+    for row, by_direction in measured.items():
+        unchanged = measured.get(row._replace(change=None))
+        for direction, times in by_direction.items():
+            rivals = {name: taken for name, taken in times.items() if name != "triton"}
+            if row.change is not None and unchanged is not None:
+                rivals["the default tiles"] = unchanged[direction]["triton"]
+            title = " ".join([row.operator, row.dtype, *row.change_words(), direction])
+            for rival, taken in rivals.items():
+                ratios[title, rival].append(taken / times["triton"])
     return [
         f"{title}: {statistics.geometric_mean(found):.3g} times the speed of {rival} "
         f"({len(found)} layers)"
@@ -131,7 +216,7 @@ def summary(rows: list[dict]) -> list[str]:
     ]
 
 
-def main() -> int:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--save", type=Path, default=Path("gpu.jsonl"), help="one line of JSON for each row")
@@ -142,25 +227,35 @@ def main() -> int:
     add("--tiny", action="store_true", help="shrink every layer")
     add("--worker", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    sys.path.insert(0, str(ROOT))
     options.save = options.save.resolve()
-    if options.worker:
-        return work(options)
+    return options
+
+
+def exit_unless_triton_runs(device: str) -> None:
+    """Without this, a machine with no GPU would skip every test and so pass."""
     import torch
 
     from deform_compat.cuda.requirements import unmet_requirements
 
-    # Without this question, a machine with no GPU would skip every test and so pass.
-    if reasons := unmet_requirements(torch.device(options.device), torch.float16):
-        sys.exit(f"The triton back end cannot run on {options.device}: {'; '.join(reasons)}")
+    if reasons := unmet_requirements(torch.device(device), torch.float16):
+        sys.exit(f"The triton back end cannot run on {device}: {'; '.join(reasons)}")
+
+
+def main() -> int:
+    options = parse_options()
+    sys.path.insert(0, str(ROOT))
+    if options.worker:
+        return work(options)
+    exit_unless_triton_runs(options.device)
     options.save.write_text("")
-    sys.argv += ["--save", str(options.save)]
-    supervise(options, planned_rows(options))
-    rows = saved(options)
-    print("", *{row["hardware"] for row in rows if "hardware" in row}, *summary(rows), sep="\n")
-    failed = [row["row"] for row in rows if "error" in row]
-    print(f"{len(rows)} rows, of which {len(failed)} failed", *failed, sep="\n  ")
-    return bool(failed)
+    supervise(options, planned_rows(options.sweep, options.only))
+
+    records = saved(options.save)
+    hardware = {record["hardware"] for record in records if "hardware" in record}
+    print("", *hardware, *summary(records), sep="\n")
+    failed = [record["row"] for record in records if "error" in record]
+    print(f"{len(records)} rows, of which {len(failed)} failed", *failed, sep="\n  ")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

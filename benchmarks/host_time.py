@@ -5,6 +5,7 @@ The tensors are on the CPU. Triton does all that it would do, up to the launch i
 
 import sys
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -26,34 +27,41 @@ LAYERS = {
 }
 
 
-def nothing(*_):
+def do_nothing(*args: object) -> None:
     pass
 
 
-def microseconds(task):
-    task()
-    return min(timeit.repeat(task, number=100, repeat=15)) * 1e4
+def no_reasons(*args: object, **kwargs: object) -> list[str]:
+    return []
 
 
-def times(layer):
+def microseconds(task: Callable[[], object]) -> float:
+    task()  # The first call compiles.
+    calls = 100
+    best_seconds = min(timeit.repeat(task, number=calls, repeat=15))
+    return best_seconds / calls * 1e6
+
+
+def times(layer: str) -> str:
     call = as_leaves(offline.layer_call(layer, "float16", **LAYERS[layer]))
     function = getattr(deform_compat, call.operator.name)
+    # The arguments are worked out once, so that doing so is not timed.
     args, kwargs = run(call, lambda *args, **kwargs: (args, kwargs))
     leaves = [tensor for tensor in call.tensors if tensor.requires_grad]
-    grad = call.tensors[0].new_ones(call.output_shape)
+    grad = call.input.new_ones(call.output_shape)
     with torch.no_grad():
         forward = microseconds(lambda: function(*args, **kwargs))
     both = microseconds(lambda: torch.autograd.grad(function(*args, **kwargs), leaves, grad))
     return f"{call.operator.name:18} forward {forward:5.0f} us, with the backward {both:5.0f} us"
 
 
-def main():
+def main() -> None:
     torch.set_num_threads(1)
     deform_compat.patch(backend="triton")
     with (
         mock.patch.object(offline.triton.runtime.driver, "_active", offline.StandInDriver("sm_90")),
-        mock.patch.multiple(CompiledKernel, _init_handles=nothing, run=nothing),
-        mock.patch.multiple(backend, unmet_requirements=lambda *_: [], probe=lambda *_: []),
+        mock.patch.multiple(CompiledKernel, _init_handles=do_nothing, run=do_nothing),
+        mock.patch.multiple(backend, unmet_requirements=no_reasons, probe=no_reasons),
     ):
         for layer in LAYERS:
             print(times(layer))

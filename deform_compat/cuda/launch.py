@@ -1,102 +1,88 @@
-"""Puts tensors and sizes in the form that the kernels expect, and starts them."""
+"""Starts a kernel."""
 
-import functools
-import math
+from __future__ import annotations
+
 import sys
-from importlib import import_module
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import Sizes
-from deform_compat.core.cutting import ceil_div
 from deform_compat.cuda.requirements import is_interpreted
 from deform_compat.cuda.tiling import Tiling
-from deform_compat.operators.base import Tensors
-from deform_compat.operators.window import WindowCall
 
-# Pixels are counted in 32 bits, less the one that packing takes. Elements are counted in 64.
-PIXEL_LIMIT = 2**30 - 2
-_VECTOR_BYTES = 16
-# More stages would send the gathers around the L1 cache, which taps share. Triton 3.9 warns if
-# fusion is left to its default.
-_OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+if TYPE_CHECKING:
+    from triton import JITFunction
+    from triton.compiler import CompiledKernel
 
-compiled: dict[tuple[Any, ...], Any] = {}
+Numbers = tuple[float, ...]  # One of the records of cuda/arguments.py, as a plain tuple.
+Operand = Union[Tensor, None, tuple[Tensor, ...], Numbers]
 
-
-@functools.cache
-def kernel(module: str, name: str) -> Any:
-    """Triton loads only now."""
-    return getattr(import_module(f"deform_compat.cuda.kernels.{module}"), f"{module}_{name}")
+# The kernels that Triton has chosen, by all that its choice depends on.
+compiled: dict[Hashable, CompiledKernel] = {}
 
 
-def start(kernel: Any, grid: Sizes, tensors: Tensors, numbers: Any, *constants: Any) -> None:
-    """On the first tensor's device and its current stream. The last constant is the tiling.
+class Launch(NamedTuple):
+    """The part of a launch that follows from a call's shapes, and so can be remembered."""
 
-    Triton would take longer to find the compiled kernel than many layers take to run, so we
-    remember its choice where we know all that it depends on. For NVIDIA that is in this key, since
-    sizes are packed and tensors are aligned. For AMD it also depends on the size of each tensor's
-    storage, and a kernel for small ones reads zeros past 2 GiB. So elsewhere Triton always chooses.
-    """
-    (first, *_), arguments = tensors, (*tensors, *numbers, *constants)
+    kernel: JITFunction
+    grid: tuple[int, int]
+    numbers: tuple[Numbers, ...]  # They may change without a new compilation.
+    constants: tuple[Hashable, ...]  # Each new value needs a new compilation, as a tiling does.
+    tiling: Tiling
+
+    def arguments(self, *operands: Operand) -> tuple[object, ...]:
+        """Every kernel takes its arguments in this order."""
+        return (*operands, *self.numbers, *self.constants, self.tiling)
+
+    def compiler_options(self) -> dict[str, int]:
+        return {
+            "num_warps": self.tiling.warps,
+            # More stages would send the gathers around the L1 cache, which taps share.
+            "num_stages": 1,
+            # Triton 3.9 warns if fusion is left to its default.
+            "enable_fp_fusion": True,
+        }
+
+
+def start(launch: Launch, first: Tensor, *others: Operand) -> None:
+    """Starts the kernel on the first tensor's device and its current stream."""
     if is_interpreted():
-        kernel[grid](*arguments)
+        launch.kernel[launch.grid](*launch.arguments(first, *others))
         return
-    device = first.get_device()
-    if device >= 0 and device != torch.cuda.current_device():
+    device = first.get_device()  # It is -1 for the CPU tensors that tests compile for.
+    if device < 0 or device == torch.cuda.current_device():
+        _start_compiled(launch, device, (first, *others))
+    else:
         with torch.cuda.device(device):
-            return start(kernel, grid, tensors, numbers, *constants)
-    dtypes = [getattr(tensor, "dtype", None) for tensor in tensors]
-    key = (id(kernel), device, constants, _debugging_modes(), *dtypes)
-    if (found := compiled.get(key)) is None:
-        options = {"num_warps": constants[-1].warps, **_OPTIONS}
-        found = kernel.warmup(*arguments, grid=grid, **options)
-        if found.metadata.target.backend == "cuda":
-            compiled[key] = found
-    found[(*grid, 1)](*arguments)
+            _start_compiled(launch, device, (first, *others))
 
 
-def _debugging_modes() -> tuple[bool, str]:
-    """Triton has other kernels for these, which a program or a profiler may change as it runs."""
-    knobs = sys.modules["triton.knobs"]
-    return knobs.runtime.debug, getattr(knobs.compilation, "instrumentation_mode", "")  # from 3.6
+def _start_compiled(launch: Launch, device: int, operands: tuple[Operand, ...]) -> None:
+    """Triton would take longer to find the compiled kernel than many layers take to run.
 
-
-def output_pixels(call: WindowCall) -> int:
-    return call.input.shape[0] * call.output_size[0] * call.output_size[1]
-
-
-def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
-    return ceil_div(output_pixels(call), tiling.tile_pixels)
-
-
-def packed_sizes(call: WindowCall, parts: tuple[int, int] = (1, 1)) -> tuple[int, ...]:
-    _, stride, padding, dilation = call.window
-    image = (math.prod(call.image_size), *call.image_size, 0)
-    grid = (*call.output_size, *stride, *padding, *dilation)
-    return packed(output_pixels(call), *image, *grid, *parts)
-
-
-def packed(*sizes: int) -> tuple[int, ...]:
-    """The fields of the kernels' ``Sizes``, each as 2n + 3.
-
-    Triton compiles anew when an integer becomes 1 or a multiple of 16, and ``do_not_specialize``
-    does not reach into a tuple. Packed, a size of zero or more is never either.
+    So we remember its choice where we know all that the choice depends on. For NVIDIA that is in
+    the key below, since sizes are packed and tensors are aligned. For AMD it also depends on the
+    size of each tensor's storage, and a kernel for small ones reads zeros past 2 GiB. So on any
+    other target than NVIDIA's, Triton always chooses.
     """
-    return tuple([2 * size + 3 for size in sizes])
+    arguments = launch.arguments(*operands)
+    # A tuple of sums needs no entry: its dtypes follow from the other tensors and the tiling.
+    dtypes = [operand.dtype if isinstance(operand, Tensor) else None for operand in operands]
+    kernel_id = id(launch.kernel)  # Triton's own hash of a kernel is a slower method in Python.
+    key = (kernel_id, device, launch.constants, launch.tiling, _debugging_modes(), *dtypes)
+    chosen = compiled.get(key)
+    if chosen is None:
+        chosen = launch.kernel.warmup(*arguments, grid=launch.grid, **launch.compiler_options())
+        if chosen.metadata.target.backend == "cuda":
+            compiled[key] = chosen
+    grid_of_three_axes = (*launch.grid, 1)
+    chosen[grid_of_three_axes](*arguments)
 
 
-def vector_loadable(tensor: Tensor) -> Tensor:
-    """Contiguous and aligned, with a copy only if it is not."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % _VECTOR_BYTES else tensor
-
-
-def readable(image: Tensor, *others: Any) -> Tensors:
-    return vector_loadable(image), *[t if t is None else t.contiguous() for t in others]
-
-
-def channels_last(tensor: Tensor) -> Tensor:
-    return vector_loadable(tensor.permute(0, 2, 3, 1))
+def _debugging_modes() -> Hashable:
+    """Triton has other kernels for these modes, which a program or a profiler may switch."""
+    knobs = sys.modules["triton.knobs"]  # An import statement would cost more at each launch.
+    instrumentation = getattr(knobs.compilation, "instrumentation_mode", "")  # It came in 3.6.
+    return knobs.runtime.debug, instrumentation

@@ -6,17 +6,45 @@ Channels are cut up in four steps:
 - A *segment* is a stretch of a bundle's channels that lies within one offset group.
 - A *run* is a power-of-two piece of a segment, read from one position with vector loads.
 - A *block* is the runs that a program handles at once: one, or several if they are short.
+
+For example, the convolution's backward cuts 48 channels in two offset groups like this. Its runs
+have 16 channels, so the second run of each segment ends in padding::
+
+    bundle    | 0 .................................... 47           |
+    segments  | 0 ......... 23           | 24 ........ 47           |
+    runs      | 0 ... 15 | 16 .. 23, pad | 24 .. 39 | 40 .. 47, pad |
+    blocks    | first                    | second                   |
+
+"Outputs" are output channels.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from deform_compat.core.arguments import Sizes
 from deform_compat.core.cutting import ceil_div
 
-_SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side
-_BUNDLE_CHANNELS, _BUNDLE_OUTPUTS = 32, 64
+# How a matrix product multiplies: in the input's half type, in TF32, or in full float32.
+Arithmetic = Literal["half", "tf32", "ieee"]
+
+_SHORTEST_PRODUCT = 16  # Triton's matrix product needs this much on every side.
+_MOST_BUNDLE_CHANNELS = 32  # Weight groups join a bundle while it stays within these two.
+_MOST_BUNDLE_OUTPUTS = 64
+_MOST_BLOCK_RUNS = 8
+_VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple of this.
+_MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
+_POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
+
+
+class Summation(NamedTuple):
+    """How a backward kernel adds up its gradients."""
+
+    repeatable: bool  # It must give the same bits each time.
+    vector_atomics: bool  # The GPU can add several neighbouring floats in one atomic.
+
+
+NO_SUMMATION = Summation(repeatable=False, vector_atomics=False)  # This is for a forward.
 
 
 class Specialization(NamedTuple):
@@ -28,13 +56,25 @@ class Specialization(NamedTuple):
     taps: int
     groups: int
     offset_groups: int
-    arithmetic: str  # "half", "tf32" or "ieee"
-    repeatable: bool = False  # its backward must give the same bits each time
-    vector_atomics: bool = False
+    arithmetic: Arithmetic
+    summation: Summation
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.outputs // self.groups
+
+    @property
+    def offset_group_channels(self) -> int:
+        return self.channels // self.offset_groups
 
     def __str__(self) -> str:
+        height, width = self.kernel
         return (
-            f"{self.kernel[0]}x{self.kernel[1]} kernels with {self.channels} to {self.outputs} "
+            f"{height}x{width} kernels with {self.channels} to {self.outputs} "
             f"channels (groups {self.groups}, offset groups {self.offset_groups})"
         )
 
@@ -43,38 +83,38 @@ class Limits(NamedTuple):
     """The largest tile, and the warps that it takes."""
 
     pixels: int
-    channels: int
+    channels: int  # In a block.
     run_channels: int
     outputs: int
     warps: int
 
 
-# Chosen from the compiler's spills and shared memory, which tests/cuda/offline.py prints.
-# `benchmarks/gpu.py --sweep` times others.
-LIMITS = {
+# These were chosen from the compiler's spills and shared memory, which tests/cuda/offline.py
+# prints. `benchmarks/gpu.py --sweep` times others.
+LIMITS: dict[str, dict[Arithmetic, Limits]] = {
     "conv_forward": {
-        "half": Limits(64, 64, 64, 256, 16),
-        "tf32": Limits(64, 32, 32, 128, 8),
-        "ieee": Limits(64, 16, 16, 128, 8),
+        "half": Limits(pixels=64, channels=64, run_channels=64, outputs=256, warps=16),
+        "tf32": Limits(pixels=64, channels=32, run_channels=32, outputs=128, warps=8),
+        "ieee": Limits(pixels=64, channels=16, run_channels=16, outputs=128, warps=8),
     },
-    # Two runs to a block, and four values for each thread: the fewest changes of layout.
+    # Two runs to a block, and four values for each thread, need the fewest changes of layout.
     "conv_backward": {
-        "half": Limits(32, 32, 16, 64, 8),
-        "tf32": Limits(32, 32, 16, 32, 8),
-        "ieee": Limits(32, 32, 16, 16, 8),
+        "half": Limits(pixels=32, channels=32, run_channels=16, outputs=64, warps=8),
+        "tf32": Limits(pixels=32, channels=32, run_channels=16, outputs=32, warps=8),
+        "ieee": Limits(pixels=32, channels=32, run_channels=16, outputs=16, warps=8),
     },
     "conv_weight_gradient": {
-        "half": Limits(64, 64, 64, 128, 8),
-        "tf32": Limits(32, 64, 64, 128, 8),
-        "ieee": Limits(16, 64, 64, 128, 8),
+        "half": Limits(pixels=64, channels=64, run_channels=64, outputs=128, warps=8),
+        "tf32": Limits(pixels=32, channels=64, run_channels=64, outputs=128, warps=8),
+        "ieee": Limits(pixels=16, channels=64, run_channels=64, outputs=128, warps=8),
     },
-    # With one warp there is no barrier. It has eight values for each thread.
-    "gather": {"ieee": Limits(2, 128, 128, 1, 1)},
+    # The aggregation and attention use one warp, which needs no barrier. A thread has eight values.
+    "gather": {"ieee": Limits(pixels=2, channels=128, run_channels=128, outputs=1, warps=1)},
 }
 
 
 class Tiling(NamedTuple):
-    """A kernel's compile-time constants."""
+    """A kernel's compile-time constants. A name like ``run_channels`` means channels in a run."""
 
     channels: int
     outputs: int
@@ -91,81 +131,121 @@ class Tiling(NamedTuple):
     segment_runs: int
     run_channels: int
     block_runs: int
-    blocks: int  # in a bundle
+    blocks: int  # In a bundle.
     tile_pixels: int
     tile_outputs: int
-    output_tiles: int  # in a bundle
-    run_is_offset_group: bool  # then one program has an offset's whole gradient
+    output_tiles: int  # In a bundle.
+    run_is_offset_group: bool  # Then one program has an offset's whole gradient.
     repeatable: bool
     vector_atomics: bool
-    copies: int  # of a repeatable offset gradient: one for each run of an offset group
-    channels_fit: bool  # no lane of any block is padding, so the compiler drops those tests
-    outputs_fit: bool
+    copies: int  # A repeatable gradient of the offsets has one for each run of an offset group.
+    channels_fit: bool  # No block has padding, so the compiler can drop the tests for it.
+    outputs_fit: bool  # No tile of outputs has padding.
     tf32: bool
     warps: int
 
 
 @functools.cache
 def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
+    """``kernel`` is a key of ``LIMITS``."""
     limits = LIMITS[kernel][layer.arithmetic]
-    if layer.channels // layer.offset_groups % 4 or layer.channels // layer.groups % 4:
-        # With no vector loads, each value needs an address of its own.
-        channels, in_run = min(limits.channels, 32), min(limits.run_channels, 32)
-        limits = limits._replace(channels=channels, run_channels=in_run)
-    channels, outputs = layer.channels // layer.groups, layer.outputs // layer.groups
-    fit = min(_BUNDLE_CHANNELS // channels, _BUNDLE_OUTPUTS // outputs)
-    tiling = _cut(layer, max(min(fit, layer.groups), 1), limits, _SHORTEST_PRODUCT)
-    small = tiling.block_runs * tiling.run_channels <= limits.channels // 2
-    most = 4 if small and tiling.tile_outputs <= 64 else 8 if tiling.tile_outputs <= 128 else 32
-    return tiling._replace(warps=min(limits.warps, most))
+    if not _has_vector_loads(layer):
+        limits = limits._replace(
+            channels=min(limits.channels, _MOST_SCALAR_CHANNELS),
+            run_channels=min(limits.run_channels, _MOST_SCALAR_CHANNELS),
+        )
+    tiling = _cut(layer, limits, _bundle_groups(layer), shortest_side=_SHORTEST_PRODUCT)
+    return tiling._replace(warps=_conv_warps(tiling, limits))
 
 
 @functools.cache
 def gather_tiling(layer: Specialization) -> Tiling:
+    """For the aggregation and attention. A tile with fewer channels gets more pixels."""
     limits = LIMITS["gather"][layer.arithmetic]
-    tiling = _cut(layer, 1, limits, 1)
-    # Short runs mean many positions for each value, and positions take registers too.
-    cost = tiling.block_runs * max(tiling.run_channels, 8)
-    return tiling._replace(tile_pixels=max(limits.pixels * limits.channels // cost, 1))
+    tiling = _cut(layer, limits, bundle_groups=1, shortest_side=1)
+    values_per_tile = limits.pixels * limits.channels
+    values_per_pixel = tiling.block_runs * max(tiling.run_channels, _POSITION_COST)
+    return tiling._replace(tile_pixels=max(values_per_tile // values_per_pixel, 1))
 
 
-def _cut(layer: Specialization, bundle_groups: int, limits: Limits, shortest: int) -> Tiling:
-    group_channels, group_outputs = layer.channels // layer.groups, layer.outputs // layer.groups
-    bundle_channels, bundle_outputs = bundle_groups * group_channels, bundle_groups * group_outputs
-    depth = layer.channels // layer.offset_groups
-    segment = bundle_channels if layer.offset_groups == 1 else math.gcd(bundle_channels, depth)
-    run = _power_of_two(segment, 1, limits.run_channels)
-    segment_runs = ceil_div(segment, run)
-    bundle_runs = bundle_channels // segment * segment_runs
-    block_runs = _power_of_two(bundle_runs, ceil_div(shortest, run), min(limits.channels // run, 8))
-    tile_outputs = _power_of_two(bundle_outputs, shortest, limits.outputs)
-    bundles, blocks = ceil_div(layer.groups, bundle_groups), ceil_div(bundle_runs, block_runs)
+def _has_vector_loads(layer: Specialization) -> bool:
+    return (
+        layer.offset_group_channels % _VECTOR_CHANNELS == 0
+        and layer.group_channels % _VECTOR_CHANNELS == 0
+    )
+
+
+def _bundle_groups(layer: Specialization) -> int:
+    """How many weight groups go in one bundle."""
+    fit_by_channels = _MOST_BUNDLE_CHANNELS // layer.group_channels
+    fit_by_outputs = _MOST_BUNDLE_OUTPUTS // layer.group_outputs
+    return max(min(fit_by_channels, fit_by_outputs, layer.groups), 1)
+
+
+def _conv_warps(tiling: Tiling, limits: Limits) -> int:
+    """A tile that is smaller than the limits allow has work for fewer warps."""
+    has_narrow_blocks = tiling.block_runs * tiling.run_channels <= limits.channels // 2
+    if has_narrow_blocks and tiling.tile_outputs <= 64:
+        useful_warps = 4
+    elif tiling.tile_outputs <= 128:
+        useful_warps = 8
+    else:
+        useful_warps = 32
+    return min(limits.warps, useful_warps)
+
+
+def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_side: int) -> Tiling:
+    """A block and a tile of outputs are padded to at least ``shortest_side`` channels."""
+    bundles = ceil_div(layer.groups, bundle_groups)
+    bundle_channels = bundle_groups * layer.group_channels
+    bundle_outputs = bundle_groups * layer.group_outputs
+
+    if layer.offset_groups == 1:
+        segment_channels = bundle_channels
+    else:  # Every bundle and every offset group must begin at the start of a segment.
+        segment_channels = math.gcd(bundle_channels, layer.offset_group_channels)
+    run_channels = _power_of_two(segment_channels, lowest=1, highest=limits.run_channels)
+    segment_runs = ceil_div(segment_channels, run_channels)
+    bundle_runs = bundle_channels // segment_channels * segment_runs
+    offset_group_runs = ceil_div(layer.offset_group_channels, segment_channels) * segment_runs
+
+    block_runs = _power_of_two(
+        bundle_runs,
+        lowest=ceil_div(shortest_side, run_channels),
+        highest=min(limits.channels // run_channels, _MOST_BLOCK_RUNS),
+    )
+    blocks = ceil_div(bundle_runs, block_runs)
+    tile_outputs = _power_of_two(bundle_outputs, lowest=shortest_side, highest=limits.outputs)
     output_tiles = ceil_div(bundle_outputs, tile_outputs)
+
+    kernel_height, kernel_width = layer.kernel
+    repeatable = layer.summation.repeatable
     return Tiling(
         channels=layer.channels,
         outputs=layer.outputs,
-        kernel_height=layer.kernel[0],
-        kernel_width=layer.kernel[1],
+        kernel_height=kernel_height,
+        kernel_width=kernel_width,
         taps=layer.taps,
         offset_groups=layer.offset_groups,
-        group_channels=group_channels,
-        group_outputs=group_outputs,
+        group_channels=layer.group_channels,
+        group_outputs=layer.group_outputs,
         bundles=bundles,
         bundle_channels=bundle_channels,
         bundle_outputs=bundle_outputs,
-        segment_channels=segment,
+        segment_channels=segment_channels,
         segment_runs=segment_runs,
-        run_channels=run,
+        run_channels=run_channels,
         block_runs=block_runs,
         blocks=blocks,
         tile_pixels=limits.pixels,
         tile_outputs=tile_outputs,
         output_tiles=output_tiles,
-        run_is_offset_group=segment == depth and segment_runs == 1,
-        vector_atomics=layer.vector_atomics and not layer.repeatable,
-        repeatable=layer.repeatable,
-        copies=ceil_div(depth, segment) * segment_runs if layer.repeatable else 1,
-        channels_fit=bundles * blocks * block_runs * run == layer.channels,
+        run_is_offset_group=segment_channels == layer.offset_group_channels and segment_runs == 1,
+        repeatable=repeatable,
+        # Repeatable sums are integers, whose atomics take one value.
+        vector_atomics=layer.summation.vector_atomics and not repeatable,
+        copies=offset_group_runs if repeatable else 1,
+        channels_fit=bundles * blocks * block_runs * run_channels == layer.channels,
         outputs_fit=bundles * output_tiles * tile_outputs == layer.outputs,
         tf32=layer.arithmetic == "tf32",
         warps=limits.warps,
@@ -173,5 +253,6 @@ def _cut(layer: Specialization, bundle_groups: int, limits: Limits, shortest: in
 
 
 def _power_of_two(needed: int, lowest: int, highest: int) -> int:
-    """The smallest that covers ``needed``, within the bounds. The lower bound wins."""
-    return max(min(1 << (needed - 1).bit_length(), highest), lowest)
+    """The smallest one that covers ``needed``, within the bounds. The lower bound wins."""
+    covering = 1 << (needed - 1).bit_length()
+    return max(min(covering, highest), lowest)

@@ -37,20 +37,30 @@ LAYERS = {
     "attention": CASES["8 heads of 32"],
     "odd-attention": {"heads": 3, "depth": 13, "points": (3, 6, 3)},
 }
+# The other layers are convolutions.
+RANDOM_CALLS = {
+    "aggregate": random_aggregate,
+    "attention": random_attention,
+    "odd-attention": random_attention,
+}
 ARITHMETICS = ("float16", "bfloat16", "float32", "tf32")
 CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
 AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
 ATTENTION_KERNELS = ["attention_forward", "attention_backward"]
 
 
+def target_of(gpu):
+    """``gpu`` is a name such as "sm_90" for NVIDIA, or "gfx942" for AMD."""
+    if gpu.startswith("sm_"):
+        return GPUTarget("cuda", arch=int(gpu.removeprefix("sm_")), warp_size=32)
+    return GPUTarget("hip", arch=gpu, warp_size=64 if gpu.startswith("gfx9") else 32)
+
+
 class StandInDriver:
     """Answers the three questions that Triton asks before it compiles."""
 
     def __init__(self, gpu):
-        if gpu.startswith("gfx"):
-            self.target = GPUTarget("hip", gpu, 64 if gpu.startswith("gfx9") else 32)
-        else:
-            self.target = GPUTarget("cuda", int(gpu.removeprefix("sm_")), 32)
+        self.target = target_of(gpu)
 
     def get_current_target(self):
         return self.target
@@ -72,7 +82,8 @@ def compiling_for(gpu):
         kernel.grid = grid
         return lambda *arguments: compiled.append(kernel)
 
-    capability = divmod(int(gpu[3:]), 10) if gpu.startswith("sm_") else (9, 0)
+    target = target_of(gpu)
+    capability = divmod(target.arch, 10) if target.backend == "cuda" else (9, 0)
     with (
         mock.patch.object(triton.runtime.driver, "_active", StandInDriver(gpu), create=True),
         mock.patch.object(CompiledKernel, "__getitem__", instead_of_starting),
@@ -83,9 +94,8 @@ def compiling_for(gpu):
 
 
 def layer_call(layer, arithmetic, **options):
-    dtype = getattr(torch, "float32" if arithmetic == "tf32" else arithmetic)
-    others = {"aggregate": random_aggregate, "attention": random_attention}
-    random_call = others.get(layer.rpartition("-")[2], random_conv)
+    dtype = torch.float32 if arithmetic == "tf32" else getattr(torch, arithmetic)
+    random_call = RANDOM_CALLS.get(layer, random_conv)
     return random_call(**{**LAYERS[layer], **options}, dtype=dtype)
 
 
@@ -96,28 +106,37 @@ def in_large_storage(tensor):
 
 
 def without_values(operator, layer):
-    """A benchmark layer in float16, on the meta device."""
+    """A benchmark's layer on the meta device."""
+    if operator == "attention":
+        return _attention_without_values(layer)
 
-    def empty(_, shape, dtype, *rest):
+    def draw_nothing(draw, shape, dtype, *rest, **keywords):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    if operator == "attention":
-        pixels = sum(height * width for height, width in layer["levels"])
-        call = random_attention(**{**layer, "batch": 1, "queries": 1, "depth": 1}, device="meta")
-        images, samples = layer["batch"], call.weights.shape[2:]
-        weights = call.weights.new_empty(images, layer["queries"] or pixels, *samples)
-        value = call.value.new_empty(images, pixels, layer["heads"], layer["depth"])
-        return call._replace(value=value, weights=weights, locations=torch.stack([weights] * 2, 4))
-    with mock.patch.object(Draw, "__call__", empty):
-        return {"conv": random_conv, "aggregate": random_aggregate}[operator](
-            **layer, dtype=torch.half
-        )
+    random_call = random_conv if operator == "conv" else random_aggregate
+    with mock.patch.object(Draw, "__call__", draw_nothing):
+        return random_call(**layer, dtype=torch.half)
+
+
+def _attention_without_values(layer):
+    """``random_attention`` computes with what it draws, so a tiny call is drawn and enlarged."""
+    tiny = random_attention(**{**layer, "batch": 1, "queries": 1, "depth": 1}, device="meta")
+    pixels = sum(height * width for height, width in layer["levels"])
+    queries = pixels if layer["queries"] is None else layer["queries"]
+    shape = (layer["batch"], queries, layer["heads"], sum(tiny.points))
+    return tiny._replace(
+        value=tiny.value.new_empty(layer["batch"], pixels, layer["heads"], layer["depth"]),
+        locations=tiny.locations.new_empty(*shape, 2),
+        weights=tiny.weights.new_empty(shape),
+    )
 
 
 def launch_all(call, tf32=False, wanted=None):
+    """Makes the launches of the forward and of the backward."""
     backend = load_backend(call.operator, "triton")
-    with mock.patch.object(conv.TritonConv, "rounding", return_value=Rounding(tf32)):
-        backend.backward(call, backend.forward(call), wanted or differentiable(call))
+    with mock.patch.object(conv.TritonConv, "rounding", return_value=Rounding(products=tf32)):
+        output = backend.forward(call)
+        backend.backward(call, grad=output, wanted=wanted or differentiable(call))
 
 
 def compile_layer(gpu, layer, arithmetic):
@@ -128,7 +147,7 @@ def compile_layer(gpu, layer, arithmetic):
 
 class Resources(NamedTuple):
     warps: int
-    registers: int  # for each thread
+    registers: int  # For each thread.
     spilled_bytes: int
     shared_bytes: int
     matrix_instruction: str
@@ -144,12 +163,25 @@ def resources(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     matrix = re.search(r"\b(wgmma|mma|tcgen05)\.(mma_async|sync|mma)\b", kernel.asm["ptx"])
     return Resources(
-        kernel.metadata.num_warps,
-        int(registers),
-        int(stack),
-        kernel.metadata.shared,
-        matrix[1] if matrix else "none",
+        warps=kernel.metadata.num_warps,
+        registers=int(registers),
+        spilled_bytes=int(stack),
+        shared_bytes=kernel.metadata.shared,
+        matrix_instruction=matrix[1] if matrix else "none",
     )
+
+
+def print_rows(layer, arithmetic, gpus):
+    """Prints a row for each kernel, with a cell for each GPU."""
+    kernels_by_gpu = [compile_layer(gpu, layer, arithmetic) for gpu in gpus]
+    for builds in zip(*kernels_by_gpu):
+        cells = [layer, arithmetic, builds[0].name, str(builds[0].metadata.num_warps)]
+        for build in builds:
+            used = resources(build)
+            cells.append(
+                f"{used.registers} / {used.spilled_bytes} / {used.shared_bytes / 1024:.0f}"
+            )
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main():
@@ -163,14 +195,7 @@ def main():
     print("|---" * (4 + len(options.gpus)) + "|")
     for layer in options.layers:
         for arithmetic in options.dtypes:
-            for kernels in zip(*[compile_layer(gpu, layer, arithmetic) for gpu in options.gpus]):
-                used = [resources(kernel) for kernel in kernels]
-                cells = [layer, arithmetic, kernels[0].name, str(used[0].warps)]
-                cells += [
-                    f"{one.registers} / {one.spilled_bytes} / {one.shared_bytes / 1024:.0f}"
-                    for one in used
-                ]
-                print("|", " | ".join(cells), "|", flush=True)
+            print_rows(layer, arithmetic, options.gpus)
 
 
 if __name__ == "__main__":

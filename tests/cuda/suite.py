@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from deform_compat.checking.comparison import relative_error
-from deform_compat.cuda import conv
+from deform_compat.cuda import conv_plans
+from deform_compat.operators.attention.call import AttentionTensors
+from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import (
     assert_close_to,
@@ -18,6 +20,11 @@ from tests.support.calls import (
 from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
+
+
+def _misaligned(tensor):
+    """A contiguous copy that begins one element into its storage."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
 class _TritonCases:
@@ -32,10 +39,8 @@ class _TritonCases:
 
     def test_a_misaligned_input(self):
         call = self.make(**_SMALL)
-        order = (0, 2, 3, 1) if self.channel_axis == 1 else (0, 1, 2, 3)
-        image = call.input.permute(order)
-        shifted = image.new_empty(image.numel() + 1)[1:].view(image.shape).copy_(image)
-        self.check(call._replace(input=shifted.movedim(3, self.channel_axis)))
+        channels_last = _misaligned(call.input.movedim(self.channel_axis, 3))
+        self.check(call._replace(input=channels_last.movedim(3, self.channel_axis)))
 
     def test_elements_beyond_32_bits(self):
         """A vast image, of which two pixels are set and read. Its other memory is never touched."""
@@ -51,15 +56,14 @@ class _TritonCases:
         vast[:, -2:, -1:] = small.input.movedim(self.channel_axis, 3)
         # Both outputs sample the far corner, by way of float32 offsets.
         far = small.offset.float().movedim(self.channel_axis, 3).unflatten(3, (-1, 2)).clone()
-        y, x = (0, 1) if self.channel_axis == 1 else (1, 0)
-        far[:, 0, ..., y] += side - 2
-        far[..., x] += side - 1
+        far[:, 0, ..., self.offset_order.index("y")] += side - 2
+        far[..., self.offset_order.index("x")] += side - 1
         large = small._replace(
             input=vast.movedim(3, self.channel_axis),
             offset=far.flatten(3).movedim(3, self.channel_axis),
             window=small.window._replace(stride=(side - 1, side)),
         )
-        wanted = [False] + [True] * (len(small.tensors) - 1)
+        wanted = [name != "input" for name in small.operator.names]
         with ran_on("triton"):
             output, gradients = run_with_gradients(large, wanted=wanted)
         expected, *expected_gradients = expected_results(small, random_grad(small))
@@ -69,6 +73,7 @@ class _TritonCases:
 
 class TritonConvParity(_TritonCases, ConvParity):
     channel_axis = 1
+    offset_order = ("y", "x")
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     @pytest.mark.parametrize(
@@ -96,32 +101,34 @@ class TritonConvParity(_TritonCases, ConvParity):
             output, gradients = run_with_gradients(call, grad=grad)
         expected, *expected_gradients = expected_results(call, grad)
         assert relative_error(output, expected) <= tolerance(call)
-        assert relative_error(gradients[0], expected_gradients[0]) <= tolerance(call)
-        others = [0, 1, 4, 5, 6, 7]
-        assert relative_error(gradients[2][others], expected_gradients[2][others]) <= tolerance(
-            call
-        )
+        found = ConvTensors(*gradients)
+        right = ConvTensors(*expected_gradients)
+        assert relative_error(found.input, right.input) <= tolerance(call)
+        other_groups = [0, 1, 4, 5, 6, 7]
+        error = relative_error(found.weight[other_groups], right.weight[other_groups])
+        assert error <= tolerance(call)
 
     def test_a_backward_in_slices_of_the_batch(self, monkeypatch):
         call = self.make(**{**_SMALL, "batch": 3}, in_channels=48, offset_groups=2)
-        monkeypatch.setattr(conv, "_SCRATCH_BYTES", 20_000)
-        assert len(list(conv._batch_slices(call))) == 2
+        monkeypatch.setattr(conv_plans, "_SCRATCH_BYTES", 20_000)
+        assert len(conv_plans.batch_slices(call)) == 2
         self.check(call)
 
     @pytest.mark.parametrize(("full", "parts"), [(1, 1), (2, 2), (999, 18)])
     def test_a_small_call_is_cut_into_parts(self, monkeypatch, full, parts):
-        monkeypatch.setattr(conv, "_FULL_GPU", full)
+        monkeypatch.setattr(conv_plans, "_FULL_GPU", full)
         call = self.make(batch=1, size=3, kernel=(2, 3), in_channels=48, out_channels=5)
         self.check(call)
-        assert conv._forward_plan(call, "ieee")[1] == (1, parts)
+        assert conv_plans.forward_plan(call, "ieee").launch.grid == (1, parts)
 
     def test_a_weight_gradient_program_with_several_tiles_of_pixels(self, monkeypatch):
-        monkeypatch.setattr(conv, "_WEIGHT_GRADIENT_PROGRAMS", 2)
+        monkeypatch.setattr(conv_plans, "_WEIGHT_GRADIENT_PROGRAMS", 2)
         self.check(self.make(kernel=1, padding=0, size=(5, 7)))
 
 
 class TritonAggregateParity(_TritonCases, AggregateParity):
     channel_axis = 3
+    offset_order = ("x", "y")
 
     @pytest.mark.parametrize(("groups", "depth"), [(1, 200), (2, 136), (5, 24), (11, 1)])
     def test_tilings(self, groups, depth):
@@ -141,19 +148,20 @@ class TritonAttentionParity(AttentionParity):
         self.check(self.make(points=(0, 2, 0)))
 
     def test_a_value_with_no_pixels(self):
-        assert not self.check(self.make(levels=[(0, 3)], points=1))[0].any()
+        output, _ = self.check(self.make(levels=[(0, 3)], points=1))
+        assert not output.any()
 
     def test_a_misaligned_value(self):
         call = self.make(points=1)
-        shifted = call.value.new_empty(call.value.numel() + 1)[1:].view(call.value.shape)
-        self.check(call._replace(value=shifted.copy_(call.value)))
+        self.check(call._replace(value=_misaligned(call.value)))
 
     def test_a_nan_gradient_does_not_reach_samples_that_do_not_count(self):
         call = self.make(points=1)
         call = call._replace(locations=call.locations + 9)
         with ran_on("triton"):
-            value, _, *others = run_with_gradients(call, grad=random_grad(call) * math.nan)[1]
-        assert not any(gradient.any() for gradient in (value, *others))
+            _, gradients = run_with_gradients(call, grad=random_grad(call) * math.nan)
+        found = AttentionTensors(*gradients)
+        assert not any(gradient.any() for gradient in (found.value, found.locations, found.weights))
 
     def test_elements_beyond_32_bits(self):
         """A vast level that is never touched, and then one that is."""

@@ -19,14 +19,16 @@ from tests.cuda.offline import AGGREGATE_KERNELS, ATTENTION_KERNELS, CONV_KERNEL
 from tests.cuda.support import deterministic_mode
 from tests.support.processes import slow
 
+H100_MULTIPROCESSORS = 132
 each_gpu = pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
 
 
 def assert_fits(kernel):
     used = offline.resources(kernel)
-    most = 64 if kernel.metadata.target.arch >= 90 else 48  # what every NVIDIA GPU gives a block
-    assert used.shared_bytes <= most * 1024, kernel.name
-    assert used.spilled_bytes <= 64, kernel.name  # a few words come and go with ptxas's version
+    # Every NVIDIA GPU of these generations gives a block so much shared memory.
+    most_kib = 64 if kernel.metadata.target.arch >= 90 else 48
+    assert used.shared_bytes <= most_kib * 1024, kernel.name
+    assert used.spilled_bytes <= 64, kernel.name  # A few words come and go with ptxas's version.
 
 
 def gathers_in_vectors(kernel):
@@ -100,16 +102,17 @@ def test_awkward_layers(layer):
 
 
 def test_rocm():
-    (forward, *_) = offline.compile_layer("gfx942", "64", "float16")
-    assert "v_mfma" in forward.asm["amdgcn"]
+    kernels = {kernel.name: kernel for kernel in offline.compile_layer("gfx942", "64", "float16")}
+    assert "v_mfma" in kernels["conv_forward"].asm["amdgcn"]
 
 
 def test_rocm_uses_32_bit_buffer_offsets_only_within_2_gib():
     call = offline.layer_call("aggregate", "float16")
     large = call.with_tensors([offline.in_large_storage(tensor) for tensor in call.tensors])
     with offline.compiling_for("gfx942") as compiled:
-        for one in (call, large):
-            load_backend(call.operator, "triton").forward(one)
+        backend = load_backend(call.operator, "triton")
+        backend.forward(call)
+        backend.forward(large)
     small_kernel, large_kernel = (kernel.asm["amdgcn"] for kernel in compiled)
     assert "buffer_load" not in large_kernel
     assert "global_load" in large_kernel
@@ -131,16 +134,17 @@ def test_the_deterministic_backward_adds_integers(layer):
 
 
 def test_scalar_atomics_are_coalesced():
-    for kernel in offline.compile_layer("sm_80", "256", "float16")[1:]:
+    kernels = {kernel.name: kernel for kernel in offline.compile_layer("sm_80", "256", "float16")}
+    for kernel in (kernels["conv_weight_gradient"], kernels["conv_backward"]):
         layout = re.search(r"tt.atomic_rmw.*?(#blocked\d*)", kernel.asm["ttgir"])[1]
         assert f"{layout} = #ttg.blocked<{{sizePerThread = [1, 1]" in kernel.asm["ttgir"]
 
 
 def test_every_benchmark_layer_fills_a_large_gpu(monkeypatch):
     grids = []
-    monkeypatch.setattr(launch, "start", lambda _, grid, *rest: grids.append(math.prod(grid)))
+    monkeypatch.setattr(launch, "start", lambda planned, *operands: grids.append(planned.grid))
     for operator in ("conv", "aggregate", "attention"):
         for name, layer in (layers.MODELS[operator] | layers.OTHER.get(operator, {})).items():
             grids.clear()
             offline.launch_all(offline.without_values(operator, layer))
-            assert min(grids) >= 132, name
+            assert min(math.prod(grid) for grid in grids) >= H100_MULTIPROCESSORS, name

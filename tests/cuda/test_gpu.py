@@ -31,8 +31,9 @@ each_operator = pytest.mark.parametrize(
 
 class _OnGpu:
     device = "cuda"
-    has_bfloat16 = not lacks_tensor_cores(torch.device(device))
-    dtypes = (torch.float32, torch.float16, *([torch.bfloat16] if has_bfloat16 else []))
+    dtypes = (torch.float32, torch.float16)
+    if not lacks_tensor_cores(torch.device(device)):
+        dtypes += (torch.bfloat16,)
 
     @pytest.fixture(autouse=True)
     def _quick(self):
@@ -124,12 +125,13 @@ def test_a_first_call_during_capture_goes_to_portable():
 @each_operator
 @pytest.mark.usefixtures("_forced")
 def test_the_kernels_wait_for_earlier_work_on_the_current_stream(random_call):
-    call, later = random_call(device="cuda"), random_call(device="cuda", seed=1)
+    call = random_call(device="cuda")
+    later = random_call(device="cuda", seed=1)
     grad = random_grad(call)
     run_with_gradients(call, grad=grad)
     torch.cuda.synchronize()
     with ran_on("triton"), torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**9)  # a kernel on any other stream would read the old values
+        torch.cuda._sleep(10**9)  # A kernel on any other stream would read the old values.
         overwrite(call, later)
         output, gradients = run_with_gradients(call, grad=grad)
     torch.cuda.synchronize()

@@ -1,6 +1,5 @@
 """benchmarks/gpu.py, rehearsed on Triton's interpreter."""
 
-import argparse
 import json
 
 import pytest
@@ -15,10 +14,11 @@ FAULTY_PEER = "import os\n\ndef msda(*_):\n    os._exit(11)\n"
 
 
 def rehearse(tmp_path, *options):
-    paths = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(tmp_path)}
+    variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(tmp_path)}
     saved = tmp_path / "rows.jsonl"
-    result = run_python(*REHEARSAL, "--save", saved, *options, env=paths, check=False)
-    return result, {row["row"]: row for row in map(json.loads, saved.read_text().splitlines())}
+    result = run_python(*REHEARSAL, "--save", saved, *options, env=variables, check=False)
+    records = [json.loads(line) for line in saved.read_text().splitlines()]
+    return result, {record["row"]: record for record in records}
 
 
 @needs_triton
@@ -26,7 +26,8 @@ def rehearse(tmp_path, *options):
 def test_a_crash_costs_only_its_own_row(tmp_path):
     (tmp_path / "deformops").mkdir()
     (tmp_path / "deformops/registry.py").write_text(FAULTY_PEER)
-    crashes, follows = "attention/deformable-detr-encoder/float16", "conv/fairmot-64/float16"
+    crashes = "attention/deformable-detr-encoder/float16"
+    follows = "conv/fairmot-64/float16"
     result, rows = rehearse(tmp_path, "--only", crashes, follows)
     assert (result.returncode, list(rows)) == (1, [crashes, follows])
     assert rows[crashes]["error"] == "ended with status 11"
@@ -52,7 +53,7 @@ def test_the_tests_and_the_sweep(tmp_path, options, said):
 
 
 def test_each_operator_is_timed_before_the_tests_and_the_rest():
-    rows = gpu.planned_rows(argparse.Namespace(sweep=False, only=[""]))
+    rows = gpu.planned_rows(sweep=False, only=[""])
     assert {row.partition("/")[0] for row in rows[:3]} == {"conv", "aggregate", "attention"}
     assert rows.index("tests") == 6
 

@@ -11,14 +11,17 @@ import torchvision
 import deform_compat
 from deform_compat.checking.comparison import relative_error
 from deform_compat.cpu.device import Cpu
-from deform_compat.cuda import aggregate, attention, backend, conv, launch
+from deform_compat.cuda import aggregate, attention, backend, conv, conv_plans
 from deform_compat.cuda.device import Cuda
 from deform_compat.dispatch import routing
 from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
+from deform_compat.operators.attention.call import AttentionTensors
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.backend import Rounding
+from deform_compat.operators.base import input_of
 from deform_compat.operators.conv import CONV1D, CONV3D
+from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.cuda import checked_interpreter
@@ -51,7 +54,7 @@ def launched(monkeypatch):
 @pytest.fixture
 def _no_probe(monkeypatch):
     """It would double the time of a test that makes the same comparison itself."""
-    monkeypatch.setattr(backend, "probe", lambda *_: [])
+    monkeypatch.setattr(backend, "probe", lambda *args, **kwargs: [])
 
 
 def with_long_tiles(tiling_of):
@@ -72,10 +75,10 @@ class _Interpreted:
         The cases of tests/cuda/suite.py keep the GPU's own.
         """
         if request.function.__module__ == "tests.support.parity.suite":
-            monkeypatch.setattr(conv, "conv_tiling", with_long_tiles(conv.conv_tiling))
+            monkeypatch.setattr(conv_plans, "conv_tiling", with_long_tiles(conv_plans.conv_tiling))
             for module in (aggregate, attention):
                 monkeypatch.setattr(module, "gather_tiling", with_long_tiles(module.gather_tiling))
-            monkeypatch.setattr(conv, "_FULL_GPU", 1)
+            monkeypatch.setattr(conv_plans, "_FULL_GPU", 1)
         with fewer_examples(4):
             yield
 
@@ -108,7 +111,7 @@ def test_each_kernel_once(make, mode):
         assert_matches_reference(make(), "triton")
 
 
-@pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)
+@pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda operator: operator.short_name)
 @pytest.mark.usefixtures("_no_probe")
 def test_other_ranks_reach_the_kernels(operator):
     deform_compat.patch(backend="triton")
@@ -133,16 +136,16 @@ def test_tf32_operands_are_rounded(monkeypatch):
     almost_one = 1 - 2**-13
     call.input.fill_(almost_one)
     call.weight.fill_(-almost_one)
-    call.input.view(torch.int32)[0, 0, 0, 0] = 2**31 - 1  # a GPU's NaN, which a carry would undo
+    call.input.view(torch.int32)[0, 0, 0, 0] = 2**31 - 1  # A carry would undo this NaN of a GPU's.
     deform_compat.patch(backend="triton")
     with ran_on("triton"):
         output = run(call)
     assert output[0, :, 0, 0].isnan().all()
     assert (output[0, :, 1:] == -8).all()
     call.input.fill_(almost_one)
-    gradients = run_with_gradients(call, grad=torch.full_like(output, almost_one))[1]
-    assert (gradients[0] == -8).all()
-    assert (gradients[2] == 9).all()
+    _, gradients = run_with_gradients(call, grad=torch.full_like(output, almost_one))
+    assert (ConvTensors(*gradients).input == -8).all()
+    assert (ConvTensors(*gradients).weight == 9).all()
 
 
 REPEATED = {
@@ -161,13 +164,14 @@ def test_deterministic_training_repeats_in_any_order_of_programs(monkeypatch, la
     def gradients(seed):
         with monkeypatch.context() as patch:
             checked_interpreter.shuffle_programs(patch, seed)
-            return assert_matches_reference(call, "triton")[1]
+            _, found = assert_matches_reference(call, "triton")
+        return found
 
-    assert not torch.equal(gradients(0)[0], gradients(1)[0])
+    assert not torch.equal(input_of(gradients(seed=0)), input_of(gradients(seed=1)))
     with deterministic_mode():
-        first = gradients(0)
+        first = gradients(seed=0)
     with deterministic_mode(warn_only=True):
-        assert_same_bits(gradients(1), first)
+        assert_same_bits(gradients(seed=1), first)
 
 
 @pytest.mark.usefixtures("_no_probe")
@@ -177,10 +181,10 @@ def test_deterministic_sums_take_any_magnitude(size):
     grad = random_grad(call) * (size if math.isfinite(size) else 1)
     grad[0, 0, 0] = size
     deform_compat.patch(backend="triton")
-    expected = run_with_gradients(call, grad=grad)[1][0]
+    _, expected = run_with_gradients(call, grad=grad)
     with deterministic_mode():
-        found = run_with_gradients(call, grad=grad)[1][0]
-    assert relative_error(found, expected) < 1e-6
+        _, found = run_with_gradients(call, grad=grad)
+    assert relative_error(AttentionTensors(*found).value, AttentionTensors(*expected).value) < 1e-6
 
 
 def test_a_users_script_needs_only_the_variable():
@@ -212,19 +216,24 @@ def test_bfloat16_is_declined_even_if_the_variable_is_gone(random_call, monkeypa
 @pytest.mark.usefixtures("_no_probe")
 @pytest.mark.parametrize(
     ("only", "kernels"),
-    [(0, ["conv_backward"]), (2, ["conv_weight_gradient"]), (3, []), (4, ["conv_backward"])],
+    [
+        ("input", ["conv_backward"]),
+        ("weight", ["conv_weight_gradient"]),
+        ("bias", []),
+        ("mask", ["conv_backward"]),
+    ],
 )
 def test_unwanted_gradients_launch_nothing(launched, only, kernels):
     deform_compat.patch(backend="triton")
-    run_with_gradients(random_conv(**TINY), wanted=[index == only for index in range(5)])
+    run_with_gradients(random_conv(**TINY), wanted=[name == only for name in ConvTensors._fields])
     assert launched == ["conv_forward", *kernels]
 
 
 @pytest.mark.usefixtures("_no_probe")
 def test_an_access_out_of_range_would_be_noticed(monkeypatch):
     call = random_conv(**TINY)
-    claimed = launch.packed_sizes(random_conv(**{**TINY, "size": 9}))
-    monkeypatch.setattr(launch, "packed_sizes", lambda *_: claimed)
+    claimed = conv_plans.call_sizes(random_conv(**{**TINY, "size": 9}))
+    monkeypatch.setattr(conv_plans, "call_sizes", lambda *_: claimed)
     deform_compat.patch(backend="triton")
     with pytest.raises(Exception, match="out of range"):
         run(call)

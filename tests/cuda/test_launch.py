@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from deform_compat.cuda import attention, conv, launch, requirements
+from deform_compat.cuda import attention, conv, conv_plans, launch, requirements
+from deform_compat.operators.base import differentiable
 from deform_compat.operators.conv.samples import random_conv
 
 if problem := requirements.triton_problem():
@@ -27,7 +28,8 @@ class StandInKernel:
     """What ``warmup`` gives in place of a compiled kernel."""
 
     def __init__(self, key, started):
-        self.key, self._started = key, started
+        self.key = key
+        self._started = started
         target = triton.runtime.driver.active.get_current_target()
         self.metadata = SimpleNamespace(target=target)
 
@@ -38,22 +40,27 @@ class StandInKernel:
 @pytest.fixture(params=["sm_89", "gfx942"])
 def keys(request, monkeypatch):
     """Each kernel and specialisation that was started. Each launch must start Triton's choice."""
-    found, started = set(), []
-    real_warmup, real_start = triton.JITFunction.warmup, launch.start
+    found = set()
+    started = []
+    real_warmup = triton.JITFunction.warmup
+    real_start = launch.start
 
     def warmup(kernel, *arguments, **options):
         seen = []
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda *, key, **_: seen.append(key) or True
-        )
+
+        def instead_of_compiling(*, key, **details):
+            seen.append(key)
+            return True  # This tells Triton not to compile.
+
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", instead_of_compiling)
         real_warmup(kernel, *arguments, **options)
-        (specialisation,) = seen  # Triton skips the hook for a kernel that it remembers
+        (specialisation,) = seen  # Triton skips the hook for a kernel that it remembers.
         return StandInKernel((kernel.__name__, specialisation), started)
 
-    def start(kernel, grid, tensors, numbers, *constants):
-        real_start(kernel, grid, tensors, numbers, *constants)
-        options = {"num_warps": constants[-1].warps, **launch._OPTIONS}
-        chosen = warmup(kernel, *tensors, *numbers, *constants, grid=grid, **options)
+    def start(planned, *operands):
+        real_start(planned, *operands)
+        arguments = planned.arguments(*operands)
+        chosen = warmup(planned.kernel, *arguments, grid=planned.grid, **planned.compiler_options())
         assert started.pop() == chosen.key
         found.add(chosen.key)
 
@@ -99,12 +106,12 @@ def test_other_dtypes_and_modes_get_their_own_kernels(keys, monkeypatch, layer):
 
 
 def test_a_launch_passes_what_tritons_own_would(monkeypatch):
-    launches, start = [], launch.start
+    launches = []
+    start = launch.start
 
-    def both_ways(kernel, grid, tensors, numbers, *constants):
-        start(kernel, grid, tensors, numbers, *constants)
-        options = {"num_warps": constants[-1].warps, **launch._OPTIONS}
-        kernel[grid](*tensors, *numbers, *constants, **options)
+    def both_ways(planned, *operands):
+        start(planned, *operands)
+        planned.kernel[planned.grid](*planned.arguments(*operands), **planned.compiler_options())
 
     monkeypatch.setattr(triton.runtime.driver, "_active", offline.StandInDriver("sm_90"))
     monkeypatch.setattr(CompiledKernel, "_init_handles", lambda _: None)
@@ -116,7 +123,7 @@ def test_a_launch_passes_what_tritons_own_would(monkeypatch):
     assert len(launches) == 4
     for ours, theirs in (launches[:2], launches[2:]):
         assert len(ours) == len(theirs)
-        assert all(a is b or a == b for a, b in zip(ours, theirs))
+        assert all(our is their or our == their for our, their in zip(ours, theirs))
 
 
 def shifted(tensor, elements):
@@ -126,7 +133,7 @@ def shifted(tensor, elements):
 
 @pytest.mark.parametrize("layer", ["64", "thin-offset-groups", "aggregate"])
 def test_only_a_new_layer_compiles_anew(keys, monkeypatch, layer):
-    monkeypatch.setattr(conv, "_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(conv_plans, "_SCRATCH_BYTES", 1)
     for number, options in enumerate(
         [
             {"batch": 1, "size": 1},
@@ -162,6 +169,6 @@ def test_attentions_probe_and_all_its_sizes_run_the_same_kernels(keys):
         call = offline.layer_call("attention", "float16", **sizes)
         call = call.with_tensors([shifted(tensor, number) for tensor in call.tensors])
         offline.launch_all(call)
-        offline.launch_all(call, wanted=("value", "locations", "weights")[number : number + 1])
+        offline.launch_all(call, wanted=[differentiable(call)[number]])
     offline.launch_all(attention.BACKEND._probe_call(call))
     assert sorted(name for name, _ in keys) == sorted(ATTENTION_KERNELS)

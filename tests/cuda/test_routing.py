@@ -18,6 +18,7 @@ from deform_compat.dispatch import routing
 from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
+from deform_compat.operators.base import converted
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.support import deterministic_mode, needs_triton
 from tests.support.calls import run
@@ -37,7 +38,7 @@ def machine(monkeypatch):
     def stand_in_has_kernel(operator, key):
         return machine.torchvision_has_cuda if key.endswith("CUDA") else has_kernel(operator, key)
 
-    def stand_in_probe(_backend, _device, key, *_):
+    def stand_in_probe(backend, device, key, **details):
         machine.probed.append(key)
         return []
 
@@ -50,7 +51,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(requirements, "torch", stand_in_torch)
     monkeypatch.setattr(requirements, "triton_problem", lambda: None)
     monkeypatch.setattr(requirements, "is_interpreted", lambda: False)
-    monkeypatch.setattr(requirements, "_gpu_problems", requirements._gpu_problems.__wrapped__)
+    monkeypatch.setattr(requirements, "_gpu_problem", requirements._gpu_problem.__wrapped__)
     monkeypatch.setattr(requirements, "capability", requirements.capability.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torchvision_op, "has_kernel", stand_in_has_kernel)
@@ -63,8 +64,9 @@ def machine(monkeypatch):
 
 def fake(random_call=random_conv, **options):
     call = random_call(**options)
-    mode, device = FakeTensorMode(), torch.device("cuda", 0)
-    return call.with_tensors([FakeTensor(mode, t.to("meta"), device) for t in call.tensors])
+    mode = FakeTensorMode()
+    device = torch.device("cuda", 0)
+    return converted(call, lambda tensor: FakeTensor(mode, tensor.to("meta"), device))
 
 
 def route(call):
@@ -154,7 +156,8 @@ def test_deterministic_training_stays_on_triton_with_a_probe_of_its_own(
 
 
 def test_a_remembered_route_is_not_taken_under_other_conditions(monkeypatch):
-    device, like = device_named("cuda"), fake().input
+    device = device_named("cuda")
+    like = fake().input
     seen = {device.conditions(like)}
     for name in ("is_capturing", "reduces_matmul", "torchvision_faults"):
         monkeypatch.setattr(device, name, lambda *_: True)
@@ -166,7 +169,8 @@ def test_a_remembered_route_is_not_taken_under_other_conditions(monkeypatch):
 def cuda_autocast():
     """``torch.autocast`` switches itself off where there is no GPU."""
     enable = torch.set_autocast_enabled
-    enable = functools.partial(enable, "cuda") if torch.__version__ >= "2.4" else enable
+    if torch.__version__ >= "2.4":
+        enable = functools.partial(enable, "cuda")
     enable(True)
     try:
         yield
@@ -218,7 +222,8 @@ def test_old_gpus(machine, capability, dtype, expected):
 def test_the_first_choice_for_a_fast_float16_layer(
     machine, capability, torchvision_has_cuda, expected
 ):
-    machine.capability, machine.torchvision_has_cuda = capability, torchvision_has_cuda
+    machine.capability = capability
+    machine.torchvision_has_cuda = torchvision_has_cuda
     assert route(fake(dtype=torch.float16)._replace(fast=True)).backend == expected
 
 
@@ -229,7 +234,8 @@ def test_without_triton_half_types_go_to_torchvisions_float32_kernel(monkeypatch
 
 
 def test_tf32_follows_torchs_setting_except_on_rocm(monkeypatch):
-    call, implementation = fake(), conv.TritonConv()
+    call = fake()
+    implementation = conv.TritonConv()
     assert implementation.layer(call).arithmetic == "ieee"
     torch.set_float32_matmul_precision("high")
     try:
@@ -263,7 +269,7 @@ def test_a_failure_to_compile_is_a_reason_and_one_warning(monkeypatch):
 
     monkeypatch.setattr(launch, "start", stand_in_launch)
     with pytest.warns(RuntimeWarning, match="C compiler") as warned:
-        found = [routing.reasons("triton", random_conv(in_channels=n)) for n in (8, 8, 4)]
+        found = [routing.reasons("triton", random_conv(in_channels=count)) for count in (8, 8, 4)]
     assert len(warned) == 1
     assert all("Failed to find C compiler" in reasons[0] for reasons in found)
 

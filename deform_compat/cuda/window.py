@@ -1,0 +1,81 @@
+"""What the convolution and the aggregation share, as the operators with a sliding window."""
+
+from typing import TypeVar
+
+from deform_compat.core.cutting import ceil_div
+from deform_compat.cuda.arguments import CallSizes
+from deform_compat.cuda.backend import TritonBackend
+from deform_compat.cuda.tiling import Tiling
+from deform_compat.operators.base import SampleOptions
+from deform_compat.operators.window import WindowCall
+
+WindowT = TypeVar("WindowT", bound=WindowCall)
+_MOST_TAPS = 2**16  # With more, the probe would take minutes.
+
+
+class TritonWindowBackend(TritonBackend[WindowT]):
+    def reasons(self, call: WindowT) -> list[str]:
+        if call.taps > _MOST_TAPS:
+            return [f"it takes at most {_MOST_TAPS} taps, got {call.taps}"]
+        return super().reasons(call)
+
+    def follows_extensions(self, call: WindowT) -> bool:
+        return call.zero_edge
+
+    def most_pixels(self, call: WindowT) -> int:
+        height, width = call.image_size
+        window = call.window
+        longest_padded_side = max(height, width) + 2 * max(window.padding)
+        longest_window = max(window.kernel) * max(window.dilation)
+        farthest_tap = longest_padded_side + max(window.stride) + longest_window
+        input_pixels = call.input.shape[0] * height * width
+        return max(input_pixels, output_pixels(call), farthest_tap)
+
+
+def tiny_window(call: WindowCall) -> SampleOptions:
+    """Options for a probe with the call's kernel.
+
+    They give 6x6 outputs in each of two images, which is one tile and a part of another.
+    """
+    height, width = call.window.kernel
+    return {
+        "kernel": (height, width),
+        "size": (height + 3, width + 7),
+        "stride": (1, 2),
+        "padding": (1, 2),
+        "device": call.input.device,
+    }
+
+
+def output_pixels(call: WindowCall) -> int:
+    out_height, out_width = call.output_size
+    return call.input.shape[0] * out_height * out_width
+
+
+def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
+    return ceil_div(output_pixels(call), tiling.tile_pixels)
+
+
+def call_sizes(call: WindowCall, tap_parts: int = 1, block_parts: int = 1) -> CallSizes:
+    height, width = call.image_size
+    out_height, out_width = call.output_size
+    stride_y, stride_x = call.window.stride
+    padding_y, padding_x = call.window.padding
+    dilation_y, dilation_x = call.window.dilation
+    return CallSizes(
+        pixels=output_pixels(call),
+        image_pixels=height * width,
+        height=height,
+        width=width,
+        start=0,
+        out_height=out_height,
+        out_width=out_width,
+        stride_y=stride_y,
+        stride_x=stride_x,
+        padding_y=padding_y,
+        padding_x=padding_x,
+        dilation_y=dilation_y,
+        dilation_x=dilation_x,
+        tap_parts=tap_parts,
+        block_parts=block_parts,
+    )
