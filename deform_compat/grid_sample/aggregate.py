@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deform_compat.grid_sample.base import OUTSIDE, GridSampleBackend, Maps, by_group, by_output
+from deform_compat.grid_sample.base import OUTSIDE, GridSampleBackend, Operands, by_group, by_output
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.aggregate.decomposition import axes_of
 from deform_compat.operators.aggregate.samples import PROBES
@@ -21,7 +21,9 @@ class GridSampleAggregate(GridSampleBackend[AggregateCall]):
     probes = PROBES
 
     def reasons(self, call: AggregateCall) -> list[str]:
-        return too_long_for_float32(call) or super().reasons(call)
+        if too_long := too_long_for_float32(call):
+            return too_long
+        return super().reasons(call)
 
     def rounding(self, call: AggregateCall) -> Rounding:
         return Rounding(positions=True)
@@ -29,34 +31,51 @@ class GridSampleAggregate(GridSampleBackend[AggregateCall]):
     def points(self, call: AggregateCall) -> list[int]:
         return [call.taps]
 
-    def maps(self, call: AggregateCall) -> Maps:
-        y, x = (axis.start + axis.offset for axis in axes_of(call))
-        (height, width), (rows, columns) = call.image_size, _padded(call)
-        grid = torch.stack([_normalized(x, columns), _normalized(y, rows)], dim=5)
-        mask = call.mask.to(y.dtype).reshape(y.shape).masked_fill((y != y) | (x != x), torch.nan)
-        image = call.input.to(y.dtype).permute(0, 3, 1, 2).unflatten(1, (call.groups, -1))
-        image = functional.pad(image.flatten(0, 1), (0, columns - width, 0, rows - height))
-        return Maps([image], *[by_group(t.flatten(1, 2)) for t in (grid, mask)])
+    def operands(self, call: AggregateCall) -> Operands:
+        height, width = call.image_size
+        padded_height = _padded(height)
+        padded_width = _padded(width)
 
-    def gradients(self, call: AggregateCall, found: Maps) -> Gradients:
-        (images, height, width, channels), (rows, columns) = call.input.shape, _padded(call)
-        image = found.images[0][:, :, :height, :width].reshape(images, channels, height, width)
-        grid, scale = by_output(found.grid, images), 2 * call.offset_scale
-        slopes = grid[..., 0] * (scale / columns), grid[..., 1] * (scale / rows)
+        y, x = [axis.start + axis.offset for axis in axes_of(call)]  # [N, Ho, Wo, groups, taps]
+        grid = torch.stack([_on_grid(x, padded_width), _on_grid(y, padded_height)], dim=5)
+        # On the grid, a NaN position is merely outside. Its mask carries the NaN to the output.
+        mask = call.mask.to(y.dtype).reshape(y.shape)
+        is_nan = (y != y) | (x != x)
+        mask = mask.masked_fill(is_nan, torch.nan)
+
+        image = call.input.to(y.dtype).permute(0, 3, 1, 2)
+        image = image.unflatten(1, (call.groups, -1)).flatten(0, 1)
+        image = functional.pad(image, (0, padded_width - width, 0, padded_height - height))
+        return Operands(
+            maps=[image], grid=by_group(grid.flatten(1, 2)), weights=by_group(mask.flatten(1, 2))
+        )
+
+    def gradients(self, call: AggregateCall, grad: Operands) -> Gradients:
+        images, height, width, channels = call.input.shape
+        (grad_padded,) = grad.maps
+        grad_image = grad_padded[:, :, :height, :width].reshape(images, channels, height, width)
+
+        grad_grid = by_output(grad.grid, images)
+        scale = 2 * call.offset_scale  # The grid spans 2 along each side of the padded image.
+        grad_x = grad_grid[..., 0] * (scale / _padded(width))
+        grad_y = grad_grid[..., 1] * (scale / _padded(height))
         return {
-            "input": image.permute(0, 2, 3, 1),
-            "offset": torch.stack(slopes, dim=4).reshape(call.offset.shape),
-            "mask": by_output(found.weights, images).reshape(call.mask.shape),
+            "input": grad_image.permute(0, 2, 3, 1),
+            "offset": torch.stack([grad_x, grad_y], dim=4).reshape(call.offset.shape),
+            "mask": by_output(grad.weights, images).reshape(call.mask.shape),
         }
 
 
-def _padded(call: AggregateCall) -> list[int]:
-    return [1 << max(length - 1, 0).bit_length() for length in call.image_size]
+def _padded(length: int) -> int:
+    """The smallest power of two that covers the length."""
+    return 1 << max(length - 1, 0).bit_length()
 
 
-def _normalized(position: Tensor, length: int) -> Tensor:
+def _on_grid(position: Tensor, length: int) -> Tensor:
+    """From pixels to the grid's range of -1 to 1. A position that does not count moves outside."""
     near = (position > -1) & (position < length)
-    return (position * (2 / length) + (1 / length - 1)).masked_fill(~near, OUTSIDE)
+    normalized = position * (2 / length) + (1 / length - 1)
+    return normalized.masked_fill(~near, OUTSIDE)
 
 
 BACKEND = GridSampleAggregate()

@@ -1,11 +1,15 @@
-"""Weighted sums of ``grid_sample``'s samples, and their gradients. Nothing is written in place."""
+"""Weighted sums of ``grid_sample``'s samples, and their gradients. Nothing is written in place.
+
+Each group of each image is one entry of ``grid_sample``'s batch. In shapes, B is images times
+groups, D is the channels of a group, and Q is the output's pixels or queries.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,64 +18,101 @@ from deform_compat.checking.probe import probe_samples
 from deform_compat.core.cutting import split
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.backend import KeepingBackend, Kept
-from deform_compat.operators.base import CallT, Gradients, Wanted
+from deform_compat.operators.base import CallT, Gradients, SampleOptions, Wanted
 
-OUTSIDE = 3.0  # of even a map of one pixel, where it has neither value nor slope
-_MODE = (0, 0, False)  # bilinear, zeros outside, and -1 is the outer side of the first pixel
+OUTSIDE = 3.0  # A sample here has neither value nor slope, even in a map of one pixel.
+
+# These are the modes of torch's operator, as it numbers them.
+_BILINEAR = 0
+_ZERO_PADDING = 0
+_ALIGN_CORNERS = False  # So -1 is the outer side of the first pixel, not its centre.
 
 
-class Maps(NamedTuple):
-    """B counts images times groups, and Q outputs."""
+class Operands(NamedTuple):
+    """A call in the form that ``grid_sample`` takes, or the gradients of that form."""
 
-    images: list[Tensor]  # [B, D, H, W] each
+    maps: list[Tensor]  # [B, D, H, W] each
     grid: Tensor  # [B, Q, samples, 2], as (x, y) from -1 to 1
     weights: Tensor  # [B, Q, samples]
-    poison: Tensor | None = None  # 0 or NaN, which is added to the weights in the forward alone
+    # The forward alone adds this to the weights. It is NaN where an output must be NaN, or else 0.
+    poison: Tensor | None = None
 
 
 class GridSampleBackend(KeepingBackend[CallT]):
     name = "grid_sample"
-    probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
+    probes: ClassVar[tuple[SampleOptions, ...]]
 
     @abstractmethod
     def points(self, call: CallT) -> Sequence[int]:
         """Each map's share of the samples."""
 
     @abstractmethod
-    def maps(self, call: CallT) -> Maps: ...
+    def operands(self, call: CallT) -> Operands: ...
 
     @abstractmethod
-    def gradients(self, call: CallT, found: Maps) -> Gradients:
-        """From those of its maps."""
+    def gradients(self, call: CallT, grad: Operands) -> Gradients:
+        """Takes the gradients of ``operands`` back to the call's tensors."""
 
     def reasons(self, call: CallT) -> list[str]:
         if call.training and torch.are_deterministic_algorithms_enabled():
             return ["its backward is not deterministic"]
-        if max(call.operator.flops(call) // 2, 4 * call.input.numel()) >= 2**31:
+        sampled_values = call.operator.flops(call) // 2  # Each is multiplied once and added once.
+        map_values = 4 * call.input.numel()  # Padding may nearly double each side of a map.
+        if max(sampled_values, map_values) >= 2**31:
             return ["it holds all samples at once, and takes fewer than 2**31 values"]
-        return [] if call.input.is_cpu else probe_samples(self, call, self.probes)
+        if call.input.is_cpu:
+            return []
+        return probe_samples(self, call, self.probes)
 
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Kept]:
-        maps, (images, *_, channels) = self.maps(call), call.output_shape
-        pairs = zip(maps.images, split(maps.grid, self.points(call), 2))
-        parts = [torch.grid_sampler_2d(image, grid, *_MODE) for image, grid in pairs]
-        samples = torch.cat(parts, dim=3) if len(parts) > 1 else parts.pop()  # [B, D, Q, samples]
-        weights = maps.weights if maps.poison is None else maps.weights + maps.poison
-        total = (samples * weights.unsqueeze(1)).sum(dim=3).reshape(images, channels, -1)
-        output = total.transpose(1, 2).reshape(call.output_shape).to(call.input.dtype)
-        return output, (samples, maps.grid, maps.weights, *maps.images)
+        operands = self.operands(call)
+        grids = split(operands.grid, self.points(call), 2)
+        by_map = [_sample(image, grid) for image, grid in zip(operands.maps, grids)]
+        samples = by_map[0] if len(by_map) == 1 else torch.cat(by_map, dim=3)  # [B, D, Q, samples]
+        weights = operands.weights
+        if operands.poison is not None:
+            weights = weights + operands.poison
+        total = (samples * weights.unsqueeze(1)).sum(dim=3)
+
+        shape = call.output_shape
+        channels_first = total.reshape(shape[0], shape[-1], -1)
+        output = channels_first.transpose(1, 2).reshape(shape).to(call.input.dtype)
+        return output, (samples, operands.grid, operands.weights, *operands.maps)
 
     def backward_with(self, kept: Kept, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
-        samples, grid, weights, *maps = kept or self.forward_keeping(call)[1]
-        (images, *pixels, channels), points = call.output_shape, self.points(call)
-        grad = grad.to(working_dtype(grad.dtype)).reshape(images, math.prod(pixels), channels)
-        grad = grad.transpose(1, 2).reshape(*samples.shape[:3], 1)
-        shares = split(grad * weights.unsqueeze(1), points, 3)
-        backward = torch.ops.aten.grid_sampler_2d_backward
-        each = zip(shares, maps, split(grid, points, 2))
-        of_maps, of_grids = zip(*[backward(*one, *_MODE, [True, True]) for one in each])
-        found = Maps(list(of_maps), torch.cat(of_grids, dim=2), (samples * grad).sum(dim=1))
-        return self.gradients(call, found)
+        if not kept:
+            _, kept = self.forward_keeping(call)
+        samples, grid, weights, *maps = kept
+        images, *output_size, channels = call.output_shape
+        grad = grad.to(working_dtype(grad.dtype)).reshape(images, math.prod(output_size), channels)
+        grad = grad.transpose(1, 2).reshape(*samples.shape[:3], 1)  # [B, D, Q, 1]
+
+        points = self.points(call)
+        grad_samples = split(grad * weights.unsqueeze(1), points, 3)
+        grad_maps = []
+        grad_grids = []
+        for grad_part, image, grid_part in zip(grad_samples, maps, split(grid, points, 2)):
+            grad_map, grad_grid = _sample_backward(grad_part, image, grid_part)
+            grad_maps.append(grad_map)
+            grad_grids.append(grad_grid)
+        grad_operands = Operands(
+            maps=grad_maps,
+            grid=torch.cat(grad_grids, dim=2),
+            weights=(samples * grad).sum(dim=1),
+        )
+        return self.gradients(call, grad_operands)
+
+
+def _sample(image: Tensor, grid: Tensor) -> Tensor:
+    return torch.grid_sampler_2d(image, grid, _BILINEAR, _ZERO_PADDING, _ALIGN_CORNERS)
+
+
+def _sample_backward(grad: Tensor, image: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+    wants_both = [True, True]
+    grad_image, grad_grid = torch.ops.aten.grid_sampler_2d_backward(
+        grad, image, grid, _BILINEAR, _ZERO_PADDING, _ALIGN_CORNERS, wants_both
+    )
+    return grad_image, grad_grid
 
 
 def by_group(values: Tensor) -> Tensor:
@@ -80,5 +121,5 @@ def by_group(values: Tensor) -> Tensor:
 
 
 def by_output(values: Tensor, images: int) -> Tensor:
-    """The reverse."""
+    """From [B, Q, ...] to [N, Q, groups, ...]."""
     return torch.unflatten(values, 0, (images, -1)).transpose(1, 2)

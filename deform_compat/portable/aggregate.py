@@ -7,8 +7,11 @@ from deform_compat.operators import gather
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.aggregate.decomposition import locate
 from deform_compat.operators.aggregate.samples import PROBES
+from deform_compat.operators.base import Gradients
 from deform_compat.operators.gather import Located
-from deform_compat.portable.base import PortableBackend, Tile
+from deform_compat.portable.base import PortableBackend
+from deform_compat.portable.sampler import Slopes
+from deform_compat.portable.tiles import Tile
 
 
 class PortableAggregate(PortableBackend[AggregateCall]):
@@ -23,15 +26,23 @@ class PortableAggregate(PortableBackend[AggregateCall]):
     def image_in(self, table: Tensor, call: AggregateCall) -> Tensor:
         return gather.image_in(table, len(call.input), call.image_size)
 
-    def locate(self, tile: Tile, backward: bool) -> Located:
-        rows, rests, mask, _ = locate(tile.table, tile.call, tile.origin)
-        shape = (*mask.shape[:3], tile.call.groups, -1)
-        rows, rests = ([t.reshape(shape) for t in each] for each in (rows, rests))
-        return Located(rows, rests, mask.reshape(shape), None)
+    def locate(self, tile: Tile[AggregateCall], backward: bool) -> Located:
+        """The samples as [N, Ho, Wo, groups, taps]."""
+        call = tile.call
+        samples = locate(tile.table, call, tile.origin)
+        shape = (len(call.mask), *call.output_size, call.groups, -1)
+        return Located(
+            rows=[rows.reshape(shape) for rows in samples.rows],
+            rests=[rest.reshape(shape) for rest in samples.rests],
+            scale=samples.scale.reshape(shape),
+            valueless=None,
+        )
 
-    def gradients(self, tile: Tile, samples: Located, slopes: list[Tensor]) -> list[Tensor]:
-        y, x, mask = slopes
-        return [torch.stack([x, y], dim=-1) * tile.call.offset_scale, mask]
+    def coordinate_gradients(
+        self, tile: Tile[AggregateCall], samples: Located, slopes: Slopes
+    ) -> Gradients:
+        offset = torch.stack([slopes.x, slopes.y], dim=-1) * tile.call.offset_scale
+        return {"offset": offset, "mask": slopes.scale}
 
 
 BACKEND = PortableAggregate()

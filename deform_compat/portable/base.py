@@ -1,10 +1,14 @@
-"""The decomposition's steps, a tile at a time. The backward samples again, so nothing is kept."""
+"""The decomposition's steps, a tile at a time. The backward samples again, so nothing is kept.
 
-import functools
+Every operator has three tensors that make up its samples: an *image*, the *positions* (offsets or
+locations), and a *scale* for each sample (a mask or attention weights). The image becomes a
+*table* with one row for each pixel and group, as ``operators/gather.py`` describes.
+"""
+
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,25 +18,24 @@ from deform_compat.core.arguments import Sizes
 from deform_compat.core.device import device_of
 from deform_compat.core.torch_state import is_ordinary
 from deform_compat.operators.backend import Backend, Rounding, new_gradients
-from deform_compat.operators.base import CallT, Gradients, Role, Wanted, by_name
+from deform_compat.operators.base import CallT, Gradients, Place, SampleOptions, Wanted, by_name
 from deform_compat.operators.gather import Located
-from deform_compat.portable import sampler, tiles
+from deform_compat.portable import sampler
+from deform_compat.portable.sampler import Slopes
+from deform_compat.portable.tiles import Run, Tile, cut
 
-_VALUES_PER_SAMPLE = 16  # its rows and weights, apart and stacked
-
-
-class Tile(NamedTuple):
-    call: Any
-    table: Tensor
-    origin: Sizes  # its first output pixel
-    place: tuple[slice, ...]  # in the output and the coordinates
+# Beside its channels, a sample has four rows and four weights, first apart and then stacked.
+_VALUES_PER_SAMPLE = 16
 
 
 class PortableBackend(Backend[CallT]):
     name = "portable"
-    probes: ClassVar[tuple[dict[str, Any], ...]]  # options of the operator's sample()
-    channels_first = False
-    sums_samples = True  # in the forward, where embedding_bag then stores none
+    probes: ClassVar[tuple[SampleOptions, ...]]
+    image_name = "input"
+    positions_name = "offset"
+    scale_name = "mask"
+    channels_first = False  # Whether the output, the positions and the scale have them so.
+    sums_samples = True  # Whether an output is just a sum of samples.
 
     @abstractmethod
     def depth(self, call: CallT) -> int:
@@ -46,20 +49,29 @@ class PortableBackend(Backend[CallT]):
         """The reverse of ``table``, as a view."""
 
     @abstractmethod
-    def locate(self, tile: Tile, backward: bool) -> Located:
-        """With the samples of one sum along the last axis."""
+    def locate(self, tile: Tile[CallT], backward: bool) -> Located:
+        """The tile's samples. If outputs are sums of them, one sum lies along the last axis."""
 
     @abstractmethod
-    def gradients(self, tile: Tile, samples: Located, slopes: list[Tensor]) -> list[Tensor]:
-        """Those of the coordinates and of the scale, in the order of their memory."""
+    def coordinate_gradients(
+        self, tile: Tile[CallT], samples: Located, slopes: Slopes
+    ) -> Gradients:
+        """The gradients of the tile's positions and scale, in shapes that reshape to theirs."""
 
-    def outputs(self, tile: Tile) -> Tensor:
+    def outputs(self, tile: Tile[CallT]) -> Tensor:
+        """The tile's part of the output, in a shape that reshapes to that part's."""
         samples = self.locate(tile, backward=False)
         return sampler.values(tile.table, samples, summed=samples.scale.shape[-1])
 
-    def through_outputs(self, tile: Tile, at: Located, grad: Tensor, found: Gradients) -> Tensor:
-        """The gradient of the samples' values."""
-        return grad.reshape(*grad.shape[:-1], -1, 1, tile.table.shape[1])
+    def sample_gradient(
+        self, tile: Tile[CallT], samples: Located, grad: Tensor, found: Gradients
+    ) -> Tensor:
+        """Takes the gradient of ``outputs`` back to the samples' values.
+
+        An operator that has a weight also adds the tile's share to that gradient in ``found``.
+        """
+        depth = tile.table.shape[1]
+        return grad.reshape(*grad.shape[:-1], -1, 1, depth)  # A sum's samples all get the same.
 
     def rounding(self, call: CallT) -> Rounding:
         return Rounding(products=device_of(call.input).reduces_matmul())
@@ -71,55 +83,68 @@ class PortableBackend(Backend[CallT]):
 
     def forward(self, call: CallT) -> Tensor:
         output = call.input.new_empty(call.output_shape)
-        stores_none = self.sums_samples and device_of(output).has_embedding_bag
-        for _, _, run in self._runs(call, 0 if stores_none else self.depth(call)):
-            for tile in run:
+        # embedding_bag sums the samples as it reads them, so it never stores their channels.
+        sums_at_once = self.sums_samples and device_of(output).has_embedding_bag
+        stored_depth = 0 if sums_at_once else self.depth(call)
+        for run in self._runs(call, stored_depth):
+            for tile in run.tiles:
                 _store(self.outputs(tile), output[tile.place])
         return output
 
     def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
-        return self.add_gradients(call, grad, wanted, {})
+        found: Gradients = {}
+        self.add_gradients(call, grad, wanted, found)
+        return found
 
-    def add_gradients(self, call: Any, grad: Tensor, wanted: Wanted, found: Gradients) -> Gradients:
-        (image, *_), coordinates = call.operator.names, _coordinates(call)
-        found.update(new_gradients(call, {image, *coordinates}.intersection(wanted)))
-        for images, table, run in self._runs(call, self.depth(call)):
-            grad_table = torch.zeros_like(table) if image in found else None
-            for tile in run:
+    def add_gradients(self, call: CallT, grad: Tensor, wanted: Wanted, found: Gradients) -> None:
+        """Puts the wanted gradients of the image, the positions and the scale in ``found``."""
+        names = {self.image_name, self.positions_name, self.scale_name}
+        found.update(new_gradients(call, names.intersection(wanted)))
+        wants_coordinates = self.positions_name in found or self.scale_name in found
+        for run in self._runs(call, self.depth(call)):
+            grad_table = torch.zeros_like(run.table) if self.image_name in found else None
+            for tile in run.tiles:
                 samples = self.locate(tile, backward=True)
-                part = self.through_outputs(tile, samples, grad[tile.place].to(table.dtype), found)
+                grad_outputs = grad[tile.place].to(run.table.dtype)
+                grad_samples = self.sample_gradient(tile, samples, grad_outputs, found)
                 if grad_table is not None:
-                    sampler.add_table_gradient(grad_table, samples, part)
-                if found.keys() & coordinates:
-                    results = self.gradients(tile, samples, sampler.slopes(table, samples, part))
-                    for name, result in zip(coordinates, results):
+                    sampler.add_table_gradient(grad_table, samples, grad_samples)
+                if wants_coordinates:
+                    slopes = sampler.slopes(run.table, samples, grad_samples)
+                    for name, result in self.coordinate_gradients(tile, samples, slopes).items():
                         if name in found:
                             _store(result, found[name][tile.place])
             if grad_table is not None:
-                found[image][images].copy_(self.image_in(grad_table, tile.call))
-        return found
+                found[self.image_name][run.images].copy_(self.image_in(grad_table, run.call))
 
-    def _runs(self, call: Any, depth: int) -> Iterator[tuple[slice, Tensor, Iterator[Tile]]]:
-        """Images that share a table, and their tiles."""
-        shape, given, names = call.output_shape, by_name(call), _coordinates(call)
-        size, channels = (shape[2:], [slice(None)]) if self.channels_first else (shape[1:-1], [])
-        pixels = shape[0] * math.prod(size)
-        samples = given[names[0]].numel() // 2 * (depth + _VALUES_PER_SAMPLE)
-        runs, blocks = tiles.cut(call.input, size, (samples + math.prod(shape)) // pixels)
+    def _runs(self, call: CallT, stored_depth: int) -> Iterator[Run[CallT]]:
+        """``stored_depth`` is how many channels of each sample the buffer must hold."""
+        output_size = self._output_size(call)
+        pixels = call.input.shape[0] * math.prod(output_size)
+        samples = by_name(call)[self.positions_name].numel() // 2  # Each has a y and an x.
+        values = samples * (stored_depth + _VALUES_PER_SAMPLE) + math.prod(call.output_shape)
+        cuts = cut(call.input, output_size, values_per_pixel=values // pixels)
+        for images in cuts.runs:
+            run_call = call._replace(**{self.image_name: call.input[images]})
+            table = self.table(run_call)
+            yield Run(run_call, table, images, self._tiles(run_call, table, images, cuts.blocks))
 
-        def tile(run: Any, table: Tensor, images: slice, block: Sequence[slice]) -> Tile:
-            place = (images, *channels, *block)
-            part = run._replace(**{name: given[name][place] for name in names if name in given})
-            return Tile(part, table, tuple(one.start for one in block), place)
+    def _tiles(
+        self, run_call: CallT, table: Tensor, images: slice, blocks: Sequence[Place]
+    ) -> Iterator[Tile[CallT]]:
+        given = by_name(run_call)
+        names = [name for name in (self.positions_name, self.scale_name) if name in given]
+        all_channels = slice(None)
+        for block in blocks:
+            place = (images, all_channels, *block) if self.channels_first else (images, *block)
+            tile_call = run_call._replace(**{name: given[name][place] for name in names})
+            origin = tuple(side.start for side in block)
+            yield Tile(tile_call, table, origin, place)
 
-        for images in runs:
-            run = call._replace(**{next(iter(given)): call.input[images]})
-            table = self.table(run)
-            yield images, table, map(functools.partial(tile, run, table, images), blocks)
-
-
-def _coordinates(call: Any) -> list[str]:
-    return [name for name, role in call.operator.roles.items() if role is Role.COORDINATE]
+    def _output_size(self, call: CallT) -> Sizes:
+        """The output's axes of pixels or queries."""
+        shape = call.output_shape
+        return shape[2:] if self.channels_first else shape[1:-1]
 
 
 def _store(values: Tensor, target: Tensor) -> None:

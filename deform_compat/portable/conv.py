@@ -1,4 +1,10 @@
-"""The portable convolution: sample a tile of pixels, multiply by the weight, repeat."""
+"""The portable convolution: sample a tile of pixels, multiply by the weight, repeat.
+
+The product's operands are matrices, one for each weight group:
+
+    weight    [groups, O / groups, taps * C / groups]
+    columns   [groups, pixels, taps * C / groups], which are the samples' values
+"""
 
 from __future__ import annotations
 
@@ -20,12 +26,15 @@ from deform_compat.operators.conv.decomposition import (
 from deform_compat.operators.conv.samples import CASES
 from deform_compat.operators.gather import Located
 from deform_compat.portable import sampler
-from deform_compat.portable.base import PortableBackend, Tile
+from deform_compat.portable.base import PortableBackend
+from deform_compat.portable.sampler import Slopes
+from deform_compat.portable.tiles import Tile
 
 
 class PortableConv(PortableBackend[ConvCall]):
     probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
-    channels_first, sums_samples = True, False
+    channels_first = True
+    sums_samples = False
 
     def depth(self, call: ConvCall) -> int:
         return call.input.shape[1] // call.offset_groups
@@ -36,72 +45,100 @@ class PortableConv(PortableBackend[ConvCall]):
     def image_in(self, table: Tensor, call: ConvCall) -> Tensor:
         return gather.image_in(table, len(call.input), call.image_size).permute(0, 3, 1, 2)
 
-    def locate(self, tile: Tile, backward: bool) -> Located:
-        """As [N, Ho, Wo, taps, groups], so that a pixel's values are [taps, C]."""
-        call, table, origin, _ = tile
+    def locate(self, tile: Tile[ConvCall], backward: bool) -> Located:
+        """The samples as [N, Ho, Wo, taps, offset groups], so a pixel's values are [taps, C]."""
+        call = tile.call
 
         def pixels_first(maps: Tensor) -> Tensor:
             by_group = torch.unflatten(maps, 1, (call.offset_groups, call.taps))
             return by_group.permute(0, 3, 4, 2, 1).contiguous()
 
-        return locate(table, call, origin, call.zero_edge or not backward, pixels_first)
+        # A sample at exactly -1 has at most a slope, so the forward can always leave it out.
+        zero_edge = call.zero_edge if backward else True
+        return locate(tile.table, call, tile.origin, zero_edge, pixels_first)
 
-    def gradients(self, tile: Tile, samples: Located, slopes: list[Tensor]) -> list[Tensor]:
-        y, x, mask = (slope.permute(0, 4, 3, 1, 2) for slope in slopes)
-        return [torch.stack([y, x], dim=3), mask]
+    def coordinate_gradients(
+        self, tile: Tile[ConvCall], samples: Located, slopes: Slopes
+    ) -> Gradients:
+        y = _pixels_last(slopes.y)
+        x = _pixels_last(slopes.x)
+        mask = _pixels_last(slopes.scale)
+        return {"offset": torch.stack([y, x], dim=3), "mask": mask}
 
-    def outputs(self, tile: Tile) -> Tensor:
-        call, columns = tile.call, _columns(tile, self.locate(tile, backward=False))
+    def outputs(self, tile: Tile[ConvCall]) -> Tensor:
+        call = tile.call
+        columns = _columns(tile, self.locate(tile, backward=False))
         product = _product(weight_matrices(call), columns.transpose(1, 2))
-        product = product.view(-1, len(call.input), *call.output_size)
+        product = product.view(-1, len(call.input), *call.output_size)  # [O, N, Ho, Wo]
         if call.bias is not None:
             product += call.bias.reshape(-1, 1, 1, 1)
         return product.transpose(0, 1)
 
-    def through_outputs(self, tile: Tile, at: Located, grad: Tensor, found: Gradients) -> Tensor:
-        call, weight = tile.call, weight_matrices(tile.call)
-        grad = grad.transpose(0, 1).reshape(*weight.shape[:2], -1).contiguous()
+    def sample_gradient(
+        self, tile: Tile[ConvCall], samples: Located, grad: Tensor, found: Gradients
+    ) -> Tensor:
+        call = tile.call
+        weight = weight_matrices(call)
+        groups, group_outputs, _ = weight.shape
+        grad = grad.transpose(0, 1).reshape(groups, group_outputs, -1).contiguous()
         if "weight" in found:
-            _product(grad, _columns(tile, at), found["weight"].view(weight.shape))
-        by_tap = _product(grad.transpose(1, 2), weight).unflatten(2, (call.taps, -1))
-        shape = (len(call.input), *call.output_size, call.taps, call.offset_groups, -1)
-        return by_tap.permute(1, 2, 0, 3).reshape(shape)  # type: ignore[no-any-return]
+            _product(grad, _columns(tile, samples), total=found["weight"].view(weight.shape))
+        grad_columns = _product(grad.transpose(1, 2), weight)
+        by_tap: Tensor = grad_columns.unflatten(2, (call.taps, -1))
+        by_pixel = by_tap.permute(1, 2, 0, 3)  # [pixels, taps, groups, C / groups]
+        images = len(call.input)
+        return by_pixel.reshape(images, *call.output_size, call.taps, call.offset_groups, -1)
 
     def forward(self, call: ConvCall) -> Tensor:
-        return super().forward(_with_weight_in_order(call))
+        return super().forward(_with_weight_channels_last(call))
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        call, found = _with_weight_in_order(call), {}
+        call = _with_weight_channels_last(call)
+        found = {}
         if "weight" in wanted:
-            found["weight"] = call.weight.new_zeros(call.weight.permute(0, 2, 3, 1).shape)
+            outputs, group_channels, height, width = call.weight.shape
+            found["weight"] = call.weight.new_zeros((outputs, height, width, group_channels))
         if "bias" in wanted:
             found["bias"] = grad.sum(dim=(0, 2, 3), dtype=call.weight.dtype)
         self.add_gradients(call, grad, wanted, found)
-        return {k: t.permute(0, 3, 1, 2) if k == "weight" else t for k, t in found.items()}
+        if "weight" in found:
+            found["weight"] = found["weight"].permute(0, 3, 1, 2)
+        return found
 
 
-def _columns(tile: Tile, samples: Located) -> Tensor:
-    if samples.valueless is not None:  # their zero weight would let a NaN in
-        valued = samples.valueless.logical_not().to(samples.rows[0].dtype)
-        samples = samples._replace(rows=[rows * valued for rows in samples.rows])
+def _pixels_last(values: Tensor) -> Tensor:
+    """From the samples' shape to [N, offset groups, taps, Ho, Wo]."""
+    return values.permute(0, 4, 3, 1, 2)
+
+
+def _columns(tile: Tile[ConvCall], samples: Located) -> Tensor:
+    if samples.valueless is not None:
+        # Their weight is zero, but that would still let a NaN in. So they read row 0, the border.
+        has_value = samples.valueless.logical_not().to(samples.rows[0].dtype)
+        samples = samples._replace(rows=[rows * has_value for rows in samples.rows])
     return column_matrices(sampler.values(tile.table, samples), tile.call)
 
 
-def _with_weight_in_order(call: ConvCall) -> ConvCall:
-    """Each tile's matrices are then a view."""
+def _with_weight_channels_last(call: ConvCall) -> ConvCall:
+    """Converts the weight once, so that each tile's weight matrices are only a view of it."""
     weight = call.weight.to(working_dtype(call.input.dtype)).permute(0, 2, 3, 1).contiguous()
     return call._replace(weight=weight.permute(0, 3, 1, 2))
 
 
 def _product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """``bmm``, added to ``total`` if there is one."""
+    """``bmm``, added to ``total`` if there is one. A sum that is too long is made in parts."""
     length = left.shape[2]
-    step = device_of(left).longest_sum or length
-    for part in even_slices(length, step):
-        pair = (left, right) if length <= step else (left[:, :, part], right[:, part])
-        total = torch.bmm(*pair) if total is None else total.baddbmm_(*pair)
+    longest = device_of(left).longest_sum
+    if longest is None or length <= longest:
+        return _short_product(left, right, total)
+    for part in even_slices(length, longest):
+        total = _short_product(left[:, :, part], right[:, part], total)
     assert total is not None
     return total
+
+
+def _short_product(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
+    return torch.bmm(left, right) if total is None else total.baddbmm_(left, right)
 
 
 BACKEND = PortableConv()

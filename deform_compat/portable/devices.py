@@ -1,4 +1,4 @@
-"""Devices that have no back end of their own."""
+"""Devices that have no back end of their own. ``Device`` says what each attribute means."""
 
 import importlib
 from collections.abc import Iterator
@@ -10,9 +10,12 @@ from deform_compat.core.device import Device, TorchvisionKernel
 
 
 class Mps(Device):
-    torchvision = TorchvisionKernel(None, nan_is_pixel_zero=True, ignores_storage_offset=True)
+    torchvision = TorchvisionKernel(
+        images_at_once=None, nan_is_pixel_zero=True, ignores_storage_offset=True
+    )
 
     def present(self) -> dict[str, str]:
+        """There is at most one, and torch does not name its hardware."""
         return {"mps": ""} if torch.backends.mps.is_available() else {}
 
 
@@ -25,34 +28,43 @@ class Hpu(Device):
 
 
 class _Traced(Device):
-    is_lazy = wraps_tensors = decomposes_under_modes = loads_on_request = True
+    """A device that records operators in a graph, and runs the graph when a value is needed."""
+
+    is_lazy = True
+    wraps_tensors = True
+    decomposes_under_modes = True
+    loads_on_request = True
     views_in_inference_mode = False
 
 
 class Lazy(_Traced):
     plugin = "torch._lazy.ts_backend"
-    decomposes_under_modes = False  # its arange then makes tensors that have no views
+    decomposes_under_modes = False  # Under a mode, its arange makes tensors that have no views.
 
     def load(self) -> None:
         importlib.import_module(self.plugin).init()
 
 
 class Xla(_Traced):
-    order = ("native", "portable")  # it runs grid_sample on the host
-    plugin, packages = "torch_xla", ("torch_xla",)
+    order = ("native", "portable")  # It would run grid_sample on the host.
+    plugin = "torch_xla"
+    packages = ("torch_xla",)
 
 
 class Jax(_Traced):
-    order, plugin, packages = ("portable",), "torchax", ("torchax",)
-    views_in_inference_mode = True  # most of them; and cpu() fails on a tensor made in that mode
+    order = ("portable",)
+    plugin = "torchax"
+    packages = ("torchax",)
+    # Most views work in that mode, whereas cpu() fails on a copy that was made in it.
+    views_in_inference_mode = True
 
     def load(self) -> None:
-        importlib.import_module("torchvision")  # which cannot load afterwards
+        importlib.import_module("torchvision")  # It cannot load once torchax is enabled.
         importlib.import_module(self.plugin).enable_globally()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Its own ``disable_temporarily`` forgets that it is on."""
+        """torchax has ``disable_temporarily`` for this, but that forgets that torchax was on."""
         torchax = importlib.import_module(self.plugin)
         torchax.disable_globally()
         try:
@@ -62,4 +74,6 @@ class Jax(_Traced):
 
 
 class Vulkan(Device):
-    plugin, packages, loads_on_request = "torchvulkan", ("torchvulkan",), True
+    plugin = "torchvulkan"
+    packages = ("torchvulkan",)
+    loads_on_request = True

@@ -40,6 +40,12 @@ def _no_cpu_fallback():
     assert device.events["cpu fallback"] == 0
 
 
+def pad_at_a_higher_rank(monkeypatch):
+    """Like MPS, the stand-in device then corrupts wide rows, since their rank is above 4."""
+    pad = functional.pad
+    monkeypatch.setattr(functional, "pad", lambda tensor, *rest: pad(tensor[None], *rest)[0])
+
+
 class TestPortable(ConvParity):
     backend = "portable"
     device = "gadget"
@@ -85,7 +91,7 @@ def test_with_a_torchvision_forward_alone_it_infers_on_native_and_trains_on_port
     call = random_conv(device="gadget")
     with ran_on("native"):
         inferred = run(call, function)
-    trained = assert_matches_reference(call, "portable", function)[0]
+    trained, _ = assert_matches_reference(call, "portable", function)
     assert relative_error(inferred, trained) < 1e-5
     assert launches == [torchvision_op.FORWARD]
     declined = run(as_leaves(call), deform_compat.explain).declined
@@ -128,8 +134,7 @@ def test_rows_of_65536_values_survive_a_device_that_pads_like_mps(make):
 @pytest.mark.parametrize("make", [random_conv, random_aggregate])
 def test_a_fault_that_shows_only_in_wide_rows_sends_calls_to_the_cpu(monkeypatch, make):
     monkeypatch.setattr(device, "_MISSING", (*device._MISSING, "grid_sampler_2d"))
-    pad = functional.pad
-    monkeypatch.setattr(functional, "pad", lambda tensor, *rest: pad(tensor[None], *rest)[0])
+    pad_at_a_higher_rank(monkeypatch)
     with pytest.warns(RuntimeWarning, match="portable back end failed its probe.*check"):
         assert_matches_reference(make(device="gadget"), "cpu_fallback")
 
@@ -149,8 +154,13 @@ def test_what_ran_through_the_devices_cpu_fallback_still_runs(monkeypatch, funct
 @pytest.mark.usefixtures("_fresh_probes")
 def test_portable_is_probed_once_and_coarse_products_pass(monkeypatch):
     bmm = torch.bmm
-    monkeypatch.setattr(torch, "bmm", lambda *pair: bmm(*[t.bfloat16().float() for t in pair]))
-    first, second = random_conv(device="gadget"), random_conv(device="gadget", in_channels=3)
+
+    def coarse_bmm(left, right):
+        return bmm(left.bfloat16().float(), right.bfloat16().float())
+
+    monkeypatch.setattr(torch, "bmm", coarse_bmm)
+    first = random_conv(device="gadget")
+    second = random_conv(device="gadget", in_channels=3)
     with ran_on("portable", 2):
         run(first)
         assert device.events.pop("sync")
@@ -191,11 +201,14 @@ def failed_cases(monkeypatch, capsys):
     monkeypatch.setattr(check_rows, "FUNCTIONS", {deform_compat.deform_conv2d: CONV})
     monkeypatch.setattr(PortableConv, "probes", ())
 
+    def case_of(failure):
+        return failure.partition(":")[0]
+
     def run_check():
         main(["check", "--device", "gadget", "--json"])
         rows = json.loads(capsys.readouterr().out)["rows"]
         assert all(row["errors"] for row in rows)
-        return {r["backend"]: [text.partition(":")[0] for text in r["failures"]] for r in rows}
+        return {row["backend"]: [case_of(failure) for failure in row["failures"]] for row in rows}
 
     return run_check
 
@@ -206,8 +219,7 @@ def test_check_passes_on_mps_and_would_find_each_of_its_faults(
 ):
     torchvision_kernels("mps")
     assert failed_cases() == {"native": [], "portable": []}
-    pad = functional.pad
-    monkeypatch.setattr(functional, "pad", lambda tensor, *rest: pad(tensor[None], *rest)[0])
+    pad_at_a_higher_rank(monkeypatch)
     monkeypatch.setattr(device_named("gadget"), "longest_sum", None)
     monkeypatch.setattr("deform_compat.native.conv._at_storage_start", lambda call: call)
     assert failed_cases() == {

@@ -5,7 +5,7 @@ import os
 import pytest
 
 DEVICE = os.environ.get("TEST_DEVICE", "lazy")
-on_it = [pytest.mark.real_device(DEVICE), pytest.mark.filterwarnings("error:deform_compat")]
+on_device = [pytest.mark.real_device(DEVICE), pytest.mark.filterwarnings("error:deform_compat")]
 
 
 def unless(*devices, reason):

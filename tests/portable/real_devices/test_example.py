@@ -10,10 +10,10 @@ from torch import nn
 
 import deform_compat
 from deform_compat.core.device import device_named
-from tests.portable.real_devices import DEVICE, on_it
+from tests.portable.real_devices import DEVICE, on_device
 from tests.support.processes import ROOT
 
-pytestmark = on_it
+pytestmark = on_device
 
 
 def losses(model, images, labels):
@@ -21,7 +21,8 @@ def losses(model, images, labels):
         logits = torch.func.functional_call(model, parameters, images)
         return nn.functional.cross_entropy(logits, labels)
 
-    parameters, found = dict(model.named_parameters()), []
+    parameters = dict(model.named_parameters())
+    found = []
     for _ in range(4):
         if images.device.type == "jax":
             from torchax import interop
@@ -31,8 +32,10 @@ def losses(model, images, labels):
             loss = loss_of(parameters)
             gradients = dict(zip(parameters, torch.autograd.grad(loss, [*parameters.values()])))
         with torch.no_grad():
-            parameters = {k: p - 0.05 * gradients[k] for k, p in parameters.items()}
-        parameters = {k: p.requires_grad_() for k, p in parameters.items()}
+            parameters = {
+                name: value - 0.05 * gradients[name] for name, value in parameters.items()
+            }
+        parameters = {name: value.requires_grad_() for name, value in parameters.items()}
         found.append(float(loss.detach().cpu()))
     return found
 
@@ -40,9 +43,9 @@ def losses(model, images, labels):
 def test_training_follows_the_cpus():
     load_digits = pytest.importorskip("sklearn.datasets").load_digits
     block = runpy.run_path(str(ROOT / "examples/train_digits.py"))["DeformableBlock"]
-    digits, on_cpu = load_digits(), {"device": "cpu"}
-    images = torch.tensor(digits.images[:50, None] / 16, dtype=torch.float32, **on_cpu)
-    labels = torch.tensor(digits.target[:50], **on_cpu)
+    digits = load_digits()
+    images = torch.tensor(digits.images[:50, None] / 16, dtype=torch.float32, device="cpu")
+    labels = torch.tensor(digits.target[:50], device="cpu")
     with cpu_alone():
         torch.manual_seed(0)
         model = nn.Sequential(block(1, 8, 1), block(8, 16, 2), nn.Flatten(), nn.Linear(256, 10))

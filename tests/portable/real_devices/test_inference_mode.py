@@ -12,9 +12,9 @@ from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.conv import CONV, CONV1D
 from deform_compat.operators.draw import Draw
-from tests.portable.real_devices import DEVICE, on_it
+from tests.portable.real_devices import DEVICE, on_device
 
-pytestmark = on_it
+pytestmark = on_device
 
 
 def attention(levels_as_list):
@@ -33,7 +33,8 @@ def supplied_attention():
         extension = import_module("MultiScaleDeformableAttention")
         return extension.ms_deform_attn_forward(value, shapes, None, *samples, 64)
 
-    return attend, attention(levels_as_list=False)[1]
+    _, tensors = attention(levels_as_list=False)
+    return attend, tensors
 
 
 def supplied_dcnv4():
@@ -45,12 +46,16 @@ def supplied_dcnv4():
 
 
 def convolution(operator, padding=1, is_batched=True, bias_shape=(-1,), **layer):
-    call, function = operator.sample(**layer), getattr(deform_compat, operator.name)
-    input, offset = call.input, call.offset
+    call = operator.sample(**layer)
+    function = getattr(deform_compat, operator.name)
+    input = call.input
+    offset = call.offset
     if padding == "same":
-        offset = offset[(..., *map(slice, call.image_size))]
+        image_sized = [slice(length) for length in call.image_size]
+        offset = offset[(..., *image_sized)]
     if not is_batched:
-        input, offset = input[0], offset[0]
+        input = input[0]
+        offset = offset[0]
     tensors = input, offset.contiguous(), call.weight, call.bias.view(bias_shape)
     return lambda *tensors: function(*tensors, padding=padding), tensors
 
@@ -83,6 +88,5 @@ def test_every_form_of_call_takes_tensors_from_outside_and_gives_one_that_has_vi
     assert output.device.type == DEVICE
     assert set(deform_compat.stats()) <= {"portable", "grid_sample"}
     assert sum(deform_compat.stats().values()) == 1
-    assert float((flat - expected.flatten().to(DEVICE)).abs().max()) < 2e-5 * float(
-        expected.abs().max()
-    )
+    largest_error = float((flat - expected.flatten().to(DEVICE)).abs().max())
+    assert largest_error < 2e-5 * float(expected.abs().max())

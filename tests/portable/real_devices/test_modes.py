@@ -16,11 +16,11 @@ from deform_compat.operators.base import converted
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.draw import random_grad
 from tests.dispatch.entries import Model
-from tests.portable.real_devices import DEVICE, needs_autograd, on_it, unless
+from tests.portable.real_devices import DEVICE, needs_autograd, on_device, unless
 from tests.support.calls import as_leaves, assert_close_to, run, run_with_gradients
 from tests.support.forgetting import forget_probes
 
-pytestmark = on_it
+pytestmark = on_device
 
 
 class Watcher(TorchDispatchMode):
@@ -43,7 +43,9 @@ MODES = {
     "the CPU's autocast": lambda: torch.autocast("cpu"),
 }
 ON_THE_HOST = {("lazy", mode): ["cpu_fallback"] for mode in ("flop counter", "dispatch mode")}
-WAYS = {one.short_name: (one, None) for one in FUNCTIONS.values()} | {"alias": (CONV, early_alias)}
+# Each is an operator, and what to call in place of its public function.
+WAYS = {operator.short_name: (operator, None) for operator in FUNCTIONS.values()}
+WAYS["alias"] = (CONV, early_alias)
 
 
 @pytest.fixture(params=WAYS.values(), ids=WAYS)
@@ -65,9 +67,10 @@ def assert_right(call, output, grad=None, gradients=(), backends=None):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_inference(way, mode):
+    call, function = way
     with MODES[mode](), torch.no_grad():
-        output = run(*way)
-    assert_right(way[0], output, backends=ON_THE_HOST.get((DEVICE, mode)))
+        output = run(call, function)
+    assert_right(call, output, backends=ON_THE_HOST.get((DEVICE, mode)))
 
 
 @needs_autograd
@@ -91,29 +94,33 @@ def test_inference_mode(way, made):
     with torch.inference_mode():
         given = converted(call, lambda tensor: tensor + 0) if made == "inside" else leaves
         output = run(given, function)
-    reaches_only_our_kernel = function and DEVICE in ("lazy", "xla")
+    reaches_only_our_kernel = function is not None and DEVICE in ("lazy", "xla")
     assert_right(call, output, backends=["cpu_fallback"] if reaches_only_our_kernel else None)
 
 
 @needs_autograd
 def test_a_mode_that_begins_after_the_forward(way):
     call, function = way
-    call, grad = as_leaves(call), random_grad(call)
+    call = as_leaves(call)
+    grad = random_grad(call)
     output = run(call, function)
     with FlopCounterMode(display=False):
         output.backward(grad)
-    assert_right(call, output, grad, [t.grad for t in call.tensors])
+    assert_right(call, output, grad, [tensor.grad for tensor in call.tensors])
 
 
 @unless("lazy", "jax", reason="torch.compile does not take its tensors")
 def test_compiled_in_one_graph(way):
     call, function = way
-    call, grad = as_leaves(call), random_grad(call)
+    call = as_leaves(call)
+    grad = random_grad(call)
     model = Model(call)
     model.function = function or model.function
     torch._dynamo.reset()
     backend = "openxla" if DEVICE == "xla" else "aot_eager"
     output = torch.compile(model, backend=backend, fullgraph=True)(*model.inputs)
     output.backward(grad)
-    assert_close_to(call, output, grad, [t.grad for t in call.tensors], Rounding(positions=True))
+    assert_close_to(
+        call, output, grad, [tensor.grad for tensor in call.tensors], Rounding(positions=True)
+    )
     assert "cpu_fallback" not in deform_compat.stats()

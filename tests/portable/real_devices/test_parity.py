@@ -5,11 +5,11 @@ import torch
 from hypothesis import given, settings
 
 from deform_compat.core.device import device_named
-from tests.portable.real_devices import DEVICE, needs_autograd, on_it
+from tests.portable.real_devices import DEVICE, needs_autograd, on_device
 from tests.support.parity import suite
 from tests.support.parity.suite import AggregateParity, AttentionParity, Conv3dParity, ConvParity
 
-pytestmark = [*on_it, needs_autograd]
+pytestmark = [*on_device, needs_autograd]
 has_grid_sample = pytest.mark.skipif(
     "grid_sample" not in device_named(DEVICE).order, reason=f"{DEVICE} runs grid_sample on the host"
 )
@@ -18,34 +18,40 @@ has_grid_sample = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def _few_examples(monkeypatch):
     """These devices compile each new shape."""
-    monkeypatch.setattr(suite, "given", lambda *a: lambda f: settings(max_examples=6)(given(*a)(f)))
+
+    def given_few(*strategies):
+        return lambda test: settings(max_examples=6)(given(*strategies)(test))
+
+    monkeypatch.setattr(suite, "given", given_few)
 
 
-class _OnIt:
-    device, backend, dtypes = DEVICE, "portable", (torch.float32,)
+class _OnDevice:
+    device = DEVICE
+    backend = "portable"
+    dtypes = (torch.float32,)
 
 
-class TestConv(_OnIt, ConvParity):
+class TestConv(_OnDevice, ConvParity):
     pass
 
 
-class TestConv3d(_OnIt, Conv3dParity):
+class TestConv3d(_OnDevice, Conv3dParity):
     pass
 
 
-class TestAggregate(_OnIt, AggregateParity):
+class TestAggregate(_OnDevice, AggregateParity):
     pass
 
 
-class TestAttention(_OnIt, AttentionParity):
+class TestAttention(_OnDevice, AttentionParity):
     pass
 
 
 @has_grid_sample
-class TestGridSampleAggregate(_OnIt, AggregateParity):
+class TestGridSampleAggregate(_OnDevice, AggregateParity):
     backend = "grid_sample"
 
 
 @has_grid_sample
-class TestGridSampleAttention(_OnIt, AttentionParity):
+class TestGridSampleAttention(_OnDevice, AttentionParity):
     backend = "grid_sample"
