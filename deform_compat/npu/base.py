@@ -19,14 +19,15 @@ from deform_compat.operators.window import too_long_for_float32
 class AscendBackend(Backend[CallT]):
     @abstractmethod
     def limits_exceeded(self, call: CallT) -> list[str]:
-        """Reasons to decline a call on an NPU that are known without running anything."""
+        """The reasons to decline a call on an NPU that are known without running anything."""
 
     @abstractmethod
     def most_elements(self, call: CallT) -> int:
-        """In any tensor that the kernel indexes."""
+        """The size of the largest tensor that the kernel indexes."""
 
     @abstractmethod
-    def failed_probes(self, call: CallT) -> list[str]: ...
+    def failed_probes(self, call: CallT) -> list[str]:
+        """The reasons to decline that a probe finds. It runs only for a call within the limits."""
 
     def reasons(self, call: CallT) -> list[str]:
         device = call.input.device
@@ -39,7 +40,9 @@ class AscendBackend(Backend[CallT]):
             reasons.append("the call is too large for its 32-bit indices")
         if call.training and torch.are_deterministic_algorithms_enabled():
             reasons.append("its backward is not deterministic")
-        return reasons or self.failed_probes(call)
+        if reasons:
+            return reasons
+        return self.failed_probes(call)
 
 
 class AscendConv(AscendBackend[ConvCall]):
@@ -52,16 +55,25 @@ class AscendConv(AscendBackend[ConvCall]):
 
     def most_elements(self, call: ConvCall) -> int:
         batch, channels = call.input.shape[:2]
-        samples = batch * call.taps * math.prod(call.output_size)
-        sampled = samples * max(channels, 3 * call.offset_groups)
-        return max(call.input.numel(), math.prod(call.output_shape), sampled)
+        all_taps = batch * call.taps * math.prod(call.output_size)
+        sampled_values = all_taps * channels
+        packed_offsets = all_taps * call.offset_groups * 3  # A sample has an x, a y and a mask.
+        return max(call.input.numel(), math.prod(call.output_shape), sampled_values, packed_offsets)
 
     def failed_probes(self, call: ConvCall) -> list[str]:
-        layer, device = self.probe_layer(call), call.input.device
-        key = (layer, self.rounding(call))
-        return probe(self, device, key, layer, lambda: [layer.call(device)], call.training)
+        layer = self.probe_layer(call)
+        device = call.input.device
+        return probe(
+            self,
+            device,
+            key=(layer, self.rounding(call)),  # A stricter setting needs a new probe.
+            subject=layer,
+            tiny_calls=lambda: [layer.call(device)],
+            backward=call.training,
+        )
 
     def declared(self, call: ConvCall) -> ConvCall:
+        """Huawei's kernel gives an offset no gradient at a coordinate of exactly -1."""
         return call._replace(zero_edge=True)
 
     def rounding(self, call: ConvCall) -> Rounding:
@@ -75,5 +87,13 @@ def for_kernel(call: ConvCall) -> ConvCall:
     and a half type there would round the offsets.
     """
     call = converted(call, Tensor.float)
-    mask = torch.ones_like(call.offset[:, ::2]) if call.mask is None else call.mask
+    mask = call.mask
+    if mask is None:
+        offset_y = call.offset[:, ::2]  # It has the shape that a mask would have.
+        mask = torch.ones_like(offset_y)
     return call._replace(offset=nonfinite.finite_and_bounded(call), mask=mask)
+
+
+def over_limit(what: str, count: int, most: int) -> list[str]:
+    """The reason to decline, if there is more of something than a kernel takes."""
+    return [f"it takes at most {most} {what}, got {count}"] if count > most else []

@@ -1,12 +1,15 @@
-"""The npu back end: torch_npu's ``npu_deformable_conv2d`` and its backward."""
+"""The npu back end: torch_npu's ``npu_deformable_conv2d`` and its backward.
 
-from typing import Any
+In this file, ``sent`` is a call as ``for_kernel`` has prepared it.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from deform_compat.core.device import device_of
-from deform_compat.npu.base import AscendConv, for_kernel
+from deform_compat.npu.base import AscendConv, for_kernel, over_limit
 from deform_compat.npu.probe_layer import ProbeLayer, shrink
 from deform_compat.operators.backend import KeepingBackend, Kept
 from deform_compat.operators.base import Gradients, Wanted
@@ -14,8 +17,26 @@ from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.nonfinite import mark_nan_samples
 
 _OPERATORS = ("npu_deformable_conv2d", "npu_deformable_conv2dbk")
-_MOST_TAPS, _MOST_WEIGHTS = 2048, 65535
-_LARGEST = {"kernel": 63, "stride": 63, "padding": 255, "dilation": 255}
+_MOST_TAPS = 2048
+_MOST_WEIGHTS_PER_OUTPUT = 65535
+_LARGEST_IN_WINDOW = {"kernel": 63, "stride": 63, "padding": 255, "dilation": 255}
+
+
+class _Attributes(NamedTuple):
+    """The arguments that follow the tensors in both of torch_npu's operators."""
+
+    kernel_size: list[int]
+    stride: list[int]  # For each axis of NCHW.
+    padding: list[int]  # Top, bottom, left and right.
+    dilation: list[int]  # For each axis of NCHW.
+    groups: int
+    deformable_groups: int
+    modulated: bool
+
+
+class _Forward(NamedTuple):
+    output: Tensor
+    samples: Tensor  # They are already masked. The backward needs them.
 
 
 class NpuConv(AscendConv, KeepingBackend[ConvCall]):
@@ -25,19 +46,19 @@ class NpuConv(AscendConv, KeepingBackend[ConvCall]):
         if not all(hasattr(torch.ops.npu, name) for name in _OPERATORS):
             return ["torch_npu is not loaded, or lacks npu_deformable_conv2d and its backward"]
         reasons = [
-            f"it takes a {name} of at most {_LARGEST[name]}, got {pair}"
-            for name, pair in zip(call.window._fields, call.window)
-            if max(pair) > _LARGEST[name]
+            f"it takes a {name} of at most {_LARGEST_IN_WINDOW[name]}, got {pair}"
+            for name, pair in call.window._asdict().items()
+            if max(pair) > _LARGEST_IN_WINDOW[name]
         ]
         if call.input.dtype == torch.float64:
             reasons.append("it has no float64 kernel")
-        if call.taps > _MOST_TAPS:
-            reasons.append(f"it takes at most {_MOST_TAPS} kernel taps, got {call.taps}")
-        if (weights := call.taps * call.weight.shape[1]) > _MOST_WEIGHTS:
-            reasons.append(f"it takes at most {_MOST_WEIGHTS} weights per output, got {weights}")
+        reasons += over_limit("kernel taps", call.taps, _MOST_TAPS)
+        weights_per_output = call.taps * call.weight.shape[1]
+        reasons += over_limit("weights per output", weights_per_output, _MOST_WEIGHTS_PER_OUTPUT)
         if _kernel_overhangs(call):
             reasons.append("the kernel is larger than the padded input")
-        if device_of(call.input).is_capturing() and not _is_950(call.input.device):
+        # Earlier chips compile this operator as it runs.
+        if device_of(call.input).is_capturing() and not _is_ascend_950(call.input.device):
             reasons.append("before Ascend 950, an NPU graph cannot capture it")
         return reasons
 
@@ -46,13 +67,17 @@ class NpuConv(AscendConv, KeepingBackend[ConvCall]):
 
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Kept]:
         sent = for_kernel(call)
-        output, samples = _convolve(sent, _packed_offset(sent))
-        return mark_nan_samples(output, call).to(call.input.dtype), (samples,)
+        forward = _convolve(sent, _packed_offset(sent))
+        output = mark_nan_samples(forward.output, call).to(call.input.dtype)
+        return output, (forward.samples,)
 
     def backward_with(self, kept: Kept, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         sent = for_kernel(call)
         packed = _packed_offset(sent)
-        *_, samples = kept or _convolve(sent, packed)
+        if kept:
+            (samples,) = kept
+        else:
+            samples = _convolve(sent, packed).samples
         grad_input, grad_weight, grad_packed, grad_bias = torch.ops.npu.npu_deformable_conv2dbk(
             sent.input, grad.float(), samples, sent.weight, packed, *_attributes(sent)
         )
@@ -63,39 +88,48 @@ class NpuConv(AscendConv, KeepingBackend[ConvCall]):
         return found
 
 
-def _is_950(device: torch.device) -> bool:
-    """Its first name was 910_95. Earlier chips compile this operator as it runs."""
+def _is_ascend_950(device: torch.device) -> bool:
+    """This goes by the chip's name. Ascend 950 was first called 910_95."""
     name = torch.npu.get_device_name(device)  # type: ignore[attr-defined]
     return "950" in name or "910_95" in name
 
 
 def _kernel_overhangs(call: ConvCall) -> bool:
-    """torchvision's truncating division gives such a call an output; a chip need not agree."""
+    """torchvision's truncating division gives such a call an output, but a chip need not agree."""
+    window = call.window
     return any(
-        dilation * (kernel - 1) >= length + 2 * padding
-        for length, kernel, _, padding, dilation in zip(call.image_size, *call.window)
+        span >= length + 2 * padding
+        for span, length, padding in zip(window.spans(), call.image_size, window.padding)
     )
 
 
-def _convolve(sent: ConvCall, packed: Tensor) -> tuple[Tensor, Tensor]:
-    """The output, and the masked samples that the backward needs."""
-    tensors = sent.input, sent.weight, packed, sent.bias
-    output, samples = torch.ops.npu.npu_deformable_conv2d(*tensors, *_attributes(sent))
-    return output, samples
+def _convolve(sent: ConvCall, packed_offset: Tensor) -> _Forward:
+    output, samples = torch.ops.npu.npu_deformable_conv2d(
+        sent.input, sent.weight, packed_offset, sent.bias, *_attributes(sent)
+    )
+    return _Forward(output, samples)
 
 
 def _packed_offset(sent: ConvCall) -> Tensor:
-    """All the x offsets, then all the y offsets, then the masks."""
+    """Huawei's offset has all the x offsets, then all the y offsets, and then the masks."""
     assert sent.mask is not None
-    return torch.cat([sent.offset[:, 1::2], sent.offset[:, 0::2], sent.mask], dim=1)
+    offset_x = sent.offset[:, 1::2]
+    offset_y = sent.offset[:, 0::2]
+    return torch.cat([offset_x, offset_y, sent.mask], dim=1)
 
 
-def _attributes(call: ConvCall) -> tuple[Any, ...]:
-    """Stride and dilation are per NCHW axis, but padding is top, bottom, left and right."""
-    kernel, stride, (rows, columns), dilation = call.window
-    window = (list(kernel), [1, 1, *stride], [rows, rows, columns, columns], [1, 1, *dilation])
-    modulated = True  # the kernel has no other mode
-    return (*window, call.groups, call.offset_groups, modulated)
+def _attributes(call: ConvCall) -> _Attributes:
+    window = call.window
+    padding_y, padding_x = window.padding
+    return _Attributes(
+        kernel_size=list(window.kernel),
+        stride=[1, 1, *window.stride],
+        padding=[padding_y, padding_y, padding_x, padding_x],
+        dilation=[1, 1, *window.dilation],
+        groups=call.groups,
+        deformable_groups=call.offset_groups,
+        modulated=True,  # The kernel has no other mode.
+    )
 
 
 BACKEND = NpuConv()

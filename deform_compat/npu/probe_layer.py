@@ -9,12 +9,14 @@ from typing import NamedTuple
 import torch
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.operators.base import converted
+from deform_compat.operators.base import converted, joined_by_x
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.window import Window
 
-_LONGEST_KERNEL, _LONGEST_STEP = 7, 3
+_LONGEST_KERNEL = 7
+_LONGEST_STEP = 3  # Of the stride, the padding and the dilation.
+_SMALLEST_IMAGE = (5, 7)
 
 
 class ProbeLayer(NamedTuple):
@@ -27,44 +29,76 @@ class ProbeLayer(NamedTuple):
     window: Window
 
     def call(self, device: torch.device) -> ConvCall:
-        """Two images, one of them with whole-number offsets.
+        """A call on two images, of which the second has whole-number offsets.
 
-        Models start with those, and spotting them in a user's call would take a device sync.
+        Models start with such offsets, and finding them in a user's call would wait for the device.
         """
-        kernel, stride, padding, dilation = self.window
-        size = [
-            max(least, dilation[axis] * (kernel[axis] - 1) + 2 * (stride[axis] - padding[axis]) + 2)
-            for axis, least in enumerate((5, 7))
-        ]
-        layer = self.in_channels, self.out_channels, self.groups, self.offset_groups
-        call = random_conv(*layer, batch=2, size=size, **self.window._asdict())
+        call = random_conv(
+            in_channels=self.in_channels,
+            out_channels=self.out_channels,
+            groups=self.groups,
+            offset_groups=self.offset_groups,
+            batch=2,
+            size=self._image_size(),
+            **self.window._asdict(),
+        )
         call.offset[1].round_()
         return converted(call, lambda tensor: tensor.to(device))
 
+    def _image_size(self) -> list[int]:
+        """Each side has room for three windows, and for one more pixel."""
+        window = self.window
+        size = []
+        for axis, least in enumerate(_SMALLEST_IMAGE):
+            three_windows = window.spans()[axis] + 1 + 2 * window.stride[axis]
+            size.append(max(three_windows + 1 - 2 * window.padding[axis], least))
+        return size
+
     def __str__(self) -> str:
-        pairs = ", ".join(f"{name} {h}x{w}" for name, (h, w) in self.window._asdict().items())
+        pairs = [f"{name} {joined_by_x(pair)}" for name, pair in self.window._asdict().items()]
         return (
             f"a layer like this one (channels {self.in_channels}, groups {self.groups}, "
-            f"offset groups {self.offset_groups}, {pairs})"
+            f"offset groups {self.offset_groups}, {', '.join(pairs)})"
         )
 
 
 def shrink(call: ConvCall) -> ProbeLayer:
-    channels = call.input.shape[1]
-    if channels % 8:
-        small = 12
-    elif channels // call.offset_groups % 8:
-        small = 8  # a multiple of 8 that its two offset groups are not
+    """A tiny layer with the same doubtful features as the call."""
+    in_channels = _few_channels(call)
+    if call.groups == 1:
+        groups = 1
+    elif call.groups == call.input.shape[1]:
+        groups = in_channels  # A depthwise layer stays depthwise.
     else:
-        small = 16
-    # The two kinds of groups differ in number, so that a kernel cannot confuse them unnoticed.
-    groups = 1 if call.groups == 1 else small if call.groups == channels else 4
-    kernel, *steps = call.window
-    window = Window(_capped(kernel, _LONGEST_KERNEL), *(_capped(s, _LONGEST_STEP) for s in steps))
-    return ProbeLayer(small, max(groups, 8), groups, min(call.offset_groups, 2), window)
+        groups = 4  # It is not the offset groups' 2, so a kernel cannot confuse them unnoticed.
+    window = Window(
+        kernel=_capped(call.window.kernel, _LONGEST_KERNEL),
+        stride=_capped(call.window.stride, _LONGEST_STEP),
+        padding=_capped(call.window.padding, _LONGEST_STEP),
+        dilation=_capped(call.window.dilation, _LONGEST_STEP),
+    )
+    return ProbeLayer(
+        in_channels=in_channels,
+        out_channels=max(groups, 8),
+        groups=groups,
+        offset_groups=min(call.offset_groups, 2),
+        window=window,
+    )
+
+
+def _few_channels(call: ConvCall) -> int:
+    """A small count that is a multiple of 8 where the call's is: in all, and per offset group."""
+    channels = call.input.shape[1]
+    if channels % 8 != 0:
+        return 12
+    if channels // call.offset_groups % 8 != 0:
+        return 8  # Each of two offset groups then has 4.
+    return 16
 
 
 def _capped(pair: Sizes, most: int) -> Sizes:
-    """The shorter side stays the shorter."""
+    """Limits both sides to ``most``. A side that was the shorter stays the shorter."""
     height, width = pair
-    return min(height, most - (height < width)), min(width, most - (width < height))
+    most_height = most - 1 if height < width else most
+    most_width = most - 1 if width < height else most
+    return min(height, most_height), min(width, most_width)

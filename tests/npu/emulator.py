@@ -14,7 +14,9 @@ from tests.support.stand_ins import device
 
 CHIP_NAMES = {"910": "Ascend910B4", "950": "Ascend950PR_9579"}
 GENERATIONS = tuple(CHIP_NAMES)
-FORWARD, BACKWARD = "npu_deformable_conv2d", "npu_deformable_conv2dbk"
+FORWARD = "npu_deformable_conv2d"
+BACKWARD = "npu_deformable_conv2dbk"
+_HF32_STEP = 1 << 13  # HF32 lacks the low 13 bits of a float32.
 _ATTRIBUTES = (
     "int[2] kernel_size, int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1, "
     "int deformable_groups=1, bool modulated=True"
@@ -45,9 +47,10 @@ class Launch(NamedTuple):
 class Emulator:
     def __init__(self, generation):
         self.generation = generation
-        self.launches = []  # the operators' names
-        self.cost = 1  # of a launch, on the device's clock
-        self.fault = None  # (operator's name, launch) -> the launch that it runs instead
+        self.launches = []  # Each launch adds its operator's name.
+        self.cost = 1  # A launch takes so long on the device's clock.
+        # A test may set a function of an operator's name and a launch. Its result runs instead.
+        self.fault = None
 
     @contextmanager
     def registered(self, key, forward, backward):
@@ -63,9 +66,12 @@ class Emulator:
                 vars(torch.ops.npu).pop(name, None)
 
     def on_device(self):
+        """Registers the operators for the stand-in device's tensors."""
+
         def lifted(kernel):
             def run(*arguments):
-                _require(not any(getattr(a, "is_cpu", False) for a in arguments), "a CPU tensor")
+                tensors = [argument for argument in arguments if torch.is_tensor(argument)]
+                _require(not any(tensor.is_cpu for tensor in tensors), "a CPU tensor")
                 return device.device_view(kernel(*device.host_view(arguments)))
 
             return run
@@ -100,7 +106,8 @@ class Emulator:
             grad_samples,
         )
         grad_bias = grad.float().sum(dim=(0, 2, 3))
-        return tuple(t.to(dtype) for t in (grad_input, grad_weight, grad_offset, grad_bias))
+        gradients = (grad_input, grad_weight, grad_offset, grad_bias)
+        return tuple(gradient.to(dtype) for gradient in gradients)
 
     def _result_dtype(self, *tensors):
         dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
@@ -111,7 +118,7 @@ class Emulator:
         return dtypes.pop()
 
     def _begin(self, operator, input, weight, offset, attributes):
-        capturing = getattr(getattr(torch, "npu", None), "is_current_stream_capturing", bool)()
+        capturing = hasattr(torch, "npu") and torch.npu.is_current_stream_capturing()
         _require(self.generation == "950" or not capturing, "to be captured in a graph")
         self.launches.append(operator)
         device.clock.advance(self.cost)
@@ -126,33 +133,42 @@ def _require(condition, what):
 
 
 def _check(launch):
-    input, weight, offset, (kh, kw), stride, padding, dilation, groups, offset_groups, _ = launch
-    batch, channels, height, width = input.shape
+    weight = launch.weight
+    batch, channels, height, width = launch.input.shape
+    kernel_height, kernel_width = launch.kernel
+    taps = kernel_height * kernel_width
     _require(launch.modulated, "modulated=False")
-    _require(input.numel() and weight.numel() and offset.numel(), "empty tensors")
-    _require(len(stride) == len(padding) == len(dilation) == 4, "lists that are not of 4")
-    _require([*stride[:2], *dilation[:2]] == [1] * 4, "steps along batch or channels")
-    _require(kh * kw <= 2048 and weight[0].numel() <= 65535, "so large a kernel")
-    _require(weight.shape[1:] == (channels / groups, kh, kw), "the weight's shape")
-    _require(len(weight) % groups == channels % offset_groups == 0, "the groups")
-    rows = (height + sum(padding[:2]) - dilation[2] * (kh - 1) - 1) // stride[2] + 1
-    columns = (width + sum(padding[2:]) - dilation[3] * (kw - 1) - 1) // stride[3] + 1
-    expected = (batch, 3 * offset_groups * kh * kw, rows, columns)
-    _require(offset.shape == expected, "the offset's shape")
+    _require(launch.input.numel() and weight.numel() and launch.offset.numel(), "empty tensors")
+    lengths = {len(launch.stride), len(launch.padding), len(launch.dilation)}
+    _require(lengths == {4}, "lists that are not of 4")
+    # The stride and the dilation have a number for each axis of NCHW.
+    _require([*launch.stride[:2], *launch.dilation[:2]] == [1] * 4, "steps along batch or channels")
+    _require(taps <= 2048 and weight[0].numel() <= 65535, "so large a kernel")
+    _require(weight.shape[1:] == (channels / launch.groups, *launch.kernel), "the weight's shape")
+    _require(len(weight) % launch.groups == channels % launch.offset_groups == 0, "the groups")
+
+    top, bottom, left, right = launch.padding
+    stride_y, stride_x = launch.stride[2:]
+    dilation_y, dilation_x = launch.dilation[2:]
+    rows = (height + top + bottom - dilation_y * (kernel_height - 1) - 1) // stride_y + 1
+    columns = (width + left + right - dilation_x * (kernel_width - 1) - 1) // stride_x + 1
+    expected = (batch, 3 * launch.offset_groups * taps, rows, columns)
+    _require(launch.offset.shape == expected, "the offset's shape")
 
 
 def _hf32(tensor):
     """Rounds to 10 bits of mantissa, unless the user has switched that off."""
-    if not getattr(getattr(getattr(torch, "npu", None), "conv", None), "allow_hf32", True):
+    if hasattr(torch, "npu") and not torch.npu.conv.allow_hf32:
         return tensor
     bits = tensor.contiguous().view(torch.int32)
-    return torch.where(tensor.isfinite(), ((bits + 0x1000) & ~0x1FFF).view(torch.float32), tensor)
+    rounded = (bits + _HF32_STEP // 2) & -_HF32_STEP
+    return torch.where(tensor.isfinite(), rounded.view(torch.float32), tensor)
 
 
 def _sampled_map(launch):
     x, y, mask = launch.offset.unflatten(1, (3, launch.offset_groups, *launch.kernel)).unbind(1)
-    steps = (launch.stride[2:], launch.padding[::2], launch.dilation[2:])
-    return sample(launch.input, y, x, mask, *steps)
+    top_and_left = launch.padding[::2]
+    return sample(launch.input, y, x, mask, launch.stride[2:], top_and_left, launch.dilation[2:])
 
 
 def sample(image, y, x, mask, stride, padding, dilation, reads_edge=False):
@@ -165,12 +181,15 @@ def sample(image, y, x, mask, stride, padding, dilation, reads_edge=False):
     _, groups, kh, kw, rows, columns = y.shape
     y = y + _grid(kh, rows, stride[0], padding[0], dilation[0]).view(kh, 1, rows, 1)
     x = x + _grid(kw, columns, stride[1], padding[1], dilation[1]).view(kw, 1, columns)
-    y, x, mask = (t.permute(0, 1, 4, 2, 5, 3).reshape(batch, groups, 1, -1) for t in (y, x, mask))
+    y, x, mask = [
+        values.permute(0, 1, 4, 2, 5, 3).reshape(batch, groups, 1, -1) for values in (y, x, mask)
+    ]
     above = torch.ge if reads_edge else torch.gt
     inside = above(y, -1) & above(x, -1) & (y < height) & (x < width)
-    y, x, mask = (torch.where(inside, t, 0) for t in (y, x, mask))
+    y, x, mask = [torch.where(inside, values, 0) for values in (y, x, mask)]
     pixels = functional.pad(image, (1, 1, 1, 1)).reshape(batch, groups, channels // groups, -1)
-    top, left = y.detach().floor(), x.detach().floor()
+    top = y.detach().floor()
+    left = x.detach().floor()
     first = (top.long() + 1) * (width + 2) + left.long() + 1
     total = 0
     for down, row_share in enumerate((top + 1 - y, y - top)):
@@ -182,12 +201,14 @@ def sample(image, y, x, mask, stride, padding, dilation, reads_edge=False):
 
 
 def _grid(taps, outputs, stride, padding, dilation):
-    taps, outputs = (torch.arange(count, device="cpu") for count in (taps, outputs))
-    return taps[:, None] * dilation + outputs * stride - padding
+    """Each tap's position for each output along one axis, as [taps, outputs]."""
+    tap = torch.arange(taps, device="cpu")
+    output = torch.arange(outputs, device="cpu")
+    return tap[:, None] * dilation + output * stride - padding
 
 
 def pull_back(function, arguments, grad):
-    """Autograd, from inside a kernel."""
+    """The arguments' gradients, by an autograd that ignores the caller's modes and hooks."""
     with torch.inference_mode(False), torch.enable_grad():
         with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda tensor: tensor):
             leaves = [argument.clone().requires_grad_() for argument in arguments]

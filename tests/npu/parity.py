@@ -46,7 +46,7 @@ class MxDrivingParity(ConvParity):
         monkeypatch.setattr("tests.support.parity.suite.random_conv", self.random_call)
         super().test_matches_torchvision()
 
-    test_a_map_that_is_all_padding = None  # with its one window, such a map has no output
+    test_a_map_that_is_all_padding = None  # With its one window, such a map has no output.
 
     # These assume their own layer, so the next two take their place.
     test_a_nan_image_does_not_leak_into_outside_samples = None
@@ -59,7 +59,7 @@ class MxDrivingParity(ConvParity):
 
     def test_a_nan_image_does_not_leak_into_samples_on_its_edge(self):
         call = self.make(size=1, spread=0.0)
-        offset = self.changed(call.offset, (slice(None), 8), -1.0)  # the centre tap's y
+        offset = self.changed(call.offset, (slice(None), 8), -1.0)  # This is the centre tap's y.
         call = call._replace(input=call.input * math.nan, offset=offset)
         assert self.check_output(call).isfinite().all()
 
@@ -67,7 +67,10 @@ class MxDrivingParity(ConvParity):
     def test_layer_shapes(self, channels, groups):
         shape = {"in_channels": channels, "out_channels": 128, "groups": groups}
         call = random_conv(batch=1, size=(4, 5), device=self.device, **shape)
-        (self.check if channels == 512 else self.check_output)(call)
+        if channels == 512:
+            self.check(call)
+        else:  # Its backward does not take these layers.
+            self.check_output(call)
 
 
 class MxDrivingAttentionParity(AttentionParity):
@@ -80,6 +83,5 @@ class MxDrivingAttentionParity(AttentionParity):
     @staticmethod
     def random_call(points=4, heads=2, depth=8, **options):
         points = points if isinstance(points, int) else max(points)
-        return random_attention(
-            points=points, heads=min(heads, 8), depth=depth + -depth % 8, **options
-        )
+        depth = 8 * math.ceil(depth / 8)
+        return random_attention(points=points, heads=min(heads, 8), depth=depth, **options)

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.stand_in("gadget")
 
 
 def mmcv_pooling(input, offset, rois):
-    output, options = input.new_empty(4, 3, 2, 2), (2, 2, 0.5, 0, 0.1)
+    output = input.new_empty(4, 3, 2, 2)
+    options = (2, 2, 0.5, 0, 0.1)  # The output's size, spatial_scale, sampling_ratio and gamma.
     gradients = torch.zeros_like(input), torch.zeros_like(offset)
     mmcv_ext.deform_roi_pool_forward(input, rois, offset, output, *options)
     mmcv_ext.deform_roi_pool_backward(output, input, rois, offset, *gradients, *options)
@@ -24,11 +25,14 @@ def dcnv2_pooling(input, offset, rois):
 
 
 def focal_loss(input, offset, rois):
-    logits, weight = offset.flatten(1), input[0, 0, :, 0]
-    results = torch.empty_like(logits), torch.empty_like(logits)
-    mmcv_ext.sigmoid_focal_loss_forward(logits, rois[:, 0].long(), weight, results[0], 2.0, 0.25)
-    mmcv_ext.sigmoid_focal_loss_backward(logits, rois[:, 0].long(), weight, results[1], 2.0, 0.25)
-    return results
+    logits = offset.flatten(1)
+    target = rois[:, 0].long()
+    weight = input[0, 0, :, 0]
+    loss = torch.empty_like(logits)
+    grad_logits = torch.empty_like(logits)
+    mmcv_ext.sigmoid_focal_loss_forward(logits, target, weight, loss, 2.0, 0.25)
+    mmcv_ext.sigmoid_focal_loss_backward(logits, target, weight, grad_logits, 2.0, 0.25)
+    return loss, grad_logits
 
 
 @pytest.mark.parametrize("run", [mmcv_pooling, dcnv2_pooling, focal_loss])

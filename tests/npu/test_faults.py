@@ -40,8 +40,8 @@ def uses_the_first_offset_group(launch):
 
 
 def mixes_offset_groups_thinner_than_eight(launch):
-    thin = launch.input.shape[1] // launch.offset_groups % 8
-    return uses_the_first_offset_group(launch) if thin else launch
+    is_thin = launch.input.shape[1] // launch.offset_groups % 8 != 0
+    return uses_the_first_offset_group(launch) if is_thin else launch
 
 
 def rejects_1x1(launch):
@@ -125,7 +125,9 @@ FEATURE_FAULTS = [
 
 @pytest.mark.parametrize("where", [FORWARD, BACKWARD], ids=["forward", "backward"])
 @pytest.mark.parametrize(
-    ("fault", "spoilt", "spared"), FEATURE_FAULTS, ids=[row[0].__name__ for row in FEATURE_FAULTS]
+    ("fault", "spoilt", "spared"),
+    FEATURE_FAULTS,
+    ids=[fault.__name__ for fault, spoilt, spared in FEATURE_FAULTS],
 )
 def test_only_calls_with_the_faulty_feature_leave_the_chip(chip, fault, spoilt, spared, where):
     plant(chip, fault, [where])
@@ -148,7 +150,7 @@ def test_a_fault_that_depends_on_the_offsets_sends_every_call_away_with_one_warn
     assert is_wrong(call._replace(offset=call.offset.round()))
     with pytest.warns(RuntimeWarning, match="failed its probe"):
         assert_matches_reference(call, "portable")
-    for options in ({"spread": 0.0}, {"stride": 2}):  # a second warning would be an error
+    for options in ({"spread": 0.0}, {"stride": 2}):  # A second warning would be an error.
         assert_matches_reference(random_conv(device="npu", **options), "portable")
 
 

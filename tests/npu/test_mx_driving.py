@@ -44,7 +44,10 @@ def why_not_fused(call):
 def test_the_stand_in_drops_the_bias_and_ignores_dilation(fused, options):
     call = layer(bias=not options, **options)
     input, offset, weight, bias, mask = call.tensors
-    output = fused.modulated_deform_conv2d(input, offset, mask, weight, bias, *call.window[1:])
+    window = call.window
+    output = fused.modulated_deform_conv2d(
+        input, offset, mask, weight, bias, window.stride, window.padding, window.dilation
+    )
     assert not output.is_contiguous()
     assert relative_error(output, run(call)) > 0.05
 
@@ -56,7 +59,8 @@ def test_a_call_inside_its_limits_runs_there_with_its_bias(chip, fused, fast, fu
     chip.cost = 100
     assert_matches_reference(layer(), "mx_driving", function)
     assert fused.launches[-2:] == [(1, 256, 4, 5)] * 2
-    assert fast or chip.launches == []  # or else it had a trial
+    if not fast:  # With fast, the npu back end has had a timing trial.
+        assert chip.launches == []
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_a_layer_that_trains_elsewhere_infers_on_it(chip, fused, mode):
     assert_close_to(call, output, None, ())
 
 
-@pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)
+@pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda operator: operator.short_name)
 def test_other_ranks_run_on_npu(fused, operator):
     deform_compat.patch()
     call = operator.sample(device="npu", batch=1, size=3, in_channels=64, out_channels=64)
@@ -146,7 +150,7 @@ def test_a_call_copies_nothing_from_the_host_and_never_waits(fused, make):
     device.events.clear()
     with ran_on("mx_driving"):
         run_with_gradients(call, grad=grad)
-    assert not +device.events
+    assert not any(device.events.values())
 
 
 @pytest.mark.usefixtures("_fresh_probes")
@@ -158,7 +162,7 @@ def test_the_backward_operator_even_in_inference_mode(fused):
         input, weight, offset, mask, bias = torch.ops.torchvision._deform_conv2d_backward(
             *arguments
         )
-    expected = assert_matches_reference(layer(), "mx_driving")[1]
+    _, expected = assert_matches_reference(layer(), "mx_driving")
     assert_same_bits((input, offset, weight, bias, mask), expected)
 
 

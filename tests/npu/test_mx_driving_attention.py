@@ -67,8 +67,12 @@ def test_any_other_call_runs_on_grid_sample(fused, options, reason):
 
 def test_a_call_too_large_for_its_indices(fused):
     call = layer(batch=1)
-    vast = [t if t.dim() == 2 else t.expand(2**21, *t.shape[1:]) for t in call.tensors]
-    assert "32-bit" in why_not_fused(call.with_tensors(vast))
+    vast = call._replace(
+        value=call.value.expand(2**21, -1, -1, -1),
+        locations=call.locations.expand(2**21, -1, -1, -1, -1),
+        weights=call.weights.expand(2**21, -1, -1, -1),
+    )
+    assert "32-bit" in why_not_fused(vast)
 
 
 def test_without_the_package_or_its_function(chip, monkeypatch):
@@ -107,6 +111,10 @@ def test_a_faulty_backward_moves_only_training(fused):
 @pytest.mark.usefixtures("_fresh_probes")
 def test_the_probe_finds_x_and_y_exchanged(fused):
     kernel = fused.multi_scale_deformable_attn
-    fused.multi_scale_deformable_attn = lambda *a: kernel(*a[:3], a[3].flip(-1), a[4])
+
+    def exchanging(value, shapes, starts, locations, weights):
+        return kernel(value, shapes, starts, locations.flip(-1), weights)
+
+    fused.multi_scale_deformable_attn = exchanging
     with pytest.warns(RuntimeWarning, match="output is off"), ran_on("grid_sample"):
         run(layer())

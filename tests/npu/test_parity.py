@@ -25,12 +25,16 @@ class TestEmulated950WithoutHf32(NpuParity):
 
 @pytest.mark.usefixtures("chip")
 class TestEmulated1d(Conv1dParity):
-    backend, device, dtypes = "npu", "npu", (torch.float32,)
+    backend = "npu"
+    device = "npu"
+    dtypes = (torch.float32,)
 
 
 @pytest.mark.usefixtures("chip")
 class TestEmulated3d(Conv3dParity):
-    backend, device, dtypes = "npu", "npu", (torch.float32,)
+    backend = "npu"
+    device = "npu"
+    dtypes = (torch.float32,)
 
 
 @pytest.mark.usefixtures("fused")

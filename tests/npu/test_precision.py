@@ -21,10 +21,16 @@ pytestmark = [
     pytest.mark.filterwarnings("error:deform_compat"),
 ]
 
-MathType = enum.IntEnum(
-    "MathType", "KEEP_DTYPE ALLOW_FP32_DOWN_PRECISION USE_FP16 USE_HF32 USE_FP32_ADD", start=0
-)
-ASCEND_910A, ASCEND_910B4 = 102, 224
+ASCEND_910A = 102
+ASCEND_910B4 = 224
+
+
+class MathType(enum.IntEnum):
+    KEEP_DTYPE = 0
+    ALLOW_FP32_DOWN_PRECISION = 1
+    USE_FP16 = 2
+    USE_HF32 = 3
+    USE_FP32_ADD = 4
 
 
 @pytest.fixture
@@ -81,7 +87,9 @@ def test_the_settings_combine_as_in_op_plugin(configure, settings, matmul, convo
 
 @pytest.mark.usefixtures("_products_in_float16")
 @pytest.mark.parametrize(
-    "operator", [CONV, CONV1D, CONV3D, AGGREGATE, ATTENTION], ids=lambda one: one.short_name
+    "operator",
+    [CONV, CONV1D, CONV3D, AGGREGATE, ATTENTION],
+    ids=lambda operator: operator.short_name,
 )
 def test_cube_math_type_raises_no_false_alarm(configure, operator):
     configure(MathType.USE_FP16)

@@ -15,6 +15,7 @@ from deform_compat.checking.comparison import relative_error
 from deform_compat.native.torchvision_op import arguments_of
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.base import in_float64
+from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.npu import recorded
@@ -83,9 +84,10 @@ def test_a_call_copies_nothing_from_the_host_and_never_waits(chip, dtype, mask):
     device.events.clear()
     run_with_gradients(call, grad=grad)
     assert chip.launches == [FORWARD, BACKWARD]
-    assert not +device.events
-    random_grad(call).sum().item()  # the counters do count
-    assert +device.events == {"upload": 1, "sync": 1}
+    assert not any(device.events.values())
+    random_grad(call).sum().item()  # This shows that the counters do count.
+    counted = {event: count for event, count in device.events.items() if count}
+    assert counted == {"upload": 1, "sync": 1}
 
 
 def test_huaweis_recorded_gradients_through_torchvisions_function():
@@ -115,9 +117,13 @@ def test_captured_graphs(chip, capture):
     else:
         graph = torch.jit.trace(layer, call.tensors, check_trace=False)
         assert deform_compat.stats() == {"npu": 1}
-    for _ in range(2):  # the first run includes the probes
+
+    def run_graph(input, offset, weight, bias, stride, padding, dilation, mask):
+        return graph(input, offset, weight, bias, mask)
+
+    for _ in range(2):  # The first run includes the probes.
         chip.launches.clear()
-        assert_matches_reference(call, "npu", lambda *given: graph(*given[:4], given[-1]))
+        assert_matches_reference(call, "npu", run_graph)
     recomputed = [FORWARD] if capture == "compile" else []
     assert chip.launches == [FORWARD, *recomputed, BACKWARD]
 
@@ -167,7 +173,8 @@ def test_the_first_call_may_be_under_vmap():
 @pytest.mark.parametrize("half_input", [False, True])
 def test_a_block_under_autocast(chip, fast, dtype, half_input):
     torch.manual_seed(0)
-    block, image = Block(), torch.randn(2, 8, 6, 7)
+    block = Block()
+    image = torch.randn(2, 8, 6, 7)
     expected = block(image)
     deform_compat.patch(fast=fast)
     image = image.to("npu", dtype if half_input else torch.float32)
@@ -176,7 +183,9 @@ def test_a_block_under_autocast(chip, fast, dtype, half_input):
     output.sum().backward()
     assert output.dtype == image.dtype
     assert relative_error(output, expected) < 4 * torch.finfo(dtype).eps
-    assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in block.parameters())
+    for parameter in block.parameters():
+        assert parameter.grad.dtype == torch.float32
+        assert parameter.grad.any()
     assert chip.launches[-2:] == [FORWARD, BACKWARD]
 
 
@@ -191,7 +200,8 @@ def test_training_follows_torchvision_on_a_cpu():
             yield loss.item()
 
     torch.manual_seed(0)
-    block, image = Block(), torch.randn(2, 8, 6, 7)
+    block = Block()
+    image = torch.randn(2, 8, 6, 7)
     expected = list(losses(copy.deepcopy(block), image))
     deform_compat.patch()
     with ran_on("npu", calls=5):
@@ -218,10 +228,11 @@ def test_double_backward(function, spread):
 
 
 def test_the_offset_gradient_is_zero_at_minus_one_unlike_torchvision():
-    stock = run_with_gradients(random_conv(spread=0.0), early_alias)[1][1]
-    ours = assert_matches_reference(random_conv(spread=0.0, device="npu"), "npu")[1][1]
-    assert stock[:, 0, 0, 1:].all()  # the first tap's y, along the top row
-    assert not ours[:, 0, 0, 1:].any()
+    _, stock = run_with_gradients(random_conv(spread=0.0), early_alias)
+    _, ours = assert_matches_reference(random_conv(spread=0.0, device="npu"), "npu")
+    # These are the first tap's y, along the top row.
+    assert ConvTensors(*stock).offset[:, 0, 0, 1:].all()
+    assert not ConvTensors(*ours).offset[:, 0, 0, 1:].any()
 
 
 @each_mode

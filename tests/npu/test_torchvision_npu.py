@@ -40,7 +40,7 @@ def test_the_patch_stays_and_unpatch_leaves_theirs(folder, patch_first):
     theirs = importlib.import_module("torchvision_npu").deform_conv2d
     if not patch_first:
         deform_compat.patch()
-    assert [f.__code__ for f in in_place()] == [deform_compat.deform_conv2d.__code__]
+    assert [function.__code__ for function in in_place()] == [deform_compat.deform_conv2d.__code__]
     deform_compat.unpatch()
     assert in_place() == {theirs}
 
