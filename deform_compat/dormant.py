@@ -1,68 +1,123 @@
 """Puts off the auto-patch until a program imports something that it concerns.
 
-Every Python process in the environment pays for what runs at start-up, and each module costs a
-third of a millisecond. So this one needs only the names. Installed ``.pth`` files import it.
+This is the first step of the story in patching/__init__.py. Every Python process in the environment
+pays for what runs at start-up, and each module costs a third of a millisecond. So this one loads
+only names.py. Installed ``.pth`` files call ``start``, so that function must keep its name.
 """
 
 import os
 import sys
 
-from deform_compat.names import FOREIGN, OFF, WATCH, WORDS
+from deform_compat.names import FOREIGN, OFF, WATCH, WORDS, Foreign
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
-    from typing import Any
+    from types import ModuleType
 
-# A module's whole name or its last part, since projects keep extensions inside their packages.
-WAKERS = {row.ending if row.action == WATCH else row.ending.partition(".")[0] for row in FOREIGN}
-_waiting: "list[tuple[str | None, bool, str]]" = []
+
+def _waker_of(row: Foreign) -> str:
+    """An extension wakes us as soon as its package does: "mmcv" stands for "mmcv._ext"."""
+    if row.action == WATCH:
+        return row.ending
+    return row.ending.partition(".")[0]
+
+
+# The import of a module wakes the auto-patch if its whole name is here, or the last part of it.
+# The last part counts because projects keep extensions inside their own packages.
+WAKERS = {_waker_of(row) for row in FOREIGN}
+
+
+class _Request:
+    """One call of ``start``, with DEFORM_COMPAT as it was at that time."""
+
+    def __init__(self, marker_path: "str | None", on_by_default: bool, variable: str) -> None:
+        self.marker_path = marker_path
+        self.on_by_default = on_by_default
+        self.variable = variable
+
+
+_waiting: "list[_Request]" = []
 _markers_seen: "set[str]" = set()
 
 
 def start(marker_path: "str | None" = None, on_by_default: bool = False) -> None:
-    """Called by ``deform_compat.pth``, ``deform_compat.auto`` and ``deform-compat run``."""
-    if marker_path in _markers_seen:  # site.addsitedir() reruns the file, perhaps after unpatch()
-        return
+    """Asks for the auto-patch, for ``deform_compat.pth``, ``deform_compat.auto`` and ``run``.
+
+    Args:
+        marker_path: where the marker of ``deform-compat enable`` is, if there is one.
+        on_by_default: whether to patch if neither the variable nor the marker says on or off.
+    """
     if marker_path is not None:
+        if marker_path in _markers_seen:
+            return  # site.addsitedir() has run the .pth file again, perhaps after unpatch().
         _markers_seen.add(marker_path)
     variable = os.environ.get("DEFORM_COMPAT", "")
-    _waiting.append((marker_path, on_by_default, variable))
-    # Anything but the usual form is read at once, so that a mistake gets its warning.
-    words = variable.lower().replace(",", " ").split()
-    in_use = "deform_compat.settings.state" in sys.modules or not WAKERS.isdisjoint(sys.modules)
-    may_disagree = variable.count("=") > 1 or (len(words) > 1 and not set(OFF).isdisjoint(words))
-    if in_use or may_disagree or not set(WORDS).issuperset(words):
+    _waiting.append(_Request(marker_path, on_by_default, variable))
+    if _is_too_late_to_sleep() or _may_need_a_warning(variable):
         wake()
-    elif _Alarm not in sys.meta_path:  # type: ignore[comparison-overlap]
-        sys.meta_path.insert(0, _Alarm)
+    elif _ALARM not in sys.meta_path:
+        sys.meta_path.insert(0, _ALARM)
+
+
+def _is_too_late_to_sleep() -> bool:
+    """Whether the program already uses this package, or has already imported a waker."""
+    return "deform_compat.settings.state" in sys.modules or not WAKERS.isdisjoint(sys.modules)
+
+
+def _may_need_a_warning(variable: str) -> bool:
+    """A rough test, which spares the usual forms of the variable the import of the real parser."""
+    words = variable.lower().replace(",", " ").split()
+    has_unusual_word = any(word not in WORDS for word in words)
+    may_name_two_backends = variable.count("=") > 1
+    may_be_both_on_and_off = len(words) > 1 and any(word in OFF for word in words)
+    return has_unusual_word or may_name_two_backends or may_be_both_on_and_off
 
 
 def wake() -> None:
+    """Carries out the requests that are waiting. With none, it imports nothing."""
     requests = _waiting.copy()
-    _waiting.clear()
-    for marker_path, on_by_default, variable in requests:
-        from deform_compat.settings import environment, state
+    _waiting.clear()  # This comes first, so that the imports below do not set off the alarm.
+    for request in requests:
+        _carry_out(request)
 
-        words = environment.asked_for(marker_path, variable)
-        settings = words.settings if words else state.Settings() if on_by_default else None
-        if settings is not None:
-            from deform_compat.patching import switch
 
-            switch.patch_on_import(settings)
+def _carry_out(request: _Request) -> None:
+    from deform_compat.settings import environment, state
+
+    words = environment.asked_for(request.marker_path, request.variable)
+    settings = None
+    if words is not None:
+        settings = words.settings
+    elif request.on_by_default:
+        settings = state.Settings()
+    if settings is not None:
+        from deform_compat.patching import switch
+
+        switch.patch_on_import(settings)
 
 
 class _Alarm:
-    """An import finder that finds nothing itself."""
+    """An import finder that calls ``wake`` when a waker is imported. Afterwards it does nothing."""
 
-    @classmethod
-    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if not _waiting or not (name in WAKERS or name.rpartition(".")[2] in WAKERS):
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if not _waiting:
             return None
-        earlier = list(sys.meta_path)
+        last_part = name.rpartition(".")[2]
+        if name not in WAKERS and last_part not in WAKERS:
+            return None
+        earlier_finders = list(sys.meta_path)
         wake()
-        # This import has already passed the places that the new finders took.
-        for finder in [finder for finder in sys.meta_path if finder not in earlier]:
-            if spec := finder.find_spec(name, path, target):
+        # Waking puts finders at the front of sys.meta_path, which this import has already passed.
+        new_finders = [finder for finder in sys.meta_path if finder not in earlier_finders]
+        for finder in new_finders:
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
                 return spec
         return None
+
+
+_ALARM = _Alarm()

@@ -3,7 +3,8 @@
 # The operators' short names.
 OPERATORS = ("conv", "aggregate", "attention", "conv1d", "conv3d")
 
-# Each back end's module, which has a BACKEND. It serves an operator if {} can be that one's folder.
+# Each back end's module, which defines a BACKEND. The {} stands for an operator's folder, and the
+# back end serves the operators for which that module exists. A module with no {} serves them all.
 BACKENDS = {
     "native": "native.{}",
     "cpu": "cpu.{}",
@@ -16,67 +17,96 @@ BACKENDS = {
     "reference": "checking.reference",
 }
 
-# Each device type's subclass of core.device.Device. The others get that class itself.
-DEVICES = {"cpu": "cpu.device:Cpu", "cuda": "cuda.device:Cuda", "npu": "npu.device:Npu"}
-for _name in ("mps", "xpu", "lazy", "xla", "hpu", "jax", "vulkan"):
-    DEVICES[_name] = f"portable.devices:{_name.title()}"
+# Each device type's subclass of core.device.Device, as "module:class".
+# A device type that is not listed gets Device itself.
+DEVICES = {
+    "cpu": "cpu.device:Cpu",
+    "cuda": "cuda.device:Cuda",
+    "npu": "npu.device:Npu",
+    "mps": "portable.devices:Mps",
+    "xpu": "portable.devices:Xpu",
+    "lazy": "portable.devices:Lazy",
+    "xla": "portable.devices:Xla",
+    "hpu": "portable.devices:Hpu",
+    "jax": "portable.devices:Jax",
+    "vulkan": "portable.devices:Vulkan",
+}
 
 # The words of DEFORM_COMPAT.
-ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+ON = ("1", "true", "yes", "on")
+OFF = ("0", "false", "no", "off")
 FLAGS = ("fast", "verify", "extensions", "report", "strict")
-WORDS = (*ON, *OFF, *FLAGS, *[f"backend={name}" for name in BACKENDS])
+BACKEND_WORDS = tuple(f"backend={name}" for name in BACKENDS)
+WORDS = ON + OFF + FLAGS + BACKEND_WORDS
 
-# What we do with someone else's module.
-SUPPLY = "supply"  # under extensions, if it is missing or does not load
-OUTLAST = "outlast"  # it swaps torchvision's function too, so take the place back
-WATCH = "watch"  # the auto-patch must be awake when it loads
+# What we do about someone else's module. The import of any of them wakes the auto-patch.
+SUPPLY = "supply"  # With ``extensions`` on, we stand in for it if it is missing or does not load.
+OUTLAST = "outlast"  # It replaces torchvision's function too, so we take the place back afterwards.
+WATCH = "watch"  # We only need to be awake when it loads.
+
+# The file in extensions/supplied/ that stands in for most extensions.
 COMMON = "common.py"
 
 
 class Foreign:
-    """A ``module`` that begins with "*." may lie in any package."""
+    """Someone else's module, and what we do about it.
+
+    Args:
+        action: ``SUPPLY``, ``OUTLAST`` or ``WATCH``.
+        module: its name. One that begins with "*." may lie at the top or in any package.
+        ours: the file in extensions/supplied/ that stands in for it.
+        proof: for a name that anyone may use, bytes that only the real library's file contains.
+    """
 
     def __init__(self, action: str, module: str, ours: str = COMMON, proof: bytes = b"") -> None:
-        self.action, self.module = action, module
-        self.ours = ours  # a file in extensions/supplied/
-        self.proof = proof  # anyone may use the name, but the real library has this in it
+        self.action = action
+        self.module = module
+        self.ours = ours
+        self.proof = proof
+        self.in_any_package = module.startswith("*.")
         self.ending = module.removeprefix("*.")
 
     def matches(self, name: str) -> bool:
-        anywhere = self.ending != self.module
-        return name == self.ending or (anywhere and name.endswith(f".{self.ending}"))
+        if name == self.ending:
+            return True
+        return self.in_any_package and name.endswith(f".{self.ending}")
 
 
 FOREIGN = (
-    Foreign(SUPPLY, "mmcv._ext", "mmcv_ext.py"),
-    Foreign(SUPPLY, "dcn_v2", "dcn_v2.py"),
+    Foreign(SUPPLY, "mmcv._ext", ours="mmcv_ext.py"),
+    Foreign(SUPPLY, "dcn_v2", ours="dcn_v2.py"),
     Foreign(SUPPLY, "_ext", proof=b"dcn_v2_forward"),
-    Foreign(SUPPLY, "*.DCNv2", "dcn_v2_folder/__init__.py"),
-    Foreign(SUPPLY, "*.DCNv2.dcn_v2", "dcn_v2.py"),
+    Foreign(SUPPLY, "*.DCNv2", ours="dcn_v2_folder/__init__.py"),
+    Foreign(SUPPLY, "*.DCNv2.dcn_v2", ours="dcn_v2.py"),
     Foreign(SUPPLY, "*.DCNv2._ext"),
-    Foreign(SUPPLY, "DCN", "dcn.py", proof=b"deform_conv_forward"),
-    *[Foreign(SUPPLY, f"*.deform_conv_{build}") for build in ("ext", "cuda", "cpu")],
-    *[Foreign(SUPPLY, f"*.deform_pool_{build}") for build in ("ext", "cuda", "cpu")],
-    Foreign(SUPPLY, "D3D", "d3d.py", proof=b"deform_conv_forward"),
+    Foreign(SUPPLY, "DCN", ours="dcn.py", proof=b"deform_conv_forward"),
+    Foreign(SUPPLY, "*.deform_conv_ext"),
+    Foreign(SUPPLY, "*.deform_conv_cuda"),
+    Foreign(SUPPLY, "*.deform_conv_cpu"),
+    Foreign(SUPPLY, "*.deform_pool_ext"),
+    Foreign(SUPPLY, "*.deform_pool_cuda"),
+    Foreign(SUPPLY, "*.deform_pool_cpu"),
+    Foreign(SUPPLY, "D3D", ours="d3d.py", proof=b"deform_conv_forward"),
     Foreign(SUPPLY, "*.deformable_aggregation_ext"),
     Foreign(SUPPLY, "DCNv3"),
-    Foreign(SUPPLY, "DCNv4", "dcnv4/__init__.py"),
-    Foreign(SUPPLY, "*.DCNv4.ext", "dcnv4/ext.py"),
+    Foreign(SUPPLY, "DCNv4", ours="dcnv4/__init__.py"),
+    Foreign(SUPPLY, "*.DCNv4.ext", ours="dcnv4/ext.py"),
     Foreign(SUPPLY, "MultiScaleDeformableAttention"),
     Foreign(SUPPLY, "*.groundingdino._C"),
     Foreign(SUPPLY, "detrex._C"),
-    Foreign(SUPPLY, "*.adet._C", "project_c.py"),
-    Foreign(SUPPLY, "*.maskrcnn_benchmark._C", "project_c.py"),
+    Foreign(SUPPLY, "*.adet._C", ours="project_c.py"),
+    Foreign(SUPPLY, "*.maskrcnn_benchmark._C", ours="project_c.py"),
     Foreign(OUTLAST, "torchvision_npu"),
-    *[Foreign(WATCH, name) for name in ("torch", "torchvision")],
-    # InternImage asks these for DCNv3's version.
-    *[
-        Foreign(WATCH, name)
-        for name in ("pkg_resources", "importlib.metadata", "importlib_metadata")
-    ],
+    Foreign(WATCH, "torch"),
+    Foreign(WATCH, "torchvision"),
+    # InternImage asks these three for DCNv3's version.
+    Foreign(WATCH, "pkg_resources"),
+    Foreign(WATCH, "importlib.metadata"),
+    Foreign(WATCH, "importlib_metadata"),
 )
 
-# Found in any module. Under fast, PyTorch copies of attention are rebound.
+# The names under which projects keep attention in plain PyTorch: a function's, or "Class.method".
+# With ``fast`` on, these are rebound in whatever module they are found.
 ATTENTION_COPIES = (
     "ms_deform_attn_core_pytorch",
     "multi_scale_deformable_attn_pytorch",
@@ -86,17 +116,25 @@ ATTENTION_COPIES = (
     "deformable_attention_core_func_v2",
     "MultiScaleDeformableAttention.forward",
 )
-# Under extensions, so are autograd functions that call an entry point with such a name.
+
+# An entry point is a function of a compiled extension. A deformable one has one of these in its
+# name. With ``extensions`` on, the autograd functions that call such an entry point are rebound.
 ENTRY_POINTS = (
     "deform_conv",
     "ms_deform_attn",
     "flash_deform_attn",
     "deformable_aggregation",
-    *[f"{name}_{way}" for name in ("dcn_v2", "dcnv3", "dcnv4") for way in ("forward", "backward")],
+    "dcn_v2_forward",
+    "dcn_v2_backward",
+    "dcnv3_forward",
+    "dcnv3_backward",
+    "dcnv4_forward",
+    "dcnv4_backward",
 )
-# We supply these too, with first derivatives only.
+# We supply these entry points too, with first derivatives only.
 OTHER_ENTRY_POINTS = ("roi_pool", "roi_align", "sigmoid_focal")
 
 
 def foreign(action: str) -> "list[Foreign]":
+    """The rows of ``FOREIGN`` with that action."""
     return [row for row in FOREIGN if row.action == action]

@@ -1,82 +1,226 @@
-"""The import finder: it runs a function once a module has loaded, and supplies missing ones."""
+"""The one import finder, through which the package learns of other people's imports.
+
+It offers two things. Each returns a function that undoes it.
+
+    a watch      ``when_imported`` and ``whenever_matched`` call back right after a module has run
+    a supplier   ``supply`` lets an object answer an import before Python's own finders do
+
+The finder joins ``sys.meta_path`` at first use, and stays. With no watch and no supplier, it finds
+nothing and changes nothing.
+"""
+
+from __future__ import annotations
 
 import sys
 from _thread import get_ident
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-Forgive = Callable[[Exception], bool]
-OnModule = Callable[[str], object]
+if TYPE_CHECKING:
+    from importlib.abc import Loader
+    from importlib.metadata import Distribution, DistributionFinder
+
+Undo = Callable[[], None]
+
+
+class Supplier(Protocol):
+    """It may also have a finder's ``find_distributions``, to answer ``importlib.metadata``."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, /) -> ModuleSpec | None: ...
+
+
+class _Search(NamedTuple):
+    """A call of ``find_elsewhere`` that is under way."""
+
+    thread: int
+    module_name: str
+
+
+_watches: list[_Watch] = []
+_suppliers: list[Supplier] = []
+_searches: set[_Search] = set()
 
 
 def when_imported(
-    module_name: str, callback: Callable[[], object], forgive: "Forgive | None" = None
-) -> Callable[[], None]:
+    module_name: str,
+    callback: Callable[[], object],
+    forgive: Callable[[Exception], bool] | None = None,
+) -> Undo:
     """Calls ``callback()`` once: now if the module is loaded, or else right after it loads.
 
     A failure of the callback becomes a warning, since the import is somebody else's. If the module
-    itself raises, ``forgive(error)`` may answer True to keep it as far as it ran.
-    Returns a function that cancels the wait.
+    itself raises, ``forgive(error)`` may answer True to keep the module as far as it ran.
     """
 
-    def once(name: str) -> None:
+    def matches(name: str) -> bool:
+        return name == module_name
+
+    def call_once(name: str) -> None:
         watch.cancel()
         callback()
 
-    watch = _Watch(module_name.__eq__, once, forgive)
+    watch = _Watch(matches, call_once, forgive)
     if sys.modules.get(module_name) is not None:
         watch.notify(module_name)
     else:
         _watches.append(watch)
-        _take_place()
+        _install_finder()
     return watch.cancel
 
 
-def whenever_matched(matches: OnModule, callback: OnModule) -> Callable[[], None]:
-    """Calls ``callback(name)`` now for the loaded modules, and then after each load."""
-    watch = _Watch(matches, callback, None)
+def whenever_matched(matches: Callable[[str], object], callback: Callable[[str], object]) -> Undo:
+    """Calls ``callback(name)`` for each module that matches: now if loaded, and after each load."""
+    watch = _Watch(matches, callback, forgive=None)
     _watches.append(watch)
-    _take_place()
-    for name in tuple(sys.modules):
-        if isinstance(name, str) and watch.matches(name) and sys.modules.get(name) is not None:
+    _install_finder()
+    for name in tuple(sys.modules):  # Programs put all sorts of keys and values there.
+        if isinstance(name, str) and matches(name) and sys.modules.get(name) is not None:
             watch.notify(name)
     return watch.cancel
 
 
-def supply(supplier: Any) -> Callable[[], None]:
-    """Asks ``supplier`` before the other finders, until the function that is returned is called.
-
-    It has a finder's ``find_spec``, and may have its ``find_distributions``.
-    """
+def supply(supplier: Supplier) -> Undo:
+    """Has each import ask ``supplier`` before it asks the other finders."""
     _suppliers.append(supplier)
-    _take_place()
+    _install_finder()
     return lambda: _suppliers.remove(supplier)
 
 
 def find_elsewhere(
-    name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
-) -> "ModuleSpec | None":
-    """What the other finders make of a name."""
-    search = (get_ident(), name)
-    _searching.add(search)  # another package's hook may ask every finder too
+    name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+) -> ModuleSpec | None:
+    """What the import would find without our finder."""
+    # Skipping our finder in the loop would not do, since another package's finder may ask it too.
+    search = _Search(get_ident(), name)
+    _searches.add(search)
     try:
         for finder in tuple(sys.meta_path):
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                return spec
+            if hasattr(finder, "find_spec"):  # A finder from before Python 3.4 has none.
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    return spec
     finally:
-        _searching.discard(search)
+        _searches.discard(search)
     return None
 
 
-def _take_place() -> None:
+def _install_finder() -> None:
     # It stays for good: removing it would make an import on another thread skip the next finder.
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
 
-def import_failure(module_name: str) -> "str | None":
+class _Watch:
+    """A callback for the modules whose names match."""
+
+    def __init__(
+        self,
+        matches: Callable[[str], object],
+        callback: Callable[[str], object],
+        forgive: Callable[[Exception], bool] | None,
+    ) -> None:
+        self.matches = matches
+        self._callback = callback
+        self._forgive = forgive
+
+    def cancel(self) -> None:
+        if self in _watches:
+            _watches.remove(self)
+
+    def forgives(self, error: Exception) -> bool:
+        return self._forgive is not None and self._forgive(error)
+
+    def notify(self, name: str) -> None:
+        try:
+            self._callback(name)
+        except Exception as error:
+            warn(f"could not patch {name}: {type(error).__name__}: {error}")
+
+
+def _watches_of(module_name: str) -> list[_Watch]:
+    # The copy is for another thread, which may add or cancel a watch meanwhile.
+    return [watch for watch in tuple(_watches) if watch.matches(module_name)]
+
+
+class _Finder:
+    """Asks the suppliers for each module, and wraps the loader of a module that is watched."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if _Search(get_ident(), name) in _searches:
+            return None
+        spec = _ask_suppliers(name, path)
+        if not _watches_of(name):  # This comes second, since a supplier may change the answer.
+            return spec
+        if spec is None:
+            spec = find_elsewhere(name, path, target)
+        if spec is not None and spec.loader is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(name, spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def find_distributions(
+        self, context: DistributionFinder.Context | None = None
+    ) -> list[Distribution]:
+        distributions = []
+        for supplier in tuple(_suppliers):
+            if hasattr(supplier, "find_distributions"):
+                distributions.extend(supplier.find_distributions(context))
+        return distributions
+
+
+_FINDER = _Finder()
+
+
+def _ask_suppliers(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    for supplier in tuple(_suppliers):
+        spec = supplier.find_spec(name, path)
+        if spec is not None:
+            return spec
+    return None
+
+
+class _NotifyingLoader:
+    """Runs a module with its real loader, and then tells the watches.
+
+    The finder cannot tell them, since a program may ask for a spec and never load the module.
+    """
+
+    def __init__(self, name: str, real: Loader) -> None:
+        self._name = name
+        self._real = real
+
+    def __getattr__(self, attribute: str) -> object:
+        # ``self._real`` would recurse for ever on the blank instance that ``copy`` makes.
+        real = object.__getattribute__(self, "_real")
+        return getattr(real, attribute)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._step_aside(module)
+        try:
+            self._real.exec_module(module)
+        except Exception as error:
+            if not any(watch.forgives(error) for watch in _watches_of(self._name)):
+                raise
+        for watch in _watches_of(self._name):
+            # A callback may cancel a later watch.
+            if self._name in sys.modules and watch in _watches:
+                watch.notify(self._name)
+
+    def _step_aside(self, module: ModuleType) -> None:
+        """Gives the module its real loader back, so that it keeps no trace of this one."""
+        spec = module.__spec__
+        if spec is not None and spec.loader is self:  # type: ignore[comparison-overlap]
+            spec.loader = self._real
+            module.__loader__ = self._real
+
+
+# For telling of a failure without causing one.
+
+
+def import_failure(module_name: str) -> str | None:
     """Imports a module, and says why if that fails."""
     try:
         __import__(module_name)
@@ -86,6 +230,7 @@ def import_failure(module_name: str) -> "str | None":
 
 
 def one_line(error: BaseException) -> str:
+    """The error's type, and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
@@ -98,73 +243,3 @@ def warn(message: str) -> None:
         warnings.warn(f"deform_compat: {message}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:
         print(f"RuntimeWarning: {warning}", file=sys.stderr)
-
-
-class _Watch:
-    def __init__(self, matches: OnModule, callback: OnModule, forgive: "Forgive | None") -> None:
-        self.matches, self.callback, self.forgive = matches, callback, forgive
-
-    def cancel(self) -> None:
-        if self in _watches:
-            _watches.remove(self)
-
-    def notify(self, name: str) -> None:
-        try:
-            self.callback(name)
-        except Exception as error:
-            warn(f"could not patch {name}: {type(error).__name__}: {error}")
-
-
-def _watching(module_name: str) -> "list[_Watch]":
-    return [watch for watch in tuple(_watches) if watch.matches(module_name)]
-
-
-class _Finder:
-    """Lets the suppliers and the other finders find a module, and wraps a watched one's loader."""
-
-    def find_spec(
-        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        if (get_ident(), name) in _searching:
-            return None
-        spec = None
-        for supplier in tuple(_suppliers):
-            spec = spec or supplier.find_spec(name, path)
-        if _watching(name):
-            spec = spec or find_elsewhere(name, path, target)
-            if spec is not None and hasattr(spec.loader, "exec_module"):
-                spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
-        return spec
-
-    def find_distributions(self, context: Any = None) -> list[Any]:
-        asked = [one for one in tuple(_suppliers) if hasattr(one, "find_distributions")]
-        return [found for one in asked for found in one.find_distributions(context)]
-
-
-class _Loader:
-    """Watches end here and not in the finder, since a spec may be only a probe."""
-
-    def __init__(self, name: str, real: Any) -> None:
-        self._name = name
-        self._real = real
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(object.__getattribute__(self, "_real"), attribute)
-
-    def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
-            module.__spec__.loader = module.__loader__ = self._real
-        try:
-            self._real.exec_module(module)
-        except Exception as error:
-            if not any(watch.forgive and watch.forgive(error) for watch in _watching(self._name)):
-                raise
-        for watch in _watching(self._name):
-            if self._name in sys.modules and watch in _watches:  # a callback may cancel the next
-                watch.notify(self._name)
-
-
-_watches: "list[_Watch]" = []
-_suppliers: list[Any] = []
-_searching: set[tuple[int, str]] = set()
-_FINDER = _Finder()

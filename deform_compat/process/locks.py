@@ -5,11 +5,11 @@ from _thread import RLock
 
 
 class Lock:
-    """Reentrant, and free in a forked child, where the thread that held it does not exist."""
+    """It is reentrant. A forked child finds it free, since the thread that held it is not there."""
 
     def __init__(self) -> None:
         self._renew()
-        if hasattr(os, "register_at_fork"):  # Windows has no fork
+        if hasattr(os, "register_at_fork"):  # Windows has no fork.
             os.register_at_fork(after_in_child=self._renew)
 
     def _renew(self) -> None:

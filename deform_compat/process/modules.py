@@ -1,47 +1,74 @@
-"""Looks into other people's modules, without waking a lazy one."""
+"""Looks into other people's modules, functions and classes, without running any of their code.
+
+A lazy module imports things when an attribute is read, and a proxy may answer ``isinstance`` with
+code of its own. So this file reads dictionaries directly, and tests ``type(value)``.
+"""
+
+from __future__ import annotations
 
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
 
-SUPPLIED = os.path.join(os.path.dirname(os.path.dirname(__file__)), "extensions", "supplied")
-_PATHS = [name.partition(".") for name in ATTENTION_COPIES]
+Namespace = dict[str, Any]  # A module's globals.
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+SUPPLIED = os.path.join(_PACKAGE_FOLDER, "extensions", "supplied")  # The folder of our stand-ins.
 
 
-def globals_of(module: object) -> dict[str, Any]:
-    is_module = issubclass(type(module), ModuleType)
-    return object.__getattribute__(module, "__dict__") if is_module else {}  # type: ignore[no-any-return]
+# Modules.
 
 
-def all_globals() -> list[dict[str, Any]]:
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+def globals_of(module: object) -> Namespace:
+    """It is empty for anything but a module, since ``sys.modules`` may hold any object."""
+    if not _is_module(module):
+        return {}
+    namespace: Namespace = object.__getattribute__(module, "__dict__")
+    return namespace
+
+
+def all_globals() -> list[Namespace]:
+    """The globals of every loaded module."""
     return [globals_of(module) for module in tuple(sys.modules.values())]
 
 
 def is_supplied(module: object) -> bool:
+    """Whether it is one of our stand-ins for an extension."""
     return str(globals_of(module).get("__file__")).startswith(SUPPLIED)
 
 
-def loaded(spec: Any) -> ModuleType:
-    """A module that is not entered in ``sys.modules``."""
+def loaded(spec: ModuleSpec | None) -> ModuleType:
+    """Runs a module without entering it in ``sys.modules``."""
+    assert spec is not None
+    assert spec.loader is not None
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
+# Undoing a replacement. If someone else has replaced ours since, that patch is theirs to undo.
+
+
 def restore(owner: object, name: str, ours: object, theirs: object) -> None:
-    if getattr(owner, name, None) is ours:  # a later patch by someone else is theirs to undo
+    """Puts ``theirs`` back as an attribute, if that is still ``ours``."""
+    if getattr(owner, name, None) is ours:
         setattr(owner, name, theirs)
 
 
 def restore_in_class(owner: type, name: str, ours: object, theirs: object) -> None:
-    """For a method. ``theirs`` is None if the class had only inherited one."""
-    if vars(owner).get(name) is not ours:  # a later patch by someone else is theirs to undo
+    """``restore`` for a method. ``theirs`` is None if the class had only inherited one."""
+    if vars(owner).get(name) is not ours:
         return
     if theirs is None:
         delattr(owner, name)
@@ -49,104 +76,165 @@ def restore_in_class(owner: type, name: str, ours: object, theirs: object) -> No
         setattr(owner, name, theirs)
 
 
-def frames_from(frame: "FrameType | None") -> Iterator[FrameType]:
-    """That one, and then each of its callers."""
+# Functions and their code.
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """That frame, and then each of its callers."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def copy_of(function: Any, closure: "tuple[CellType, ...] | None" = None) -> FunctionType:
-    code, names = function.__code__, function.__globals__
-    copy = FunctionType(code, names, None, function.__defaults__, closure)
+def copy_of(
+    function: Callable[..., object], closure: tuple[CellType, ...] | None = None
+) -> FunctionType:
+    """A new function with the same code, globals, defaults, name and attributes."""
+    copy = FunctionType(
+        function.__code__, function.__globals__, argdefs=function.__defaults__, closure=closure
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
-    del functools.update_wrapper(copy, function).__wrapped__
+    functools.update_wrapper(copy, function)
+    del vars(copy)["__wrapped__"]  # A copy is no wrapper, so nothing may unwrap it.
     return copy
 
 
 def code_inside(code: CodeType) -> list[CodeType]:
-    """That of the functions and comprehensions that it defines."""
+    """The code of the functions and comprehensions that this code defines."""
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
-def reader(path: str, namespace: dict[str, Any]) -> Callable[[], Any]:
+def reader(path: str, namespace: Namespace) -> Callable[[], Any]:
     """A function that looks up a dotted name as code with these globals would.
 
-    It is real code with those globals, so Dynamo and cloudpickle treat it as they treat theirs.
+    It is real code with those globals, so Dynamo and cloudpickle treat it like the module's own.
     """
-    (code,) = code_inside(compile(f"lambda: {path}", "<deform_compat>", "eval"))
-    return FunctionType(code, namespace)
+    expression = compile(f"lambda: {path}", "<deform_compat>", "eval")
+    (code_of_lambda,) = code_inside(expression)
+    return FunctionType(code_of_lambda, namespace)
 
 
-def wrapped_by(function: Any) -> Any:
-    """What a decorator's wrapper is around, or None."""
-    is_wrapper = type(function) is FunctionType and function.__closure__
-    return vars(function).get("__wrapped__") if is_wrapper else None
+def wrapped_by(function: object) -> Any:
+    """What a decorator's wrapper is around, or None if this is no such wrapper."""
+    if type(function) is not FunctionType or not function.__closure__:
+        return None
+    return vars(function).get("__wrapped__")
 
 
-def unwrapped(function: Any) -> Any:
-    """Inside its decorators, which then go on working."""
-    while (inner := wrapped_by(function)) is not None:
+def unwrapped(function: object) -> Any:
+    """What is inside all of a function's decorators. If that is changed, they go on working."""
+    inner = wrapped_by(function)
+    while inner is not None:
         function = inner
+        inner = wrapped_by(function)
     return function
 
 
-def attention_copies(names: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """In a module's globals: whatever has one of the known names, with its whole name."""
-    for name, _, method in _PATHS:
-        if (found := names.get(name)) is None or issubclass(type(found), ModuleType):
-            continue
-        if method:  # whole layers have this name too
-            found = unwrapped(vars(found).get(method)) if isinstance(found, type) else None
-            if type(found) is not FunctionType or "sampling_locations" not in parameters_of(found):
-                continue
-        found = unwrapped(found)
-        is_function = type(found) is FunctionType
-        yield name_of(found) if is_function else f"{names['__name__']}.{name}", found
+def parameters_of(function: FunctionType) -> tuple[str, ...]:
+    """The names of the parameters that can be passed by position."""
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount]
 
 
-def parameters_of(function: Any) -> tuple[str, ...]:
-    return tuple(function.__code__.co_varnames[: function.__code__.co_argcount])
-
-
-def name_of(function: Any) -> str:
+def name_of(function: FunctionType | type) -> str:
+    """The whole name of a function or a class."""
     return f"{function.__module__}.{function.__qualname__}"
 
 
+# Copies of attention in plain PyTorch.
+
+
+class AttentionCopy(NamedTuple):
+    name: str  # The whole name, with the module's.
+    function: Any  # Without its decorators. It may be scripted, or no function at all.
+
+
+def attention_copies(namespace: Namespace) -> Iterator[AttentionCopy]:
+    """Whatever has one of the names in ``ATTENTION_COPIES`` among a module's globals."""
+    for known_name in ATTENTION_COPIES:
+        global_name, is_method, method_name = known_name.partition(".")
+        value = namespace.get(global_name)
+        if value is None or _is_module(value):
+            continue
+        function = _attention_method(value, method_name) if is_method else unwrapped(value)
+        if type(function) is FunctionType:
+            yield AttentionCopy(name_of(function), function)
+        elif function is not None:
+            yield AttentionCopy(f"{namespace['__name__']}.{global_name}", function)
+
+
+def _attention_method(owner: object, method_name: str) -> FunctionType | None:
+    """Whole layers have the same class name, but they predict the locations themselves."""
+    if not isinstance(owner, type):
+        return None
+    method = unwrapped(vars(owner).get(method_name))
+    if type(method) is FunctionType and "sampling_locations" in parameters_of(method):
+        return method
+    return None
+
+
+# Autograd functions around a compiled extension.
+
+
+class ExtensionCaller(NamedTuple):
+    function: type  # A subclass of torch.autograd.Function.
+    forward: FunctionType  # Without its decorators.
+
+
 def autograd_functions() -> list[type]:
-    base = globals_of(sys.modules.get("torch.autograd")).get("Function")
-    return base.__subclasses__() if base else []
+    """The direct subclasses of ``torch.autograd.Function``. It does not import torch."""
+    base: type | None = globals_of(sys.modules.get("torch.autograd")).get("Function")
+    if base is None:
+        return []
+    return base.__subclasses__()
 
 
 def methods_of(function: type) -> dict[str, FunctionType]:
-    """An autograd function's own forward and then its backward, if they are plain Python."""
-    found = {}
-    for role in ("forward", "backward"):
-        method = vars(function).get(role)
-        if type(method) is not staticmethod or type(unwrapped(method.__func__)) is not FunctionType:
+    """An autograd function's own "forward" and "backward", if they are plain Python.
+
+    Without such a forward, the backward is left out too.
+    """
+    methods = {}
+    for name in ("forward", "backward"):
+        static = vars(function).get(name)
+        if type(static) is not staticmethod:
             break
-        found[role] = cast(FunctionType, method.__func__)
-    return found
+        method: Any = static.__func__
+        if type(unwrapped(method)) is not FunctionType:
+            break
+        methods[name] = method
+    return methods
 
 
 def is_entry_point(name: str, known: Sequence[str]) -> bool:
-    return ("forward" in name or "backward" in name) and any(part in name for part in known)
+    """Whether an extension's function has such a name. Its name is all there is to go by."""
+    has_direction = "forward" in name or "backward" in name
+    return has_direction and any(part in name for part in known)
 
 
 def calls_an_entry_point(function: type, known: Sequence[str]) -> bool:
-    codes = [unwrapped(method).__code__ for method in methods_of(function).values()]
-    return any(is_entry_point(name, known) for code in codes for name in code.co_names)
+    """Whether an autograd function's forward or backward names one."""
+    for method in methods_of(function).values():
+        names_used = unwrapped(method).__code__.co_names
+        if any(is_entry_point(name, known) for name in names_used):
+            return True
+    return False
 
 
-def callers_of_extensions() -> Iterator[tuple[Any, Any]]:
-    """The autograd functions around a deformable operator, each with its undecorated forward."""
+def callers_of_extensions() -> Iterator[ExtensionCaller]:
+    """The autograd functions that call a deformable entry point."""
     for function in autograd_functions():
         if calls_an_entry_point(function, ENTRY_POINTS):
-            yield function, unwrapped(methods_of(function)["forward"])
+            forward = methods_of(function)["forward"]
+            yield ExtensionCaller(function, unwrapped(forward))
 
 
-def calls_ours(method: Any) -> bool:
+def calls_ours(method: FunctionType) -> bool:
     """Whether it names a module that we supplied, or a function that was imported from one."""
-    found = [method.__globals__.get(k, sys.modules.get(k)) for k in method.__code__.co_names]
-    homes = [sys.modules.get(one.__module__) for one in found if type(one) is FunctionType]
-    return any(map(is_supplied, found + homes))
+    for name in method.__code__.co_names:
+        # A name that is not among the globals may be a module that the method imports itself.
+        value = method.__globals__.get(name, sys.modules.get(name))
+        module = sys.modules.get(value.__module__) if type(value) is FunctionType else value
+        if is_supplied(module):
+            return True
+    return False

@@ -1,74 +1,147 @@
 """Settings as text, such as ``fast,verify``: in the variable, the marker and the commands."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import NamedTuple
 
 from deform_compat.names import BACKENDS, FLAGS, OFF, ON, WORDS
 from deform_compat.settings.state import Settings
 
 _VALID = f"Valid words: {', '.join(WORDS)}"
+_SWITCH = "switch"  # The setting that words such as "1" and "off" speak of: the patch as a whole.
+
+
+class _Word(NamedTuple):
+    spelling: str
+    setting: str  # A flag, "backend" or _SWITCH.
+    value: bool | str | None
+
+
+# For each setting that a text speaks of, the first word for each value that it gives the setting.
+# So a setting with more than one word is contradicted.
+_Said = dict[str, list[_Word]]
 
 
 class Words:
-    """What a text asks for. ``complaint`` names the words that make no sense, or disagree."""
+    """What a text asks for.
+
+    Attributes:
+        is_silent: whether it has no known word, and so says neither on nor off.
+        settings: what it asks for, or None if it is silent or says off.
+        complaint: a warning about words that are unknown or disagree, or None.
+        objection: the same as an error for a command line, where silence is wrong too. It is
+            empty if all is well.
+    """
 
     def __init__(self, text: str) -> None:
-        said: dict[str, dict[object, str]] = {}  # for each setting: its values, and their words
-        faults, unknown = [], []
-        for word in _split(text):
-            if meaning := _meaning(word):
-                name, value = meaning
-                said.setdefault(name, {}).setdefault(value, word)
+        known = []
+        unknown = []
+        for spelling in _split(text):
+            word = _parse(spelling)
+            if word is None:
+                unknown.append(spelling)
             else:
-                unknown.append(f"unknown word {word!r}")
+                known.append(word)
+        said = _by_setting(known)
+
+        self.is_silent = not known
+        self.settings: Settings | None = None
+        if known and _word_for_off(said) is None:
+            self.settings = _settings_from(said)
+
+        faults = _contradictions(said)
         if unknown:
-            faults.append(f"ignoring {', '.join(unknown)}")
-        self.is_silent = not said  # it says neither on nor off
-        switch = said.pop("on", {})
-        chosen: dict[str, Any] = {}
-        for name, values in said.items():
-            if len(values) == 1:
-                (chosen[name],) = values
-            else:
-                both = " contradicts ".join(map(repr, values.values()))
-                faults.append(f"{both}, so neither counts")
-        self.settings = None if self.is_silent or False in switch else Settings(**chosen)
-        others = [w for values in (switch, *said.values()) for v, w in values.items() if v]
-        if False in switch and others:
-            faults.append(
-                f"{switch[False]!r} switches the whole patch off, which contradicts {others[0]!r}. "
-                f"To do without one setting, leave it out or write it as in verify=False"
-            )
-        self.complaint = f"{'. '.join(faults)}. {_VALID}" if faults else None
-        # On a command line, unlike in the variable, a wrong word is an error.
-        silence = f"no word given. {_VALID}" * self.is_silent
-        self.objection = (self.complaint or silence).removeprefix("ignoring ")
+            faults.insert(0, ", ".join(f"unknown word {spelling!r}" for spelling in unknown))
+        self.complaint: str | None = None
+        self.objection = ""
+        if faults:
+            self.objection = ". ".join([*faults, _VALID])
+            self.complaint = f"ignoring {self.objection}" if unknown else self.objection
+        elif self.is_silent:
+            self.objection = f"no word given. {_VALID}"
 
 
-def _meaning(word: str) -> "tuple[str, object] | None":
-    """A setting and its value."""
-    name, equals, value = word.partition("=")
-    if word in (*ON, *OFF):
-        return "on", word in ON
-    if name in FLAGS and (not equals or value in (*ON, *OFF)):
-        return name, value not in OFF
-    if name == "backend" and value in (*BACKENDS, "none"):
-        return name, value if value in BACKENDS else None
-    return None
-
-
-def as_text(settings: "Settings | None") -> str:
+def as_text(settings: Settings | None) -> str:
     """The shortest text that gives these settings."""
     if settings is None:
         return "0"
     words = [flag for flag in FLAGS if getattr(settings, flag)]
     if settings.backend:
         words.append(f"backend={settings.backend}")
-    return ",".join(words) or "1"
+    return ",".join(words) if words else "1"
 
 
 def _split(text: str) -> list[str]:
-    for quote in "\"'":  # around a value, or the whole text: Windows keeps those too
+    """The words in lower case, each once."""
+    # Quotes may surround a value, or on Windows the whole text.
+    for quote in ('"', "'"):
         text = text.replace(quote, " ")
-    text = text.replace(";", ",")
+    # Spaces around "=" do not end a word.
     text = "=".join(part.strip() for part in text.lower().split("="))
-    return list(dict.fromkeys(text.replace(",", " ").split()))
+    for separator in (",", ";"):
+        text = text.replace(separator, " ")
+    return list(dict.fromkeys(text.split()))
+
+
+def _parse(spelling: str) -> _Word | None:
+    """It gives None for an unknown word."""
+    if spelling in ON + OFF:
+        return _Word(spelling, _SWITCH, spelling in ON)
+    if spelling in FLAGS:
+        return _Word(spelling, spelling, True)
+    setting, _, value = spelling.partition("=")
+    if setting in FLAGS and value in ON + OFF:
+        return _Word(spelling, setting, value in ON)
+    if setting == "backend" and value in BACKENDS:
+        return _Word(spelling, setting, value)
+    if setting == "backend" and value == "none":
+        return _Word(spelling, setting, None)
+    return None
+
+
+def _by_setting(words: list[_Word]) -> _Said:
+    said: _Said = {_SWITCH: []}
+    for word in words:
+        earlier_words = said.setdefault(word.setting, [])
+        if all(earlier.value != word.value for earlier in earlier_words):
+            earlier_words.append(word)
+    return said
+
+
+def _word_for_off(said: _Said) -> _Word | None:
+    for word in said[_SWITCH]:
+        if not word.value:
+            return word
+    return None
+
+
+def _settings_from(said: _Said) -> Settings:
+    """A setting that is contradicted keeps its default."""
+    values = {setting: words[0].value for setting, words in said.items() if len(words) == 1}
+    backend = values.get("backend")
+    return Settings(
+        fast=bool(values.get("fast")),
+        backend=backend if isinstance(backend, str) else None,
+        verify=bool(values.get("verify")),
+        extensions=bool(values.get("extensions")),
+        report=bool(values.get("report")),
+        strict=bool(values.get("strict")),
+    )
+
+
+def _contradictions(said: _Said) -> list[str]:
+    faults = []
+    asking_for_something = []
+    for setting, words in said.items():
+        asking_for_something += [word for word in words if word.value]
+        if setting != _SWITCH and len(words) > 1:
+            rivals = " contradicts ".join(repr(word.spelling) for word in words)
+            faults.append(f"{rivals}, so neither counts")
+    off = _word_for_off(said)
+    if off is not None and asking_for_something:
+        faults.append(
+            f"{off.spelling!r} switches the whole patch off, which contradicts "
+            f"{asking_for_something[0].spelling!r}. "
+            f"To do without one setting, leave it out or write it as in verify=False"
+        )
+    return faults

@@ -67,7 +67,8 @@ def test_an_absent_module_stays_absent(seen, source):
 
 
 def test_a_cancelled_watch_never_runs(seen):
-    when_imported(NAME, lambda: seen.append("cancelled"))()
+    cancel = when_imported(NAME, lambda: seen.append("cancelled"))
+    cancel()
     importlib.import_module(NAME)
     assert seen == [7]
 
@@ -112,7 +113,8 @@ def test_a_lasting_watch_sees_a_name_in_any_package_at_every_load(source):
     for path in (source.parent / "watched_package" / source.name, source.with_name(f"un{NAME}.py")):
         path.parent.mkdir(exist_ok=True)
         path.touch()
-    inner, names = f"watched_package.{NAME}", []
+    inner = f"watched_package.{NAME}"
+    names = []
     module = importlib.import_module(NAME)
     cancel = whenever_matched(lambda name: name in (NAME, inner), names.append)
     importlib.import_module(inner)

@@ -28,12 +28,10 @@ def test_forms(text, meaning):
 
 def test_words_become_the_arguments_of_patch():
     found = Words("backend=native,verify").settings
-    assert (found.fast, found.backend, found.verify, found.extensions) == (
-        False,
-        "native",
-        True,
-        False,
-    )
+    assert found.backend == "native"
+    assert found.verify is True
+    assert found.fast is False
+    assert found.extensions is False
 
 
 @pytest.mark.parametrize("text", ["", " ", ", ,"])
