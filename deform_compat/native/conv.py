@@ -1,4 +1,9 @@
-"""The native back end: torchvision's own kernels, with the least that makes them safe."""
+"""The native back end: torchvision's own kernels, with the least that makes them safe.
+
+Those kernels turn a coordinate into an address, so a NaN or huge offset can crash them. On a CPU we
+look at the offsets, and usually find nothing to do. On another device, looking would make us wait
+for it, so bad offsets are replaced whether or not there are any.
+"""
 
 from __future__ import annotations
 
@@ -27,16 +32,20 @@ class NativeConv(KeepingBackend[ConvCall]):
     name = "native"
 
     def __init__(self, exact: bool) -> None:
-        self._exact = exact  # False returns torchvision's values even where they are inaccurate
+        """Without ``exact``, it gives torchvision's values even where those are inaccurate."""
+        self._exact = exact
 
     def reasons(self, call: ConvCall) -> list[str]:
         if torchvision_op.unusable:
             return [torchvision_op.unusable]
-        if error := torchvision_op.import_error():
-            return [f"torchvision does not import ({error})"]
-        device, is_cpu = device_of(call.input), call.input.is_cpu
-        where = call.input.device
-        reasons = self._dtype_reasons(call) if is_cpu else device.torchvision_faults(where)
+        import_error = torchvision_op.import_error()
+        if import_error is not None:
+            return [f"torchvision does not import ({import_error})"]
+        device = device_of(call.input)
+        if call.input.is_cpu:
+            reasons = self._dtype_reasons(call)
+        else:  # There, a dtype is no reason: see _needs_float32.
+            reasons = device.torchvision_faults(call.input.device)
         if not _has_kernel(FORWARD, device):
             reasons.append(f"this torchvision has no kernel for {device.type}")
         elif call.training and not _has_kernel(BACKWARD, device):
@@ -45,11 +54,12 @@ class NativeConv(KeepingBackend[ConvCall]):
             reasons.append("the call is too large for torchvision's 32-bit indices")
         if self._exact:
             reasons += too_long_for_float32(call)
-        if call.training and not is_cpu and self._must_be_deterministic(call):
+        if call.training and not call.input.is_cpu and self._must_be_deterministic(call):
             reasons.append("torchvision's backward is not deterministic")
         return reasons
 
     def when_forced(self, call: ConvCall) -> NativeConv:
+        """Whoever forces it gets torchvision's own values, except for float16 with ``fast``."""
         if call.input.dtype == torch.float16:
             return self if call.fast else _INEXACT
         return _INEXACT if too_long_for_float32(call) else self
@@ -58,38 +68,46 @@ class NativeConv(KeepingBackend[ConvCall]):
         return self._needs_float32(call)
 
     def rounding(self, call: ConvCall) -> Rounding:
-        return Rounding(device_of(call.input).reduces_matmul(), positions=True)
+        return Rounding(products=device_of(call.input).reduces_matmul(), positions=True)
 
     def forward(self, call: ConvCall) -> Tensor:
         if self._needs_float32(call):
             return widened.forward(call, self.forward)
         if call.input.is_cpu and _offsets_are_safe(call):
             return _forward(call)
-        output, _ = _guarded_forward(call, keep=False)
-        return output
+        if survives_nan(call):
+            return _forward(_at_storage_start(call))
+        return _forward_without_nan(call, nonfinite.finite(call))
 
     def forward_keeping(self, call: ConvCall) -> tuple[Tensor, Kept]:
-        """Keeps the safe offsets, if it had to make them."""
+        """If the forward has to mend the offsets, it makes them fit for the backward too."""
         if call.input.is_cpu or self._needs_float32(call):
             return self.forward(call), ()
-        return _guarded_forward(call, keep=True)
+        if survives_nan(call):
+            return _forward(_at_storage_start(call)), ()
+        safe_offset = nonfinite.finite_and_bounded(call)
+        return _forward_without_nan(call, safe_offset), (safe_offset,)
 
     def backward_with(self, kept: Kept, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         if self._needs_float32(call):
             return widened.backward(call, grad, wanted, self.backward)
-        return _backward(_for_backward(call, *kept), grad)
+        if kept:
+            (safe_offset,) = kept
+            return _backward(_with_offset(call, safe_offset), grad)
+        return _backward(_safe_for_backward(call), grad)
 
     def batched_backward(self, call: ConvCall, grad: Tensor) -> Gradients | None:
-        """torch loops over the operator, as it does unpatched."""
+        """It leaves torch to loop over torchvision's operator, as torch does unpatched."""
         if call.zero_edge or self._needs_float32(call):
             return None
-        return interop.call_backward(_for_backward(call), grad)
+        return interop.call_backward(_safe_for_backward(call), grad)
 
     def _needs_float32(self, call: ConvCall) -> bool:
         """Off a CPU, half types that torchvision refuses or spoils take its float32 kernel."""
         return not call.input.is_cpu and bool(self._dtype_reasons(call))
 
     def _dtype_reasons(self, call: ConvCall) -> list[str]:
+        """Why torchvision's kernel should not get the call in the dtypes that it has."""
         dtype = call.input.dtype
         if dtype not in HALF_DTYPES:
             return []
@@ -97,76 +115,90 @@ class NativeConv(KeepingBackend[ConvCall]):
             return ["torchvision has no bfloat16 kernel"]
         if call.offset.dtype != dtype or (call.mask is not None and call.mask.dtype != dtype):
             return ["torchvision needs offset and mask in the input's dtype"]
-        return ["torchvision's float16 coordinates are inaccurate"] if self._exact else []
+        if self._exact:
+            return ["torchvision's float16 coordinates are inaccurate"]
+        return []
 
     def _must_be_deterministic(self, call: ConvCall) -> bool:
         if not torch.are_deterministic_algorithms_enabled():
             return False
-        # With warn_only, torchvision computes the call, so the default mode owes its bits.
-        owes_bits = not (call.fast or self._needs_float32(call))
-        return not (owes_bits and torch.is_deterministic_algorithms_warn_only_enabled())
+        if call.fast or self._needs_float32(call):
+            return True
+        # With warn_only, unpatched torchvision computes this call, so a bare patch owes its bits.
+        return not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
-BACKEND, _INEXACT = NativeConv(exact=True), NativeConv(exact=False)
+BACKEND = NativeConv(exact=True)
+_INEXACT = NativeConv(exact=False)
 
 
-def _guarded_forward(call: ConvCall, keep: bool) -> tuple[Tensor, Kept]:
+def _forward_without_nan(call: ConvCall, finite_offset: Tensor) -> Tensor:
     """The forward tests a coordinate before it makes an address of it. Only NaN slips through."""
-    if survives_nan(call):
-        return _forward(_at_storage_start(call)), ()
-    offset = nonfinite.finite_and_bounded(call) if keep else nonfinite.finite(call)
-    output = _forward(_at_storage_start(call._replace(offset=offset)))
-    return nonfinite.mark_nan_samples(output, call), (offset,)
+    output = _forward(_with_offset(call, finite_offset))
+    return nonfinite.mark_nan_samples(output, call)
 
 
-def _for_backward(call: ConvCall, offset: Tensor | None = None) -> ConvCall:
+def _safe_for_backward(call: ConvCall) -> ConvCall:
     """The backward makes an address of any coordinate, and a huge one overflows past its test."""
-    if offset is None:
-        if call.input.is_cpu and _offsets_are_safe(call):
-            return call
-        offset = (nonfinite.bounded if survives_nan(call) else nonfinite.finite_and_bounded)(call)
-    return _at_storage_start(call._replace(offset=offset))
+    if call.input.is_cpu and _offsets_are_safe(call):
+        return call
+    if survives_nan(call):
+        return _with_offset(call, nonfinite.bounded(call))
+    return _with_offset(call, nonfinite.finite_and_bounded(call))
 
 
 def _offsets_are_safe(call: ConvCall) -> bool:
-    """Only on a CPU is it free to look."""
-    half = call.offset.dtype == torch.float16  # for which old versions have no aminmax
-    low, high = torch.aminmax(call.offset.float() if half else call.offset)
-    return bool(low.item() >= -nonfinite.SAFE_OFFSET and high.item() <= nonfinite.SAFE_OFFSET)
+    """It reads the offsets' range. A NaN fails both comparisons."""
+    offset = call.offset
+    if offset.dtype == torch.float16:
+        offset = offset.float()  # Old releases of torch have no aminmax for float16.
+    lowest, highest = torch.aminmax(offset)
+    return lowest.item() >= -nonfinite.SAFE_OFFSET and highest.item() <= nonfinite.SAFE_OFFSET
+
+
+def _with_offset(call: ConvCall, offset: Tensor) -> ConvCall:
+    return _at_storage_start(call._replace(offset=offset))
 
 
 def _at_storage_start(call: ConvCall) -> ConvCall:
-    """The kernel itself copies a tensor that is not contiguous."""
+    """Some kernels read a tensor from the start of its storage, even if it begins further in."""
     if not kernel_for(call).ignores_storage_offset:
         return call
-    input, offset, mask = (
-        t.clone() if t is not None and t.storage_offset() and t.is_contiguous() else t
-        for t in (call.input, call.offset, call.mask)
+
+    def moved(tensor: Tensor) -> Tensor:
+        # The kernel itself copies a tensor that is not contiguous.
+        is_misread = tensor.storage_offset() != 0 and tensor.is_contiguous()
+        return tensor.clone() if is_misread else tensor
+
+    return call._replace(
+        input=moved(call.input),
+        offset=moved(call.offset),
+        mask=None if call.mask is None else moved(call.mask),
     )
-    return call.with_tensors((input, offset, call.weight, call.bias, mask))
 
 
 def _forward(call: ConvCall) -> Tensor:
-    input, offset, weight, bias, mask = call.tensors
-    if bias is None and call.input.is_cpu:
-        zeros = _zeros(call.weight.size(0), call.input.dtype)
-        call = call.with_tensors((input, offset, weight, zeros, mask))
+    if call.bias is None and call.input.is_cpu:
+        zeros = _zero_bias(call.weight.size(0), call.input.dtype)
+        # This is quicker than ``_replace``.
+        call = call.with_tensors((call.input, call.offset, call.weight, zeros, call.mask))
     key = dispatch_key(device_of(call.input).type)
     output: Tensor = torchvision_op.run(FORWARD, key, *arguments_of(call))
     return output
 
 
-@functools.lru_cache(maxsize=64)  # making one is felt in a tiny call
-def _zeros(length: int, dtype: torch.dtype) -> Tensor:
+@functools.lru_cache(maxsize=64)  # Making a new one each time is felt in a tiny call.
+def _zero_bias(length: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(length, dtype=dtype, device="cpu")
 
 
 def _backward(call: ConvCall, grad: Tensor) -> Gradients:
     key = dispatch_key(device_of(call.input).type)
-    found = Operands(*torchvision_op.run(BACKWARD, key, grad, *arguments_of(call)))._asdict()
+    found = torchvision_op.run(BACKWARD, key, grad, *arguments_of(call))
+    gradients: Gradients = Operands(*found)._asdict()
     if call.zero_edge:
-        found["offset"] = found["offset"].masked_fill(on_lower_edge(call), 0)
-    return found
+        gradients["offset"] = gradients["offset"].masked_fill(on_lower_edge(call), 0)
+    return gradients
 
 
 def _has_kernel(operator: str, device: Device) -> bool:
@@ -177,6 +209,7 @@ def _has_kernel(operator: str, device: Device) -> bool:
 
 @functools.cache
 def _make_first_call(device_type: str) -> None:
+    """Makes a device register its kernels. If it has none, the call fails and nothing changes."""
     with suppress(RuntimeError), torch.no_grad():
         call = random_conv(batch=1, device=device_type)
         _backward(call, _forward(call))

@@ -1,4 +1,7 @@
-"""What ``torch.jit.script`` compiles in place of ``deform_conv2d``: torchvision's operator."""
+"""What ``torch.jit.script`` compiles in place of ``deform_conv2d``: torchvision's operator.
+
+This is TorchScript, which cannot read ``Tensor | None`` or call the package's helpers.
+"""
 
 from typing import Optional
 
@@ -16,13 +19,25 @@ def deform_conv2d(
     dilation: tuple[int, int] = (1, 1),
     mask: Optional[Tensor] = None,
 ) -> Tensor:
-    # The operator's kernel reports bad shapes; max() only keeps them from dividing by zero here.
+    # The operator's kernel reports bad shapes. max() only keeps them from dividing by zero here.
     groups = input.size(1) // max(weight.size(1), 1)
-    parts = offset.size(1) // max(2 * weight.size(2) * weight.size(3), 1)
+    offset_groups = offset.size(1) // max(2 * weight.size(2) * weight.size(3), 1)
     use_mask = mask is not None
-    mask = input.new_zeros([input.size(0), 1]) if mask is None else mask
-    bias = input.new_zeros([weight.size(0)]) if bias is None else bias
+    if mask is None:
+        mask = input.new_zeros([input.size(0), 1])
+    if bias is None:
+        bias = input.new_zeros([weight.size(0)])
     output: Tensor = torch.ops.torchvision.deform_conv2d(
-        input, weight, offset, mask, bias, *stride, *padding, *dilation, groups, parts, use_mask
-    )  # fmt: skip
+        input,
+        weight,
+        offset,
+        mask,
+        bias,
+        *stride,
+        *padding,
+        *dilation,
+        groups,
+        offset_groups,
+        use_mask,
+    )
     return output

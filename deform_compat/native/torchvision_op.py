@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,37 +12,45 @@ from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_r
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.process.import_hook import import_failure
 
-FORWARD, BACKWARD = "deform_conv2d", "_deform_conv2d_backward"
+# The two operators' names in ``torch.ops.torchvision``.
+FORWARD = "deform_conv2d"
+BACKWARD = "_deform_conv2d_backward"
 
-# The (operator, dispatch key) slots that were empty until the patch filled them.
-filled_by_patch: set[tuple[str, str]] = set()
-# Slots that torchvision's library filled, which is never unloaded.
-_built_in: set[tuple[str, str]] = set()
-# Set by the rescue: why torchvision's compiled kernels must not be called.
-unusable: str | None = None
+# The forward's parameters, in the dispatcher's own notation.
+SCHEMA = (
+    "Tensor input, Tensor weight, Tensor offset, Tensor mask, Tensor bias, "
+    "SymInt stride_h, SymInt stride_w, SymInt pad_h, SymInt pad_w, "
+    "SymInt dilation_h, SymInt dilation_w, SymInt groups, SymInt offset_groups, bool use_mask"
+)
+
+Slot = tuple[str, str]  # An operator's name and a dispatch key. It holds one kernel.
+
+filled_by_patch: set[Slot] = set()  # These were empty until the patch filled them.
+_filled_by_library: set[Slot] = set()  # These stay filled, as the C++ library is never unloaded.
+unusable: str | None = None  # Why torchvision's kernels must not be called. The rescue sets it.
 
 
 class Operands(NamedTuple):
     """The operator's tensors in its own order, or their gradients."""
 
-    input: Any
-    weight: Any
-    offset: Any
-    mask: Any
-    bias: Any
+    input: Tensor
+    weight: Tensor
+    offset: Tensor
+    mask: Tensor
+    bias: Tensor
 
     def in_call_order(self) -> ConvTensors:
         return ConvTensors(self.input, self.offset, self.weight, self.bias, self.mask)
 
 
 class Arguments(NamedTuple):
-    """The operator's, in its own order. Its backward takes the output's gradient, then these."""
+    """The forward's arguments, in order. The backward takes the output's gradient, then these."""
 
-    input: Any
-    weight: Any
-    offset: Any
-    mask: Any  # a dummy without use_mask
-    bias: Any
+    input: Tensor
+    weight: Tensor
+    offset: Tensor
+    mask: Tensor  # It is a dummy if use_mask is false.
+    bias: Tensor  # It is zeros if the layer has none.
     stride_h: int
     stride_w: int
     pad_h: int
@@ -55,7 +62,12 @@ class Arguments(NamedTuple):
     use_mask: bool
 
     @property
+    def operands(self) -> Operands:
+        return Operands(self.input, self.weight, self.offset, self.mask, self.bias)
+
+    @property
     def tensors(self) -> ConvTensors:
+        """The tensors as our function takes them, without the dummy."""
         mask = self.mask if self.use_mask else None
         return ConvTensors(self.input, self.offset, self.weight, self.bias, mask)
 
@@ -69,28 +81,44 @@ class Arguments(NamedTuple):
         )
 
 
-_TYPES = ["Tensor"] * 5 + ["SymInt"] * 8 + ["bool"]
-SCHEMA = ", ".join(f"{kind} {name}" for kind, name in zip(_TYPES, Arguments._fields))
-
-
-def arguments_of(call: ConvCall) -> tuple[Any, ...]:
-    input, weight, window = call.input, call.weight, call.window
+def arguments_of(call: ConvCall) -> Arguments:
+    """What torchvision's function would pass, with the same dummies."""
+    input = call.input
     mask = input.new_zeros((input.shape[0], 1)) if call.mask is None else call.mask
-    bias = input.new_zeros((weight.shape[0],)) if call.bias is None else call.bias
-    numbers = (*window.stride, *window.padding, *window.dilation, call.groups, call.offset_groups)
-    return (input, weight, call.offset, mask, bias, *numbers, call.mask is not None)
+    bias = input.new_zeros((call.weight.shape[0],)) if call.bias is None else call.bias
+    stride_h, stride_w = call.window.stride
+    pad_h, pad_w = call.window.padding
+    dilation_h, dilation_w = call.window.dilation
+    use_mask = call.mask is not None
+    return Arguments(
+        input,
+        call.weight,
+        call.offset,
+        mask,
+        bias,
+        stride_h,
+        stride_w,
+        pad_h,
+        pad_w,
+        dilation_h,
+        dilation_w,
+        call.groups,
+        call.offset_groups,
+        use_mask,
+    )
 
 
-def operands_of(arguments: Sequence[Any]) -> Operands:
-    return Operands(*arguments[: len(Operands._fields)])
-
-
-def output_like(input: Tensor, weight: Tensor, offset: Tensor, *_: Any) -> Tensor:
-    return input.new_empty((input.shape[0], weight.shape[0], *offset.shape[2:]))
+def output_like(*arguments: Any) -> Tensor:
+    """The forward's kernel for meta tensors."""
+    given = Arguments(*arguments)
+    batch = given.input.shape[0]
+    out_channels = given.weight.shape[0]
+    return given.input.new_empty((batch, out_channels, *given.offset.shape[2:]))
 
 
 def gradients_like(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in operands_of(arguments))
+    """The backward's kernel for meta tensors."""
+    return tuple(tensor.new_empty(tensor.shape) for tensor in Arguments(*arguments).operands)
 
 
 @functools.cache
@@ -100,23 +128,28 @@ def import_error() -> str | None:
 
 
 def has_kernel(operator: str, key: str) -> bool:
-    if (operator, key) in _built_in:
+    """Whether the slot would have a kernel without the patch."""
+    slot = (operator, key)
+    if slot in _filled_by_library:
         return True
-    if (operator, key) in filled_by_patch:
+    if slot in filled_by_patch:
         return False
-    found = has_registered_kernel(f"torchvision::{operator}", key)
-    if found and key == "CPU":
-        _built_in.add((operator, key))
-    return found
+    is_filled = has_registered_kernel(f"torchvision::{operator}", key)
+    # Asking torch is felt in a tiny call. But a plug-in may add or remove another device's kernel.
+    if is_filled and key == "CPU":
+        _filled_by_library.add(slot)
+    return is_filled
 
 
 def casts_under_autocast(device_type: str) -> bool:
-    import_error()
+    """Whether torchvision has a rule for autocast on that device."""
+    import_error()  # This loads torchvision.
     return has_kernel(FORWARD, f"Autocast{dispatch_key(device_type)}")
 
 
 @functools.cache
 def overload(operator: str) -> Any:
+    """torch's object for ``FORWARD`` or ``BACKWARD``."""
     return getattr(torch.ops.torchvision, operator).default
 
 

@@ -1,1 +1,63 @@
-"""Puts the dispatcher in torchvision's place, and takes it out again."""
+"""What this package does to other people's imports and functions, when, and how it is undone.
+
+switch.py has the public functions, and decides which settings are in force. attachments.py lists
+all that those settings attach to the process. This is the story, in order of time.
+
+1.  Start-up (dormant.py). If DEFORM_COMPAT is set or ``enable`` has left its marker,
+    ``deform_compat.pth`` asks for the auto-patch. So do ``run`` and ``deform_compat.auto``. That
+    only puts an alarm in ``sys.meta_path``. The alarm calls ``switch.patch_on_import`` when the
+    program imports a module in ``names.FOREIGN``, such as torch. The first use of one of our public
+    functions does the same. A program that calls ``patch()`` itself needs none of this.
+
+2.  The import hook (process/import_hook.py). We never import a library just to patch it, except
+    that ``patch()`` imports torchvision. Each later step that concerns a module asks this one
+    finder for a callback right after that module has run, or at once if it has run already. A
+    failure in such a callback is a warning, and the import succeeds.
+
+3.  The switch (switch.py). ``patch()`` imports torchvision if the program has not, so steps 4 to 9
+    are all in place when it returns. The auto-patch imports neither torch nor torchvision: it
+    starts steps 8 and 9 at once, and leaves steps 4 to 7 to the program's ``import torchvision``.
+
+4.  The rescue (rescue.py). While torchvision is being imported, we look at whether its C++ library
+    has loaded. If not, we let the import finish, define the deformable operator ourselves
+    (rescued_operator.py), and warn with the cause (diagnosis.py).
+
+5.  The function swap (function_swap.py). ``torchvision.ops.deform_conv2d`` becomes a copy of ours.
+    That serves every ``DeformConv2d``, and all code that looks the function up from then on.
+    If the import of torchvision_npu replaces the function again, we take the place back.
+
+6.  The operator's kernels (operator_kernels.py). A name that was imported earlier, a ``torch.ops``
+    call and a captured graph all miss the swap. So we also register kernels for torchvision's
+    operator, in front of its own. The FLOP counter gets a formula for it (dispatch/flops.py).
+
+7.  The exporters (export/hooks.py). The ONNX exporters and Torch-TensorRT each learn of the
+    operators when the program loads them. export/__init__.py has the detail.
+
+8.  Extensions, if ``extensions`` is on (extensions/finder.py and builds.py). The import of a known
+    compiled extension gets our stand-in if the real one is missing or does not load. So does a
+    build through ``torch.utils.cpp_extension.load`` that fails. A real one that loads is guarded
+    against calls that it refuses. extensions/__init__.py has the detail.
+
+9.  Rebinding (rebinding/watch.py). With ``fast``, we take over copies of attention that prove to be
+    plain. With ``extensions``, we wrap the autograd functions that call an extension. Both are
+    looked for in loaded modules, after each import, and in each new subclass of ``nn.Module`` and
+    ``autograd.Function``. rebinding/__init__.py has the detail.
+
+10. The undo (attachments.py). After ``unpatch()``, at the end of a ``patched()`` block, and when a
+    later ``patch()`` drops a setting, each attachment that is no longer wanted is taken off. If
+    someone else has replaced one of our functions meanwhile, theirs is left in place.
+
+11. Exit (report/verdict.py and report/process.py). ``verify`` and ``strict`` may fail the process,
+    and ``report`` prints its table. settings/demands.py says whether the last two still hold.
+
+These things are never undone:
+
+    the two import finders    Removing one would make an import on another thread skip a finder.
+                              They find nothing while the patch is off.
+    the operator's kernels    Removing one crashes any thread that is inside it. They pass each call
+                              on to torchvision while the patch is off.
+    a rescued torchvision     It cannot be imported again, and graphs refer to its operator.
+    supplied modules          The models that were built on them need them.
+    the exit handlers         They must outlive the ``patched()`` block that asked for them.
+    our own modules           torch keeps what they registered (process/single_copy.py).
+"""

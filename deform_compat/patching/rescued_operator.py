@@ -5,35 +5,38 @@ process, since captured graphs refer to them.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch.library import Library
 
 from deform_compat.native import torchvision_op
+from deform_compat.native.torchvision_op import BACKWARD, FORWARD, SCHEMA
 
 
-@functools.cache  # torch drops what a library registered when the library is collected
-def _library() -> Any:
-    return torch.library.Library("torchvision", "FRAGMENT")
+@functools.cache  # The cache keeps the library alive. If it were collected, its operators would go.
+def _library() -> Library:
+    return Library("torchvision", "FRAGMENT")
 
 
 def define() -> None:
-    _define(torchvision_op.FORWARD, f"({torchvision_op.SCHEMA}) -> Tensor")
-    gradients = ", ".join(["Tensor"] * 5)
-    _define(torchvision_op.BACKWARD, f"(Tensor grad, {torchvision_op.SCHEMA}) -> ({gradients})")
-    for operator, kernel in (
-        (torchvision_op.FORWARD, torchvision_op.output_like),
-        (torchvision_op.BACKWARD, torchvision_op.gradients_like),
-    ):
-        if not torchvision_op.has_kernel(operator, "Meta"):
-            _library().impl(operator, kernel, "Meta")
+    _define(FORWARD, f"({SCHEMA}) -> Tensor")
+    _define(BACKWARD, f"(Tensor grad, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+    _add_meta_kernel(FORWARD, torchvision_op.output_like)
+    _add_meta_kernel(BACKWARD, torchvision_op.gradients_like)
 
 
 def define_nms() -> None:
-    """With no kernel. Some releases cannot be imported unless it exists."""
+    """Some releases cannot be imported unless that operator exists. It gets no kernel."""
     _define("nms", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 
 def _define(operator: str, signature: str) -> None:
+    """A library that was built for another CUDA has loaded, and has defined its operators."""
     if not hasattr(torch.ops.torchvision, operator):
         _library().define(operator + signature)
+
+
+def _add_meta_kernel(operator: str, kernel: Callable[..., object]) -> None:
+    if not torchvision_op.has_kernel(operator, "Meta"):
+        _library().impl(operator, kernel, "Meta")

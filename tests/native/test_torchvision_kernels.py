@@ -79,7 +79,8 @@ def test_the_operators_that_a_bare_patch_adds(
         inferred, first = operators_run_by(lambda: run(call, function))
         output, second = operators_run_by(lambda: run(leaves, function))
         gradients, third = operators_run_by(lambda: torch.autograd.grad(output, wanted, grad))
-        return [t.cpu() for t in (inferred, output, *gradients)], (first, second, third)
+        results = [tensor.cpu() for tensor in (inferred, output, *gradients)]
+        return results, (first, second, third)
 
     expected, stock_operators = counted(early_alias)
     deform_compat.patch(backend="native" if dtype == torch.float16 else None)
@@ -145,10 +146,10 @@ def test_a_tensor_that_begins_inside_its_storage(torchvision_kernels, name, dtyp
 @pytest.mark.parametrize(
     ("batch", "channels", "side", "kernel", "stride", "declining"),
     [
-        (1, 256, 900, 3, 1, ""),
-        (1, 256, 1000, 3, 1, "mps other"),  # CUDA then counts in 64 bits
-        (64, 256, 128, 3, 1, "mps"),  # the others take 32 images at a time
-        (32, 256, 1024, 1, 4, "cuda mps other"),  # a small column buffer, but a large input
+        (1, 256, 900, 3, 1, []),
+        (1, 256, 1000, 3, 1, ["mps", "other"]),  # CUDA then counts in 64 bits
+        (64, 256, 128, 3, 1, ["mps"]),  # the others take 32 images at a time
+        (32, 256, 1024, 1, 4, ["cuda", "mps", "other"]),  # few columns, but a large input
     ],
 )
 @pytest.mark.parametrize("like", ["cuda", "mps", "other"])
@@ -164,7 +165,8 @@ def test_32_bit_overflow(
     tensors = (input, offset, unallocated(8, channels, kernel, kernel), None, None)
     options = ConvOptions(stride, kernel // 2, 1, zero_edge=False, fast=False)
     found = reasons("native", CONV.validate(ConvTensors(*tensors), options))
-    assert ["32-bit" in reason for reason in found] == [True] * (like in declining)
+    too_large = "the call is too large for torchvision's 32-bit indices"
+    assert found == ([too_large] if like in declining else [])
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)

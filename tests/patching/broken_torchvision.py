@@ -13,10 +13,12 @@ def without_library(folder):
     for entry in Path(find_spec("torchvision").origin).parent.iterdir():
         if entry.name.startswith("_C"):
             library = package / entry.name
-        elif os.name == "nt":  # where a link needs a privilege
-            (shutil.copytree if entry.is_dir() else shutil.copy)(entry, package / entry.name)
-        else:
+        elif os.name != "nt":  # On Windows, a link needs a privilege.
             (package / entry.name).symlink_to(entry)
+        elif entry.is_dir():
+            shutil.copytree(entry, package / entry.name)
+        else:
+            shutil.copy(entry, package / entry.name)
     return library
 
 

@@ -42,6 +42,6 @@ def image(batch=2, height=6, width=7):
 
 def step(model, input, function=None):
     """The output, and the gradient of each parameter."""
-    output = (model if function is None else function)(input)
+    output = model(input) if function is None else function(input)
     loss = output.float().square().sum()
     return output.detach(), torch.autograd.grad(loss, list(model.parameters()))

@@ -72,7 +72,8 @@ def test_inference_mode(way, backend):
 @each_way
 def test_another_default_device_and_dtype(way, backend):
     call = random_conv()
-    expected, grad = run_with_gradients(call, way), random_grad(call)
+    expected = run_with_gradients(call, way)
+    grad = random_grad(call)
     torch.set_default_dtype(torch.float64)
     try:
         with torch.device("meta"), ran_on(backend):
@@ -88,7 +89,7 @@ def test_meta_tensors_give_shapes_and_run_nothing(way):
     call = random_conv(device="meta")
     output, gradients = run_with_gradients(call, way)
     assert (output.shape, output.is_meta) == (call.output_shape, True)
-    assert [g.shape for g in gradients] == [t.shape for t in call.tensors]
+    assert [grad.shape for grad in gradients] == [tensor.shape for tensor in call.tensors]
     assert deform_compat.stats() == {}
 
 
@@ -99,11 +100,13 @@ class Tagged(torch.Tensor):
 @each_net
 def test_a_tensor_subclass_keeps_its_type(make, backend):
     model = make()
-    expected = step(model, image())
+    expected_output, expected_gradients = step(model, image())
     with ran_on(backend):
         output, gradients = step(model, image().as_subclass(Tagged))
     assert type(output) is Tagged
-    assert all(map(torch.equal, (output, *gradients), (expected[0], *expected[1])))
+    assert torch.equal(output, expected_output)
+    for gradient, expected in zip(gradients, expected_gradients):
+        assert torch.equal(gradient, expected)
 
 
 @each_net
@@ -120,7 +123,7 @@ def test_a_dispatch_mode_sees_torchvisions_operators(make, backend):
     with Watcher(), ran_on(backend):
         actual = step(model, image())
     assert_same_bits(actual, expected)
-    assert [n for n in seen if "deform" in n] == [
+    assert [name for name in seen if "deform" in name] == [
         "deform_conv2d.default",
         "_deform_conv2d_backward.default",
     ]

@@ -82,7 +82,8 @@ def test_compiled_in_bfloat16(make):
 @each_net
 def test_compiled_before_during_and_after_the_patch(make):
     model = make()
-    captured, expected = compiled(model), step(model, image())
+    captured = compiled(model)
+    expected = step(model, image())
     assert_same_bits(step(model, image(), captured), expected)
     with deform_compat.patched(backend="portable"):
         assert_same_as_eager(model, captured, "portable", image(3))
@@ -92,7 +93,12 @@ def test_compiled_before_during_and_after_the_patch(make):
 
 def test_a_graph_break_does_not_pull_a_back_end_into_the_graph():
     deform_compat.patch(backend="portable")
-    model, graphs = Net(), []
+    model = Net()
+    graphs = []
+
+    def record(graph, example_inputs):
+        graphs.append(graph.code)
+        return graph
 
     def train(input):
         output = model(input)
@@ -100,7 +106,7 @@ def test_a_graph_break_does_not_pull_a_back_end_into_the_graph():
         output.sum().backward()
 
     with ran_on("portable"):
-        torch.compile(train, backend=lambda graph, _: graphs.append(graph.code) or graph)(image())
+        torch.compile(train, backend=record)(image())
     assert graphs
     assert not any("bmm" in code or "embedding_bag" in code for code in graphs)
 
@@ -137,7 +143,7 @@ def test_exported(make, strict):
     program = torch.export.export(model, (image(),), dynamic_shapes=sizes, strict=strict)
     assert deform_compat.stats() == {}
     targets = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
-    assert [t for t in targets if "deform" in t] == ["torchvision.deform_conv2d.default"]
+    assert [name for name in targets if "deform" in name] == ["torchvision.deform_conv2d.default"]
     assert_same_as_eager(model, program.module(), "portable", image(3))
 
 
@@ -150,7 +156,8 @@ def test_saved_and_cached_graphs_run_in_a_process_without_the_package(tmp_path):
         torch.manual_seed(0)
         layer = DeformConv2d(2, 3, 3, padding=1)
         arguments = torch.rand(2, 2, 4, 5), torch.rand(2, 18, 4, 5)
-        exports, scripts = torch.__version__ >= "2.2", hasattr(torch.jit, "trace")
+        exports = torch.__version__ >= "2.2"
+        scripts = hasattr(torch.jit, "trace")
         def step(function, parameters=layer):
             output = function(*arguments)
             return output, torch.autograd.grad(output, list(parameters.parameters()), output)

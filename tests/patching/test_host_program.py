@@ -30,28 +30,33 @@ def test_switching_while_other_threads_are_in_the_operator():
         import sys, threading, torch, deform_compat
         from torchvision.ops import deform_conv2d
         sys.setswitchinterval(1e-5)
-        tensors = torch.rand(1, 4, 8, 8), torch.rand(1, 18, 8, 8), torch.rand(4, 4, 3, 3)
-        tensors[2].requires_grad_()
-        expected, done, results = deform_conv2d(*tensors, padding=1), threading.Event(), []
+        weight = torch.rand(4, 4, 3, 3, requires_grad=True)
+        tensors = torch.rand(1, 4, 8, 8), torch.rand(1, 18, 8, 8), weight
+        expected = deform_conv2d(*tensors, padding=1)
+        done = threading.Event()
+        results = []
         def work():
             while not done.is_set():
                 output = deform_conv2d(*tensors, padding=1)
-                torch.autograd.grad(output.sum(), tensors[2])
+                torch.autograd.grad(output.sum(), weight)
                 assert torch.equal(output, expected)
             results.append(True)
         threads = [threading.Thread(target=work) for _ in range(4)]
-        [thread.start() for thread in threads]
+        for thread in threads:
+            thread.start()
         for _ in range(2000):
             with deform_compat.patched():
                 pass
         done.set()
-        [thread.join() for thread in threads]
+        for thread in threads:
+            thread.join()
         assert len(results) == 4
     """)
 
 
 def test_overlapping_blocks_end_with_the_last():
-    first, second = deform_compat.patched(backend="portable"), deform_compat.patched(fast=True)
+    first = deform_compat.patched(backend="portable")
+    second = deform_compat.patched(fast=True)
     with ThreadPoolExecutor(1) as other_thread:
         first.__enter__()
         other_thread.submit(second.__enter__).result()
@@ -99,13 +104,17 @@ CHECKPOINTS = [
 @pytest.mark.parametrize(("way", "extras", "change"), CHECKPOINTS)
 def test_a_checkpoint_is_recomputed_whatever_has_changed(way, extras, change):
     call = as_leaves(random_conv(mask=extras, bias=extras))
-    expected = torch.autograd.grad(run(call, way).sum(), call.tensors[:3])
+    leaves = (call.input, call.offset, call.weight)
+    expected = torch.autograd.grad(run(call, way).sum(), leaves)
     if change != "patched backward":
         deform_compat.patch()
     with FlopCounterMode(display=False) if change == "counted forward" else torch.enable_grad():
         output = checkpoint(lambda _: run(call, way), call.input, use_reentrant=False)
-    (deform_compat.unpatch if change == "patched forward" else deform_compat.patch)()
-    assert_same_bits(torch.autograd.grad(output.sum(), call.tensors[:3]), expected)
+    if change == "patched forward":
+        deform_compat.unpatch()
+    else:
+        deform_compat.patch()
+    assert_same_bits(torch.autograd.grad(output.sum(), leaves), expected)
 
 
 def test_a_model_that_holds_torchvisions_function_is_saved_for_any_process(tmp_path):
@@ -151,7 +160,8 @@ def test_a_second_import_after_sys_modules_was_restored():
             with mock.patch.dict(sys.modules):
                 import deform_compat
                 deform_compat.patch(backend=backend)
-                early_name(*tensors, padding=1), torchvision.ops.deform_conv2d(*tensors, padding=1)
+                early_name(*tensors, padding=1)
+                torchvision.ops.deform_conv2d(*tensors, padding=1)
                 assert deform_compat.stats() == {backend: 2}
             assert "deform_compat" not in sys.modules
         deform_compat.unpatch()
@@ -182,7 +192,9 @@ def test_flops_are_conv2ds(way, frozen_input):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_while_another_thread_is_counting():
-    held, release, call = threading.Event(), threading.Event(), random_conv(batch=0)
+    held = threading.Event()
+    release = threading.Event()
+    call = random_conv(batch=0)
     run(call)
 
     def hold():
@@ -207,7 +219,7 @@ import multiprocessing, deform_compat
 def is_patched():
     return deform_compat.is_patched()
 
-{indent}deform_compat.patch()
+{guard}deform_compat.patch()
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -219,7 +231,8 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("guarded", [False, True])
 def test_a_spawned_worker_is_patched_only_from_outside_the_main_guard(tmp_path, guarded):
     script = tmp_path / "script.py"
-    script.write_text(SPAWNING.format(indent='if __name__ == "__main__": ' * guarded))
+    guard = 'if __name__ == "__main__": ' if guarded else ""
+    script.write_text(SPAWNING.format(guard=guard))
     assert run_python(script).stdout == f"True {not guarded}\n"
 
 

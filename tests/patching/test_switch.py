@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import flop_counter
 
 import deform_compat
+from deform_compat.names import BACKENDS, FLAGS
 from deform_compat.operators.conv.samples import random_conv
+from deform_compat.settings import state
 from tests.support.calls import ran_on, run
 from tests.support.ways import each_way, early_name, own_backend
 
@@ -37,11 +40,46 @@ def test_patch_swaps_both_names():
 
 def test_the_signature_is_torchvisions():
     def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
+        found = inspect.signature(function).parameters.values()
+        return [(parameter.name, parameter.kind, parameter.default) for parameter in found]
 
     assert parameters(deform_compat.deform_conv2d) == parameters(early_name)
+
+
+def test_the_help_of_patch_lists_every_back_end():
+    listed = re.findall(r'^ *- ``"(\w+)"``: ', deform_compat.patch.__doc__, re.MULTILINE)
+    assert listed == list(BACKENDS)
+
+
+@pytest.mark.parametrize("function", [deform_compat.patch, deform_compat.patched])
+def test_the_help_shows_every_setting_and_where_its_default_comes_from(function):
+    parameters = inspect.signature(function).parameters
+    assert set(parameters) == {*FLAGS, "backend"}
+    for name, parameter in parameters.items():
+        assert repr(parameter.default) == "<from the environment, or off>"
+        assert f" {name}: " in function.__doc__
+
+
+@pytest.mark.parametrize(
+    ("given", "fast", "backend"),
+    [
+        ({}, True, "portable"),
+        ({"fast": ..., "backend": ...}, True, "portable"),
+        ({"fast": False, "backend": "native"}, False, "native"),
+        ({"fast": None, "backend": None}, False, None),
+    ],
+    ids=["left out", "ellipsis", "given", "None"],
+)
+def test_only_a_setting_that_is_left_out_comes_from_the_variable(monkeypatch, given, fast, backend):
+    monkeypatch.setenv("DEFORM_COMPAT", "fast,backend=portable")
+    deform_compat.patch(**given)
+    assert state.settings.fast is fast
+    assert state.settings.backend == backend
+
+
+def test_an_ellipsis_switches_nothing_on():
+    deform_compat.patch(fast=...)
+    assert not state.settings.fast
 
 
 @pytest.mark.filterwarnings("error")
@@ -76,7 +114,8 @@ def test_torchvisions_cuda_autocast_rule_holds_under_a_dispatch_mode():
     def under_cuda_autocast():
         with FakeTensorMode():
             input = torch.empty(1, 1, 2, 2, device="cuda", dtype=torch.float16)
-            offset, weight = (torch.empty(s, device="cuda") for s in [(1, 2, 2, 2), (1, 1, 1, 1)])
+            offset = torch.empty(1, 2, 2, 2, device="cuda")
+            weight = torch.empty(1, 1, 1, 1, device="cuda")
             torch.set_autocast_enabled("cuda", True)
             try:
                 return early_name(input, offset, weight).dtype

@@ -34,7 +34,7 @@ def test_discarded_layers_and_their_classes_are_freed():
 
     layers = [weight_norm(nn.Linear(8, 8)) for _ in range(10)] + [new_class()()]
     nn.Sequential(*layers)
-    references = [weakref.ref(one) for layer in layers for one in (layer, type(layer))]
+    references = [weakref.ref(value) for layer in layers for value in (layer, type(layer))]
     del layers
     gc.collect()
     assert [reference() for reference in references] == [None] * 22
@@ -44,7 +44,8 @@ def test_discarded_layers_and_their_classes_are_freed():
 def test_a_model_compiles_as_often_as_it_does_without_us(fullgraph):
     def compilations():
         torch._dynamo.reset()
-        layers, counter = nn.Sequential(nn.ReLU(), nn.Tanh(), nn.ReLU()), CompileCounter()
+        layers = nn.Sequential(nn.ReLU(), nn.Tanh(), nn.ReLU())
+        counter = CompileCounter()
 
         def forward(x):
             if not fullgraph:  # making a class breaks the graph
