@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.process.import_hook import import_failure
@@ -71,14 +72,16 @@ class Arguments(NamedTuple):
         mask = self.mask if self.use_mask else None
         return ConvTensors(self.input, self.offset, self.weight, self.bias, mask)
 
+    @property
+    def window(self) -> tuple[Sizes, Sizes, Sizes]:
+        stride = (self.stride_h, self.stride_w)
+        padding = (self.pad_h, self.pad_w)
+        dilation = (self.dilation_h, self.dilation_w)
+        return stride, padding, dilation
+
     def options(self, fast: bool) -> ConvOptions:
-        return ConvOptions(
-            stride=(self.stride_h, self.stride_w),
-            padding=(self.pad_h, self.pad_w),
-            dilation=(self.dilation_h, self.dilation_w),
-            zero_edge=False,
-            fast=fast,
-        )
+        stride, padding, dilation = self.window
+        return ConvOptions(stride, padding, dilation, zero_edge=False, fast=fast)
 
 
 def arguments_of(call: ConvCall) -> Arguments:
