@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         deform_conv2d,
         deform_conv3d,
     )
-    from deform_compat.dispatch.record import stats
+    from deform_compat.dispatch.counts import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.3.0"
@@ -45,7 +45,7 @@ _HOMES = {
     "is_patched": "patching.switch",
     "patch": "patching.switch",
     "patched": "patching.switch",
-    "stats": "dispatch.record",
+    "stats": "dispatch.counts",
     "unpatch": "patching.switch",
 }
 _PUBLIC_MODULES = ("export", "testing")

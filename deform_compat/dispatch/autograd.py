@@ -1,4 +1,7 @@
-"""One autograd function over any back end. The back end that ran the forward runs the backward."""
+"""One autograd function over any back end.
+
+The back end that ran the forward runs the backward too. ``_gradients`` has the exceptions.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Times the back ends on an accelerator's first call of each kind, as ``cudnn.benchmark`` does."""
+"""Times the back ends on an accelerator's first call of each kind, as ``cudnn.benchmark`` does.
+
+Only calls that any back end may take are timed. For ``deform_conv2d``, that needs ``fast=True``.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from deform_compat.dispatch.autotune import measure_rivals
-from deform_compat.dispatch.record import log
+from deform_compat.dispatch.counts import log
 from deform_compat.dispatch.routing import Route, backend_for, choose
 from deform_compat.operators.backend import AnyBackend
 from deform_compat.operators.base import Call

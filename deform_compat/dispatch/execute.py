@@ -20,7 +20,7 @@ from deform_compat.core.torch_state import (
 from deform_compat.dispatch import autograd, higher_derivatives, reporting
 from deform_compat.dispatch.autotune import measure_rivals
 from deform_compat.dispatch.decision import decide
-from deform_compat.dispatch.record import count, log
+from deform_compat.dispatch.counts import count, log
 from deform_compat.dispatch.repeats import Repeat
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_backward, run_forward
@@ -68,7 +68,7 @@ def execute(call: Call, training: bool = False, repeat: Repeat | None = None) ->
     return output
 
 
-# For callers that Dynamo may be watching. The wrapper is felt in a tiny call, so others do without.
+# For callers that Dynamo may be watching. The others skip the wrapper, to save its overhead.
 execute_hidden = hidden_from_dynamo(execute)
 
 

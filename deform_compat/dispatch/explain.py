@@ -25,6 +25,9 @@ def explain(
 ) -> Route:
     """Gives the route that a call would take now, without running it.
 
+    On an accelerator under ``fast``, the first real call of a layer times the back ends, and may
+    then choose another.
+
     It takes the arguments of any of the operators::
 
         explain(input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None)

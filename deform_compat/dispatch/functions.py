@@ -243,6 +243,7 @@ def deform_conv1d(
     node = fx_leaf(deform_conv1d, input, offset, weight, bias, stride, padding, dilation, mask)
     if node is not None:
         return node
+    # It is always fast, since torchvision has no such operator whose bits we must keep.
     options = ConvOptions(stride, padding, dilation, zero_edge=False, fast=True)
     return run(CONV1D, ConvTensors(input, offset, weight, bias, mask), options)
 
@@ -290,6 +291,7 @@ def deform_conv3d(
     node = fx_leaf(deform_conv3d, input, offset, weight, bias, stride, padding, dilation, mask)
     if node is not None:
         return node
+    # It is always fast, since torchvision has no such operator whose bits we must keep.
     options = ConvOptions(stride, padding, dilation, zero_edge=False, fast=True)
     return run(CONV3D, ConvTensors(input, offset, weight, bias, mask), options)
 

@@ -1,4 +1,4 @@
-"""Enters calls in the report. Probes, autotuning and ``verify`` do not come here."""
+"""Enters calls in the report. The trial calls that we make ourselves do not come here."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _notes(call: Call, route: Route) -> Iterator[str]:
         if other != route.backend:
             yield f"`fast` is off. It would move {subject} from {route.backend} to {other}."
         return
-    # Only autotuning can tell, and to ask a back end whether it accepts would run its probe.
+    # Only autotuning can tell, and to ask a back end whether it accepts may run a trial call.
     line = candidates(call.operator, call.input.device.type, fast=True)
     rivals = [name for name in line if name != route.backend and name not in route.declined]
     if rivals:

@@ -1,4 +1,7 @@
-"""The times that autotune.py has measured, and that routing.py reads."""
+"""The times that autotune.py has measured, and that routing.py reads.
+
+They last for the life of the process, so that a layer does not change its back end midway.
+"""
 
 from __future__ import annotations
 
@@ -28,19 +31,19 @@ def applies_to(call: Call) -> bool:
 
 
 def recorded_for(call: Call, backward_alone: bool) -> Times | None:
-    return _times.get(_kind_of(call, backward_alone)) if applies_to(call) else None
+    return _times.get(_key_of(call, backward_alone)) if applies_to(call) else None
 
 
 def record(call: Call, backward_alone: bool, measured: Times) -> None:
     """Adds to what is known of this kind of call."""
     global revision
-    kind = _kind_of(call, backward_alone)
-    times = _times.get(kind, {}) | measured
-    _times[kind] = {name: times[name] for name in sorted(times, key=lambda name: times[name])}
+    key = _key_of(call, backward_alone)
+    times = _times.get(key, {}) | measured
+    _times[key] = {name: times[name] for name in sorted(times, key=lambda name: times[name])}
     revision += 1
 
 
-def _kind_of(call: Call, backward_alone: bool) -> Hashable:
+def _key_of(call: Call, backward_alone: bool) -> Hashable:
     """Calls of one layer share their times, if their outputs are of about one size."""
     size_class = math.prod(call.output_shape).bit_length() // 2  # Each is four times the last.
     return layer_of(call), call.input.device, call.training, backward_alone, size_class

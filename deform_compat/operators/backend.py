@@ -45,7 +45,11 @@ class Backend(ABC, Generic[CallT]):
     serves_any_operator = False  # True for one that only hands the call on, whatever it is.
 
     def reasons(self, call: CallT) -> list[str]:
-        """Why this back end declines the call. With no reasons, it accepts."""
+        """Why this back end declines the call. With no reasons, it accepts.
+
+        The first time that it is asked, it may compile its kernel and try it on a tiny call. That
+        is a probe: see checking/probe.py.
+        """
         return []
 
     @abstractmethod
@@ -144,7 +148,7 @@ def run_forward(backend: AnyBackend, call: Call, keep: bool) -> tuple[Tensor, Ke
     if 0 in call.output_shape:
         return call.input.new_empty(call.output_shape), ()
     if call.input.is_cpu and not is_autocast_enabled("cpu") and not is_profiling():
-        # The guards below would do nothing here, and are felt in a tiny call. On a CPU the
+        # The guards below would do nothing here, and slow a tiny call down. On a CPU the
         # backward does without by-products.
         return _fresh(backend.forward(call)), ()
     with autocast_off(), _profiled(call.operator.name):

@@ -74,7 +74,7 @@ class Call(Protocol):
 
     @property
     def training(self) -> bool:
-        """Whether a backward may follow."""
+        """Whether a backward may follow. It has nothing to do with ``Module.training``."""
 
     @property
     def output_shape(self) -> tuple[int, ...]: ...

@@ -108,7 +108,7 @@ class Sample(NamedTuple):
 def too_long_for_float32(call: WindowCall) -> list[str]:
     """The reason to decline of a kernel that holds positions in float32."""
     height, width = call.image_size
-    if type(height) is int and type(width) is int:  # The usual case, which a tiny call feels.
+    if type(height) is int and type(width) is int:  # A shortcut for the usual case.
         longest = max(height, width)
     else:
         longest = max(example_sizes((height, width)) or [0])
@@ -130,6 +130,7 @@ def make_window(
     taps = 1
     for side, step in zip(sides, dilations):
         taps = as_int("the number of the kernel's taps", taps * side, minimum=1)
+        # This only raises if the span is past the limit.
         as_int("dilation * (kernel size - 1)", step * (side - 1), minimum=0)
     return Window(
         kernel=sides,

@@ -33,7 +33,8 @@ class ConvOptions(NamedTuple):
     # A sample at exactly -1 reads zero, and the slope jumps there. torchvision gives its offset the
     # slope towards the image. With this, it gets none, as in mmcv and the other extensions.
     zero_edge: bool
-    # Any back end may take the call. Without this, torchvision's kernel keeps what it gets right.
+    # The quickest back end takes the call, so the last bits may differ from torchvision's. Without
+    # this, the call goes to torchvision's kernel unless that would fail or be wrong.
     fast: bool
 
 

@@ -47,9 +47,9 @@ def count(route: Route) -> None:
 
 def log(call: Call, route: Route) -> None:
     input = call.input
-    kind = (type(call), input.device, input.dtype, route.backend, *route.declined)
+    log_key = (type(call), input.device, input.dtype, route.backend, *route.declined)
     with state.counting:
-        if kind in state.dealt_with:
+        if log_key in state.dealt_with:
             return
-        state.dealt_with.add(kind)
+        state.dealt_with.add(log_key)
     _logger.info("%s on %s, %s, %s", call.operator.name, input.device, input.dtype, route)
