@@ -29,32 +29,34 @@ _RUNS = 3
 _lock = Lock()
 
 
-def measure_rivals(call: Call, backward_for: Wanted | None = None) -> None:
+def measure_rivals(call: Call, backward_for: Wanted | None = None) -> bool:
     """Times the back ends that accept the call, if there are several and one has no time yet.
 
     ``backward_for`` has the wanted gradients of a backward that comes without its forward.
+    Gives False if every trial failed, as when memory is short. A later call should try again.
     """
     if not timings.applies_to(call):
-        return
+        return True
     backward_alone = backward_for is not None
     line = accelerator_order(call)
     untimed = _untimed(line, call, backward_alone)
     if len(line) < 2 or not untimed or not _can_time(call):
-        return
+        return True
     if all(reasons(name, call) for name in untimed):
-        return
+        return True
     rivals = [name for name in line if not reasons(name, call)]
     if len(rivals) < 2:
-        return
+        return True
     # The backward stays on this thread: autograd's own may be waiting for the lock.
     with _lock, torch.autograd.set_multithreading_enabled(False):
         if not _untimed(rivals, call, backward_alone):
-            return  # Another thread was first.
+            return True  # Another thread was first.
         with torch.no_grad(), autocast_off():
             times = _race(rivals, call, backward_for)
-        # If all failed, memory may have been short for a moment. The next call tries again.
-        if min(times.values()) < math.inf:
-            timings.record(call, backward_alone, times)
+        if min(times.values()) == math.inf:
+            return False
+        timings.record(call, backward_alone, times)
+    return True
 
 
 def _untimed(names: Sequence[str], call: Call, backward_alone: bool) -> list[str]:

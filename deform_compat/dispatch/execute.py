@@ -19,8 +19,8 @@ from deform_compat.core.torch_state import (
 )
 from deform_compat.dispatch import autograd, higher_derivatives, reporting
 from deform_compat.dispatch.autotune import measure_rivals
-from deform_compat.dispatch.decision import decide
 from deform_compat.dispatch.counts import count, log
+from deform_compat.dispatch.decision import decide
 from deform_compat.dispatch.repeats import Repeat
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_backward, run_forward
@@ -48,14 +48,15 @@ def execute(call: Call, training: bool = False, repeat: Repeat | None = None) ->
     if state.observer:
         forced = state.observer.backend_for(call, forced)
     decision = decide(call, forced) if repeat is None else repeat.decision(call, settings, forced)
-    route, backend, prepared = decision
+    route = decision.route
+    backend = decision.backend
     count(route)
 
     stop_clock = reporting.start(call, route.backend, route, backward=False)
     if training:
         output = autograd.forward_with_graph(backend, forced, call)
-    elif prepared is not None and not is_profiling():  # Only run_forward shows in a profile.
-        output = prepared(call)
+    elif decision.prepared is not None and not is_profiling():  # A profile would not show it.
+        output = decision.prepared(call)
     else:
         output, _ = run_forward(backend, call, keep=False)
     if stop_clock is not None:

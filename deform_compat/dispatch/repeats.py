@@ -8,6 +8,9 @@ Two things are remembered:
 The rule for staleness is that each key holds everything that its entry depends on. So no entry ever
 has to be withdrawn: after a change, the key is different and the lookup misses. Whoever makes
 validation or routing depend on something new must add it to the key.
+
+A decision that is not final is not remembered. Nor is one on a device that does not list its
+``conditions``. Only the CPU and CUDA list theirs.
 """
 
 from __future__ import annotations
@@ -44,8 +47,8 @@ class Circumstances(NamedTuple):
     settings: Settings  # By identity. Each ``patch()`` makes a new one.
     forced: str | None
     training: bool
-    is_deterministic: bool
-    device_conditions: Hashable
+    deterministic_mode: int  # Off, warn only, or strict.
+    device_conditions: Hashable  # Such as the CPU's number of threads, or whether CUDA uses TF32.
     timings_revision: int
 
 
@@ -75,18 +78,22 @@ class Repeat:
         conditions = device_of(call.input).conditions(call.input)
         if conditions is None:  # We do not know what the routes of this device depend on.
             return decide(call, forced)
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        mode = torch.get_deterministic_debug_mode()
         circumstances = Circumstances(
-            settings, forced, call.training, is_deterministic, conditions, timings.revision
+            settings, forced, call.training, mode, conditions, timings.revision
         )
-        decision = self._decisions.get(circumstances)
-        if decision is None:
-            decision = decide(call, forced)
-            if not call.training and 0 not in call.output_shape:
-                decision = decision._replace(prepared=decision.backend.prepared(call))
-            if len(self._decisions) >= _MOST_DECISIONS:
-                self._decisions.clear()
-            self._decisions[circumstances] = decision
+        remembered = self._decisions.get(circumstances)
+        if remembered is not None:
+            return remembered
+
+        decision = decide(call, forced)
+        if not decision.is_final:
+            return decision
+        if not call.training and 0 not in call.output_shape:
+            decision = decision._replace(prepared=decision.backend.prepared(call))
+        if len(self._decisions) >= _MOST_DECISIONS:
+            self._decisions.clear()
+        self._decisions[circumstances] = decision
         return decision
 
 

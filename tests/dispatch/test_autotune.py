@@ -7,8 +7,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import deform_compat
-from deform_compat.dispatch import path
+from deform_compat.core.device import device_named
+from deform_compat.dispatch import autotune, path
 from deform_compat.dispatch.request import make_request
+from deform_compat.native.conv import BACKEND as NATIVE
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvOptions
@@ -232,6 +234,47 @@ def test_one_candidate_needs_no_trial_until_another_arrives(torchvision_kernels)
     with ran_on("native"):
         run(layer())
     assert list(explain(layer()).times) == ["native", "portable"]
+
+
+@pytest.fixture
+def _routes_are_remembered(monkeypatch):
+    """As they are on CUDA."""
+    monkeypatch.setattr(device_named("gadget"), "conditions", lambda like: ())
+
+
+@pytest.mark.usefixtures("_routes_are_remembered")
+def test_a_call_is_timed_once_there_is_memory_for_a_trial(slow, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as short, ran_on("native", 3):
+        short.setattr(autotune, "_time", out_of_memory)
+        for _ in range(3):
+            run(layer())
+    with ran_on("portable"):
+        run(layer())
+
+
+@pytest.mark.usefixtures("_routes_are_remembered")
+def test_what_had_to_wait_during_a_capture_happens_after_it(slow, monkeypatch):
+    with monkeypatch.context() as capturing, ran_on("native", 3):
+        capturing.setattr(torch.gadget, "is_current_stream_capturing", lambda: True)
+        for _ in range(3):
+            run(layer())
+    with ran_on("portable"):
+        run(layer())
+
+
+@pytest.mark.usefixtures("_routes_are_remembered")
+def test_a_remembered_route_follows_warn_only(kernels, monkeypatch):
+    def reasons(call):
+        return [] if torch.is_deterministic_algorithms_warn_only_enabled() else ["it is random"]
+
+    monkeypatch.setattr(NATIVE, "reasons", reasons)
+    for warn_only, backend in [(True, "native"), (False, "portable"), (True, "native")]:
+        with deterministic_mode(warn_only), ran_on(backend, 3):
+            for _ in range(3):
+                run(layer())
 
 
 def test_threads_share_one_trial(slow):
