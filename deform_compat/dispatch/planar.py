@@ -5,22 +5,29 @@ from torch import Tensor
 from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.conv.planar import MOST_ROWS, planar_form
+from deform_compat.operators.conv.planar import MOST_ROWS, PlanarForm, planar_form
 
+# The limit for a back end that adds offsets to positions in floating point. It loses more of an
+# offset's fraction the further down the stacked slices a sample lies.
 _MOST_ROUNDED_ROWS = 2**11
 
 
 class Planar(Backend[ConvCall]):
+    """Gives ``backend`` the 2-D form of each call, which operators/conv/planar.py describes."""
+
     def __init__(self, backend: Backend[ConvCall]) -> None:
-        self.backend, self.name = backend, backend.name
+        self.backend = backend
+        self.name = backend.name
 
     def reasons(self, call: ConvCall) -> list[str]:
-        flat = planar_form(call).outline()
-        rows = flat.image_size[0] + 2 * flat.window.padding[0]
-        most = _MOST_ROUNDED_ROWS if self.backend.rounding(flat).positions else MOST_ROWS
+        outline = planar_form(call).outline()
+        height, _ = outline.image_size
+        padding, _ = outline.window.padding
+        rows = height + 2 * padding
+        most = _MOST_ROUNDED_ROWS if self.backend.rounding(outline).positions else MOST_ROWS
         if rows > most:
             return [f"it takes at most {most} rows in all of a volume's slices, got {rows}"]
-        return self.backend.reasons(flat)
+        return self.backend.reasons(outline)
 
     def yields(self, call: ConvCall) -> bool:
         return self.backend.yields(call)
@@ -33,16 +40,20 @@ class Planar(Backend[ConvCall]):
 
     def forward(self, call: ConvCall) -> Tensor:
         form = planar_form(call)
-        backend = self.backend.in_halves(call) if form.copies > 1 else self.backend
-        return form.outputs(backend.forward(form.planar(reads_edge=False)))
+        backend = self._backend_for(form)
+        planar_call = form.planar(reads_edge=False)  # A sample on the edge adds nothing here.
+        return form.outputs(backend.forward(planar_call))
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         form = planar_form(call)
-        flat = form.planar(reads_edge=not self.declared(call).zero_edge)
-        padded = grad.new_zeros(flat.output_shape)
-        form.outputs(padded).copy_(grad)
-        # The slope along the slices comes from the masks.
-        needed = {*wanted, "mask"} if "offset" in wanted and form.copies > 1 else wanted
-        backend = self.backend.in_halves(call) if form.copies > 1 else self.backend
-        found = backend.backward(flat, padded, needed)
+        planar_call = form.planar(reads_edge=not self.declared(call).zero_edge)
+        planar_grad = grad.new_zeros(planar_call.output_shape)
+        form.outputs(planar_grad).copy_(grad)
+        needed = wanted
+        if "offset" in wanted and form.copies > 1:
+            needed = {*wanted, "mask"}  # The slope across a volume's slices comes from the masks.
+        found = self._backend_for(form).backward(planar_call, planar_grad, needed)
         return form.gradients({name: found[name] for name in needed})
+
+    def _backend_for(self, form: PlanarForm) -> Backend[ConvCall]:
+        return self.backend.in_halves(form.call) if form.copies > 1 else self.backend

@@ -6,55 +6,98 @@ gradient that is zero outside the blocks, the call's gradients are the sum of th
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from deform_compat.operators.base import Crop, by_name, in_float64, whole
+from deform_compat.operators.base import Call, Crop, Place, by_name, in_float64, whole
 from deform_compat.operators.window import WindowCall
 
-WHOLE_CALL_BUDGET = 1 << 18  # sampled values
-_BLOCK_SIDE = 8
+WHOLE_CALL_BUDGET = 1 << 18  # A call that samples no more values than this is not cut.
+_LONGEST_BLOCK_SIDE = 8
 
-TapPositions = Callable[[Any], Iterable[Sequence[Tensor]]]
+_WindowCallT = TypeVar("_WindowCallT", bound=WindowCall)
+# Gives, for each tap of a float64 call, its samples' coordinates along each axis.
+TapPositions = Callable[[_WindowCallT], Iterable[Sequence[Tensor]]]
 
 
-def crop_of(call: Any, **places: Any) -> Crop:
+class _Block(NamedTuple):
+    """A part of the output, with all its channels."""
+
+    images: slice
+    pixels: Place
+
+
+def crop_of(call: Call, **places: Place) -> Crop:
+    """``places`` has the part to take of "output" and of each tensor that is to be cut."""
     parts = {name: tensor[places[name]] for name, tensor in by_name(call).items() if name in places}
     return Crop(call._replace(**parts), places)
 
 
-def window_crops(call: WindowCall, channel_axis: int, taps: TapPositions) -> list[Crop]:
-    """A small call whole; of a large one, the first, a middle and the last block."""
-    lengths = (call.input.shape[0], *call.output_size)
-    values = max(math.prod(lengths) * call.input.shape[channel_axis], call.input.numel())
-    if values * call.taps <= WHOLE_CALL_BUDGET:
+def window_crops(
+    call: _WindowCallT, channel_axis: int, taps: TapPositions[_WindowCallT]
+) -> list[Crop]:
+    """A small call whole. Of a large one: the first, a middle and the last block."""
+    output_pixels = call.input.shape[0] * math.prod(call.output_size)
+    values_per_tap = max(output_pixels * call.input.shape[channel_axis], call.input.numel())
+    if values_per_tap * call.taps <= WHOLE_CALL_BUDGET:
         return whole(call)
-    sides = (1, *(min(max(length // 3, 1), _BLOCK_SIDE) for length in call.output_size))
-    spare = [length - side for length, side in zip(lengths, sides)]
-    corners = {tuple(room * half // 2 for room in spare) for half in range(3)}
-    blocks = [[slice(at, at + side) for at, side in zip(c, sides)] for c in sorted(corners)]
-    return [_cut(call, channel_axis, taps, *block) for block in blocks]
+    return [_cut(call, block, channel_axis, taps) for block in _blocks(call)]
 
 
-def _cut(call: Any, channel_axis: int, taps: TapPositions, images: slice, *outputs: slice) -> Crop:
-    def place(*pixels: slice) -> tuple[slice, ...]:
-        return (images, slice(None), *pixels) if channel_axis == 1 else (images, *pixels)
-
-    def cropped(reads: Sequence[slice]) -> Crop:
-        """Negative padding moves the window to where the block begins."""
-        starts = zip(call.window.padding, outputs, call.window.stride, reads)
-        padding = tuple(pad - at.start * stride + read.start for pad, at, stride, read in starts)
-        moved = call._replace(window=call.window._replace(padding=padding))
-        block = place(*outputs)
-        return crop_of(moved, output=block, input=place(*reads), offset=block, mask=block)
-
-    positions = zip(*taps(in_float64(cropped([slice(0, 0)] * len(outputs)).call)))
-    return cropped([_span(torch.stack(axis), n) for axis, n in zip(positions, call.image_size)])
+def _blocks(call: WindowCall) -> list[_Block]:
+    """Each lies in one image and takes at most a third of each side, so that none overlap."""
+    lengths = (call.input.shape[0], *call.output_size)
+    sides = (1, *[min(max(length // 3, 1), _LONGEST_BLOCK_SIDE) for length in call.output_size])
+    last = tuple(length - side for length, side in zip(lengths, sides))
+    middle = tuple(start // 2 for start in last)
+    first = (0,) * len(lengths)
+    blocks = []
+    for starts in sorted({first, middle, last}):
+        images, *pixels = [slice(start, start + side) for start, side in zip(starts, sides)]
+        blocks.append(_Block(images, tuple(pixels)))
+    return blocks
 
 
-def _span(coordinates: Tensor, length: int) -> slice:
-    """With a margin, so that no sample meets an edge that the whole image does not have."""
-    start = min(max(math.floor(float(coordinates.min())) - 1, 0), length)
-    return slice(start, min(max(math.floor(float(coordinates.max())) + 3, start), length))
+def _cut(
+    call: _WindowCallT, block: _Block, channel_axis: int, taps: TapPositions[_WindowCallT]
+) -> Crop:
+    # A crop that has no pixels still tells where the block's samples lie in the whole image.
+    no_pixels = (slice(0, 0),) * len(block.pixels)
+    trial = _crop_reading(call, block, no_pixels, channel_axis).call
+    assert isinstance(trial, type(call))
+    positions_by_axis = zip(*taps(in_float64(trial)))
+    read = tuple(
+        _pixels_around(torch.stack(positions), length)
+        for positions, length in zip(positions_by_axis, call.image_size)
+    )
+    return _crop_reading(call, block, read, channel_axis)
+
+
+def _crop_reading(call: WindowCall, block: _Block, read: Place, channel_axis: int) -> Crop:
+    """The call that gives this block of the output from the input's pixels in ``read``."""
+
+    def place(pixels: Place) -> Place:
+        if channel_axis == 1:
+            return (block.images, slice(None), *pixels)
+        return (block.images, *pixels)
+
+    # The padding moves the first window to where the block begins. So it may be negative.
+    axes = zip(call.window.padding, call.window.stride, block.pixels, read)
+    padding = tuple(
+        pad - outputs.start * stride + inputs.start for pad, stride, outputs, inputs in axes
+    )
+    moved = call._replace(window=call.window._replace(padding=padding))
+    in_output = place(block.pixels)
+    return crop_of(moved, output=in_output, input=place(read), offset=in_output, mask=in_output)
+
+
+def _pixels_around(positions: Tensor, length: int) -> slice:
+    """It has a margin, so that no sample meets an edge that the whole image does not have."""
+    margin = 1
+    first_read = math.floor(float(positions.min()))
+    last_read = math.floor(float(positions.max())) + 1
+    start = min(max(first_read - margin, 0), length)
+    stop = min(max(last_read + margin + 1, start), length)
+    return slice(start, stop)

@@ -1,16 +1,28 @@
 """Sampling in standard operators: a gather of each sample's neighbours, and a matrix product.
 
-The image is a table with one row of channels per pixel and group, in a border of zeros. A sample
-outside the image moves onto the border, so no read needs a mask and no NaN leaks into it.
+The image becomes a *table*, with one row of channels for each pixel and group. A sample is a
+weighted sum of the rows of its *corners*, which are the pixels around it. The table includes a
+border of zeros:
 
-Runtimes are slow at elementwise work on tensors as large as the samples, and on short last axes.
-To stay exportable there is no tensor of rank above 5, and only what ONNX opset 11, TensorRT and
-Core ML can do. No float holds a position, so a later tool may round them to float16 or int8.
+    0 0 0 0 0 0 0     A sample that is near the image has all its corners inside the border.
+    0 0 0 0 0 0 0     Any other sample is moved to the table's first row, where all its corners
+    0 0 a b c 0 0     are zeros. So no read needs a mask, and no NaN of the image leaks into a
+    0 0 d e f 0 0     sample that is outside it.
+    0 0 0 0 0 0 0
+    0 0 0 0 0 0 0
+
+Exported graphs hold these very operators, which explains their form:
+
+- Runtimes are slow at elementwise work on tensors as large as the samples, and on short last axes.
+- No tensor has a rank above 5, and ONNX opset 11, TensorRT and Core ML have every operator.
+- No float holds a whole position, so a later tool may round the floats to float16 or int8.
 """
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,99 +32,167 @@ from deform_compat.core.arguments import Sizes
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import example_sizes, untraced
 
-BORDER = 2
-FAR = 2.0**30  # an offset that leaves any image, and still fits a 32-bit integer
+BORDER = 2  # In pixels, on each side.
+FAR = 2.0**30  # This offset leaves any image, and still fits a 32-bit integer.
+# This is well below 2**31, because a saved graph may get larger images than its example.
+_MOST_ROWS_FOR_INT32 = 2**26
 
 
 class Axis(NamedTuple):
     """One coordinate of the samples, as two terms that broadcast together."""
 
-    start: Tensor  # in whole pixels
+    start: Tensor  # Integers: where each sample would lie without its offset.
     offset: Tensor
 
 
 class Located(NamedTuple):
-    """All have the samples' shape."""
+    """Where samples lie in the table. Every tensor has the samples' shape."""
 
-    rows: list[Tensor]  # of the table: top left, top right, bottom left and bottom right
-    rests: list[Tensor]  # along y and x, from the first corner
-    scale: Any  # each sample's mask or weight, or None
-    valueless: Any  # those at exactly -1 that are kept for their slope, or None
+    # The row of each corner. In two dimensions: top left, top right, bottom left and bottom right.
+    rows: list[Tensor]
+    rests: list[Tensor]  # The distance from the first corner along each axis, such as y and x.
+    scale: Tensor | None  # The mask or the attention weights.
+    # True where a sample counts as zero, whatever its rows hold. In a convolution, those are the
+    # samples at exactly -1, which keep their rows for the sake of their slope.
+    valueless: Tensor | None
 
-    def weights(self, scale: Any = None) -> list[Tensor]:
-        weights = [scale]
-        for shares in [(1 - rest, rest) for rest in self.rests]:
-            weights = [one if w is None else w * one for w in weights for one in shares]
+    def weights(self, scale: Tensor | None = None) -> list[Tensor]:
+        """Each corner's share of its sample, times ``scale`` if that is given."""
+        first_axis, *other_axes = [(1 - rest, rest) for rest in self.rests]
+        weights = [share if scale is None else scale * share for share in first_axis]
+        for shares in other_axes:
+            weights = [weight * share for weight in weights for share in shares]
         return weights
 
     def sums(self, table: Tensor, join: Callable[[list[Tensor]], Tensor]) -> Tensor:
-        """``join`` gives [N, outputs, groups, terms], and the result is [N, outputs, channels]."""
-        # Scaled last, so that int8 gives the corners one range: rounding moves weight among them.
+        """Sums of scaled samples, as [N, outputs, channels].
+
+        ``join`` takes a tensor for each corner, and lays them out as [N, outputs, groups, terms].
+        """
+        assert self.scale is not None
+        # The scale comes last, so that int8 gives all corners' weights one range. Rounding then
+        # only moves weight among the corners.
         weights = join(self.weights()) * join([self.scale] * len(self.rows))
         return weighted_sums(table, join(self.rows), weights)
 
 
 def weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """From rows and weights as [N, outputs, groups, terms], to [N, outputs, channels]."""
     # index_select would need a flat index, and torch.export cannot prove that it unflattens.
     return (weights.unsqueeze(3) @ functional.embedding(rows, table)).flatten(2)
 
 
 def table_of(image: Tensor, groups: int) -> Tensor:
-    """From [N, H, W, C], or the like of another rank."""
-    return _bordered(image.to(working_dtype(image.dtype))).reshape(-1, image.shape[-1] // groups)
+    """The table of an image that has its channels last, such as [N, H, W, C]."""
+    bordered = _bordered(image.to(working_dtype(image.dtype)))
+    return bordered.reshape(-1, image.shape[-1] // groups)
 
 
 def _bordered(image: Tensor) -> Tensor:
-    if image.dim() == 5:  # above rank 4, MPS corrupts a pad whose rows reach 65,536 elements
+    if image.dim() == 5:
+        # Above rank 4, MPS corrupts a pad whose rows reach 65,536 elements. So a volume's slices
+        # get their borders first, and then its depth does.
         slices = _bordered(image.flatten(0, 1)).flatten(1)
         image = slices.reshape(image.shape[0], image.shape[1], slices.shape[1])
-    return functional.pad(image, (0, 0, *[BORDER] * 2 * (image.dim() - 2)))
+    pixel_axes = image.dim() - 2
+    around_channels = (0, 0)
+    return functional.pad(image, around_channels + (BORDER, BORDER) * pixel_axes)
 
 
 def image_in(table: Tensor, images: int, size: Sizes) -> Tensor:
-    """The reverse of ``table_of``, as a view."""
+    """The reverse of ``table_of`` in two dimensions, as a view."""
     bordered = table.view(images, *[length + 2 * BORDER for length in size], -1)
     return bordered[:, BORDER:-BORDER, BORDER:-BORDER]
 
 
+class _SplitOffset(NamedTuple):
+    """The samples' offsets along one axis."""
+
+    whole: Tensor  # Rounded down, but still in floating point.
+    rest: Tensor  # From 0 to 1.
+    is_near: Tensor  # Whether the sample reads the image, as far as this axis goes.
+    is_on_edge: Tensor | None  # Whether it lands on exactly -1. It is None with ``zero_edge``.
+
+
 def locate(
-    table: Tensor, call: Any, axes: Sequence[Axis], group: Tensor, groups: int, zero_edge: bool
+    table: Tensor,
+    image_size: Sizes,
+    axes: Sequence[Axis],
+    group: Tensor,
+    groups: int,
+    mask: Tensor | None,
+    zero_edge: bool,
 ) -> Located:
-    """For a call with a window. Its samples may have any layout that begins with the batch."""
-    index, step, steps = index_dtype(table), groups, [0]
-    first, moves = group.to(index), []
-    wholes, rests, insides, edges = zip(*map(_split, axes, call.image_size, [zero_edge] * 3))
-    for axis, whole, length in [*zip(axes, wholes, call.image_size)][::-1]:
-        first = first + ((axis.start + BORDER) * step).to(index)
-        moves.append(whole.to(index) * step)
-        steps, step = steps + [one + step for one in steps], step * (length + 2 * BORDER)
-    image = torch.arange(whole.shape[0], device=table.device).reshape(-1, *[1] * (whole.dim() - 1))
-    row = sum(moves, first + (image * step).to(index)) * functools.reduce(both, insides).to(index)
-    scale = None if call.mask is None else call.mask.to(table.dtype)
-    on_edge = None if zero_edge else functools.reduce(torch.logical_or, edges)
-    return Located([row, *[row + step for step in steps[1:]]], list(rests), scale, on_edge)
+    """Finds the samples of a sliding window. They may have any layout that begins with the batch.
 
-
-def _split(axis: Axis, length: int, zero_edge: bool) -> tuple[Any, ...]:
-    """The offset's whole part and the rest, whether it is in reach, and whether it lands on -1.
-
-    A NaN is out of reach, and its rest stays NaN. Runtimes disagree on what clamp, >= and <= do
-    with NaN, so none of them is used. A bound is rounded only where the offset is as coarse.
+    ``group`` holds each sample's group, and ``groups`` is their number.
     """
-    low, high = [(bound - axis.start).to(axis.offset.dtype) for bound in (-1, length)]
-    on_edge, past = None if zero_edge else axis.offset == low, axis.offset > low
-    inside = both(past if on_edge is None else torch.logical_or(past, on_edge), axis.offset < high)
-    offset = axis.offset.masked_fill(axis.offset.abs() > FAR, 0)
+    index = index_dtype(table)
+    start_row = group.to(index)
+    offsets = [_split(axis, length, zero_edge) for axis, length in zip(axes, image_size)]
+
+    # A row's number is a sum with a term for each axis. The last axis has the shortest step.
+    step = groups
+    moves = []
+    to_corners = [0]
+    for number in reversed(range(len(axes))):
+        start_row = start_row + ((axes[number].start + BORDER) * step).to(index)
+        moves.append(offsets[number].whole.to(index) * step)
+        to_corners += [distance + step for distance in to_corners]
+        step = step * (image_size[number] + 2 * BORDER)
+    image = _image_numbers(offsets[0].whole, table.device)
+    row = sum(moves, start_row + (image * step).to(index))
+
+    is_near = functools.reduce(both, [offset.is_near for offset in offsets])
+    row = row * is_near.to(index)  # The other samples go to row 0.
+    scale = None if mask is None else mask.to(table.dtype)
+    edges = [offset.is_on_edge for offset in offsets if offset.is_on_edge is not None]
+    is_on_edge = functools.reduce(torch.logical_or, edges) if edges else None
+    return Located(
+        rows=[row, *[row + distance for distance in to_corners[1:]]],
+        rests=[offset.rest for offset in offsets],
+        scale=scale,
+        valueless=is_on_edge,
+    )
+
+
+def _image_numbers(samples: Tensor, device: torch.device) -> Tensor:
+    """Each image's place in the batch, in a shape that broadcasts to that of ``samples``."""
+    other_axes = [1] * (samples.dim() - 1)
+    return torch.arange(samples.shape[0], device=device).reshape(-1, *other_axes)
+
+
+def _split(axis: Axis, length: int, zero_edge: bool) -> _SplitOffset:
+    """A NaN offset is not near the image, and its rest stays NaN.
+
+    Runtimes disagree on what clamp, >= and <= do with NaN, so none of them is used.
+    """
+    # These are the offsets that reach -1 and ``length``. They are rounded only at a distance where
+    # the offset itself is as coarse.
+    low = (-1 - axis.start).to(axis.offset.dtype)
+    high = (length - axis.start).to(axis.offset.dtype)
+    if zero_edge:
+        is_on_edge = None
+        is_past_low = axis.offset > low
+    else:
+        is_on_edge = axis.offset == low
+        is_past_low = torch.logical_or(axis.offset > low, is_on_edge)
+    is_near = both(is_past_low, axis.offset < high)
+    offset = axis.offset.masked_fill(axis.offset.abs() > FAR, 0)  # It must fit an integer.
     whole = offset.floor()
-    return whole, offset - whole, inside, on_edge
+    return _SplitOffset(whole, offset - whole, is_near, is_on_edge)
 
 
 def index_dtype(table: Tensor) -> torch.dtype:
-    """32 bits are quicker. The margin is for a graph that will get larger images."""
+    """The dtype for the numbers of its rows. It has 32 bits where it can, since that is quicker."""
     with untraced():
-        (rows,) = example_sizes([table.shape[0]]) or [2**31]
-    return torch.int32 if rows < 2**26 else torch.int64
+        known = example_sizes([table.shape[0]])
+    if known is None:
+        return torch.int64
+    (rows,) = known
+    return torch.int32 if rows < _MOST_ROWS_FOR_INT32 else torch.int64
 
 
 def both(first: Tensor, second: Tensor) -> Tensor:
-    return torch.logical_and(first, second)  # not all converters know the operators & and |
+    """Stands for ``first & second``, since not all converters know the operators & and |."""
+    return torch.logical_and(first, second)

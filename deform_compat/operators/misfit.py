@@ -1,41 +1,90 @@
-"""A saved graph may be run on sizes that do not fit one another, and few formats can raise."""
+"""Makes a saved graph give NaN when it is run on sizes that do not fit one another.
+
+Validation does not go into a graph, and few formats can raise an error. So the graph measures its
+tensors and compares the sizes with tensor operators. Sizes that are fixed add nothing to it.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple, Union
 
 import torch
 from torch import Tensor
 
-from deform_compat.operators.base import by_name
+from deform_compat.operators.base import Call, by_name
+from deform_compat.operators.window import Window
 
-_AXES = (("depth", "slices"), ("height", "rows"), ("width", "columns"))
+_Length = Union[Tensor, int]  # It is a tensor of one value if the graph leaves it free.
+
+# From the label in ``Operator.free_axes`` of each side of the input, to that side's in the output.
+_OUTPUT_SIDES = {"depth": "slices", "height": "rows", "width": "columns"}
+_NO_LIMIT = 2**30
 
 
-def nan_unless_sizes_fit(output: Tensor, call: Any) -> Tensor:
-    sizes: dict[str, list[Any]] = {}
+class _Condition(NamedTuple):
+    """It holds if ``0 <= value <= most``."""
+
+    value: _Length
+    most: int
+
+
+def nan_unless_sizes_fit(output: Tensor, call: Call, window: Window | None = None) -> Tensor:
+    """``window`` is the call's, if it has one."""
+    lengths = _lengths_by_label(call)
+    conditions = [
+        _Condition(other - first, most=0) for first, *others in lengths.values() for other in others
+    ]
+    if window is not None:
+        conditions += _window_conditions(window, lengths)
+    failed = [
+        torch.logical_or(condition.value < 0, condition.value > condition.most)
+        for condition in conditions
+        if isinstance(condition.value, Tensor)  # Validation has checked the others.
+    ]
+    if not failed:
+        return output
+    failures = torch.cat(failed).to(output.dtype).sum()
+    # The NaN is the root of a negative number, since quantisers fail on a graph that holds one.
+    zero_or_nan = (0 - failures).sqrt()
+    return output + zero_or_nan
+
+
+def _lengths_by_label(call: Call) -> dict[str, list[_Length]]:
+    """The lengths of the free axes. Those with one label, such as "batch", should be equal."""
+    lengths: dict[str, list[_Length]] = {}
     for name, tensor in by_name(call).items():
         for axis, label in call.operator.free_axes.get(name, {}).items():
-            sizes.setdefault(label, []).append(_length(tensor, axis % tensor.dim()))
-    # Each number must lie from 0 to its bound.
-    ranges = [(size - first, 0) for first, *others in sizes.values() for size in others]
-    axes = [(sizes[side][0], sizes[count][0]) for side, count in _AXES if count in sizes]
-    if axes:
-        for (side, count), kernel, stride, padding, dilation in zip(axes, *call.window):
-            spare = side + 2 * padding - dilation * (kernel - 1) - 1 - (count - 1) * stride
-            # One output may overhang by less than a stride, as in torchvision.
-            ranges += [(spare + stride - 1, 2 * stride - 2), (spare * (count - 1), 2**30)]
-    wrong = [torch.logical_or(n < 0, n > most) for n, most in ranges if isinstance(n, Tensor)]
-    if not wrong:
-        return output
-    return output + (0 - torch.cat(wrong).to(output.dtype).sum()).sqrt()
+            lengths.setdefault(label, []).append(_length(tensor, axis % tensor.dim()))
+    return lengths
 
 
-def _length(tensor: Tensor, axis: int) -> Tensor | int:
-    """Counted when the graph runs: exporters take sizes that the example had equal for one."""
+def _window_conditions(window: Window, lengths: dict[str, list[_Length]]) -> list[_Condition]:
+    """They hold if the window gives, along each axis, as many outputs as there are offsets."""
+    sides = [side for side in _OUTPUT_SIDES if side in lengths]
+    conditions = []
+    for side, stride, padding, span in zip(sides, window.stride, window.padding, window.spans()):
+        inputs = lengths[side][0]
+        outputs = lengths[_OUTPUT_SIDES[side]][0]
+        # So many padded pixels lie past the last window. It is negative if that window overhangs.
+        spare = inputs + 2 * padding - span - 1 - (outputs - 1) * stride
+        # Less than a stride may be left over or overhang.
+        conditions.append(_Condition(spare + stride - 1, most=2 * stride - 2))
+        # As in torchvision, a window may overhang only if it is the only one.
+        conditions.append(_Condition(spare * (outputs - 1), most=_NO_LIMIT))
+    return conditions
+
+
+def _length(tensor: Tensor, axis: int) -> _Length:
+    """A free length is found by counting a line of ones when the graph runs.
+
+    To read it from the shape would not do: exporters merge the sizes that the example had equal.
+    """
     if type(tensor.shape[axis]) is int:
         return tensor.shape[axis]
-    # The batch comes last, since its slice may be a copy of it all. A whole slice makes 2.7 guard.
-    for other in sorted({*range(tensor.dim())} - {axis}, reverse=True):
-        tensor = torch.ops.aten.slice.Tensor(tensor, other, 0, 1)
-    return torch.ones_like(tensor, dtype=torch.int64).sum().reshape(1)
+    # The batch is cut last, since that slice may be a copy of a whole image. The measured axis is
+    # left alone, since a slice of all of it makes torch 2.7 add a guard.
+    line = tensor
+    for other_axis in reversed(range(tensor.dim())):
+        if other_axis != axis:
+            line = torch.ops.aten.slice.Tensor(line, other_axis, 0, 1)
+    return torch.ones_like(line, dtype=torch.int64).sum().reshape(1)

@@ -16,43 +16,80 @@ from deform_compat.operators.window import steps
 def decomposition(call: AggregateCall) -> Tensor:
     call = with_safe_gradients(call, ("input", "offset", "mask"))
     images, rows, columns, _ = call.output_shape
-    shape = (images, rows * columns, call.groups, call.taps)
+    by_output = (images, rows * columns, call.groups, call.taps)
+
+    def join(corners: list[Tensor]) -> Tensor:
+        return torch.cat([corner.reshape(by_output) for corner in corners], dim=3)
+
     table = gather.table_of(call.input, call.groups)
-    found = locate(table, call, (0, 0))
-    output = found.sums(table, lambda corners: torch.cat([t.reshape(shape) for t in corners], 3))
-    return nan_unless_sizes_fit(output.reshape(call.output_shape), call).to(call.input.dtype)
+    samples = locate(table, call, origin=(0, 0))
+    output = samples.sums(table, join).reshape(call.output_shape)
+    return nan_unless_sizes_fit(output, call, call.window).to(call.input.dtype)
 
 
 def locate(table: Tensor, call: AggregateCall, origin: Sizes) -> Located:
-    """In the mask's layout."""
+    """The samples in the mask's layout, [N, Ho, Wo, groups * taps]."""
 
-    def flat(tensor: Tensor) -> Tensor:
-        return tensor.expand(*[-1] * (tensor.dim() - 2), call.groups, call.taps).flatten(-2)
+    def for_each_sample(tensor: Tensor) -> Tensor:
+        """Broadcasts the last two axes to [groups, taps], and joins them."""
+        unchanged = [-1] * (tensor.dim() - 2)
+        return tensor.expand(*unchanged, call.groups, call.taps).flatten(-2)
 
-    axes = [Axis(flat(start), by.flatten(3)) for start, by in axes_of(call, origin)]
-    group = flat(torch.arange(call.groups, device=table.device).unsqueeze(1))
-    return gather.locate(table, call, axes, group, call.groups, zero_edge=True)
+    axes = [
+        Axis(for_each_sample(axis.start), axis.offset.flatten(3)) for axis in axes_of(call, origin)
+    ]
+    group = for_each_sample(torch.arange(call.groups, device=table.device).unsqueeze(1))
+    return gather.locate(
+        table, call.image_size, axes, group, call.groups, call.mask, zero_edge=True
+    )
 
 
 def axes_of(call: AggregateCall, origin: Sizes = (0, 0)) -> list[Axis]:
-    """y and x. Offsets are [N, Ho, Wo, groups, taps]."""
-    window, (rows, columns) = call.window, call.output_size
+    """The samples' y and x. The offsets are [N, Ho, Wo, groups, taps].
+
+    A sample lies at ``window's centre + offset_scale * (tap + offset)``. ``origin`` is the first
+    output pixel, for a call that was cut out of a larger one.
+    """
+    window = call.window
+    first_row, first_column = origin
+    rows, columns = call.output_size
     offset = call.offset.to(working_dtype(call.input.dtype))
-    (kh, kw), (dh, dw), device = window.kernel, window.dilation, offset.device
-    center_y, center_x = dh * (kh - 1) // 2, dw * (kw - 1) // 2
-    tap_y = (steps(kh, dh, device) - center_y)[None, :].expand(kw, kh).reshape(-1)
-    tap_x = (steps(kw, dw, device) - center_x)[:, None].expand(kw, kh).reshape(-1)
-    if call.remove_center:
-        center = kw // 2 * kh + kh // 2
-        tap_y = torch.cat([tap_y[:center], tap_y[center + 1 :]])
-        tap_x = torch.cat([tap_x[:center], tap_x[center + 1 :]])
-    base_y = (window.starts(0, origin[0], rows, device) + center_y).reshape(-1, 1, 1, 1)
-    base_x = (window.starts(1, origin[1], columns, device) + center_x).reshape(-1, 1, 1)
+    device = offset.device
+    to_center_y, to_center_x = _to_center(call)
+    taps_y, taps_x = _taps(call, device)
+    centers_y = (window.starts(0, first_row, rows, device) + to_center_y).reshape(-1, 1, 1, 1)
+    centers_x = (window.starts(1, first_column, columns, device) + to_center_x).reshape(-1, 1, 1)
     shape = (offset.shape[0], rows, columns, call.groups, call.taps)
-    scale, whole = call.offset_scale, whole_scale(call)
-    axes = []
-    for base, tap, first in ((base_y, tap_y, 1), (base_x, tap_x, 0)):
-        given = offset[..., first::2].reshape(shape)
-        moved = given if whole else given + tap.to(offset.dtype)
-        axes.append(Axis(base + tap * whole, moved if scale == 1 else moved * scale))
-    return axes
+    y = _axis(call, centers_y, taps_y, offset[..., 1::2].reshape(shape))
+    x = _axis(call, centers_x, taps_x, offset[..., 0::2].reshape(shape))
+    return [y, x]
+
+
+def _to_center(call: AggregateCall) -> Sizes:
+    """How far a window's centre lies from its first tap, along y and x."""
+    return tuple(span // 2 for span in call.window.spans())
+
+
+def _taps(call: AggregateCall, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each tap's y and x from the window's centre, as [taps]. They run down each column in turn."""
+    height, width = call.window.kernel
+    dilation_y, dilation_x = call.window.dilation
+    to_center_y, to_center_x = _to_center(call)
+    y = (steps(height, dilation_y, device) - to_center_y)[None, :].expand(width, height).reshape(-1)
+    x = (steps(width, dilation_x, device) - to_center_x)[:, None].expand(width, height).reshape(-1)
+    if call.remove_center:
+        center = width // 2 * height + height // 2
+        y = torch.cat([y[:center], y[center + 1 :]])
+        x = torch.cat([x[:center], x[center + 1 :]])
+    return y, x
+
+
+def _axis(call: AggregateCall, centers: Tensor, taps: Tensor, offset: Tensor) -> Axis:
+    """With a whole-number scale the taps join the integer term, where nothing is rounded."""
+    scale_of_integers = whole_scale(call)
+    if scale_of_integers == 0:
+        offset = offset + taps.to(offset.dtype)
+    start = centers + taps * scale_of_integers
+    if call.offset_scale != 1:
+        offset = offset * call.offset_scale
+    return Axis(start, offset)

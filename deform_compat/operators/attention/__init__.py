@@ -89,7 +89,8 @@ class Attention(Operator[AttentionTensors, AttentionOptions, AttentionCall]):
         return int(call.spatial_shapes.cpu().max())
 
     def kinks(self, call: AttentionCall, distance: float) -> dict[str, Tensor]:
-        parts = [torch.stack([x, y], dim=4) for *_, y, x in level_positions(in_float64(call))]
+        by_level = level_positions(in_float64(call))
+        parts = [torch.stack([level.x, level.y], dim=4) for level in by_level]
         positions = torch.cat(parts, dim=3).transpose(1, 2).detach()
         gap = (positions - positions.round()).abs()
         close = gap < distance

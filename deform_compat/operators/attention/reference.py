@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,27 +12,49 @@ from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import read_levels
 from deform_compat.operators.bilinear import bilinear
 
+_OUTSIDE = -2.0  # A sample at this coordinate has no value and no slope.
 
-def level_positions(call: AttentionCall) -> Iterator[tuple[int, int, Tensor, Tensor]]:
-    """Each level's height and width, and its samples' y and x as [N, heads, Q, points]."""
-    by_level = call.locations.transpose(1, 2).split(list(call.points), dim=3)
+
+class LevelPositions(NamedTuple):
+    """One level's size, and where its samples lie, in pixels."""
+
+    height: int
+    width: int
+    y: Tensor  # [N, heads, Q, points]
+    x: Tensor
+
+
+def level_positions(call: AttentionCall) -> Iterator[LevelPositions]:
+    locations_by_level = call.locations.transpose(1, 2).split(list(call.points), dim=3)
     with transforms_suspended():
-        levels = read_levels(untransformed(call.spatial_shapes), call.value)
-    for (height, width), part in zip(levels, by_level):
-        yield height, width, part[..., 1] * height - 0.5, part[..., 0] * width - 0.5
+        sizes = read_levels(untransformed(call.spatial_shapes), call.value)
+    for (height, width), locations in zip(sizes, locations_by_level):
+        y = locations[..., 1] * height - 0.5
+        x = locations[..., 0] * width - 0.5
+        yield LevelPositions(height, width, y, x)
 
 
 def reference(call: AttentionCall) -> Tensor:
     images, _, heads, depth = call.value.shape
-    weights = call.weights.transpose(1, 2).split(list(call.points), dim=3)
-    total, first = call.value.new_zeros(images, heads, depth, call.locations.shape[1]), 0
-    for (height, width, y, x), weight in zip(level_positions(call), weights):
-        image = call.value[:, first : first + height * width].permute(0, 2, 3, 1)
-        first += height * width
-        counts = (y > -1) & (y < height) & (x > -1) & (x < width)  # NaN does not
-        undefined = torch.where(y.isfinite() & x.isfinite(), 0.0, math.nan)
-        y, x = torch.where(counts, y, -2.0), torch.where(counts, x, -2.0)
-        samples = bilinear(image.unflatten(3, (height, width)), (y, x), zero_edge=True)
-        weight = torch.where(counts, weight, 0.0) if call.skips_nan else weight + undefined
-        total = total + (samples * weight.unsqueeze(2)).sum(dim=4)
+    queries = call.locations.shape[1]
+    weights_by_level = call.weights.transpose(1, 2).split(list(call.points), dim=3)
+    total = call.value.new_zeros(images, heads, depth, queries)
+    first_pixel = 0
+    for level, weights in zip(level_positions(call), weights_by_level):
+        end = first_pixel + level.height * level.width
+        pixels = call.value[:, first_pixel:end].permute(0, 2, 3, 1)
+        total = total + _attend(pixels, level, weights, call.skips_nan)
+        first_pixel = end
     return total.permute(0, 3, 1, 2).flatten(2)
+
+
+def _attend(pixels: Tensor, level: LevelPositions, weights: Tensor, skips_nan: bool) -> Tensor:
+    """From one level's pixels as [N, heads, D, H * W], to its share as [N, heads, D, Q]."""
+    height, width, y, x = level
+    is_near = (y > -1) & (y < height) & (x > -1) & (x < width)  # It is False for NaN.
+    nan_unless_finite = torch.where(y.isfinite() & x.isfinite(), 0.0, math.nan)
+    y = torch.where(is_near, y, _OUTSIDE)
+    x = torch.where(is_near, x, _OUTSIDE)
+    samples = bilinear(pixels.unflatten(3, (height, width)), (y, x), zero_edge=True)
+    weights = torch.where(is_near, weights, 0.0) if skips_nan else weights + nan_unless_finite
+    return (samples * weights.unsqueeze(2)).sum(dim=4)

@@ -11,46 +11,62 @@ from torch import Tensor
 
 from deform_compat.operators.conv.call import ConvCall
 
-SAFE_OFFSET = 2**30  # added to any pixel, it still fits a 32-bit integer
-_FLOAT16_MAX = 65504
+SAFE_OFFSET = 2**30  # Added to any pixel's position, it still fits a 32-bit integer.
+_LARGEST_FLOAT16 = 65504
 
 
 def reach(call: ConvCall) -> float:
     """An offset of this size takes any tap well outside the image."""
     window = call.window
-    length = 2 * max(
-        length + 2 * window.padding[axis] + window.dilation[axis] * window.kernel[axis] + 2
-        for axis, length in enumerate(call.image_size)
+    axes = zip(call.image_size, window.padding, window.dilation, window.kernel)
+    just_outside = max(
+        length + 2 * padding + dilation * side + 2 for length, padding, dilation, side in axes
     )
-    return float(min(length, _FLOAT16_MAX) if call.offset.dtype == torch.float16 else length)
+    well_outside = 2 * just_outside
+    if call.offset.dtype == torch.float16:
+        return float(min(well_outside, _LARGEST_FLOAT16))
+    return float(well_outside)
 
 
 def finite(call: ConvCall) -> Tensor:
-    """The offsets, with NaN and infinity replaced."""
+    """The offsets, with ``reach`` in place of NaN and infinity. Huge ones stay."""
     bound = reach(call)
-    return call.offset.nan_to_num(bound, bound, -bound)
+    return call.offset.nan_to_num(nan=bound, posinf=bound, neginf=-bound)
 
 
 def bounded(call: ConvCall) -> Tensor:
-    """The offsets within ``reach``. NaN stays."""
+    """The offsets, clamped to ``reach``. NaN stays."""
     bound = reach(call)
     return call.offset.clamp(-bound, bound)
 
 
 def finite_and_bounded(call: ConvCall) -> Tensor:
-    return bounded(call).nan_to_num_(reach(call))
+    """The offsets, clamped to ``reach`` and with that in place of NaN."""
+    return bounded(call).nan_to_num_(nan=reach(call))
 
 
 def mark_nan_samples(output: Tensor, call: ConvCall) -> Tensor:
     """Puts NaN in the outputs that use a sample with a NaN offset. It may overwrite ``output``."""
-    output, spoilt = output.contiguous(), call.offset.isnan()
+    output = output.contiguous()
+    is_nan = call.offset.isnan()
     if call.groups == 1:
-        return output.masked_fill_(spoilt.any(dim=1, keepdim=True), math.nan)
-    # Cut the channels into runs that each lie in one offset group and one weight group.
-    runs = math.lcm(call.groups, call.offset_groups)
-    spoilt = spoilt.unflatten(1, (call.offset_groups, -1)).any(dim=2, keepdim=True)
-    if runs != call.groups or call.offset_groups not in (1, runs):
-        spoilt = spoilt.expand(-1, -1, runs // call.offset_groups, -1, -1).flatten(1, 2)
-        spoilt = spoilt.unflatten(1, (call.groups, -1)).any(dim=2, keepdim=True)
-    output.unflatten(1, (call.groups, -1)).masked_fill_(spoilt, math.nan)
+        return output.masked_fill_(is_nan.any(dim=1, keepdim=True), math.nan)
+    is_spoilt = _spoilt_weight_groups(is_nan, call)
+    output.unflatten(1, (call.groups, -1)).masked_fill_(is_spoilt, math.nan)
     return output
+
+
+def _spoilt_weight_groups(is_nan: Tensor, call: ConvCall) -> Tensor:
+    """Where each weight group reads a NaN sample. It broadcasts to [N, groups, 1, Ho, Wo]."""
+    by_offset_group = _any_in_each(is_nan, call.offset_groups)
+    if call.offset_groups in (1, call.groups):
+        return by_offset_group
+    # The channels are cut into runs that each lie in one offset group and one weight group.
+    runs = math.lcm(call.groups, call.offset_groups)
+    by_run = by_offset_group.expand(-1, -1, runs // call.offset_groups, -1, -1).flatten(1, 2)
+    return _any_in_each(by_run, call.groups)
+
+
+def _any_in_each(flags: Tensor, groups: int) -> Tensor:
+    """From [N, groups * members, Ho, Wo] to [N, groups, 1, Ho, Wo]."""
+    return torch.unflatten(flags, 1, (groups, -1)).any(dim=2, keepdim=True)

@@ -1,176 +1,354 @@
-"""Convolutions in one and three dimensions as ones in two, which every back end can run."""
+"""Convolutions in one and three dimensions as ones in two, which every back end can run.
 
-from typing import Any
+A *line* is an image of one row.
+
+A *volume* is cut into slices, which lie one below another in a single tall image. The axis that is
+cut is called ``across``. The other one of depth and height is ``along``, and runs down the rows of
+each slice. The width stays as it is.
+
+       the 2-D input                      the 2-D output
+    +-----------------+  -+            +-----------------+  -+
+    | slice 0     a   |   |            | output slice 0  |   |
+    |                 |   | pitch      |                 |   | output_pitch
+    | 0 0 0 0 0 0 0 0 |  -+            | (unused rows)   |  -+
+    | slice 1     b   |                | output slice 1  |
+    |                 |                |                 |
+    | 0 0 0 0 0 0 0 0 |                | (unused rows)   |
+    +-----------------+                +-----------------+
+
+At least one row of zeros follows each slice, so a sample at a slice's top or bottom blends with
+zeros, as it should.
+
+A sample between slices 0 and 1 is ``(1 - share) * a + share * b``, where a and b are 2-D samples.
+So the 2-D kernel has two *copies* of each tap, with the same weight. The first reads a, the second
+reads b, and their masks hold the two shares.
+
+The 2-D window cannot place every tap where it belongs. It only has to give the right number of
+output rows. Each offset then makes up the distance from where the window puts its tap.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from deform_compat.core.arguments import Sizes
 from deform_compat.core.cutting import ceil_div, split
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.operators.base import Gradients, converted
+from deform_compat.operators.base import Gradients
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.decomposition import axes_of
-from deform_compat.operators.gather import FAR
+from deform_compat.operators.gather import FAR, Axis
 from deform_compat.operators.window import Window
 
-MOST_ROWS = 2**23  # a float32 offset can then name any of them
-_SHORT_SIDE = 128
+MOST_ROWS = 2**23  # A float32 offset can still name each of so many rows.
+_TALLEST_SHORT_SLICE = 128
+_DEPTH = 0
+_HEIGHT = 1
 
 
 def _is_cut_along_height(depth: int, height: int) -> bool:
-    return height > max(depth, _SHORT_SIDE)
+    """A volume is cut along its depth, unless that would give tall slices.
+
+    A 2-D offset counts the rows of all the slices that it crosses. So the taller they are, the
+    fewer bits are left for its fraction.
+    """
+    return height > max(depth, _TALLEST_SHORT_SLICE)
 
 
 def least_rows(depth: int, height: int) -> int:
-    """Of a volume's 2-D form, in which a row of zeros follows each slice. A window may add more."""
-    return depth * height + (height if _is_cut_along_height(depth, height) else depth)
+    """Those of a volume's 2-D form, with one row of zeros for each slice. A window may add more."""
+    slices = height if _is_cut_along_height(depth, height) else depth
+    return depth * height + slices
 
 
-class Line:
-    """An image of one row."""
+class _RowWindow(NamedTuple):
+    """The 2-D window along the rows. Along the columns, it is the real call's."""
 
-    def __init__(self, call: ConvCall) -> None:
-        self.call, self.rows, self.output_rows, self.copies = call, 1, 1, 1
-        self.along_rows = (1, 1, 0, 1)  # the window's kernel, stride, padding and dilation
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+
+class PlanarForm(ABC):
+    """Turns one call into a 2-D call, and that call's results back."""
+
+    copies: ClassVar[int]  # The 2-D kernel has so many taps for each real one.
+    call: ConvCall
+    rows: int  # Those of the 2-D input.
+    output_rows: int
+    row_window: _RowWindow
+
+    @abstractmethod
+    def planar(self, reads_edge: bool) -> ConvCall:
+        """The 2-D call. ``reads_edge`` keeps the samples at exactly -1, which have only a slope."""
+
+    @abstractmethod
+    def outputs(self, maps: Tensor) -> Tensor:
+        """Views maps that have the 2-D output's size as maps that have the real output's."""
+
+    @abstractmethod
+    def gradients(self, found: Gradients) -> Gradients:
+        """The real call's gradients, from those of the call that ``planar`` has made."""
 
     def outline(self) -> ConvCall:
         """The 2-D call, with no memory behind its tensors."""
-        call, exact = self.call, working_dtype(self.call.input.dtype)
-        window = Window(*[(row, sizes[-1]) for row, sizes in zip(self.along_rows, call.window)])
-        images, channels, *_, width = call.input.shape
-        grid = (self.output_rows, call.output_size[-1])
-        samples, one = call.offset_groups * call.taps * self.copies, call.input.new_empty(())
-        has_mask = call.mask is not None or self.copies > 1
-        return call._replace(
-            input=one.expand(images, channels, self.rows, width),
-            offset=one.to(exact).expand(images, 2 * samples, *grid),
-            weight=one.expand(*call.weight.shape[:2], *window.kernel),
-            mask=one.to(exact).expand(images, samples, *grid) if has_mask else None,
-            window=window,
+        call = self.call
+        window = Window(
+            kernel=(self.row_window.kernel, call.window.kernel[-1]),
+            stride=(self.row_window.stride, call.window.stride[-1]),
+            padding=(self.row_window.padding, call.window.padding[-1]),
+            dilation=(self.row_window.dilation, call.window.dilation[-1]),
         )
+        images = call.input.shape[0]
+        channels = call.input.shape[1]
+        output_size = (self.output_rows, call.output_size[-1])
+        samples = call.offset_groups * call.taps * self.copies
+        coordinate_dtype = working_dtype(call.input.dtype)
+
+        scalar = call.input.new_empty(())
+        input = scalar.expand(images, channels, self.rows, call.image_size[-1])
+        offset = scalar.to(coordinate_dtype).expand(images, 2 * samples, *output_size)
+        weight = scalar.expand(call.weight.shape[0], call.weight.shape[1], *window.kernel)
+        mask = None
+        if call.mask is not None or self.copies > 1:
+            mask = scalar.to(coordinate_dtype).expand(images, samples, *output_size)
+        return call._replace(input=input, offset=offset, weight=weight, mask=mask, window=window)
+
+
+def planar_form(call: ConvCall) -> PlanarForm:
+    return Line(call) if len(call.window.kernel) == 1 else Volume(call)
+
+
+class Line(PlanarForm):
+    """Every sample lies on the image's only row: its y offset is zero."""
+
+    copies = 1
+
+    def __init__(self, call: ConvCall) -> None:
+        self.call = call
+        self.rows = 1
+        self.output_rows = 1
+        self.row_window = _RowWindow(kernel=1, stride=1, padding=0, dilation=1)
 
     def planar(self, reads_edge: bool) -> ConvCall:
-        """``reads_edge`` keeps the samples at exactly -1, which have a slope but no value."""
-        call = converted(self.call, lambda t: t if t is self.call.bias else t.unsqueeze(2))
-        offset = torch.stack([torch.zeros_like(call.offset), call.offset], dim=2).flatten(1, 2)
-        return call._replace(offset=offset, window=self.outline().window)
+        call = self.call
+        input = call.input.unsqueeze(2)
+        offset_x = call.offset.unsqueeze(2)
+        weight = call.weight.unsqueeze(2)
+        mask = None if call.mask is None else call.mask.unsqueeze(2)
+        offset = torch.stack([torch.zeros_like(offset_x), offset_x], dim=2).flatten(1, 2)
+        window = self.outline().window
+        return call._replace(input=input, offset=offset, weight=weight, mask=mask, window=window)
 
     def outputs(self, maps: Tensor) -> Tensor:
-        """The part of the 2-D call's maps that counts, as a view."""
         return maps[:, :, 0]
 
     def gradients(self, found: Gradients) -> Gradients:
-        found = {name: t if name == "bias" else t[:, :, 0] for name, t in found.items()}
-        return found | ({"offset": found["offset"][:, 1::2]} if "offset" in found else {})
+        gradients = {
+            name: gradient if name == "bias" else gradient[:, :, 0]
+            for name, gradient in found.items()
+        }
+        if "offset" in gradients:
+            gradients["offset"] = gradients["offset"][:, 1::2]  # Only x is a real offset.
+        return gradients
 
 
-class Volume(Line):
-    """The slices lie one below another, with zeros between. Each tap reads two, through two masks.
+class _SplitOffset(NamedTuple):
+    """The real offsets along one axis."""
 
-    An offset then counts the rows of the slices that it crosses, which costs its fraction some
-    bits. So a volume with tall slices is cut along its height instead.
+    whole: Tensor  # Rounded down, but still in floating point.
+    rest: Tensor  # From 0 to 1, or NaN.
+    is_outside: Tensor  # Where this is True, the other two are zero.
+
+
+class Volume(PlanarForm):
+    """The drawing at the top of this file shows the layout and defines the words.
+
+    A *sample tensor* has a value for each real sample, as [N * offset_groups, taps, Do, Ho, Wo].
     """
 
+    copies = 2
+
+    # ``planar`` leaves these sample tensors for ``gradients``.
+    _mask: Tensor | int  # It is 1 if the call has no mask.
+    _share: Tensor  # That of each sample's second slice.
+
     def __init__(self, call: ConvCall) -> None:
-        (depth, height, _), (kd, kh, _) = call.image_size, call.window.kernel
-        self.call, self.copies = call, 2
-        self.across, self.along = (1, 0) if _is_cut_along_height(depth, height) else (0, 1)
-        self.slices, rows = call.image_size[self.across], call.image_size[self.along] + 1
-        outputs = call.output_size[self.along]
-        step = max(rows // outputs, 1)
-        self.output_pitch = max(outputs, ceil_div(rows, step))
-        self.pitch = self.output_pitch * step
+        self.call = call
+        depth, height, _ = call.image_size
+        self.across = _HEIGHT if _is_cut_along_height(depth, height) else _DEPTH
+        self.along = _DEPTH if self.across == _HEIGHT else _HEIGHT
+        self.slices = call.image_size[self.across]
+
+        # The pitch is a whole multiple of the output's, so that one stride suits all the slices.
+        least_pitch = call.image_size[self.along] + 1
+        least_output_pitch = call.output_size[self.along]
+        rows_per_output = max(least_pitch // least_output_pitch, 1)
+        self.output_pitch = max(least_output_pitch, ceil_div(least_pitch, rows_per_output))
+        self.pitch = self.output_pitch * rows_per_output
         self.output_rows = call.output_size[self.across] * self.output_pitch
-        # A window that gives just so many rows, and stays near the real one.
-        stride = step * max(min(call.window.stride[self.across], self.slices), 1)
-        kernel, spare = 2 * kd * kh, self.slices * self.pitch - (self.output_rows - 1) * stride - 1
-        dilation = max(ceil_div(spare, kernel - 1), 1)
-        padding, odd = divmod(dilation * (kernel - 1) - spare, 2)
-        self.rows = self.slices * self.pitch + odd
-        self.along_rows = (kernel, stride, padding, dilation)
+
+        # With this stride the window keeps pace with the real one, so the offsets stay short.
+        slices_per_output = max(min(call.window.stride[self.across], self.slices), 1)
+        stride = rows_per_output * slices_per_output
+        kernel_depth, kernel_height, _ = call.window.kernel
+        kernel = self.copies * kernel_depth * kernel_height
+
+        # The dilation and the padding make the window give exactly ``output_rows``.
+        stacked_rows = self.slices * self.pitch
+        least_span = stacked_rows - (self.output_rows - 1) * stride - 1
+        dilation = max(ceil_div(least_span, kernel - 1), 1)
+        overhang = dilation * (kernel - 1) - least_span
+        self.row_window = _RowWindow(kernel, stride, padding=overhang // 2, dilation=dilation)
+        self.rows = stacked_rows + overhang % 2
 
     def longest_offset(self) -> float:
-        moved = self.call.offset.detach().cpu().nan_to_num().abs()
-        return self.pitch * min(float(moved.max()) if moved.numel() else 0, self.slices)
+        """How many rows the longest real offset would cross, if it ran across the slices."""
+        lengths = self.call.offset.detach().cpu().nan_to_num().abs()
+        longest = float(lengths.max()) if lengths.numel() else 0
+        return self.pitch * min(longest, self.slices)
+
+    # Views.
 
     def outputs(self, maps: Tensor) -> Tensor:
         return self._unstacked(maps, self.call.output_size, self.output_pitch)
 
-    def _unstacked(self, maps: Tensor, size: Any, pitch: int) -> Tensor:
-        slices = maps[:, :, : size[self.across] * pitch].unflatten(2, (size[self.across], pitch))
-        return torch.transpose(slices[:, :, :, : size[self.along]], 2, 2 + self.across)
+    def _unstacked(self, maps: Tensor, size: Sizes, pitch: int) -> Tensor:
+        """Views [N, C, rows, W] as a volume of this size, without the rows between its slices."""
+        count = size[self.across]
+        slices = maps[:, :, : count * pitch].unflatten(2, (count, pitch))
+        volume = slices[:, :, :, : size[self.along]]
+        # This puts the depth before the height, and changes nothing if it is there already.
+        return torch.transpose(volume, 2, 2 + self.across)
 
     def _by_group(self, maps: Tensor) -> Tensor:
+        """From [N, offset_groups * channels, ...] to [N * offset_groups, channels, ...]."""
         return torch.unflatten(maps, 1, (self.call.offset_groups, -1)).flatten(0, 1)
 
-    def _copies(self, maps: Tensor) -> list[Tensor]:
-        both = self.outputs(self._by_group(maps))
-        return split(both, [both.shape[1] // 2] * 2, 1)
+    def _by_copy(self, maps: Tensor) -> list[Tensor]:
+        """Views a contiguous 2-D mask as a sample tensor for each copy. Likewise for offsets."""
+        both_copies = self.outputs(self._by_group(maps))
+        channels = both_copies.shape[1] // self.copies
+        return split(both_copies, [channels] * self.copies, axis=1)
+
+    # From the real call to the 2-D one.
 
     def planar(self, reads_edge: bool) -> ConvCall:
-        call, outline = self.call, self.outline()
-        flat = outline._replace(
-            input=outline.input.new_zeros(outline.input.shape),
-            offset=outline.offset.new_full(outline.offset.shape, -FAR),
-            weight=torch.cat([call.weight.flatten(2, 3)] * 2, dim=2),
-            mask=outline.offset.new_zeros(outline.offset[:, ::2].shape),
-        )
-        self._unstacked(flat.input, call.image_size, self.pitch).copy_(call.input)
-        self.mask = 1 if call.mask is None else self._by_group(call.mask)
-        _, _, _, _, mask = flat.tensors
-        rows, self.share = self._rows(reads_edge)
-        shares = 1 - self.share, self.share
-        for pairs, masks, y, share in zip(*map(self._copies, (flat.offset, mask)), rows, shares):
-            pairs[:, 0::2].copy_(y)
-            pairs[:, 1::2].copy_(self._by_group(call.offset)[:, 2::3])
-            masks.copy_(share if call.mask is None else share * self.mask)
-        return flat
+        call = self.call
+        outline = self.outline()
+        input = outline.input.new_zeros(outline.input.shape)
+        # The unused output rows keep these offsets, and so read nothing.
+        offset = outline.offset.new_full(outline.offset.shape, -FAR)
+        weight = torch.cat([call.weight.flatten(2, 3)] * self.copies, dim=2)
+        mask = outline.offset.new_zeros(outline.offset[:, ::2].shape)
 
-    def _rows(self, reads_edge: bool) -> tuple[list[Tensor], Tensor]:
-        """Each copy's offsets along the rows, and the second one's weight."""
-        axes, wholes, rests, beyond = axes_of(self.call, (0, 0, 0)), [], [], []
-        for axis in (self.across, self.along):
-            start, offset = axes[axis].start, self._by_group(axes[axis].offset)
-            low, high = ((end - start).to(offset.dtype) for end in (-1, self.call.image_size[axis]))
-            beyond.append((offset < low if reads_edge else offset <= low) | (offset >= high))
-            offset = offset.masked_fill(beyond[-1], 0)
-            wholes.append(offset.floor())
-            rests.append(offset.sub_(wholes[-1]))
-        (slices, rows), (share, rest), outside = wholes, rests, torch.logical_or(*beyond)
-        (kernel, stride, padding, dilation), device = self.along_rows, rest.device
-        width = self.call.window.kernel[2]
-        tap = torch.arange(self.call.taps, device=device).reshape(-1, 1, 1, 1) // width * dilation
-        output = self.outputs(torch.arange(self.output_rows, device=device).reshape(1, 1, -1, 1))
-        start = axes[self.across].start * self.pitch + axes[self.along].start
-        start = (start - (output[0] * stride - padding + tap)).to(rest.dtype)
-        whole = rows.add_(slices, alpha=self.pitch).add_(start).masked_fill_(outside, -FAR)
-        to_next = self.pitch - kernel // 2 * dilation
-        # The sum must not round up to the next row, which has another slope.
-        eps = torch.finfo(rest.dtype).eps
-        room = whole.abs().mul_(-eps).add_(1 - (abs(to_next) + 2) * eps)
-        rest = torch.where(rest > room, room, rest).add_(share * 0)  # a NaN counts even outside
-        return [whole + rest, whole.add_(to_next).add_(rest)], share
+        self._unstacked(input, call.image_size, self.pitch).copy_(call.input)
+        self._fill_samples(offset, mask, reads_edge)
+        return outline._replace(input=input, offset=offset, weight=weight, mask=mask)
+
+    def _fill_samples(self, offset: Tensor, mask: Tensor, reads_edge: bool) -> None:
+        """Writes both copies of each real sample into the 2-D call's offset and mask."""
+        call = self.call
+        self._mask = 1 if call.mask is None else self._by_group(call.mask)
+        axes = axes_of(call, origin=(0, 0, 0))
+        across = self._split(axes[self.across], call.image_size[self.across], reads_edge)
+        along = self._split(axes[self.along], call.image_size[self.along], reads_edge)
+        offsets_y = self._offsets_y(axes, across, along)
+        self._share = across.rest
+        shares = [1 - self._share, self._share]
+
+        copies = zip(self._by_copy(offset), self._by_copy(mask), offsets_y, shares)
+        for offset_of_copy, mask_of_copy, offset_y, share in copies:
+            offset_of_copy[:, 0::2].copy_(offset_y)
+            offset_of_copy[:, 1::2].copy_(self._by_group(call.offset)[:, 2::3])  # x is unchanged.
+            mask_of_copy.copy_(share if call.mask is None else share * self._mask)
+
+    def _split(self, axis: Axis, length: int, reads_edge: bool) -> _SplitOffset:
+        """A sample outside the volume must be found here: in 2-D it may land in another slice."""
+        offset = self._by_group(axis.offset)
+        low = (-1 - axis.start).to(offset.dtype)
+        high = (length - axis.start).to(offset.dtype)
+        is_before = offset < low if reads_edge else offset <= low
+        is_outside = is_before | (offset >= high)
+        offset = offset.masked_fill(is_outside, 0)
+        whole = offset.floor()
+        return _SplitOffset(whole, offset.sub_(whole), is_outside)
+
+    def _offsets_y(
+        self, axes: list[Axis], across: _SplitOffset, along: _SplitOffset
+    ) -> list[Tensor]:
+        """Each copy's 2-D offsets along the rows. To save memory, it overwrites ``along.whole``."""
+        is_outside = torch.logical_or(across.is_outside, along.is_outside)
+        correction = self._window_correction(axes).to(along.rest.dtype)
+        whole = along.whole.add_(across.whole, alpha=self.pitch).add_(correction)
+        whole.masked_fill_(is_outside, -FAR)
+        # The second copy reads one slice lower, and the window puts it half a kernel lower.
+        to_second = self.pitch - self.row_window.kernel // 2 * self.row_window.dilation
+
+        # Neither sum below may round up to the next row, which has another slope. So the rest is
+        # kept to 1 - eps * (|whole| + |to_second| + 2).
+        eps = torch.finfo(along.rest.dtype).eps
+        most_rest = whole.abs().mul_(-eps).add_(1 - (abs(to_second) + 2) * eps)
+        rest = torch.where(along.rest > most_rest, most_rest, along.rest)
+        # A NaN share goes into the offset too, since a kernel may skip an outside sample's mask.
+        rest.add_(across.rest * 0)
+
+        first = whole + rest
+        second = whole.add_(to_second).add_(rest)
+        return [first, second]
+
+    def _window_correction(self, axes: list[Axis]) -> Tensor:
+        """The rows from where the 2-D window puts a tap's first copy to where the real one does."""
+        window = self.row_window
+        device = axes[self.along].start.device
+        kernel_width = self.call.window.kernel[-1]
+        tap = torch.arange(self.call.taps, device=device).reshape(-1, 1, 1, 1)
+        row_in_window = tap // kernel_width * window.dilation
+        output_rows = torch.arange(self.output_rows, device=device).reshape(1, 1, -1, 1)
+        output_row = self.outputs(output_rows)  # [1, 1, Do, Ho, 1]
+        real_row = axes[self.across].start * self.pitch + axes[self.along].start
+        planar_row = output_row[0] * window.stride - window.padding + row_in_window
+        return real_row - planar_row
+
+    # From the 2-D call's gradients to the real ones.
 
     def gradients(self, found: Gradients) -> Gradients:
-        call, found = self.call, dict(found)
+        """If ``found`` has the offset's gradient, it must have the mask's too."""
+        call = self.call
+        gradients = dict(found)
         if "input" in found:
-            found["input"] = self._unstacked(found["input"], call.image_size, self.pitch)
+            gradients["input"] = self._unstacked(found["input"], call.image_size, self.pitch)
         if "weight" in found:
-            halves = found["weight"].reshape(*call.weight.shape[:2], -1, call.taps)
-            found["weight"] = halves.sum(dim=2).reshape(call.weight.shape)
+            # There is only one copy if the back end has summed the two already.
+            out_channels = call.weight.shape[0]
+            group_channels = call.weight.shape[1]
+            by_copy = found["weight"].reshape(out_channels, group_channels, -1, call.taps)
+            gradients["weight"] = by_copy.sum(dim=2).reshape(call.weight.shape)
         if "mask" in found:
-            first, second = self._copies(found["mask"])
-            slope = second - first
+            first, second = self._by_copy(found["mask"])
+            difference = second - first
             if "offset" in found:
-                pairs = torch.add(*self._copies(found["offset"]))
-                slopes = [slope * self.mask, pairs[:, 0::2], pairs[:, 1::2]]
-                slopes = [slopes[self.across], slopes[self.along], slopes[2]]
-                by_tap = torch.stack([slope.flatten(2) for slope in slopes], dim=2)
-                found["offset"] = by_tap.view(call.offset.shape)
+                gradients["offset"] = self._offset_gradient(found["offset"], difference)
             if call.mask is not None:
-                found["mask"] = first.addcmul(slope, self.share).reshape(call.mask.shape)
-        return found
+                blended = first.addcmul(difference, self._share)
+                gradients["mask"] = blended.reshape(call.mask.shape)
+        return gradients
 
+    def _offset_gradient(self, planar_gradient: Tensor, mask_difference: Tensor) -> Tensor:
+        """A move across the slices shifts weight from the first copy's mask to the second's.
 
-def planar_form(call: ConvCall) -> Line:
-    return Line(call) if len(call.window.kernel) == 1 else Volume(call)
+        ``mask_difference`` is the gradient of the second mask less that of the first.
+        """
+        first, second = self._by_copy(planar_gradient)
+        both_copies = first + second
+        across = mask_difference * self._mask
+        along = both_copies[:, 0::2]
+        width = both_copies[:, 1::2]
+        in_order = [across, along, width] if self.across == _DEPTH else [along, across, width]
+        by_tap = torch.stack([gradient.flatten(2) for gradient in in_order], dim=2)
+        return by_tap.view(self.call.offset.shape)
