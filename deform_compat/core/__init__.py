@@ -1,1 +1,1 @@
-"""What everything above needs of torch: argument checks, devices, and its private parts."""
+"""What the rest of the package needs of torch: argument checks, devices, and its private parts."""

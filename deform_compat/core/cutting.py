@@ -6,14 +6,21 @@ from torch import Tensor
 
 
 def ceil_div(total: int, part: int) -> int:
+    """``total / part``, rounded up without the use of a float."""
     return -(-total // part)
 
 
 def even_slices(length: int, longest: int) -> list[slice]:
+    """The fewest slices of at most ``longest`` that cover ``length``. They differ by at most 1."""
     count = ceil_div(length, longest)
-    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+    return [slice(length * part // count, length * (part + 1) // count) for part in range(count)]
 
 
 def split(values: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
-    """``Tensor.split`` and ``chunk`` do not work on the lazy device."""
-    return [values.narrow(axis, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+    """Stands for ``Tensor.split`` and ``chunk``, which do not work on the lazy device."""
+    parts = []
+    start = 0
+    for length in lengths:
+        parts.append(values.narrow(axis, start, length))
+        start = start + length  # Under torch.jit.trace this may be a tensor, which += would change.
+    return parts

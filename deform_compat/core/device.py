@@ -13,41 +13,63 @@ import torch
 from deform_compat import names
 from deform_compat.core import old_torch
 
+_ASSUMED_MEMORY = 16 << 30  # In bytes, for a device that does not tell its own.
+_FEWEST_TILE_VALUES = 1 << 25
+_MOST_TILE_VALUES = 1 << 29
+
 
 class TorchvisionKernel(NamedTuple):
-    """From torchvision's source. The defaults are its CPU kernel's, which the others copied."""
+    """Facts about torchvision's kernel for a device, from its source.
 
-    images_at_once: int | None = 32  # the batch's largest divisor up to this; None is all of it
-    widens_indices: bool = False  # to 64 bits, once its column buffer needs them
-    nan_is_pixel_zero: bool = False  # PTX and Metal say so, if neither type has 64 bits
-    ignores_storage_offset: bool = False
-    registers_on_first_call: bool = False
+    The defaults are those of its CPU kernel, which the others copied.
+    """
+
+    # It works on as many images as the batch's largest divisor up to this. None means all of them.
+    images_at_once: int | None = 32
+    widens_indices: bool = False  # It turns to 64-bit indices once its column buffer needs them.
+    # It converts a NaN position to pixel 0. PTX and Metal promise that, unless a type has 64 bits.
+    nan_is_pixel_zero: bool = False
+    ignores_storage_offset: bool = False  # It reads a view from the start of the storage.
+    registers_on_first_call: bool = False  # The dispatcher does not list it before that.
 
 
 class Device:
-    """The defaults suit a device that we know nothing of."""
+    """One type of device. The defaults suit a device that we know nothing of."""
 
-    order: ClassVar[tuple[str, ...]] = ("native", "grid_sample", "portable")  # of back ends
-    fast_order: ClassVar[tuple[str, ...]] = ()  # where fast=True differs
-    plugin: ClassVar[str | None] = None  # the module whose import makes the device exist
-    loads_on_request = False  # its plug-in changes the process, so only its name may load it
-    packages: ClassVar[tuple[str, ...]] = ()  # whose versions belong in a bug report
-    opt_in: ClassVar[tuple[str, ...]] = ()  # back ends that wait for an import of their own name
-    is_lazy = False  # it collects operators into a graph, which a wait would cut in two
-    wraps_tensors = False  # and a kernel gets what is inside, whose views do not work
-    views_in_inference_mode = True  # of a tensor that was made outside that mode
-    decomposes_under_modes = False  # which keeps such a device's calls out of our kernels
-    has_events = False  # that can time a call
-    has_embedding_bag = False
-    longest_sum: int | None = 2**15 - 2  # past it, some bmm kernels read outside their operands
+    # Its back ends.
+    order: ClassVar[tuple[str, ...]] = ("native", "grid_sample", "portable")
+    fast_order: ClassVar[tuple[str, ...]] = ()  # The order under fast=True, if that differs.
+    # These back ends run only once the program has imported the package of the same name.
+    opt_in: ClassVar[tuple[str, ...]] = ()
     torchvision = TorchvisionKernel()
+
+    # Its software.
+    plugin: ClassVar[str | None] = None  # The module whose import makes the device exist.
+    # The plug-in changes the whole process, so it is loaded only if the user names the device.
+    loads_on_request = False
+    packages: ClassVar[tuple[str, ...]] = ()  # Their versions belong in a bug report.
+
+    # Its tensors.
+    is_lazy = False  # It collects operators into a graph, which a wait would cut in two.
+    # Its tensors are wrappers. A dispatcher kernel gets what is inside, where views do not work.
+    wraps_tensors = False
+    # Inside inference_mode, it can view a tensor that was made outside that mode.
+    views_in_inference_mode = True
+    # While calls are recorded or transformed, its calls take the decomposition and not our kernels.
+    decomposes_under_modes = False
+
+    # Its operators.
+    has_events = False  # It has events that can time a call.
+    has_embedding_bag = False
+    # In a longer sum than this, some bmm kernels read outside their operands. None means no limit.
+    longest_sum: int | None = 2**15 - 2
 
     def __init__(self, type: str) -> None:
         self.type = type
 
     @property
     def module(self) -> Any:
-        """Such as ``torch.cuda``, or None."""
+        """torch's module for the device, such as ``torch.cuda``. It is None if there is none."""
         return getattr(torch, self.type, None)
 
     def load(self) -> None:
@@ -55,35 +77,44 @@ class Device:
         if self.plugin:
             __import__(self.plugin)
 
-    def set_aside(self) -> AbstractContextManager[Any] | None:
-        """For a device whose modes take over work on the CPU too."""
+    def set_aside(self) -> AbstractContextManager[object] | None:
+        """If the device's modes take over work on the CPU too, a context that turns them off."""
         return None
 
     def tile_values(self, device: torch.device) -> int:
-        """In portable's largest buffer: a 64th of the memory, since each tile costs launches."""
-        describe = getattr(self.module, "get_device_properties", None)
+        """How many values the portable back end's largest buffer may hold.
+
+        It is large, since each tile costs launches.
+        """
         try:
-            memory: int = describe(device).total_memory  # type: ignore[misc]
+            memory: int = self.module.get_device_properties(device).total_memory
         except (TypeError, AttributeError, RuntimeError):
-            memory = 16 << 30
-        return min(max(memory // 256, 1 << 25), 1 << 29)
+            memory = _ASSUMED_MEMORY
+        buffer_bytes = memory // 64
+        float32_values = buffer_bytes // 4
+        return min(max(float32_values, _FEWEST_TILE_VALUES), _MOST_TILE_VALUES)
 
     def present(self) -> dict[str, str]:
-        """From each device of this type, such as "cuda:0", to its hardware if torch knows that."""
-        if not getattr(self.module, "is_available", bool)():
+        """From each device of this type, such as "cuda:0", to its hardware's name or ""."""
+        module = self.module
+        if not hasattr(module, "is_available") or not module.is_available():
             return {}
-        name_of = getattr(self.module, "get_device_name", lambda _: "")
-        return {f"{self.type}:{n}": name_of(n) for n in range(self.module.device_count())}
+        has_names = hasattr(module, "get_device_name")
+        return {
+            f"{self.type}:{index}": module.get_device_name(index) if has_names else ""
+            for index in range(module.device_count())
+        }
 
     def wait(self, device: torch.device) -> None:
-        """For the current stream alone."""
+        """Waits for the work on the current stream, but not for other streams."""
         torch.zeros(1, device=device).cpu()
 
     def is_capturing(self) -> bool:
         """Whether a graph of launches is being recorded, which a copy to the host would break."""
         module = self.module
-        can_tell = hasattr(module, "is_current_stream_capturing") and module.is_initialized()
-        return bool(can_tell and module.is_current_stream_capturing())
+        if not hasattr(module, "is_current_stream_capturing") or not module.is_initialized():
+            return False
+        return bool(module.is_current_stream_capturing())
 
     def reduces_matmul(self) -> bool:
         """Whether torch may compute a float32 matrix product in TF32 or the like."""
@@ -100,9 +131,12 @@ class Device:
 
 @functools.cache
 def device_named(type: str) -> Device:
-    row = names.DEVICES.get(type)
-    descriptor: Any = pkgutil.resolve_name(f"deform_compat.{row}") if row else Device
-    return descriptor(type)  # type: ignore[no-any-return]
+    """The descriptor for a type such as "cuda". Its module is imported only when it is needed."""
+    class_name = names.DEVICES.get(type)
+    if not class_name:
+        return Device(type)
+    descriptor: Device = pkgutil.resolve_name(f"deform_compat.{class_name}")(type)
+    return descriptor
 
 
 def device_of(tensor: torch.Tensor) -> Device:
