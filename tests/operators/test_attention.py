@@ -9,6 +9,7 @@ from deform_compat import deform_attention, testing
 from deform_compat.cli.benchmarking.baselines import grid_sample_attention
 from deform_compat.operators import crops
 from deform_compat.operators.attention import ATTENTION
+from deform_compat.operators.attention.call import AttentionTensors
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import as_leaves, assert_same_bits, ran_on, run, run_with_gradients
@@ -31,10 +32,12 @@ def test_it_equals_the_grid_sample_form_that_models_carry(points):
     function, tensors = grid_sample_attention(call)
     expected = function(*tensors)
     with ran_on(own_backend(call)):
-        output, (value, _, *others) = run_with_gradients(call)
+        output, gradients = run_with_gradients(call)
     torch.testing.assert_close(output, expected)
+    gradients = AttentionTensors(*gradients)
     torch.testing.assert_close(
-        (value, *others), torch.autograd.grad(expected, tensors, random_grad(call))
+        (gradients.value, gradients.locations, gradients.weights),
+        torch.autograd.grad(expected, tensors, random_grad(call)),
     )
 
 
@@ -42,7 +45,7 @@ def test_it_equals_the_grid_sample_form_that_models_carry(points):
     "shapes",
     [
         LEVELS,
-        tuple(map(torch.Size, LEVELS)),
+        tuple(torch.Size(level) for level in LEVELS),
         np.array(LEVELS),
         CALL.spatial_shapes,
         CALL.spatial_shapes.int(),
@@ -60,16 +63,27 @@ def test_each_form_of_the_shapes(shapes):
 def test_a_list_first_seen_in_inference_mode_can_be_trained_with():
     call = as_leaves(random_attention(levels=[(3, 11)]))
     with torch.inference_mode():
-        deform_attention(call.value, [(3, 11)], *call[2:4], points=[4])
-    deform_attention(call.value, [(3, 11)], *call[2:4], points=[4]).sum().backward()
+        deform_attention(call.value, [(3, 11)], call.locations, call.weights, points=[4])
+    deform_attention(
+        call.value, [(3, 11)], call.locations, call.weights, points=[4]
+    ).sum().backward()
     assert call.value.grad.any()
 
 
 def test_the_assertion_takes_the_usual_form():
-    leaves = {k: v.clone().requires_grad_() if torch.is_tensor(v) else v for k, v in GOOD.items()}
-    testing.assert_matches_reference(lambda *args: deform_attention(*args), *leaves.values())
+    def right(*arguments):
+        return deform_attention(*arguments)
+
+    def wrong(*arguments):
+        return deform_attention(*arguments) * 1.001
+
+    leaves = [
+        argument.clone().requires_grad_() if torch.is_tensor(argument) else argument
+        for argument in GOOD.values()
+    ]
+    testing.assert_matches_reference(right, *leaves)
     with pytest.raises(AssertionError, match="output is off"):
-        testing.assert_matches_reference(lambda *a: deform_attention(*a) * 1.001, *leaves.values())
+        testing.assert_matches_reference(wrong, *leaves)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +114,7 @@ def test_the_assertion_takes_the_usual_form():
     ],
 )
 def test_bad_arguments(changes, message):
-    deform_attention(**GOOD)  # a remembered validation must not let the next one through
+    deform_attention(**GOOD)  # A remembered validation must not let the next call through.
     deform_compat.patch()
     with pytest.raises(RuntimeError, match=message):
         deform_attention(**{**GOOD, **changes})
@@ -112,7 +126,7 @@ def test_empty_tensors(empty):
     call = random_attention(**empty)
     output, gradients = run_with_gradients(call)
     assert output.shape == call.output_shape
-    assert not any(t.any() for t in (output, *gradients) if t is not None)
+    assert not any(result.any() for result in (output, *gradients) if result is not None)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "grid_sample", "portable"])
@@ -120,8 +134,11 @@ def test_empty_tensors(empty):
 def test_nan_to_num_makes_a_nan_sample_count_for_nothing(backend, name, harmless):
     backend = own_backend(CALL) if backend == "cpu" else backend
     deform_compat.patch(backend=backend)
-    spoilt, weights, sample = getattr(CALL, name).clone(), CALL.weights.clone(), (0, 1, 1, 2)
-    spoilt[sample], weights[sample] = torch.nan, 0
+    sample = (0, 1, 1, 2)  # Its image, query, head and point.
+    spoilt = getattr(CALL, name).clone()
+    spoilt[sample] = torch.nan
+    weights = CALL.weights.clone()
+    weights[sample] = 0
     with ran_on(backend, 3):
         assert run(CALL._replace(**{name: spoilt})).isnan().any()
         mended = run(CALL._replace(**{name: spoilt.nan_to_num(harmless)}))
@@ -129,7 +146,8 @@ def test_nan_to_num_makes_a_nan_sample_count_for_nothing(backend, name, harmless
 
 
 def test_autocast_keeps_float32_locations():
-    value, weights = GOOD["value"].bfloat16(), GOOD["weights"].half()
+    value = GOOD["value"].bfloat16()
+    weights = GOOD["weights"].half()
     expected = deform_attention(value, LEVELS, GOOD["locations"], weights.float())
     with torch.autocast("cpu"):
         assert_same_bits(deform_attention(value, LEVELS, GOOD["locations"], weights), expected)
@@ -137,21 +155,21 @@ def test_autocast_keeps_float32_locations():
 
 def test_higher_and_forward_derivatives():
     options = {"batch": 1, "queries": 2, "levels": [(2, 3), (1, 2)], "points": 1, "depth": 2}
-    value, shapes, *others = as_leaves(
-        random_attention(**options, spread=0.9, dtype=torch.float64)
-    ).tensors
+    call = as_leaves(random_attention(**options, spread=0.9, dtype=torch.float64))
+    leaves = (call.value, call.locations, call.weights)
 
-    def function(value, *others):
-        return deform_attention(value, shapes, *others, points=[1, 1])
+    def function(value, locations, weights):
+        return deform_attention(value, call.spatial_shapes, locations, weights, points=[1, 1])
 
     assert torch.autograd.gradcheck(
-        function, (value, *others), check_forward_ad=True, check_batched_grad=True
+        function, leaves, check_forward_ad=True, check_batched_grad=True
     )
-    assert torch.autograd.gradgradcheck(function, (value, *others))
+    assert torch.autograd.gradgradcheck(function, leaves)
 
 
-@pytest.mark.parametrize("result", ["output", 0, 2, 3])
-def test_a_large_call_is_verified_in_crops(monkeypatch, result):
+@pytest.mark.parametrize("wrong", ["output", "value", "locations", "weights"])
+def test_a_large_call_is_verified_in_crops(monkeypatch, wrong):
+    result = "output" if wrong == "output" else ATTENTION.names.index(wrong)
     monkeypatch.setattr(crops, "WHOLE_CALL_BUDGET", 0)
     deform_compat.patch(backend="portable", verify=True)
     run(as_leaves(random_attention(batch=3)))

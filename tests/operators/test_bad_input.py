@@ -14,7 +14,7 @@ from tests.support.processes import run_code
 from tests.support.ways import each_swapped_way, each_way, operator
 
 CALL = random_conv()
-GOOD = {**dict(zip(CALL._fields, CALL.tensors)), "stride": 1, "padding": 1, "dilation": 1}
+GOOD = {**CALL.tensors._asdict(), "stride": 1, "padding": 1, "dilation": 1}
 INPUT, OFFSET, WEIGHT, BIAS, MASK = CALL.tensors
 
 BAD = {
@@ -81,7 +81,7 @@ BAD_FOR_THE_FUNCTION = {
 
 
 def assert_refused(way, changes, message):
-    way(**GOOD)  # a good call that is remembered must not vouch for a bad one
+    way(**GOOD)  # A good call that is remembered must not vouch for a bad one.
     before = deform_compat.stats()
     with pytest.raises(RuntimeError, match=message):
         way(**{**GOOD, **changes})
@@ -93,7 +93,7 @@ def assert_refused(way, changes, message):
 @pytest.mark.parametrize(("changes", "message"), BAD.values(), ids=BAD)
 def test_bad_calls(way, backend, changes, message):
     assert_refused(way, changes, message)
-    with torch.inference_mode():  # which skips the autograd keys
+    with torch.inference_mode():  # This mode skips the autograd keys.
         assert_refused(way, changes, message)
 
 
@@ -129,12 +129,13 @@ def test_what_kills_torchvision_leaves_the_patched_process_alive():
         import math, torch, deform_compat
         from torchvision.ops import deform_conv2d
         from deform_compat.operators.conv.samples import random_conv
-        input, offset, weight = random_conv().tensors[:3]
+        call = random_conv()
+        input, offset, weight = call.input, call.offset, call.weight
         deform_compat.patch()
         print(deform_conv2d(input, offset * math.nan, weight, padding=1).isnan().all().item())
-        for arguments in [(input, offset, weight, None, 0), (input[:, :0], offset, weight)]:
+        for image, stride in [(input, 0), (input[:, :0], 1)]:
             try:
-                deform_conv2d(*arguments, padding=1)
+                deform_conv2d(image, offset, weight, stride=stride, padding=1)
             except RuntimeError:
                 print("refused", flush=True)
         deform_compat.unpatch()
@@ -149,8 +150,5 @@ def test_what_kills_torchvision_leaves_the_patched_process_alive():
 def test_the_function_is_safe_unpatched_too():
     call = CALL._replace(offset=OFFSET * math.nan)
     assert run(call).isnan().all()
-    assert (
-        torch.vmap(lambda offset: run(call._replace(offset=offset)))(call.offset[None])
-        .isnan()
-        .all()
-    )
+    batched = torch.vmap(lambda offset: run(call._replace(offset=offset)))
+    assert batched(call.offset[None]).isnan().all()

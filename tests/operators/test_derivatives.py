@@ -13,7 +13,13 @@ from tests.support.calls import as_leaves, ran_on, run
 from tests.support.ways import attribute, each_way, early_name
 
 CALL = random_conv(batch=1, in_channels=2, out_channels=2, size=(3, 4), dtype=torch.float64)
-EVERY = tuple(range(5))
+# jvp wants its primals and tangents in the same kind of tuple.
+TENSORS = tuple(CALL.tensors)
+TANGENTS = tuple(tensor.flip(-1) for tensor in TENSORS)
+STACKED = tuple(torch.stack([tensor, tensor * 0.7]) for tensor in TENSORS)  # For vmap.
+# The tensors' places among a function's arguments.
+INPUT, OFFSET, WEIGHT, BIAS, MASK = range(5)
+EVERY = (INPUT, OFFSET, WEIGHT, BIAS, MASK)
 
 
 def of_tensors(way):
@@ -30,23 +36,26 @@ def loss(function):
 
 def dual(function):
     with forward_ad.dual_level():
-        output = function(*(forward_ad.make_dual(t, t.flip(-1)) for t in CALL.tensors))
-        return forward_ad.unpack_dual(output).tangent
+        duals = [
+            forward_ad.make_dual(tensor, tangent) for tensor, tangent in zip(TENSORS, TANGENTS)
+        ]
+        return forward_ad.unpack_dual(function(*duals)).tangent
 
 
-def stacked(tensor):
-    return torch.stack([tensor, tensor * 0.7])
+def vjp(function):
+    _, pull_back = func.vjp(function, *TENSORS)
+    return pull_back(random_grad(CALL))
 
 
 TRANSFORMS = {
-    "grad": lambda f: func.grad(loss(f), EVERY)(*CALL.tensors),
-    "vjp": lambda f: func.vjp(f, *CALL.tensors)[1](random_grad(CALL)),
-    "jacrev": lambda f: func.jacrev(f, EVERY)(*CALL.tensors),
-    "jvp": lambda f: func.jvp(f, CALL.tensors, tuple(t.flip(-1) for t in CALL.tensors)),
-    "jacfwd": lambda f: func.jacfwd(f, (1, 4))(*CALL.tensors),
-    "hessian": lambda f: func.hessian(loss(f), 2)(*CALL.tensors),
-    "vmap(grad)": lambda f: func.vmap(func.grad(loss(f), EVERY))(*map(stacked, CALL.tensors)),
-    "grad(vmap)": lambda f: func.grad(loss(func.vmap(f)), EVERY)(*map(stacked, CALL.tensors)),
+    "grad": lambda function: func.grad(loss(function), EVERY)(*TENSORS),
+    "vjp": vjp,
+    "jacrev": lambda function: func.jacrev(function, EVERY)(*TENSORS),
+    "jvp": lambda function: func.jvp(function, TENSORS, TANGENTS),
+    "jacfwd": lambda function: func.jacfwd(function, (OFFSET, MASK))(*TENSORS),
+    "hessian": lambda function: func.hessian(loss(function), WEIGHT)(*TENSORS),
+    "vmap(grad)": lambda function: func.vmap(func.grad(loss(function), EVERY))(*STACKED),
+    "grad(vmap)": lambda function: func.grad(loss(func.vmap(function)), EVERY)(*STACKED),
     "dual tensors": dual,
 }
 
@@ -70,9 +79,10 @@ def test_gradgradcheck(way, backend):
 @each_way
 def test_a_gradient_penalty_when_the_offset_comes_from_the_input(way, backend):
     def penalty(function):
-        input, offset, *rest = leaves = as_leaves(CALL).tensors
-        output = function(input, offset * input.mean(1, keepdim=True), *rest)
-        (slope,) = torch.autograd.grad(output.square().sum(), input, create_graph=True)
+        leaves = as_leaves(CALL).tensors
+        offset = leaves.offset * leaves.input.mean(1, keepdim=True)
+        output = function(*leaves._replace(offset=offset))
+        (slope,) = torch.autograd.grad(output.square().sum(), leaves.input, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), leaves)
 
     with ran_on(backend):
@@ -96,5 +106,5 @@ def test_third_derivatives(backend):
 def test_a_vectorised_jacobian(backend):
     jacobian = torch.autograd.functional.jacobian
     with ran_on(backend):
-        actual = jacobian(of_tensors(attribute), CALL.tensors, vectorize=True)
-    torch.testing.assert_close(actual, jacobian(expected, CALL.tensors))
+        actual = jacobian(of_tensors(attribute), TENSORS, vectorize=True)
+    torch.testing.assert_close(actual, jacobian(expected, TENSORS))

@@ -28,15 +28,15 @@ def unallocated(*shape):
     ],
 )
 def test_a_convolution_past_a_limit(way, backend, changes, message):
-    changes = dict(changes)
-    channels, width, k = (
-        changes.pop("channels", 4),
-        changes.pop("width", 8),
-        changes.pop("kernel", 3),
-    )
-    input, offset = unallocated(1, channels, 8, width), unallocated(1, 2 * k * k, 8, width)
+    options = {"padding": 1, **changes}
+    channels = options.pop("channels", 4)
+    width = options.pop("width", 8)
+    kernel = options.pop("kernel", 3)
+    input = unallocated(1, channels, 8, width)
+    offset = unallocated(1, 2 * kernel * kernel, 8, width)
+    weight = unallocated(4, channels, kernel, kernel)
     with pytest.raises(RuntimeError, match=message):
-        way(input, offset, unallocated(4, channels, k, k), **{"padding": 1, **changes})
+        way(input, offset, weight, **options)
     assert deform_compat.stats() == {}
 
 
@@ -73,5 +73,7 @@ def test_sizes_that_torchvision_runs(backend, options, native_takes_it):
     with ran_on("native" if backend == "native" and native_takes_it else own_backend(call)):
         output = run(call)
     leaves = call.input, call.weight
-    found, wanted = ((t, *torch.autograd.grad(t.sum(), leaves)) for t in (output, expected))
-    assert max(map(relative_error, found, wanted)) < 1e-4  # sums of up to a million terms
+    found = (output, *torch.autograd.grad(output.sum(), leaves))
+    wanted = (expected, *torch.autograd.grad(expected.sum(), leaves))
+    for result, true_result in zip(found, wanted):
+        assert relative_error(result, true_result) < 1e-4  # The sums have up to a million terms.

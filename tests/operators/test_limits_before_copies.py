@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import deform_compat
 from deform_compat import deform_aggregate, deform_attention
+from deform_compat.operators.attention.call import AttentionTensors
 from tests.support import ways
 from tests.support.memory import peak_bytes
 
-LONG, MANY_POINTS = 2**29 + 1, 2**17
+LONG = 2**29 + 1
+MANY_POINTS = 2**17
 
 
 class Watcher(TorchDispatchMode):
@@ -21,54 +23,86 @@ class Watcher(TorchDispatchMode):
 
 
 def hollow(*shape, dtype=torch.float32):
+    """A tensor of any size, with one value of memory."""
     return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def uneven(*shape):
-    """As hollow, but its fourth and fifth axes cannot be joined without a copy."""
-    return torch.zeros(shape[3]).view(-1, *[1] * (len(shape) - 4)).expand(shape)
+    """Like ``hollow``, but its fourth and fifth axes cannot be joined without a copy."""
+    later_axes = [1] * (len(shape) - 4)
+    return torch.zeros(shape[3]).view(-1, *later_axes).expand(shape)
 
 
 def convolution(function, image, padding, channels=1, dtype=torch.float32):
     rank = len(image)
     weight = hollow(1, channels, *[2] * rank)
-    input, offset = hollow(1, channels, *image, dtype=dtype), hollow(1, rank * 2**rank, *image)
+    input = hollow(1, channels, *image, dtype=dtype)
+    offset = hollow(1, rank * 2**rank, *image)
     return function(input, offset, weight, padding=padding)
 
 
+def aggregation():
+    input = hollow(1, 1, LONG, 1, dtype=torch.half)
+    offset = hollow(1, 1, LONG, 2, dtype=torch.half)
+    mask = hollow(1, 1, LONG, 1, dtype=torch.bfloat16)
+    return deform_aggregate(input, offset, mask, kernel_size=1)
+
+
 def attention_arguments(points=MANY_POINTS, depth=1):
-    samples, shapes = (1, 64, 1, 2, points), torch.ones(2, 2, dtype=torch.int64)
-    return hollow(1, 2, 1, depth), shapes, uneven(*samples, 2), uneven(*samples)
+    samples = (1, 64, 1, 2, points)
+    return AttentionTensors(
+        value=hollow(1, 2, 1, depth),
+        spatial_shapes=torch.ones(2, 2, dtype=torch.int64),
+        locations=uneven(*samples, 2),
+        weights=uneven(*samples),
+    )
 
 
 def supplied_attention():
-    value, shapes, *samples = attention_arguments()
+    value, shapes, locations, weights = attention_arguments()
     extension = import_module("MultiScaleDeformableAttention")
-    return extension.ms_deform_attn_forward(value.half(), shapes, None, *samples, 64)
+    return extension.ms_deform_attn_forward(value.half(), shapes, None, locations, weights, 64)
 
 
 def flash_attention():
-    value, shapes, *_ = attention_arguments()
+    given = attention_arguments()
+    packed_samples = hollow(1, 64, 1, 6 * MANY_POINTS)
     function = import_module("DCNv4.functions").FlashDeformAttnFunction
-    return function.apply(value, shapes, None, hollow(1, 64, 1, 6 * MANY_POINTS), 64, MANY_POINTS)
+    return function.apply(given.value, given.spatial_shapes, None, packed_samples, 64, MANY_POINTS)
 
 
 def sparse4d():
-    samples, shapes = (1, 64, MANY_POINTS, 1), torch.ones(1, 1, 2, dtype=torch.int64)
-    tensors = hollow(1, 1, 1), shapes, shapes[..., 0], hollow(*samples, 2), hollow(*samples, 1, 1)
-    return import_module("deformable_aggregation_ext").deformable_aggregation_forward(*tensors)
+    samples = (1, 64, MANY_POINTS, 1)
+    features = hollow(1, 1, 1)
+    shapes = torch.ones(1, 1, 2, dtype=torch.int64)
+    starts = shapes[..., 0]
+    locations = hollow(*samples, 2)
+    weights = hollow(*samples, 1, 1)
+    extension = import_module("deformable_aggregation_ext")
+    return extension.deformable_aggregation_forward(features, shapes, starts, locations, weights)
 
 
 def dcnv4():
-    geometry = (1, 2, 1, 1, 0, 0, 1, 1, 1, 1, 1.0, 256, False)
-    tensors = hollow(1, 1, LONG, 1), hollow(1, 1, LONG - 1, 8)
-    return import_module("DCNv4.ext").dcnv4_forward(*tensors, *geometry, 8, 512, True)
+    input = hollow(1, 1, LONG, 1)
+    offset_mask = hollow(1, 1, LONG - 1, 8)
+    window = (1, 2, 1, 1, 0, 0, 1, 1)  # The kernel, stride, padding and dilation, as pairs.
+    layer = (1, 1, 1.0, 256, False)  # Groups, their channels, scale, im2col_step, remove_center.
+    return import_module("DCNv4.ext").dcnv4_forward(
+        input, offset_mask, *window, *layer, 8, 512, True
+    )
 
 
 def dcn_v2_backward():
-    input, weight = hollow(1, 1, 1, LONG), hollow(1, 1, 1, 1)
-    tensors = input, weight, hollow(1), hollow(1, 2, 1, LONG, dtype=torch.half), input, input
-    return import_module("_ext").dcn_v2_backward(*tensors, 1, 1, 1, 1, 0, 0, 1, 1, 1)
+    input = hollow(1, 1, 1, LONG)
+    weight = hollow(1, 1, 1, 1)
+    bias = hollow(1)
+    offset = hollow(1, 2, 1, LONG, dtype=torch.half)
+    mask = hollow(1, 1, 1, LONG)
+    grad = hollow(1, 1, 1, LONG)
+    window = (1, 1, 1, 1, 0, 0, 1, 1)  # The kernel, stride, padding and dilation, as pairs.
+    return import_module("_ext").dcn_v2_backward(
+        input, weight, bias, offset, mask, grad, *window, 1
+    )
 
 
 CALLS = {
@@ -80,11 +114,7 @@ CALLS = {
     "a volume's rows": lambda: convolution(deform_compat.deform_conv3d, (2**12, 2**11, 1), "same"),
     "half": lambda: convolution(ways.attribute, (2, LONG), 0, dtype=torch.bfloat16),
     "operator": lambda: convolution(ways.operator, (2, LONG), 0, dtype=torch.bfloat16),
-    "aggregation": lambda: deform_aggregate(
-        *[hollow(1, 1, LONG, count, dtype=torch.half) for count in (1, 2)],
-        hollow(1, 1, LONG, 1, dtype=torch.bfloat16),
-        kernel_size=1,
-    ),
+    "aggregation": aggregation,
     "points": lambda: deform_attention(*attention_arguments()),
     "points in all": lambda: deform_attention(*attention_arguments(points=2**15 + 1)),
     "attention's channels": lambda: deform_attention(*attention_arguments(2**15, LONG)),

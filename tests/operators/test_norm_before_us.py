@@ -20,6 +20,7 @@ from tests.dispatch import entries
 from tests.export.models import needs_jit
 from tests.support.calls import as_leaves, run
 
+PIXELS = 6 * 7  # Every call here has so many, in one image.
 CALLS = {
     "attention": random_attention(batch=1, levels=[(6, 7)], queries=None, depth=8),
     "aggregate": random_aggregate(batch=1, size=(6, 7), channels=16),
@@ -27,21 +28,40 @@ CALLS = {
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
-def assert_true_gradients(call, name, entry, make_norm=nn.BatchNorm2d, between=lambda t: t):
-    """The norm's output is added to the named tensor. ``clone`` keeps the reference's safe."""
+def with_image(call, image):
+    """The call with another tensor in place of the one that it samples."""
+    return call._replace(**{image_name(call): image})
+
+
+def image_name(call):
+    return call.operator.names[0]
+
+
+def make_gradient_safe(tensor):
+    """The norms read a contiguous gradient rightly."""
+    tensor.register_hook(lambda grad: grad.contiguous())
+
+
+def assert_true_gradients(call, name, entry, make_norm=nn.BatchNorm2d, copies=False):
+    """A norm's output becomes the named tensor, or is added to it if that holds coordinates.
+
+    With ``copies``, a contiguous copy lies between the norm and the call.
+    """
     given = getattr(call, name)
-    channels = given.numel() // 42
+    channels = given.numel() // PIXELS
     norm = make_norm(channels, affine=True)
     maps = torch.randn(1, channels, 6, 7, generator=torch.Generator().manual_seed(0))
 
     def gradients(norm, maps, function, safe):
         normed = norm(maps.requires_grad_())
         if safe:
-            normed.register_hook(lambda grad: grad.contiguous())
-        pixels = between(normed.flatten(2).transpose(1, 2)).view(given.shape)
-        output = function(
-            call._replace(**{name: pixels if name in ("value", "input") else given + pixels / 99})
-        )
+            make_gradient_safe(normed)
+        pixels = normed.flatten(2).transpose(1, 2)
+        if copies:
+            pixels = pixels.contiguous()
+        pixels = pixels.view(given.shape)
+        tensor = pixels if name == image_name(call) else given + pixels / 99
+        output = function(call._replace(**{name: tensor}))
         return torch.autograd.grad(output.square().sum(), (maps, norm.weight, norm.bias))
 
     expected = gradients(copy.deepcopy(norm), maps.clone(), expected_output, safe=True)
@@ -53,7 +73,7 @@ def assert_true_gradients(call, name, entry, make_norm=nn.BatchNorm2d, between=l
 @pytest.mark.parametrize("make_norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
 @pytest.mark.parametrize("entry", entries.ROUTED)
 def test_by_every_entry(call, make_norm, entry):
-    assert_true_gradients(call, call._fields[0], entry, make_norm)
+    assert_true_gradients(call, image_name(call), entry, make_norm)
 
 
 @each_call
@@ -61,7 +81,7 @@ def test_by_every_entry(call, make_norm, entry):
 def test_through_a_copy_and_for_every_tensor(call, backend):
     deform_compat.patch(backend=backend)
     for name in set(call.operator.names) - {"spatial_shapes"}:
-        assert_true_gradients(call, name, run, between=torch.Tensor.contiguous)
+        assert_true_gradients(call, name, run, copies=True)
 
 
 @each_call
@@ -70,26 +90,30 @@ def test_under_torch_func(call):
         def loss(maps):
             normed = nn.functional.instance_norm(maps)
             if safe:
-                normed.register_hook(lambda grad: grad.contiguous())
-            first = normed.flatten(2).transpose(1, 2).view(call.input.shape)
-            return function(call.with_tensors([first, *call.tensors[1:]])).square().sum()
+                make_gradient_safe(normed)
+            image = normed.flatten(2).transpose(1, 2).view(call.input.shape)
+            return function(with_image(call, image)).square().sum()
 
-        return torch.func.grad(loss)(torch.linspace(0, 99, 672).sin().view(1, 16, 6, 7))
+        return torch.func.grad(loss)(torch.linspace(0, 99, 16 * PIXELS).sin().view(1, 16, 6, 7))
 
     expected = gradient(expected_output, safe=True)
     torch.testing.assert_close(gradient(run, safe=False), expected, rtol=1e-3, atol=1e-3)
 
 
 def saved_by_trace(model):
-    """On another batch, with no gradients, and run until TorchScript has optimised it."""
+    """It is traced on another batch with no gradients, and run until TorchScript optimises it."""
+    examples = tuple(doubled(tensor) for tensor in model.inputs)
     with torch.no_grad():
-        traced = torch.jit.trace(model, tuple(map(doubled, model.inputs)), check_trace=False)
+        traced = torch.jit.trace(model, examples, check_trace=False)
     for _ in range(3):
-        traced(*[t.detach().requires_grad_(t.is_floating_point()) for t in model.inputs])
+        traced(
+            *[tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in model.inputs]
+        )
     return traced
 
 
 def doubled(tensor):
+    """A batch of two in place of a batch of one. Other tensors stay as they are."""
     return torch.cat([tensor] * 2) if len(tensor) == 1 and tensor.dim() > 2 else tensor
 
 
@@ -105,19 +129,25 @@ def lowered_graph(model):
     names = [f"tensor{index}" for index in range(len(model.inputs))]
     graph = torch.fx.Graph()
     tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-    graph.output(model(*[torch.fx.Proxy(graph.placeholder(name), tracer) for name in names]).node)
+    proxies = [torch.fx.Proxy(graph.placeholder(name), tracer) for name in names]
+    graph.output(model(*proxies).node)
     return lower(torch.fx.GraphModule(model, graph), model.inputs)
 
 
 def inside_jvp(model):
     one = torch.tensor(1.0)
-    return lambda *tensors: torch.func.jvp(lambda z: model(*tensors) * z, (one,), (one,))[0]
+
+    def function(*tensors):
+        output, _ = torch.func.jvp(lambda factor: model(*tensors) * factor, (one,), (one,))
+        return output
+
+    return function
 
 
 def norm_before(tensor, pixel_axes, normalize):
-    """Maps for a norm, and the way from them to a tensor of this shape."""
+    """Maps for a norm, and a function that normalises them into the shape of ``tensor``."""
     if pixel_axes:
-        shape = (1, tensor.numel() // 42, 6, 7)
+        shape = (1, tensor.numel() // PIXELS, 6, 7)
     else:
         shape = (1, tensor.shape[1], 6, tensor.shape[2:].numel() // 6)
     maps = torch.randn(shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
@@ -125,7 +155,7 @@ def norm_before(tensor, pixel_axes, normalize):
     def normed(safe):
         result = normalize(maps)
         if safe:
-            result.register_hook(lambda grad: grad.contiguous())
+            make_gradient_safe(result)
         pixels = result.flatten(2).transpose(1, 2) if pixel_axes else result.flatten(2)
         return pixels.contiguous().view(tensor.shape)
 
@@ -138,7 +168,7 @@ NORMS = (
 )
 DECOMPOSED_CALLS = {
     **CALLS,
-    "conv1d": CONV1D.sample(batch=1, size=42, kernel=1, padding=0, in_channels=20),
+    "conv1d": CONV1D.sample(batch=1, size=PIXELS, kernel=1, padding=0, in_channels=20),
     "conv": CONV.sample(batch=1, size=(6, 7), offset_groups=2),
     "conv3d": CONV3D.sample(batch=1, size=(2, 3, 7), kernel=1, padding=0),
 }
@@ -157,13 +187,15 @@ DECOMPOSED_CALLS = {
 )
 def test_in_a_saved_graph_and_every_other_decomposition(call, save):
     deform_compat.patch()
-    function, given = save(entries.Model(call)), by_name(call)
+    function = save(entries.Model(call))
+    given = by_name(call)
     axes = dict(zip(call.operator.names, call.operator.pixel_axes))
     names = [name for name in differentiable(call) if name not in ("weight", "bias")]
     for name, normalize in itertools.product(names, NORMS):
         maps, normed = norm_before(given[name], axes[name], normalize)
         true_output = expected_output(call._replace(**{name: normed(safe=True)}))
-        output = function(*{**given, name: normed(safe=False)}.values())
+        arguments = {**given, name: normed(safe=False)}
+        output = function(*arguments.values())
         (true,) = torch.autograd.grad(true_output.square().sum(), maps)
         (found,) = torch.autograd.grad(output.square().sum(), maps)
         assert relative_error(found, true) < 1e-3, name
@@ -175,45 +207,55 @@ def test_before_the_supplied_pooling(normalize):
     pool = import_module("dcn_v2").DCNv2Pooling(1.0, 2, 16, no_trans=True)
     boxes = torch.tensor([[0, 0, 0, 5, 4.0], [0, 1, 1, 6, 5]])
     maps, normed = norm_before(torch.empty(1, 16, 6, 7), 0, normalize)
-    (found,), (true,) = (
-        torch.autograd.grad(pool(normed(safe), boxes, None).square().sum(), maps)
-        for safe in (False, True)
-    )
+    (found,) = torch.autograd.grad(pool(normed(safe=False), boxes, None).square().sum(), maps)
+    (true,) = torch.autograd.grad(pool(normed(safe=True), boxes, None).square().sum(), maps)
     assert relative_error(found, true) < 1e-5
 
 
-@pytest.mark.parametrize("into_buffers", [False, True])
-def test_through_a_projects_own_function(into_buffers):
+def mmcvs_function():
+    """Its backward has the extension write into buffers."""
+    pytest.importorskip("mmcv", reason="mmcv-lite is not installed")
+    return import_module("mmcv.ops.multi_scale_deform_attn").MultiScaleDeformableAttnFunction
+
+
+def deformable_detrs_function():
+    """Its backward has the extension return the gradients."""
+    extension = import_module("MultiScaleDeformableAttention")
+
+    class Attend(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, shapes, starts, locations, weights, step):
+            ctx.save_for_backward(value, shapes, starts, locations, weights)
+            return extension.ms_deform_attn_forward(value, shapes, starts, locations, weights, step)
+
+        @staticmethod
+        def backward(ctx, grad):
+            value, locations, weights = extension.ms_deform_attn_backward(
+                *ctx.saved_tensors, grad, 1
+            )
+            return value, None, None, locations, weights, None
+
+    return Attend
+
+
+@pytest.mark.parametrize("make_function", [deformable_detrs_function, mmcvs_function])
+def test_through_a_projects_own_function(make_function):
     deform_compat.patch(extensions=True)
-    if into_buffers:
-        pytest.importorskip("mmcv", reason="mmcv-lite is not installed")
-        function = import_module(
-            "mmcv.ops.multi_scale_deform_attn"
-        ).MultiScaleDeformableAttnFunction
-    else:
-        extension = import_module("MultiScaleDeformableAttention")
-
-        class function(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, *arguments):
-                ctx.save_for_backward(*arguments[:5])
-                return extension.ms_deform_attn_forward(*arguments)
-
-            @staticmethod
-            def backward(ctx, grad):
-                value, *rest = extension.ms_deform_attn_backward(*ctx.saved_tensors, grad, 1)
-                return value, None, None, *rest, None
+    function = make_function()
 
     def entry(call):
-        samples = [tensor.unsqueeze(3) for tensor in (call.locations, call.weights)]
-        return function.apply(call.value, call.spatial_shapes, torch.tensor([0]), *samples, 1)
+        starts = torch.tensor([0])
+        locations = call.locations.unsqueeze(3)
+        weights = call.weights.unsqueeze(3)
+        return function.apply(call.value, call.spatial_shapes, starts, locations, weights, 1)
 
-    assert_true_gradients(CALLS["attention"], "value", entry, between=torch.Tensor.contiguous)
+    assert_true_gradients(CALLS["attention"], "value", entry, copies=True)
 
 
 @each_call
 def test_a_linear_layer_between_spares_the_copy(call):
     normed = nn.BatchNorm2d(16)(torch.randn(1, 16, 6, 7)).flatten(2).transpose(1, 2)
-    first = nn.Linear(16, 16)(normed).view(call.input.shape)
-    output = run(as_leaves(call).with_tensors([first, *call.tensors[1:]]))
-    assert torch.autograd.grad(output.sum(), first)[0].is_contiguous()
+    image = nn.Linear(16, 16)(normed).view(call.input.shape)
+    output = run(with_image(as_leaves(call), image))
+    (gradient,) = torch.autograd.grad(output.sum(), image)
+    assert gradient.is_contiguous()

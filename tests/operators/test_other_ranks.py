@@ -20,21 +20,24 @@ from tests.support.calls import (
 )
 from tests.support.memory import peak_bytes
 
-both = pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda one: one.short_name)
+each_rank = pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=["conv1d", "conv3d"])
 WINDOW = {"kernel": (2, 3, 1), "stride": (1, 2, 1), "padding": (1, 2, 0), "dilation": (2, 1, 3)}
 
 
 def by_grid_sample(input, offset, weight, bias, stride, padding, dilation, mask):
-    """For one group of each kind."""
-    size, total = torch.tensor(input.shape[2:]), bias.view(-1, 1, 1, 1)
-    grid = torch.stack(torch.meshgrid(*map(torch.arange, offset.shape[2:]), indexing="ij"), -1)
-    for k, tap in enumerate(itertools.product(*map(range, weight.shape[2:]))):
-        start = torch.tensor(tap) * torch.tensor(dilation) - torch.tensor(padding)
-        at = grid * torch.tensor(stride) + start + offset[:, 3 * k : 3 * k + 3].movedim(1, -1)
-        samples = functional.grid_sample(
-            input, ((2 * at + 1) / size - 1).flip(-1), align_corners=False
-        )
-        total = total + torch.einsum("oc,nc...->no...", weight[(..., *tap)], samples * mask[:, [k]])
+    """The 3-D convolution, for one weight group and one offset group."""
+    size = torch.tensor(input.shape[2:])
+    lines = [torch.arange(length) for length in offset.shape[2:]]
+    outputs = torch.stack(torch.meshgrid(*lines, indexing="ij"), -1)
+    places_in_kernel = itertools.product(*[range(side) for side in weight.shape[2:]])
+    total = bias.view(-1, 1, 1, 1)
+    for tap, place in enumerate(places_in_kernel):
+        start = torch.tensor(place) * torch.tensor(dilation) - torch.tensor(padding)
+        moved = offset[:, 3 * tap : 3 * tap + 3].movedim(1, -1)
+        position = outputs * torch.tensor(stride) + start + moved
+        grid = ((2 * position + 1) / size - 1).flip(-1)  # From -1 to 1, as (x, y, z).
+        samples = functional.grid_sample(input, grid, align_corners=False) * mask[:, [tap]]
+        total = total + torch.einsum("oc,nc...->no...", weight[(..., *place)], samples)
     return total
 
 
@@ -49,26 +52,36 @@ def test_a_volume_is_sampled_as_grid_sample_does(function):
 def test_a_line_is_sampled_as_grid_sample_does(function):
     def as_a_volume(input, offset, weight, bias, stride, padding, dilation, mask):
         offset = functional.pad(offset.unsqueeze(2), (0, 0, 2, 0)).flatten(1, 2)
-        input, offset, weight, mask = (t[:, :, None, None] for t in (input, offset, weight, mask))
-        window = (1, 1, *stride), (0, 0, *padding), (1, 1, *dilation)
-        return by_grid_sample(input, offset, weight, bias, *window, mask).flatten(2)
+        output = by_grid_sample(
+            input=input[:, :, None, None],
+            offset=offset[:, :, None, None],
+            weight=weight[:, :, None, None],
+            bias=bias,
+            stride=(1, 1, *stride),
+            padding=(0, 0, *padding),
+            dilation=(1, 1, *dilation),
+            mask=mask[:, :, None, None],
+        )
+        return output.flatten(2)
 
     call = CONV1D.sample(dtype=torch.float64, stride=2, dilation=3)
     expected = run_with_gradients(call, as_a_volume)
     torch.testing.assert_close(run_with_gradients(call, function), expected)
 
 
-@both
+@each_rank
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("padding", ["same", "valid", 2])
 def test_zero_offsets_give_the_ordinary_convolution(operator, padding):
-    input, _, weight, bias, _ = operator.sample(kernel=2, groups=2).tensors
-    expected = getattr(functional, operator.short_name)(input, weight, bias, 1, padding, 1, 2)
+    call = operator.sample(kernel=2, groups=2)
+    input, weight, bias = call.input, call.weight, call.bias
+    ordinary = {1: functional.conv1d, 3: functional.conv3d}[operator.rank]
+    expected = ordinary(input, weight, bias, padding=padding, groups=2)
     offset = torch.zeros(2, operator.rank * 2**operator.rank, *expected.shape[2:])
     function = getattr(deform_compat, operator.name)
     with ran_on("cpu", 2):
-        torch.testing.assert_close(function(input, offset, weight, bias, 1, padding), expected)
-        unbatched = function(input[0], offset[0], weight, bias, 1, padding)
+        torch.testing.assert_close(function(input, offset, weight, bias, padding=padding), expected)
+        unbatched = function(input[0], offset[0], weight, bias, padding=padding)
     torch.testing.assert_close(unbatched, expected[0])
 
 
@@ -77,7 +90,7 @@ def test_a_line_runs_on_torchvisions_kernel_too():
     assert_matches_reference(CONV1D.sample(stride=2, dilation=3), "native")
 
 
-@both
+@each_rank
 def test_second_derivatives(operator):
     small = {"batch": 1, "size": 2, "kernel": 2, "in_channels": 1, "out_channels": 1}
     call = as_leaves(operator.sample(dtype=torch.float64, **small))
@@ -85,7 +98,7 @@ def test_second_derivatives(operator):
     assert check(lambda *tensors: run(call.with_tensors(tensors)), call.tensors, fast_mode=True)
 
 
-@both
+@each_rank
 def test_autocast_keeps_a_half_input_and_float32_offsets(operator):
     call = operator.sample()
     half = call._replace(input=call.input.bfloat16())
@@ -119,8 +132,9 @@ def test_a_large_volume_is_verified_in_crops():
 
 def test_memory_follows_the_arguments_and_not_the_columns():
     call = CONV3D.sample(batch=1, size=(6, 24, 24), in_channels=64, out_channels=64)
-    arguments = sum(tensor.nbytes for tensor in call.tensors)
-    assert peak_bytes(lambda: run(call)) < 4 * arguments < call.input.nbytes * call.taps / 2
+    argument_bytes = sum(tensor.nbytes for tensor in call.tensors)
+    column_bytes = call.input.nbytes * call.taps
+    assert peak_bytes(lambda: run(call)) < 4 * argument_bytes < column_bytes / 2
 
 
 @pytest.mark.parametrize("size", [(0, 2, 2), (2, 0, 2), (2, 2, 0)])

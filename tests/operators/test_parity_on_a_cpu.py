@@ -1,3 +1,5 @@
+"""The parity suite on a CPU. tests/cpu has it for our own kernel."""
+
 import pytest
 import torch
 
@@ -13,7 +15,7 @@ from tests.support.parity.suite import (
 
 class TestNative(ConvParity):
     backend = "native"
-    dtypes = (torch.float32, torch.float64)  # its float16 is compared with torchvision alone
+    dtypes = (torch.float32, torch.float64)  # Its float16 is compared with torchvision alone.
 
 
 class TestPortable(ConvParity):
@@ -29,7 +31,8 @@ class TestPortable3d(Conv3dParity):
 
 
 class TestNative3d(Conv3dParity):
-    backend, dtypes = "native", TestNative.dtypes
+    backend = "native"
+    dtypes = TestNative.dtypes
 
 
 class TestPortableAggregate(AggregateParity):
@@ -41,7 +44,7 @@ class TestPortableAttention(AttentionParity):
 
 
 class _AsOnOtherDevices:
-    """Small tiles, and no embedding_bag."""
+    """Makes the portable back end use small tiles, and no embedding_bag."""
 
     backend = "portable"
     dtypes = (torch.float32,)

@@ -25,7 +25,8 @@ def test_the_default_route(device):
         pytest.skip(f"no {device} device, so its parity suites are left out too")
     deform_compat.patch()
     call = random_conv(device=device)
-    assert_matches_reference(call, run(as_leaves(call), deform_compat.explain).backend)
+    route = run(as_leaves(call), deform_compat.explain)
+    assert_matches_reference(call, route.backend)
 
 
 class _OnCuda:
@@ -42,7 +43,7 @@ class _OnMps:
 class _OnXpu:
     device = "xpu"
     __test__ = is_present(device)
-    dtypes = (torch.float32, *HALF_DTYPES)  # not every Intel GPU has float64
+    dtypes = (torch.float32, *HALF_DTYPES)  # Not every Intel GPU has float64.
 
 
 class _Native(ConvParity):
@@ -52,8 +53,10 @@ class _Native(ConvParity):
 
     @pytest.fixture(autouse=True)
     def _has_kernels(self):
-        if why := reasons("native", random_conv(device=self.device)._replace(training=True)):
-            pytest.skip("; ".join(why))
+        call = random_conv(device=self.device)._replace(training=True)
+        declined = reasons("native", call)
+        if declined:
+            pytest.skip("; ".join(declined))
 
 
 class _Portable(ConvParity):

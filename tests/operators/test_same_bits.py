@@ -1,6 +1,6 @@
 """A bare ``patch()`` keeps the bits of what torchvision computes rightly.
 
-Only ``backend="native"`` keeps those of its float16.
+In float16, torchvision's bits are kept only with ``backend="native"``.
 """
 
 import pytest
@@ -48,7 +48,7 @@ def test_a_bias_of_another_dtype(way, dtype, autocast):
     call = call._replace(bias=(call.bias * 9).to(dtype))
     with torch.autocast("cpu", enabled=autocast):
         assert_patch_keeps_bits(lambda: run(call, way))
-    if dtype in (torch.float16, torch.bfloat16):  # torchvision has no backward for the others
+    if dtype in (torch.float16, torch.bfloat16):  # torchvision has no backward for the others.
         assert_patch_keeps_bits(lambda: run_with_gradients(call, way))
 
 
@@ -113,16 +113,17 @@ def test_a_lazily_negated_input(way):
     assert_patch_keeps_bits(lambda: run(call, way))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_side_above_16384_keeps_them_only_if_native_is_forced(axis):
+@pytest.mark.parametrize("long_side", ["height", "width"])
+def test_a_side_above_16384_keeps_them_only_if_native_is_forced(long_side):
     def line(length):
-        size = (1, length) if axis else (length, 1)
+        size = (1, length) if long_side == "width" else (length, 1)
         return random_conv(batch=1, in_channels=1, out_channels=1, size=size)
 
-    longest, longer = line(16384), line(16385)
-    expected = run(longer, early_name)
-    assert_patch_keeps_bits(lambda: run(longest, early_name))
+    longest_kept = line(16384)
+    too_long = line(16385)
+    expected = run(too_long, early_name)
+    assert_patch_keeps_bits(lambda: run(longest_kept, early_name))
     with ran_on(own_backend()):
-        assert not torch.equal(run(longer, early_name), expected)
+        assert not torch.equal(run(too_long, early_name), expected)
     with deform_compat.patched(backend="native"), ran_on("native"):
-        assert_same_bits(run(longer, early_name), expected)
+        assert_same_bits(run(too_long, early_name), expected)

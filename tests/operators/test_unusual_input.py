@@ -13,6 +13,7 @@ from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
 from deform_compat.core.dtypes import HALF_DTYPES, dtype_name
 from deform_compat.dispatch.routing import reasons
+from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import (
@@ -37,14 +38,14 @@ def error_of(output, call):
 @pytest.mark.parametrize("mask", [True, False])
 def test_a_nan_offset_spoils_only_the_outputs_that_use_it(way, backend, mask):
     call = random_conv(groups=2, offset_groups=2, mask=mask)
-    call.offset[1, 19, 3, 4] = math.nan
+    call.offset[1, 19, 3, 4] = math.nan  # Channel 19 belongs to the second group.
     with ran_on(backend):
         output, gradients = run_with_gradients(call, way)
     spoilt = torch.zeros(call.output_shape, dtype=torch.bool)
     spoilt[1, 4:, 3, 4] = True
     assert torch.equal(output.isnan(), spoilt)
     assert error_of(output, call) <= tolerance(call)
-    assert gradients[0].isfinite().all()
+    assert ConvTensors(*gradients).input.isfinite().all()
 
 
 @each_way
@@ -74,8 +75,8 @@ def test_a_long_side_leaves_torchvisions_kernel(way, backend):
 @each_swapped_way
 def test_numpy_options_with_the_same_bytes_are_not_confused(way, backend):
     for padding, pair in ((np.int64(1), (1, 1)), (np.array([1, 0], np.int32), (1, 0))):
-        call = random_conv(size=(9, 9), stride=(1, 3), padding=pair)  # 3 columns either way
-        found = way(*call.tensors[:4], (1, 3), padding, 1, call.mask)
+        call = random_conv(size=(9, 9), stride=(1, 3), padding=pair)  # Both give 3 columns.
+        found = way(call.input, call.offset, call.weight, call.bias, (1, 3), padding, 1, call.mask)
         assert_same_bits(found, run(call, way))
 
 
@@ -125,7 +126,8 @@ def test_named_padding_is_that_of_conv2d(way, backend, padding, kernel, dilation
         actual = way(call.input, offset, call.weight, call.bias, 1, padding, dilation)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
-        *(torch.autograd.grad(output.sum(), call.input) for output in (actual, expected))
+        torch.autograd.grad(actual.sum(), call.input),
+        torch.autograd.grad(expected.sum(), call.input),
     )
 
 
@@ -136,7 +138,11 @@ def test_unbatched_tensors(way, backend):
     output, gradients = run_with_gradients(call, way)
     with ran_on(backend):
         actual = run_with_gradients(unbatched, way, grad=random_grad(call)[0])
-    assert_same_bits(actual, (output[0], [g[0] if len(g) == 1 else g for g in gradients]))
+    batched = ConvTensors(*gradients)
+    expected = batched._replace(
+        input=batched.input[0], offset=batched.offset[0], mask=batched.mask[0]
+    )
+    assert_same_bits(actual, (output[0], expected))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +150,7 @@ def test_unbatched_tensors(way, backend):
     [(1, 1930, False), (1, 1931, True), (32, 342, True), (37, 342, False)],
 )
 def test_native_declines_what_overflows_32_bits(batch, side, declines):
-    """64 channels of 9 taps. A batch of 37 is taken one image at a time."""
+    """The layer has 64 channels and 9 taps. torchvision takes a batch of 37 one image at a time."""
     call = random_conv(in_channels=64, mask=False)
     call = call._replace(
         input=torch.zeros(()).expand(batch, 64, side, side),
@@ -192,11 +198,13 @@ def test_channels_last_sliced_and_expanded_tensors(way, backend):
 @each_way
 def test_a_bias_of_four_dimensions(way, backend):
     call = random_conv()
+    reshaped = call._replace(bias=call.bias.view(1, 8, 1, 1))
     output, gradients = run_with_gradients(call, way)
     with ran_on(backend):
-        actual = run_with_gradients(call._replace(bias=call.bias.view(1, 8, 1, 1)), way)
-    assert_same_bits(actual[0], output)
-    assert_same_bits(actual[1][3], gradients[3].view(1, 8, 1, 1))
+        found_output, found_gradients = run_with_gradients(reshaped, way)
+    assert_same_bits(found_output, output)
+    expected_gradient = ConvTensors(*gradients).bias.view(1, 8, 1, 1)
+    assert_same_bits(ConvTensors(*found_gradients).bias, expected_gradient)
 
 
 @each_way
@@ -206,16 +214,15 @@ def test_a_bias_of_four_dimensions(way, backend):
 def test_forms_of_a_pair(way, backend, two):
     call = random_conv(stride=2, padding=2, dilation=2)
     with ran_on(backend):
-        actual = way(*call.tensors[:4], two, two, two, call.mask)
+        actual = way(call.input, call.offset, call.weight, call.bias, two, two, two, call.mask)
     assert_same_bits(actual, run(call, way))
 
 
 @pytest.mark.parametrize("way", [attribute, early_name])
 def test_every_argument_as_a_keyword(way, backend):
     call = random_conv()
-    tensors = dict(zip(call._fields, call.tensors))
     with ran_on(backend):
-        actual = way(**tensors, stride=1, padding=1, dilation=1)
+        actual = way(**call.tensors._asdict(), stride=1, padding=1, dilation=1)
     assert_same_bits(actual, run(call))
 
 
@@ -233,7 +240,9 @@ def test_deterministic_mode_on_a_cpu(way, backend):
     torch.use_deterministic_algorithms(True)
     try:
         with ran_on(backend, 2):
-            assert_same_bits(*(run_with_gradients(random_conv(), way) for _ in range(2)))
+            first = run_with_gradients(random_conv(), way)
+            second = run_with_gradients(random_conv(), way)
+        assert_same_bits(first, second)
     finally:
         torch.use_deterministic_algorithms(False)
 
