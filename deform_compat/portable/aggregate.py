@@ -30,6 +30,7 @@ class PortableAggregate(PortableBackend[AggregateCall]):
         """The samples as [N, Ho, Wo, groups, taps]."""
         call = tile.call
         samples = locate(tile.table, call, tile.origin)
+        assert samples.scale is not None
         shape = (len(call.mask), *call.output_size, call.groups, -1)
         return Located(
             rows=[rows.reshape(shape) for rows in samples.rows],

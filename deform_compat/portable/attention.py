@@ -36,6 +36,7 @@ class PortableAttention(PortableBackend[AttentionCall]):
         """The samples as [N, Q, heads, points]. Their scale is NaN if the levels do not fit."""
         geometry = geometry_of(tile.call)
         samples = locate(tile.table, tile.call, geometry)
+        assert samples.scale is not None
         return samples._replace(scale=samples.scale + geometry.poison)
 
     def coordinate_gradients(
@@ -44,6 +45,7 @@ class PortableAttention(PortableBackend[AttentionCall]):
         geometry = geometry_of(tile.call)
         # A location runs from 0 to 1 across its level, and the slopes are per pixel.
         locations = torch.stack([slopes.x * geometry.width, slopes.y * geometry.height], dim=4)
+        assert samples.valueless is not None
         is_off_level = samples.valueless.unsqueeze(4)
         return {"locations": locations.masked_fill(is_off_level, 0), "weights": slopes.scale}
 

@@ -61,6 +61,7 @@ class PortableBackend(Backend[CallT]):
     def outputs(self, tile: Tile[CallT]) -> Tensor:
         """The tile's part of the output, in a shape that reshapes to that part's."""
         samples = self.locate(tile, backward=False)
+        assert samples.scale is not None  # Only the convolution's mask is optional.
         return sampler.values(tile.table, samples, summed=samples.scale.shape[-1])
 
     def sample_gradient(
