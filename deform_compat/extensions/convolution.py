@@ -1,96 +1,117 @@
-"""A convolution as the extensions ask for it: fast, and with no offset gradient at -1.
-
-Given buffers, the output and the gradients of offset and mask overwrite theirs, and those of input,
-weight and bias are added to theirs. Scratch buffers and ``im2col_step`` go unused.
-"""
+"""A convolution as the extensions ask for it: fast, and with no offset gradient at -1."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from deform_compat.core import arguments
-from deform_compat.core.arguments import as_int, as_sizes, check_like, check_rank, check_tensors
+from deform_compat.core.arguments import (
+    AXES,
+    as_int,
+    as_sizes,
+    check_like,
+    check_rank,
+    check_tensors,
+)
 from deform_compat.core.torch_state import is_dynamo_tracing, trace_as, untraced, viewable
-from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
+from deform_compat.dispatch import functions  # noqa: F401 - It defines the dispatcher operators.
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, check_limits, make_request
-from deform_compat.extensions.adapters import WIDTH_FIRST, WINDOW, WINDOW_3D, Named, Row, window_of
 from deform_compat.native import torchvision_op
-from deform_compat.operators.conv import CONV, CONV3D, Conv
-from deform_compat.operators.conv.call import ConvOptions, ConvTensors
-from deform_compat.operators.window import make_window
+from deform_compat.operators.base import Gradients
+from deform_compat.operators.conv import CONV, Conv
+from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors, sides_of
+from deform_compat.operators.window import IntOrSizes, Window, make_window
 
-# A patch that is waiting for torchvision takes effect now, and not in the middle of a capture.
+# This imports torchvision. A patch that is waiting for that import then takes effect here, and not
+# in the middle of a capture.
 torchvision_op.import_error()
 
 
-def forward(given: Named) -> Tensor | None:
-    request = request_of(given, backward=False)
-    if "output" not in given:
-        return compute(request)
-    output = given["output"]
-    if is_dynamo_tracing():  # older releases cannot read the call's output_shape
-        check_like("output", output, result := compute(request))
+class Layer(NamedTuple):
+    """What an entry point's caller states. It is checked against the tensors, which imply most."""
+
+    operator: Conv  # CONV or CONV3D.
+    window: Window
+    groups: int
+    offset_groups: int
+    has_bias: bool  # Without it, whatever was passed as the bias is ignored.
+    has_mask: bool
+    allows_larger_maps: bool  # Whether the offset and the mask may be larger than the output.
+
+
+def forward(tensors: ConvTensors, layer: Layer) -> Tensor:
+    return compute(_request(tensors, layer, is_backward=False))
+
+
+def forward_into_buffer(tensors: ConvTensors, layer: Layer, output: Tensor) -> None:
+    """Overwrites ``output``."""
+    request = _request(tensors, layer, is_backward=False)
+    if is_dynamo_tracing():  # Its older releases cannot read the property ``output_shape``.
+        result = compute(request)
+        check_like("output", output, result)
     else:
         check_like("output", output, request.call.input, request.call.output_shape)
         result = compute(request)
+    # ONNX cannot express the copy, and a trace would hold the buffer's shape as a constant.
     with untraced():
         output.copy_(result)
-    trace_as(output, result)  # ONNX cannot express the copy, and the buffer's shape is a constant
-    return None
+    trace_as(output, result)
 
 
-def backward_into_buffers(given: Named) -> None:
-    # Where the weight is not passed, its gradient depends on its shape alone.
-    stand_in = given.get("grad_weight")
-    if "weight" not in given and isinstance(stand_in, Tensor) and torch.is_grad_enabled():
-        # Autograd saves it, and the buffer is about to change.
-        stand_in = torch.zeros_like(stand_in)
-    given = {"weight": stand_in, **given}
-    request = request_of(given, backward=True)
-    names = [k for k, t in zip(CONV.names, request.call) if f"grad_{k}" in given and t is not None]
-    for name in names:
-        check_like(f"grad_{name}", given[f"grad_{name}"], given[name])
-    for name, gradient in gradients(request, given["grad_output"], names).items():
-        buffer = given[f"grad_{name}"]
+def backward(
+    tensors: ConvTensors, layer: Layer, grad_output: Tensor, wanted: Sequence[str]
+) -> list[Tensor]:
+    """The gradients of the tensors that ``wanted`` names, in its order."""
+    found = gradients(_request(tensors, layer, is_backward=True), grad_output, wanted)
+    given = _by_name(tensors)
+    return [found[name].to(given[name].dtype).view(given[name].shape) for name in wanted]
+
+
+def backward_into_buffers(
+    tensors: ConvTensors, layer: Layer, grad_output: Tensor, buffers: Gradients, scale: float = 1
+) -> None:
+    """``buffers`` has a buffer for each tensor whose gradient is wanted, under that tensor's name.
+
+    As upstream's kernels do, it overwrites the buffers of the offset and the mask. It adds to the
+    others, after a product with ``scale``.
+    """
+    request = _request(tensors, layer, is_backward=True)
+    given = _by_name(tensors)
+    for name, buffer in buffers.items():
+        check_like(f"grad_{name}", buffer, given[name])
+    for name, gradient in gradients(request, grad_output, list(buffers.keys())).items():
+        buffer = buffers[name]
         if name in ("offset", "mask"):
             _write_flat(buffer, gradient)
         else:
-            buffer.add_(gradient.reshape(buffer.shape), alpha=given.get("scale", 1))
+            buffer.add_(gradient.reshape(buffer.shape), alpha=scale)
 
 
-def backward_returning(order: str) -> Callable[[Named], list[Tensor]]:
-    names = order.split()
-
-    def backward(given: Named) -> list[Tensor]:
-        found = gradients(request_of(given, backward=True), given["grad_output"], names)
-        return [found[k].to(given[k].dtype).view(given[k].shape) for k in names]
-
-    return backward
+def extension_options(stride: IntOrSizes, padding: IntOrSizes, dilation: IntOrSizes) -> ConvOptions:
+    return ConvOptions(stride, padding, dilation, zero_edge=True, fast=True)
 
 
 def checked_request(
-    tensors: Any, window: Sequence[Any], groups: Any, offset_groups: Any, operator: Conv = CONV
+    operator: Conv, tensors: ConvTensors, options: ConvOptions, groups: int, offset_groups: int
 ) -> Request:
-    """The caller states the groups, though the tensors imply them."""
-    zero_edge = fast = True
-    request = make_request(operator, ConvTensors(*tensors), ConvOptions(*window, zero_edge, fast))
+    """A request whose tensors have the groups that the caller states."""
+    request = make_request(operator, tensors, options)
     call = request.call
+    assert isinstance(call, ConvCall)
     if request.epilogue is not None:
-        input, _, _, bias, _ = tensors
-        check_rank("input", input, f"[batch, channels, {arguments.AXES[operator.rank]}]")
-        check_like("bias", bias, call.input)
+        # The public function takes an unbatched input and a bias of any dtype. No extension does.
+        check_rank("input", tensors.input, _layout(operator))
+        check_like("bias", tensors.bias, call.input)
     with untraced():
-        if as_int("group", groups, 1) != call.groups:
+        if as_int("group", groups, minimum=1) != call.groups:
             raise RuntimeError(
                 f"input has {call.input.shape[1]} channels, expected weight.shape[1] = "
                 f"{call.weight.shape[1]} in each of {groups} groups. Check the layer's in_channels."
             )
-        if as_int("deformable_group", offset_groups, 1) != call.offset_groups:
+        if as_int("deformable_group", offset_groups, minimum=1) != call.offset_groups:
             raise RuntimeError(
                 f"offset has {call.offset.shape[1]} channels, expected {operator.rank * call.taps} "
                 f"for each of {offset_groups} deformable groups. Check the layer that predicts it."
@@ -98,96 +119,79 @@ def checked_request(
     return request
 
 
-def request_of(given: Named, backward: bool) -> Request:
-    names = [k for k in CONV.names if k in given and (k != "bias" or given.get("with_bias", True))]
-    tensors, (kernel, *window) = {name: given[name] for name in names}, window_of(given)
-    check_tensors(names, list(tensors.values()))
-    for name in [name for name in names if name != "bias"]:
-        check_rank(name, tensors[name], f"[batch, channels, {arguments.AXES[len(kernel)]}]")
+def _request(tensors: ConvTensors, layer: Layer, is_backward: bool) -> Request:
+    if not layer.has_bias:
+        tensors = ConvTensors(tensors.input, tensors.offset, tensors.weight, None, tensors.mask)
+    _check_tensors(tensors, layer)
+    _check_kernel(tensors.weight, layer)
+    options = extension_options(layer.window.stride, layer.window.padding, layer.window.dilation)
+    check_limits(layer.operator, tensors, options)  # The next two steps may copy a tensor.
+    if layer.allows_larger_maps:
+        tensors = _cut_to_the_output(tensors, options)
+    if is_backward:  # Autocast may have been on in the forward alone.
+        tensors = cast(layer.operator, tensors, fast=True)
+    return checked_request(layer.operator, tensors, options, layer.groups, layer.offset_groups)
+
+
+def _by_name(tensors: ConvTensors) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in zip(CONV.names, tensors) if tensor is not None}
+
+
+def _layout(operator: Conv) -> str:
+    return f"[batch, channels, {AXES[operator.rank]}]"
+
+
+def _check_tensors(tensors: ConvTensors, layer: Layer) -> None:
+    absent = []
+    if not layer.has_bias:
+        absent.append("bias")
+    if not layer.has_mask:
+        absent.append("mask")
+    check_tensors(CONV.names, tensors, optional=absent)
+    for name, tensor in _by_name(tensors).items():
+        if name != "bias":
+            check_rank(name, tensor, _layout(layer.operator))
+
+
+def _check_kernel(weight: Tensor, layer: Layer) -> None:
+    stated = layer.window.kernel
     with untraced():
-        if as_sizes("kernel", kernel, 1, rank=len(kernel)) != tuple(given["weight"].shape[2:]):
+        if as_sizes("kernel", stated, minimum=1, rank=layer.operator.rank) != sides_of(weight):
             raise RuntimeError(
-                f"the kernel's size is given as {kernel}, but the weight's is "
-                f"{tuple(given['weight'].shape[2:])}"
+                f"the kernel's size is given as {stated}, but the weight's is {sides_of(weight)}"
             )
-    operator = CONV3D if len(kernel) == 3 else CONV
-    _check_limits(operator, tensors, window)
-    if "with_bias" in given:  # mmcv's modulated convolution, and its copies
-        tensors = _flat_if_oversized(tensors, window)
-    ordered: Sequence[Any] = [tensors.get(name) for name in CONV.names]
-    if backward:  # autocast may have been on in the forward alone
-        ordered = cast(CONV, ordered, fast=True)
-    groups = given.get("group", 1), given["deformable_group"]
-    return checked_request(ordered, window, *groups, operator)
 
 
-def _check_limits(operator: Conv, tensors: Named, window: Sequence[Any]) -> None:
-    zero_edge = fast = True
-    ordered = ConvTensors(*[tensors.get(name) for name in CONV.names])
-    check_limits(operator, ordered, ConvOptions(*window, zero_edge, fast))
-
-
-def _flat_if_oversized(tensors: Named, window: Sequence[Any]) -> Named:
-    if any(tensors[name].dim() != 4 for name in ("input", "weight", "offset", "mask")):
-        return tensors  # validation reports it
+def _cut_to_the_output(tensors: ConvTensors, options: ConvOptions) -> ConvTensors:
+    """DyHead and DBNet pass an offset and a mask that are larger than the output."""
+    input, offset, weight, bias, mask = tensors
     with untraced():
-        frame = make_window(tensors["weight"].shape[2:], *window)
-        size = frame.output_size(*tensors["input"].shape[2:])
-    return {**tensors, **{name: _read_flat(tensors[name], *size) for name in ("offset", "mask")}}
+        window = make_window(sides_of(weight), options.stride, options.padding, options.dilation)
+        rows, columns = window.output_size(*sides_of(input))
+    offset = _read_flat(offset, rows, columns)
+    if mask is not None:
+        mask = _read_flat(mask, rows, columns)
+    return ConvTensors(input, offset, weight, bias, mask)
 
 
 def _read_flat(maps: Tensor, rows: int, columns: int) -> Tensor:
-    """DyHead and DBNet pass maps larger than the output, of which each image's start is read."""
+    """Upstream's kernel reads the start of each image's memory as if it had the output's size."""
     with untraced():
         _, channels, height, width = maps.shape
-    if (height, width) == (rows, columns) or not (0 < rows <= height and 0 < columns <= width):
-        return maps  # validation reports one that is too small
+    if (height, width) == (rows, columns):
+        return maps
+    if not (0 < rows <= height and 0 < columns <= width):
+        return maps  # Validation reports maps that are too small.
     start = viewable(maps).flatten(1)[:, : channels * rows * columns]
     return start.reshape(maps.shape[0], channels, rows, columns)
 
 
 def _write_flat(buffer: Tensor, gradient: Tensor) -> None:
     """The reverse of ``_read_flat``. The rest of a larger buffer keeps its values."""
-    if buffer.shape != gradient.shape:
-        start, gradient = gradient.flatten(1), buffer.flatten(1).clone()
-        gradient[:, : start.shape[1]] = start
-    buffer.copy_(gradient.view(buffer.shape))
-
-
-_V1 = f"{WIDTH_FIRST} group deformable_group"
-_V2 = f"{WINDOW} group deformable_group with_bias"
-# mmcv's five calls, which other projects have too.
-BUFFERED: dict[str, Row] = {
-    "deform_conv_forward": (forward, f"input weight offset output columns ones {_V1} im2col_step"),
-    "deform_conv_backward_input": (
-        backward_into_buffers,
-        f"input offset gradOutput gradInput gradOffset weight columns {_V1} im2col_step",
-    ),
-    "deform_conv_backward_parameters": (
-        backward_into_buffers,
-        f"input offset gradOutput gradWeight columns ones {_V1} scale? im2col_step?",
-    ),
-    "modulated_deform_conv_forward": (
-        forward,
-        f"input weight bias ones offset mask output columns {_V2}",
-    ),
-    "modulated_deform_conv_backward": (
-        backward_into_buffers,
-        "input weight bias ones offset mask columns "
-        f"grad_input grad_weight grad_bias grad_offset grad_mask grad_output {_V2}",
-    ),
-}
-
-
-def returning(window: str, prefix: str = "", mask: str = "") -> dict[str, Row]:
-    """The calls of ``DCN`` and ``D3D``, which return their results."""
-    tensors = f"input weight bias offset {mask}".strip()
-    options = f"{window} group deformable_group im2col_step"
-    backward = backward_returning(f"input offset {mask} weight bias")
-    return {
-        f"{prefix}deform_conv_forward": (forward, f"{tensors} {options}"),
-        f"{prefix}deform_conv_backward": (backward, f"{tensors} grad_output {options}"),
-    }
-
-
-D3D = returning(WINDOW_3D)
+    if buffer.shape == gradient.shape:
+        buffer.copy_(gradient)
+        return
+    start = gradient.flatten(1)
+    whole = buffer.flatten(1).clone()  # A strided buffer has no flat view to write through.
+    whole[:, : start.shape[1]] = start
+    buffer.copy_(whole.view(buffer.shape))

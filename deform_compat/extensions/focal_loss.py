@@ -1,64 +1,107 @@
-"""The sigmoid focal loss on class indices, in pure PyTorch. It has no back ends."""
+"""The sigmoid focal loss on class indices, in pure PyTorch. It has no back ends.
+
+Each column of the input is a question of yes or no, and the answer is yes in the target's column.
+A target that is no column is the background. A margin is the logit of the right answer.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from deform_compat.core.arguments import check_dtypes, check_rank, check_tensors
+from deform_compat.core.arguments import check_dtypes, check_like, check_rank, check_tensors
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import is_ordinary_eager, untraced
 
-_TILE = 2**20  # elements
-_LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)
+_TILE = 2**20  # The number of elements that are computed at once, which bounds the memory.
+_LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)  # Upstream's kernels floor each log here.
 
-Term = Callable[[Tensor, Tensor, float], Tensor]
-
-
-def loss(margin: Tensor, sign: Tensor, gamma: float) -> Tensor:
-    """``margin`` is the logit of the right answer, and ``sign`` its slope."""
-    return -torch.sigmoid(-margin).pow(gamma) * logsigmoid(margin).clamp(min=_LOG_FLOOR)
+# From the input, each element's sign and gamma. The sign is 1 in the target's column, or else -1.
+_Formula = Callable[[Tensor, Tensor, float], Tensor]
 
 
-def slope(margin: Tensor, sign: Tensor, gamma: float) -> Tensor:
-    wrong, log_right = torch.sigmoid(-margin), logsigmoid(margin).clamp(min=_LOG_FLOOR)
-    return sign * wrong.pow(gamma) * (gamma * torch.sigmoid(margin) * log_right - wrong)
+class FocalLoss(NamedTuple):
+    input: Tensor  # [rows, classes]
+    target: Tensor  # [rows]
+    weight: Tensor | None  # [classes]. The weight of a row's target scales the row.
+    gamma: float
+    alpha: float
 
 
-def check(input: Tensor, target: Tensor, weight: Tensor | None) -> None:
-    check_tensors(("input", "target", "weight"), (input, target, weight), optional=("weight",))
-    check_rank("input", input, "[rows, classes]")
-    check_dtypes(("input",), (input,))
-    with untraced():
-        if target.dtype != torch.int64 or target.shape != input.shape[:1]:
-            raise RuntimeError(
-                f"target must hold an int64 class for each of {input.shape[0]} rows, got "
-                f"{target.dtype} in shape {tuple(target.shape)}"
-            )
-    if weight is not None:
-        check_rank("weight", weight, "[classes]")
-        is_readable = is_ordinary_eager((target,))
-        if is_readable and (lacking := (target < 0) | (target >= len(weight))).any():
-            raise RuntimeError(
-                f"target has the class {int(target[lacking][0])}, but weight covers only "
-                f"{len(weight)} classes. The background cannot be used with class weights."
-            )
+def forward_into_buffer(loss: FocalLoss, output: Tensor) -> None:
+    """Overwrites ``output`` with each element's loss."""
+    _check(loss)
+    check_like("output", output, loss.input)
+    _fill(output, _value, loss)
 
 
-def write(term: Term, result: Tensor, tensors: tuple[Any, ...], gamma: float, alpha: float) -> None:
-    """Fills ``result`` with ``loss`` or ``slope``. A target that is no column is the background."""
-    input, target, weight = tensors
-    dtype, classes = working_dtype(input.dtype), torch.arange(input.shape[1], device=input.device)
-    step = max(_TILE // max(input.shape[1], 1), 1)
-    for first in range(0, input.shape[0], step):
-        rows = slice(first, first + step)
-        positive = (target[rows, None] == classes).to(dtype)
-        sign, share = 2 * positive - 1, positive * alpha + (1 - positive) * (1 - alpha)
+def backward_into_buffer(loss: FocalLoss, grad_input: Tensor) -> None:
+    """Overwrites ``grad_input`` with each element's slope. The caller applies its own gradient."""
+    _check(loss)
+    check_like("grad_input", grad_input, loss.input)
+    _fill(grad_input, _slope, loss)
+
+
+def _value(input: Tensor, sign: Tensor, gamma: float) -> Tensor:
+    margin = sign * input
+    chance_of_wrong = torch.sigmoid(-margin)
+    return -chance_of_wrong.pow(gamma) * _log_chance_of_right(margin)
+
+
+def _slope(input: Tensor, sign: Tensor, gamma: float) -> Tensor:
+    margin = sign * input
+    chance_of_wrong = torch.sigmoid(-margin)
+    from_the_power = gamma * torch.sigmoid(margin) * _log_chance_of_right(margin)
+    return sign * chance_of_wrong.pow(gamma) * (from_the_power - chance_of_wrong)
+
+
+def _log_chance_of_right(margin: Tensor) -> Tensor:
+    return logsigmoid(margin).clamp(min=_LOG_FLOOR)
+
+
+def _fill(result: Tensor, formula: _Formula, loss: FocalLoss) -> None:
+    input, target, weight, gamma, alpha = loss
+    dtype = working_dtype(input.dtype)
+    classes = torch.arange(input.shape[1], device=input.device)
+    rows_per_tile = max(_TILE // max(input.shape[1], 1), 1)
+    for first in range(0, input.shape[0], rows_per_tile):
+        rows = slice(first, first + rows_per_tile)
+        one_hot = (target[rows, None] == classes).to(dtype)
+        sign = 2 * one_hot - 1
+        share = one_hot * alpha + (1 - one_hot) * (1 - alpha)
         if weight is not None:
             share = share * weight[target[rows], None]
-        result[rows] = share * term(sign * input[rows].to(dtype), sign, gamma)
+        result[rows] = share * formula(input[rows].to(dtype), sign, gamma)
+
+
+def _check(loss: FocalLoss) -> None:
+    tensors = (loss.input, loss.target, loss.weight)
+    check_tensors(("input", "target", "weight"), tensors, optional=("weight",))
+    check_rank("input", loss.input, "[rows, classes]")
+    check_dtypes(("input",), (loss.input,))
+    with untraced():
+        rows = loss.input.shape[0]
+        if loss.target.dtype != torch.int64 or tuple(loss.target.shape) != (rows,):
+            raise RuntimeError(
+                f"target must hold an int64 class for each of {rows} rows, got "
+                f"{loss.target.dtype} in shape {tuple(loss.target.shape)}"
+            )
+    if loss.weight is not None:
+        _check_weight(loss.weight, loss.target)
+
+
+def _check_weight(weight: Tensor, target: Tensor) -> None:
+    check_rank("weight", weight, "[classes]")
+    if not is_ordinary_eager((target,)):
+        return  # Its values cannot be read.
+    has_no_weight = (target < 0) | (target >= len(weight))
+    if has_no_weight.any():
+        raise RuntimeError(
+            f"target has the class {int(target[has_no_weight][0])}, but weight covers only "
+            f"{len(weight)} classes. The background cannot be used with class weights."
+        )

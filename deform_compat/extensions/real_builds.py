@@ -1,4 +1,18 @@
-"""A real build keeps its calls, except those that it refuses or gets wrong."""
+"""A real build keeps its calls, except those that it refuses or gets wrong.
+
+What is hooked: each entry point of a real build is replaced, in its module, by a wrapper.
+When: finder.py calls ``guard`` once the build has loaded, or at ``patch()`` if it had already.
+The undo: the finder's undo puts the build's own functions back. What has been learnt about the
+build is kept, so that a later ``patch()`` neither tries it nor warns again.
+
+The wrapper gives a call to our entry point of the same name in three cases:
+
+- The build's results on that device were wrong in a trial. See build_trial.py.
+- The build refuses the device or the dtype.
+- The call is a backward that must record a graph, which no real build does.
+
+This module imports no torch until a wrapper is called.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +26,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import NamedTuple
 
-from deform_compat.names import ENTRY_POINTS
 from deform_compat.process.import_hook import one_line, warn
-from deform_compat.process.modules import is_entry_point, loaded, restore
+from deform_compat.process.modules import loaded, restore
 from deform_compat.settings import state
 
-# What the extensions say. In a call that mixes devices, ours then raises its own error.
+Function = Callable[..., object]
+
+# In a call that mixes devices, one of these matches too. Our entry point then raises its own error.
 _REFUSAL = re.compile(
     r"not (implement(ed)?|supported) on (the )?cpu"
     r"|not compiled with gpu support"
@@ -29,126 +44,172 @@ _REFUSAL = re.compile(
     r"|no kernel image is available",
     re.IGNORECASE,
 )
-# Those that a supplied module may have. Loading it to ask would import all of ours.
+# The names of a build's functions that get a wrapper. Loading our module to ask for its names would
+# import torch and most of this package, in a program that may never call one.
 _ENTRY_POINT = re.compile(
     r"nms|(\w*deform|dcn|roi_align_(?!rotated)|sigmoid_focal)\w*(for|back)ward\w*"
 )
-_MOST_TRIALS = 4  # a bad or an empty call proves nothing, so the next is tried
+_MOST_TRIALS = 4  # A bad or an empty call proves nothing, so the next one is tried too.
 
-_guarded = weakref.WeakSet[FunctionType]()
+_wrappers: weakref.WeakSet[Function] = weakref.WeakSet()
+_builds: weakref.WeakKeyDictionary[ModuleType, Build] = weakref.WeakKeyDictionary()
 
 
 def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
-    """Puts ``Build.guarded`` around each of a real build's entry points."""
-    entry_points = {
-        name: real
-        for name, real in vars(module).items()
-        if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real)
-    }
-    for name, real in entry_points.items():
-        function = functools.update_wrapper(_build_of(module, supplied).guarded(name, real), real)
-        setattr(module, name, function)
-        undo.callback(restore, module, name, function, real)
+    """Wraps a real build's entry points. ``supplied`` is our stand-in for that module."""
+    for name, real in list(vars(module).items()):
+        if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real):
+            wrapper = _build_of(module, supplied).guarded(name, real)
+            functools.update_wrapper(wrapper, real)
+            setattr(module, name, wrapper)
+            undo.callback(restore, module, name, wrapper, real)
 
 
 def is_guarded(function: object) -> bool:
-    return type(function) is FunctionType and function in _guarded
+    """Whether it is one of the wrappers that ``Build.guarded`` makes."""
+    return type(function) is FunctionType and function in _wrappers
 
 
 def is_any_loaded() -> bool:
     return any(sys.modules.get(module.__name__) is module for module in _builds)
 
 
+class _Trial(NamedTuple):
+    entry_point: str
+    device: Hashable
+
+
+class _Refusal(NamedTuple):
+    entry_point: str
+    device: Hashable
+    dtype: Hashable
+
+
 class Build:
-    """What is known of one, for the life of the process. ``load()`` gives our functions."""
+    """What is known of one real build, for the life of the process."""
 
-    def __init__(self, name: str, load: Callable[[], Mapping[str, Any]]) -> None:
-        self._name, self._load = name, load
-        self._ours: Mapping[str, Any] | None = None
-        self._wrong_on: set[Hashable] = set()  # devices
-        self._refused: set[Hashable] = set()  # entry points, each with a device and a dtype
-        self._settled: set[Hashable] = set()  # entry points, each with a device
-        self._trials = Counter[Hashable]()
+    def __init__(self, name: str, load_ours: Callable[[], Mapping[str, Function]]) -> None:
+        """``load_ours`` gives our entry points by name. It is called when they are first needed."""
+        self._name = name
+        self._load_ours = load_ours
+        self._ours: Mapping[str, Function] | None = None
+        self._wrong_devices: set[Hashable] = set()
+        self._refusals: set[_Refusal] = set()
+        self._finished_trials: set[_Trial] = set()
+        self._attempts: Counter[_Trial] = Counter()
 
-    def guarded(self, name: str, real: Callable[..., Any]) -> Callable[..., Any]:
-        has_derivatives = "backward" in name and is_entry_point(name, ENTRY_POINTS)
+    def guarded(self, name: str, real: Function) -> Function:
+        """The wrapper for one of its entry points."""
 
-        def function(*arguments: Any, **keywords: Any) -> Any:
-            first = next(iter((*arguments, *keywords.values())), None)
-            device, dtype = getattr(first, "device", None), getattr(first, "dtype", None)
-            is_taken = device in self._wrong_on or (name, device, dtype) in self._refused
-            if not is_taken and device is not None and (name, device) not in self._settled:
-                is_taken = self._is_found_wrong(name, real, device, arguments, keywords)
-            if (is_taken or (has_derivatives and _needs_a_graph())) and (ours := self._our(name)):
+        def wrapper(*arguments: object, **keywords: object) -> object:
+            first = first_argument(arguments, keywords)
+            device = getattr(first, "device", None)
+            refusal = _Refusal(name, device, getattr(first, "dtype", None))
+            is_ours = (
+                device in self._wrong_devices
+                or refusal in self._refusals
+                or self._fails_its_trial(_Trial(name, device), real, arguments, keywords)
+                or self._needs_our_graph(name)
+            )
+            ours = self._our(name) if is_ours else None
+            if ours is not None:
                 return ours(*arguments, **keywords)
             try:
                 return real(*arguments, **keywords)
             except RuntimeError as error:
-                if not _REFUSAL.search(str(error)) or (ours := self._our(name)) is None:
+                ours = self._our(name) if _is_a_refusal(error) else None
+                if ours is None:
                     raise
-                refusal = one_line(error)
+                said = one_line(error)
             result = ours(*arguments, **keywords)
-            # Only now, since a bad call says nothing about the device.
-            self._refused.add((name, device, dtype))
-            self._note(name, device, f"refuses to run ({refusal})")
+            # It is recorded only after ours has run, since a bad call says nothing of the device.
+            self._refusals.add(refusal)
+            self._note(name, device, f"refuses to run ({said})")
             return result
 
-        _guarded.add(function)  # type: ignore[arg-type]
-        return function
+        _wrappers.add(wrapper)
+        return wrapper
 
-    def _our(self, name: str) -> Any:
-        """Our entry point of that name, or None."""
+    def _our(self, name: str) -> Function | None:
         if self._ours is None:
-            self._ours = self._load()
+            self._ours = self._load_ours()
         return self._ours.get(name)
 
-    def _is_found_wrong(
+    def _fails_its_trial(
         self,
-        name: str,
-        real: Callable[..., Any],
-        device: Hashable,
-        arguments: Sequence[Any],
-        keywords: Mapping[str, Any],
+        trial: _Trial,
+        real: Function,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
     ) -> bool:
+        """Tries the entry point on a call like this one, unless its trial is over."""
+        if trial.device is None or trial in self._finished_trials:
+            return False
         from deform_compat.extensions import build_trial
 
         if not build_trial.can_run(arguments, keywords):
             return False
-        fault = build_trial.fault_of(name, real, self._our(name), arguments, keywords)
-        self._trials[name, device] += 1
-        if fault is not None or self._trials[name, device] >= _MOST_TRIALS:
-            self._settled.add((name, device))
-        if not fault:
+        verdict = build_trial.judge(real, self._our(trial.entry_point), arguments, keywords)
+        self._attempts[trial] += 1
+        if verdict.is_final or self._attempts[trial] >= _MOST_TRIALS:
+            self._finished_trials.add(trial)
+        if verdict.fault is None:
             return False
-        if not self._wrong_on:
+        self._take_the_device(trial, verdict.fault)
+        return True
+
+    def _take_the_device(self, trial: _Trial, fault: str) -> None:
+        name, device = trial
+        if not self._wrong_devices:  # One warning is enough for a build.
             warn(
                 f"{self._name}.{name} gives wrong results on {device} ({fault}), so we take this "
                 f"build's calls there. It may have been built for another GPU. If you changed its "
                 f"kernel on purpose, leave `extensions` off."
             )
-        self._wrong_on.add(device)
+        self._wrong_devices.add(device)
         self._note(name, device, f"gives wrong results ({fault})")
-        return True
+
+    def _needs_our_graph(self, name: str) -> bool:
+        """Whether this is a backward under ``create_graph=True``, and ours can record that."""
+        if not _is_differentiating_a_backward():
+            return False
+        from deform_compat.extensions.entry_points.exposing import exposed_by
+        from deform_compat.extensions.entry_points.facts import Kind
+
+        exposed = exposed_by(self._our(name))
+        if exposed is None:
+            return False
+        return exposed.facts.kind is Kind.BACKWARD and exposed.facts.is_differentiable
 
     def _note(self, name: str, device: object, why: str) -> None:
         notes = state.findings.setdefault(f"{self._name}.{name}", set())
         notes.add(f"{state.TAKEN} on {device}, where it {why}")
 
 
-_builds = weakref.WeakKeyDictionary[ModuleType, Build]()
+def first_argument(arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
+    """Every entry point begins with a tensor, which gives the device of the call."""
+    if arguments:
+        return arguments[0]
+    return next(iter(keywords.values()), None)
 
 
 def _build_of(module: ModuleType, supplied: ModuleSpec) -> Build:
-    """So that a later ``patch()`` neither tries it nor warns again."""
     if module not in _builds:
-        _builds[module] = Build(module.__name__, lambda: vars(loaded(supplied)))
+        _builds[module] = Build(module.__name__, load_ours=lambda: vars(loaded(supplied)))
     return _builds[module]
 
 
-def _needs_a_graph() -> bool:
-    """Whether this is a backward under ``create_graph=True``. A real build records none."""
+def _is_a_refusal(error: RuntimeError) -> bool:
+    """A build that lacks a device or a dtype raises a bare RuntimeError, so only the text tells."""
+    return _REFUSAL.search(str(error)) is not None
+
+
+def _is_differentiating_a_backward() -> bool:
+    """Autograd leaves gradients enabled in a backward only under ``create_graph=True``."""
     import torch
 
+    if not torch.is_grad_enabled():
+        return False
     from deform_compat.core.private import running_node
 
-    return torch.is_grad_enabled() and running_node() is not None
+    return running_node() is not None

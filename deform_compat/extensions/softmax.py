@@ -6,8 +6,11 @@ from deform_compat.core.dtypes import working_dtype
 
 
 def softmax(logits: Tensor) -> Tensor:
+    """The weights, in float32 or better."""
     return logits.softmax(-1, dtype=working_dtype(logits.dtype))
 
 
-def logit_gradient(weights: Tensor, grad: Tensor) -> Tensor:
-    return weights * (grad - (weights * grad).sum(-1, keepdim=True))
+def logit_gradient(weights: Tensor, grad_weights: Tensor) -> Tensor:
+    """The backward of ``softmax``, from its result and that result's gradient."""
+    mean = (weights * grad_weights).sum(-1, keepdim=True)
+    return weights * (grad_weights - mean)

@@ -1,30 +1,34 @@
-"""The distribution that the supplied ``DCNv3`` belongs to: InternImage reads its version.
+"""The distribution that the supplied ``DCNv3`` belongs to. InternImage reads its version.
 
-An installed distribution of that name always wins.
+What is hooked: ``importlib.metadata`` asks our import finder, which calls ``distributions``.
+``pkg_resources`` asks no finder, so ``announce`` adds an entry to its working set.
+When: while ``extensions`` is on, and only if no distribution of that name is installed.
+The undo: the finder stops answering, and calls ``withdraw`` unless ``DCNv3`` has been imported.
 """
 
 from __future__ import annotations
 
 import sys
 from importlib import metadata
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
-_NAME, _VERSION = "DCNv3", "1.1"
-_KEY = _NAME.lower()
+_NAME = "DCNv3"
+_VERSION = "1.1"
+_KEY = _NAME.lower()  # pkg_resources files a distribution under this.
 
 
 class _Distribution(metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
-        text = f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: {_VERSION}\n"
-        return text if filename == "METADATA" else None
+        if filename != "METADATA":
+            return None
+        return f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: {_VERSION}\n"
 
-    def locate_file(self, path: Any) -> Path:
+    def locate_file(self, path: str | PathLike[str]) -> Path:
         return Path(__file__).parent / str(path)
 
 
 def distributions(context: metadata.DistributionFinder.Context) -> list[metadata.Distribution]:
-    """For ``importlib.metadata``."""
     installed = list(metadata.MetadataPathFinder().find_distributions(context))
     return [] if installed else [_Distribution()]
 
@@ -37,6 +41,7 @@ def announce() -> None:
 
 
 def withdraw() -> None:
-    known = getattr(getattr(sys.modules["pkg_resources"], "working_set", None), "by_key", {})
-    if _KEY in known and known[_KEY].location is None:
+    working_set = getattr(sys.modules["pkg_resources"], "working_set", None)  # It may be a stub.
+    known = getattr(working_set, "by_key", {})
+    if _KEY in known and known[_KEY].location is None:  # An installed one has a location.
         del known[_KEY]

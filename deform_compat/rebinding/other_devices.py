@@ -3,6 +3,9 @@
 The refusal protects a real build, which may crash on a tensor that is not on a GPU. So where the
 method calls an extension that we did not supply, that call gets a detour: CUDA tensors go to their
 build, and all others to ours.
+
+Only a copy of the method is changed. Each detour is a new global in the method's module, which the
+copy reads in place of the extension's name. That global is removed when the copy is freed.
 """
 
 from __future__ import annotations
@@ -11,15 +14,19 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
 
 from deform_compat.extensions import finder, real_builds
+from deform_compat.extensions.entry_points.exposing import exposed_by
+from deform_compat.extensions.real_builds import Function
 from deform_compat.names import COMMON, ENTRY_POINTS
 from deform_compat.process import modules
 from deform_compat.rebinding.cuda_refusals import Lookup, Refusals, lookups_in
 
-_HARMLESS_PACKAGES = ("builtins", "math", "time", "torch")
-_numbers = itertools.count()
+Path = Sequence[str]  # A global and its attributes, such as ("_C", "deform_conv_forward").
+Namespace = dict[str, object]  # A module's globals.
+
+_HARMLESS_PACKAGES = ("builtins", "math", "time", "torch")  # Their compiled code needs no GPU.
+_detour_numbers = itertools.count()
 
 
 class MustRefuseError(Exception):
@@ -27,97 +34,129 @@ class MustRefuseError(Exception):
 
 
 def without_refusal(method: FunctionType) -> FunctionType:
-    """A copy, or the method itself if it refuses nothing."""
-    if not (refusals := Refusals(method.__code__)):
+    """A copy of the method, or the method itself if it refuses nothing."""
+    refusals = Refusals(method.__code__)
+    if not refusals:
         return method
-    namespace = method.__globals__
-    detours: dict[Lookup, object] = {}
-    calls_an_extension = False
-    for lookup in refusals.lookups_on_cuda_alone():
-        found = _resolved(lookup.path, namespace)
-        if modules.is_entry_point(lookup.path[-1], ENTRY_POINTS):
-            calls_an_extension = True
-            if not _is_python(lookup.path, namespace):
-                detours[lookup] = _detour(lookup.path, namespace)
-            elif not _is_supplied(found) and real_builds.is_any_loaded():
-                path = ".".join(lookup.path)
-                raise MustRefuseError(f"`{path}` may pass its tensors on to a real build")
-        elif _is_compiled_elsewhere(found):
-            raise MustRefuseError(f"it calls `{'.'.join(lookup.path)}`, which we lack")
-    if not calls_an_extension and not modules.calls_ours(method):
-        raise MustRefuseError(f"we cannot tell what its {method.__name__} needs CUDA for")
+    detours = _detours_for(method, refusals.lookups_on_cuda_alone())
+    names = {lookup: f"_deform_compat_detour_{next(_detour_numbers)}" for lookup in detours}
     copy = modules.copy_of(method, method.__closure__)
-    names = {lookup: f"_deform_compat_detour_{next(_numbers)}" for lookup in detours}
     copy.__code__ = refusals.removed(names)
+    namespace = method.__globals__
     for lookup, name in names.items():
         namespace[name] = detours[lookup]
-        weakref.finalize(copy, namespace.pop, name, None)  # a graph may need it after the undo
+        # The undo would be too soon, since a graph may still run the copy after that.
+        weakref.finalize(copy, namespace.pop, name, None)
     return copy
 
 
 def may_reach_us(method: FunctionType) -> bool:
-    """Through a supplied extension, or a real build whose deformable calls we may take."""
-    paths = [lookup.path for lookup in lookups_in(method.__code__)]
-    entry_points = [path for path in paths if modules.is_entry_point(path[-1], ENTRY_POINTS)]
-    found = [_resolved(path, method.__globals__) for path in entry_points]
-    return modules.calls_ours(method) or any(map(real_builds.is_guarded, found))
+    """Whether it calls a supplied extension, or a real build whose deformable calls we may take."""
+    if modules.calls_ours(method):
+        return True
+    return any(
+        real_builds.is_guarded(_resolved(lookup.path, method.__globals__))
+        for lookup in lookups_in(method.__code__)
+        if _names_an_entry_point(lookup.path)
+    )
 
 
-def _detour(path: Sequence[str], namespace: dict[str, Any]) -> object:
-    """Takes the place of the global that ``path`` begins with."""
+def _detours_for(method: FunctionType, on_cuda_alone: Sequence[Lookup]) -> dict[Lookup, object]:
+    """Goes through what the refusal protects, and raises if any of that cannot run elsewhere."""
+    namespace = method.__globals__
+    detours = {}
+    calls_an_extension = False
+    for lookup in on_cuda_alone:
+        found = _resolved(lookup.path, namespace)
+        dotted = ".".join(lookup.path)
+        if _names_an_entry_point(lookup.path):
+            calls_an_extension = True
+            if not _is_python(lookup.path, namespace):
+                detours[lookup] = _detour(lookup.path, namespace)
+            elif exposed_by(found) is None and real_builds.is_any_loaded():
+                raise MustRefuseError(f"`{dotted}` may pass its tensors on to a real build")
+        elif _is_compiled_elsewhere(found):
+            raise MustRefuseError(f"it calls `{dotted}`, which we lack")
+    if not calls_an_extension and not modules.calls_ours(method):
+        raise MustRefuseError(f"we cannot tell what its {method.__name__} needs CUDA for")
+    return detours
+
+
+def _detour(path: Path, namespace: Namespace) -> object:
+    """An object to take the place of the path's global, with the same attributes below it."""
     *owners, name = path
-    supplied = modules.loaded(finder.spec_for(owners[-1] if owners else "", COMMON))
-    if (ours := getattr(supplied, name, None)) is None:
-        raise MustRefuseError(f"it calls `{'.'.join(path)}`, which we lack")
-    label = ".".join([namespace.get("__name__", ""), *owners])
-    detour: object = _by_device(modules.reader(".".join(path), namespace), ours, label, name)
+    dotted = ".".join(path)
+    module_name = owners[-1] if owners else ""  # The function may have been imported by name.
+    supplied = modules.loaded(finder.spec_for(module_name, otherwise=COMMON))
+    ours = getattr(supplied, name, None)
+    if ours is None:
+        raise MustRefuseError(f"it calls `{dotted}`, which we lack")
+    label = ".".join([str(namespace.get("__name__", "")), *owners])
+    detour: object = _by_device(modules.reader(dotted, namespace), ours, label, name)
     for attribute in reversed(path[1:]):
         detour = SimpleNamespace(**{attribute: detour})
     return detour
 
 
-def _by_device(find_theirs: Callable[[], Any], ours: Any, label: str, name: str) -> Any:
-    build = real_builds.Build(label, lambda: {name: ours})
-    on_their_build = build.guarded(name, lambda *given, **named: find_theirs()(*given, **named))
+def _by_device(
+    find_theirs: Callable[[], Function], ours: Function, label: str, name: str
+) -> Function:
+    """Their function is looked up at each call, as the method itself would have done.
 
-    def entry_point(*arguments: Any, **keywords: Any) -> Any:
-        first = next(iter((*arguments, *keywords.values())))
-        if not first.is_cuda:
+    ``label`` is what the report and the warnings call their build.
+    """
+
+    def call_theirs(*arguments: object, **keywords: object) -> object:
+        return find_theirs()(*arguments, **keywords)
+
+    # This is for a build that the finder does not know by name, and so has not guarded.
+    guarded = real_builds.Build(label, load_ours=lambda: {name: ours}).guarded(name, call_theirs)
+
+    def entry_point(*arguments: object, **keywords: object) -> object:
+        if not getattr(real_builds.first_argument(arguments, keywords), "is_cuda", False):
             return ours(*arguments, **keywords)
         try:
             theirs = find_theirs()
-        except (NameError, AttributeError):  # its import failed
+        except (NameError, AttributeError):  # The import of their build failed.
             return ours(*arguments, **keywords)
-        guarded = theirs if real_builds.is_guarded(theirs) else on_their_build
+        if real_builds.is_guarded(theirs):
+            return theirs(*arguments, **keywords)
         return guarded(*arguments, **keywords)
 
     return entry_point
 
 
-def _resolved(path: Sequence[str], namespace: dict[str, Any]) -> object:
-    """Through modules alone, so that nothing is woken or run."""
+def _names_an_entry_point(path: Path) -> bool:
+    return modules.is_entry_point(path[-1], ENTRY_POINTS)
+
+
+def _resolved(path: Path, namespace: Namespace) -> object:
+    """What the path leads to, or None. It goes through modules alone, so nothing is run."""
     found = namespace.get(path[0])
     for attribute in path[1:]:
         found = modules.globals_of(found).get(attribute)
     return found
 
 
-def _is_python(path: Sequence[str], namespace: dict[str, Any]) -> bool:
-    """Ours is. So is a helper, a class or a proxy of theirs, with their own arithmetic."""
-    owners = [_resolved(path[:length], namespace) for length in range(1, len(path))]
-    if any(one is not None and not issubclass(type(one), ModuleType) for one in owners):
-        return True
+def _is_python(path: Path, namespace: Namespace) -> bool:
+    """Whether the path leads to Python code, which must run as it is.
+
+    Our own entry points are Python. So is a helper, a class or a proxy of theirs, which may have
+    arithmetic of its own. A real build is not, and neither is a name whose import failed.
+    """
+    for length in range(1, len(path)):
+        owner = _resolved(path[:length], namespace)
+        if owner is not None and not issubclass(type(owner), ModuleType):
+            return True
     found = _resolved(path, namespace)
-    is_compiled = type(found) is BuiltinFunctionType or type(found).__module__.startswith("torch.")
-    return not (found is None or is_compiled or real_builds.is_guarded(found))
-
-
-def _is_supplied(function: object) -> bool:
-    """Only the entry points that ``adapters.adapter`` makes have this attribute."""
-    return hasattr(function, "parameters_of")
+    if found is None or real_builds.is_guarded(found):
+        return False
+    is_an_operator = type(found).__module__.startswith("torch.")  # It comes from ``torch.ops``.
+    return type(found) is not BuiltinFunctionType and not is_an_operator
 
 
 def _is_compiled_elsewhere(function: object) -> bool:
     if type(function) is not BuiltinFunctionType:
         return False
-    return str(function.__module__).partition(".")[0] not in _HARMLESS_PACKAGES
+    package = str(function.__module__).partition(".")[0]
+    return package not in _HARMLESS_PACKAGES

@@ -1,4 +1,5 @@
-"""The modules that the finder supplies. It loads each under the name of the one it stands in for.
+"""The modules that the finder supplies. ``names.FOREIGN`` says which file serves which name.
 
-Their classes therefore pickle under upstream's names, and load with the real extension too.
+Each is loaded under the name of the module that it stands in for. So its classes pickle under
+upstream's names, and such a pickle loads with the real extension too.
 """

@@ -1,15 +1,17 @@
-"""Stands in for an extension that has only some of the common functions."""
+"""Stands in for any extension whose entry points are all among the common ones."""
 
 from typing import NoReturn
 
-from deform_compat.extensions import common, version
-from deform_compat.extensions.adapters import define
+from deform_compat.extensions import version
+from deform_compat.extensions.entry_points import common
+from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.process.import_hook import when_imported
 
-if __name__ == "DCNv3":  # the finder could not know beforehand that an installed one would fail
+# The finder announces the version only if no DCNv3 is installed. One may be, and fail to load.
+if __name__ == "DCNv3":
     when_imported("pkg_resources", version.announce)
 
-define(globals(), **common.ROWS)
+expose_all(globals(), common.BY_NAME)
 
 
 def __getattr__(name: str) -> NoReturn:

@@ -1,6 +1,6 @@
 """``D3D``, the 3-D convolution of D3Dnet and its copies."""
 
-from deform_compat.extensions import convolution
-from deform_compat.extensions.adapters import define
+from deform_compat.extensions.entry_points import d3d
+from deform_compat.extensions.entry_points.exposing import expose_all
 
-define(globals(), **convolution.D3D)
+expose_all(globals(), d3d.BY_NAME)

@@ -1,13 +1,6 @@
-"""``DCN``, the extension that NLSPN carries. It returns its results."""
+"""``DCN``, the extension that NLSPN carries."""
 
-from deform_compat.extensions.adapters import WINDOW, define
-from deform_compat.extensions.convolution import returning
-from deform_compat.extensions.pooling import PSROI_BACKWARD, PSROI_FORWARD
+from deform_compat.extensions.entry_points import dcn
+from deform_compat.extensions.entry_points.exposing import expose_all
 
-define(
-    globals(),
-    **returning(WINDOW),
-    **returning(WINDOW, "modulated_", "mask"),
-    deform_psroi_pooling_forward=PSROI_FORWARD,
-    deform_psroi_pooling_backward=PSROI_BACKWARD,
-)
+expose_all(globals(), dcn.BY_NAME)

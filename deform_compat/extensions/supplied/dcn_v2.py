@@ -1,9 +1,9 @@
-"""``dcn_v2``: the DCNv2 layers of CenterNet and FairMOT."""
+"""``dcn_v2``: the DCNv2 layers of CenterNet and FairMOT.
+
+Parameters and attributes have upstream's names, for checkpoints and subclasses.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.fx
@@ -11,8 +11,12 @@ from torch import Tensor, nn
 
 from deform_compat.core.arguments import as_sizes
 from deform_compat.dispatch.path import compute
-from deform_compat.extensions.convolution import checked_request
-from deform_compat.extensions.pooling import psroi_forward
+from deform_compat.extensions import convolution, pooling
+from deform_compat.extensions.roi_pooling.layout import PoolTensors
+from deform_compat.extensions.roi_pooling.position_sensitive import PositionSensitive
+from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvTensors
+from deform_compat.operators.window import IntOrSizes
 
 
 @torch.fx.wrap
@@ -22,13 +26,17 @@ def dcn_v2_conv(
     mask: Tensor,
     weight: Tensor,
     bias: Tensor,
-    stride: int | Sequence[int],
-    padding: int | Sequence[int],
-    dilation: int | Sequence[int],
+    stride: IntOrSizes,
+    padding: IntOrSizes,
+    dilation: IntOrSizes,
     deformable_groups: int,
 ) -> Tensor:
-    tensors, window = (input, offset, weight, bias, mask), (stride, padding, dilation)
-    return compute(checked_request(tensors, window, 1, deformable_groups))
+    tensors = ConvTensors(input, offset, weight, bias, mask)
+    options = convolution.extension_options(stride, padding, dilation)
+    request = convolution.checked_request(
+        CONV, tensors, options, groups=1, offset_groups=deformable_groups
+    )
+    return compute(request)
 
 
 class DCNv2(nn.Module):
@@ -38,43 +46,72 @@ class DCNv2(nn.Module):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: int | Sequence[int],
-        stride: int | Sequence[int],
-        padding: int | Sequence[int],
-        dilation: int | Sequence[int] = 1,
+        kernel_size: IntOrSizes,
+        stride: IntOrSizes,
+        padding: IntOrSizes,
+        dilation: IntOrSizes = 1,
         deformable_groups: int = 1,
     ) -> None:
         super().__init__()
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size = as_sizes("kernel_size", kernel_size, 1)
-        self.stride = as_sizes("stride", stride, 1)
-        self.padding = as_sizes("padding", padding, 0)
-        self.dilation = as_sizes("dilation", dilation, 1)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = as_sizes("kernel_size", kernel_size, minimum=1)
+        self.stride = as_sizes("stride", stride, minimum=1)
+        self.padding = as_sizes("padding", padding, minimum=0)
+        self.dilation = as_sizes("dilation", dilation, minimum=1)
         self.deformable_groups = deformable_groups
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels, *self.kernel_size))
         self.bias = nn.Parameter(torch.empty(out_channels))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.weight.shape[1:].numel() ** -0.5
+        fan_in = self.weight.shape[1:].numel()
+        bound = fan_in**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
-        options = (self.stride, self.padding, self.dilation, self.deformable_groups)
-        output: Tensor = dcn_v2_conv(input, offset, mask, self.weight, self.bias, *options)
+        output: Tensor = dcn_v2_conv(
+            input,
+            offset,
+            mask,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.deformable_groups,
+        )
         return output
 
 
 class DCN(DCNv2):
     """A ``DCNv2`` that predicts its offset and mask with ``conv_offset_mask``, zero at first."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        samples = self.deformable_groups * self.kernel_size[0] * self.kernel_size[1]
-        # Not dilated, as upstream's is not: checkpoints depend on it.
-        window: list[Any] = [self.kernel_size, self.stride, self.padding]
-        self.conv_offset_mask = nn.Conv2d(self.in_channels, 3 * samples, *window)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: IntOrSizes,
+        stride: IntOrSizes,
+        padding: IntOrSizes,
+        dilation: IntOrSizes = 1,
+        deformable_groups: int = 1,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, deformable_groups
+        )
+        kernel_h, kernel_w = self.kernel_size
+        stride_h, stride_w = self.stride
+        pad_h, pad_w = self.padding
+        # Upstream's is not dilated, and checkpoints depend on that.
+        self.conv_offset_mask = nn.Conv2d(
+            in_channels,
+            3 * deformable_groups * kernel_h * kernel_w,
+            kernel_size=(kernel_h, kernel_w),
+            stride=(stride_h, stride_w),
+            padding=(pad_h, pad_w),
+        )
         self.init_offset()
 
     def init_offset(self) -> None:
@@ -83,8 +120,11 @@ class DCN(DCNv2):
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         predicted = self.conv_offset_mask(input)
-        split = 2 * self.deformable_groups * self.kernel_size[0] * self.kernel_size[1]
-        return super().forward(input, predicted[:, :split], predicted[:, split:].sigmoid())
+        kernel_h, kernel_w = self.kernel_size
+        offset_channels = 2 * self.deformable_groups * kernel_h * kernel_w
+        offset = predicted[:, :offset_channels]
+        mask = predicted[:, offset_channels:].sigmoid()
+        return super().forward(input, offset, mask)
 
 
 @torch.fx.wrap
@@ -101,9 +141,17 @@ def dcn_v2_pooling(
     sample_per_part: int = 4,
     trans_std: float = 0.0,
 ) -> Tensor:
-    part_size = pooled_size if part_size is None else part_size
-    output, _ = psroi_forward(dict(locals()))
-    return output
+    options = PositionSensitive(
+        no_trans=no_trans,
+        spatial_scale=spatial_scale,
+        output_dim=output_dim,
+        group_size=group_size,
+        pooled_size=pooled_size,
+        part_size=pooled_size if part_size is None else part_size,
+        sample_per_part=sample_per_part,
+        trans_std=trans_std,
+    )
+    return pooling.position_sensitive_forward(PoolTensors(input, rois, offset), options).output
 
 
 class DCNv2Pooling(nn.Module):
@@ -121,15 +169,28 @@ class DCNv2Pooling(nn.Module):
         trans_std: float = 0.0,
     ) -> None:
         super().__init__()
-        self.spatial_scale, self.pooled_size = spatial_scale, pooled_size
-        self.output_dim, self.no_trans, self.group_size = output_dim, no_trans, group_size
+        self.spatial_scale = spatial_scale
+        self.pooled_size = pooled_size
+        self.output_dim = output_dim
+        self.no_trans = no_trans
+        self.group_size = group_size
         self.part_size = pooled_size if part_size is None else part_size
-        self.sample_per_part, self.trans_std = sample_per_part, trans_std
+        self.sample_per_part = sample_per_part
+        self.trans_std = trans_std
 
     def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
         output: Tensor = dcn_v2_pooling(
-            *(input, rois, offset, self.spatial_scale, self.pooled_size, self.output_dim),
-            *(self.no_trans, self.group_size, self.part_size, self.sample_per_part, self.trans_std),
+            input,
+            rois,
+            offset,
+            self.spatial_scale,
+            self.pooled_size,
+            self.output_dim,
+            self.no_trans,
+            self.group_size,
+            self.part_size,
+            self.sample_per_part,
+            self.trans_std,
         )
         return output
 
@@ -137,16 +198,37 @@ class DCNv2Pooling(nn.Module):
 class DCNPooling(DCNv2Pooling):
     """Predicts an offset and a mask from a first pooling with ``offset_mask_fc``, zero at first."""
 
-    def __init__(self, *arguments: Any, deform_fc_dim: int = 1024, **options: Any) -> None:
-        if len(arguments) == 9:  # it follows the parent's eight
-            arguments, deform_fc_dim = arguments[:8], arguments[8]
-        super().__init__(*arguments, **options)
-        self.deform_fc_dim, cells = deform_fc_dim, self.pooled_size**2
-        if not self.no_trans:
+    def __init__(
+        self,
+        spatial_scale: float,
+        pooled_size: int,
+        output_dim: int,
+        no_trans: bool,
+        group_size: int = 1,
+        part_size: int | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.0,
+        deform_fc_dim: int = 1024,
+    ) -> None:
+        super().__init__(
+            spatial_scale,
+            pooled_size,
+            output_dim,
+            no_trans,
+            group_size,
+            part_size,
+            sample_per_part,
+            trans_std,
+        )
+        self.deform_fc_dim = deform_fc_dim
+        if not no_trans:
+            bins = pooled_size**2
             self.offset_mask_fc = nn.Sequential(
-                *(nn.Linear(cells * self.output_dim, deform_fc_dim), nn.ReLU(inplace=True)),
-                *(nn.Linear(deform_fc_dim, deform_fc_dim), nn.ReLU(inplace=True)),
-                nn.Linear(deform_fc_dim, 3 * cells),
+                nn.Linear(bins * output_dim, deform_fc_dim),
+                nn.ReLU(inplace=True),
+                nn.Linear(deform_fc_dim, deform_fc_dim),
+                nn.ReLU(inplace=True),
+                nn.Linear(deform_fc_dim, 3 * bins),
             )
             for parameter in self.offset_mask_fc[-1].parameters():
                 nn.init.zeros_(parameter)
@@ -157,4 +239,6 @@ class DCNPooling(DCNv2Pooling):
             return unshifted
         size = self.pooled_size
         predicted: Tensor = self.offset_mask_fc(unshifted.flatten(1)).unflatten(1, (3, size, size))
-        return super().forward(input, rois, predicted[:, :2]) * predicted[:, 2:].sigmoid()
+        offset = predicted[:, :2]
+        mask = predicted[:, 2:].sigmoid()
+        return super().forward(input, rois, offset) * mask

@@ -1,45 +1,34 @@
-"""A project's own ``_C``, such as AdelaiDet's or maskrcnn-benchmark's, with other operators."""
+"""A project's own ``_C``, such as AdelaiDet's or maskrcnn-benchmark's, with other operators too."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from deform_compat.extensions import common, detection
-from deform_compat.extensions.adapters import define, refusing
+from deform_compat.extensions import detection
+from deform_compat.extensions.entry_points import common, maskrcnn_benchmark
+from deform_compat.extensions.entry_points.exposing import expose_all
+from deform_compat.extensions.refusals import refusing
 
-_POOLED = "spatial_scale aligned_height aligned_width"
-
-define(
-    globals(),
-    **common.ROWS,
-    roi_align_forward=(detection.unaligned_forward, f"input rois {_POOLED} sampling_ratio"),
-    roi_align_backward=(
-        detection.unaligned_backward,
-        f"grad_output rois {_POOLED} batch channels height width sampling_ratio",
-    ),
-    roi_pool_forward=(detection.roi_pool_forward, f"input rois {_POOLED}"),
-    roi_pool_backward=(
-        detection.roi_pool_backward,
-        f"grad_output input rois argmax {_POOLED} batch channels height width",
-    ),
-    sigmoid_focalloss_forward=(detection.focal_from_one, "input target classes gamma alpha"),
-    sigmoid_focalloss_backward=(
-        detection.focal_from_one,
-        "input target grad_output classes gamma alpha",
-    ),
-)
+expose_all(globals(), common.BY_NAME)
+expose_all(globals(), maskrcnn_benchmark.BY_NAME)
 
 
 def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    """The kept indices, in ascending order. A box includes its last pixel."""
     return detection.nms(boxes, scores, threshold, offset=1).sort().values
 
 
 def ml_nms(boxes: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
-    each = [(labels == label).nonzero().flatten() for label in labels.unique()]
-    kept = [chosen[nms(boxes[chosen], scores[chosen], threshold)] for chosen in each]
-    return torch.cat([labels.new_zeros(0, dtype=torch.int64), *kept]).sort().values
+    """``nms`` within each label."""
+    kept = [labels.new_zeros(0, dtype=torch.int64)]  # ``cat`` needs a tensor, even with no boxes.
+    for label in labels.unique():
+        chosen = (labels == label).nonzero().flatten()
+        kept.append(chosen[nms(boxes[chosen], scores[chosen], threshold)])
+    return torch.cat(kept).sort().values
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> Callable[..., NoReturn]:
+    """These projects look up all of their operators at import, though a model calls only a few."""
     return refusing(__name__, name)

@@ -1,12 +1,10 @@
 """``DCNv4.functions.flash_deform_attn_func``."""
 
-from deform_compat.extensions.adapters import adapter
-from deform_compat.extensions.attention import LEVELS, forward
-
-_PARAMETERS = f"{LEVELS} sampling_loc_attn im2col_step K?"
+from deform_compat.extensions.entry_points.dcnv4 import flash_deform_attn_apply
+from deform_compat.extensions.entry_points.exposing import expose
 
 
 class FlashDeformAttnFunction:
-    """Not a ``torch.autograd.Function``, which would hide the operator from exporters."""
+    """It is no ``torch.autograd.Function``, which would hide the operator from exporters."""
 
-    apply = staticmethod(adapter(__name__, "FlashDeformAttnFunction.apply", forward, _PARAMETERS))
+    apply = staticmethod(expose(flash_deform_attn_apply, __name__, "FlashDeformAttnFunction.apply"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from deform_compat.core.torch_state import untraced
 
 from ..functions import DCNv4Function
 
-_IM2COL_STEP = 256
+_IM2COL_STEP = 256  # Upstream's layer passes this.
 
 
 class CenterFeatureScaleModule(nn.Module):
@@ -41,21 +40,34 @@ class DCNv4(nn.Module):
         remove_center: bool = False,
         output_bias: bool = True,
         without_pointwise: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__()
         if group < 1 or channels % group:
             raise ValueError(f"channels must be a multiple of group, got {channels} and {group}")
-        self.channels, self.group, self.group_channels = channels, group, channels // group
-        self.kernel_size, self.stride, self.pad, self.dilation = kernel_size, stride, pad, dilation
-        self.offset_scale, self.remove_center = offset_scale, int(remove_center)
-        self.dw_kernel_size, self.without_pointwise = dw_kernel_size, without_pointwise
+        self.channels = channels
+        self.group = group
+        self.group_channels = channels // group
+        self.kernel_size = kernel_size
+        self.stride = stride
+        self.pad = pad
+        self.dilation = dilation
+        self.offset_scale = offset_scale
+        self.remove_center = int(remove_center)
+        self.dw_kernel_size = dw_kernel_size
+        self.without_pointwise = without_pointwise
         self.center_feature_scale = center_feature_scale
-        self.K = group * (kernel_size**2 - self.remove_center)
+        self.K = group * (kernel_size**2 - self.remove_center)  # The samples for each pixel.
 
         if dw_kernel_size is not None:
-            side, margin = dw_kernel_size, (dw_kernel_size - 1) // 2
-            self.offset_mask_dw = nn.Conv2d(channels, channels, side, 1, margin, groups=channels)
+            self.offset_mask_dw = nn.Conv2d(
+                channels,
+                channels,
+                dw_kernel_size,
+                padding=(dw_kernel_size - 1) // 2,
+                groups=channels,
+            )
+        # Each sample has an x, a y and a mask, and the end is padded to a multiple of 8.
         self.offset_mask = nn.Linear(channels, 8 * math.ceil(3 * self.K / 8))
         if not without_pointwise:
             self.value_proj = nn.Linear(channels, channels)
@@ -69,7 +81,9 @@ class DCNv4(nn.Module):
     def _reset_parameters(self) -> None:
         for parameter in self.offset_mask.parameters():
             nn.init.zeros_(parameter)
-        for projection in () if self.without_pointwise else (self.value_proj, self.output_proj):
+        if self.without_pointwise:
+            return
+        for projection in (self.value_proj, self.output_proj):
             nn.init.xavier_uniform_(projection.weight)
             if projection.bias is not None:
                 nn.init.zeros_(projection.bias)
@@ -80,12 +94,22 @@ class DCNv4(nn.Module):
         value = maps if self.without_pointwise else self.value_proj(maps)
         if self.dw_kernel_size is not None:
             maps = self.offset_mask_dw(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        window = [n for n in (self.kernel_size, self.stride, self.pad, self.dilation) for _ in "hw"]
-        output: Tensor = DCNv4Function.apply(
+        output = DCNv4Function.apply(
             value,
             self.offset_mask(maps),
-            *window,
-            *(self.group, self.group_channels, self.offset_scale, _IM2COL_STEP, self.remove_center),
+            self.kernel_size,
+            self.kernel_size,
+            self.stride,
+            self.stride,
+            self.pad,
+            self.pad,
+            self.dilation,
+            self.dilation,
+            self.group,
+            self.group_channels,
+            self.offset_scale,
+            _IM2COL_STEP,
+            self.remove_center,
         )
         if self.center_feature_scale:
             share = self.center_feature_scale_module(
@@ -98,19 +122,23 @@ class DCNv4(nn.Module):
 
 
 def _as_maps(input: Tensor, shape: Sequence[int] | None) -> Tensor:
+    """From [batch, pixels, channels] to [batch, height, width, channels]."""
+    has_a_shape = not isinstance(input, Proxy)  # torch.fx knows no shapes.
     with untraced():
-        if not isinstance(input, Proxy) and input.dim() != 3:  # torch.fx knows no shapes
+        if has_a_shape and input.dim() != 3:
             raise RuntimeError(
                 f"input must have 3 dimensions [batch, height * width, channels], "
                 f"got shape {tuple(input.shape)}"
             )
-        length = input.shape[1]
+        pixels = input.shape[1]
         if shape is None:
-            shape = (math.floor(length**0.5),) * 2  # not isqrt, which Dynamo cannot trace
-        height, width = shape[0], shape[1]
-        if not isinstance(input, Proxy) and height * width != length:
+            side = math.floor(pixels**0.5)  # Dynamo cannot trace math.isqrt.
+            shape = (side, side)
+        height = shape[0]
+        width = shape[1]
+        if has_a_shape and height * width != pixels:
             raise RuntimeError(
-                f"input has {length} pixels, which is not {height} x {width}. "
+                f"input has {pixels} pixels, which is not {height} x {width}. "
                 f"Pass the map's height and width as shape."
             )
     return input.reshape(input.shape[0], height, width, input.shape[2])

@@ -19,8 +19,11 @@ class FlashDeformAttn(nn.Module):
         super().__init__()
         if n_heads < 1 or d_model % n_heads:
             raise ValueError(f"d_model must be a multiple of n_heads, got {d_model} and {n_heads}")
-        self.d_model, self.n_levels, self.n_heads = d_model, n_levels, n_heads
-        self.n_points, self.im2col_step = n_points, 64
+        self.d_model = d_model
+        self.n_levels = n_levels
+        self.n_heads = n_heads
+        self.n_points = n_points
+        self.im2col_step = 64
         samples = n_heads * n_levels * n_points
         self.sampling_offsets = nn.Linear(d_model, 2 * samples)
         self.attention_weights = nn.Linear(d_model, samples)
@@ -36,9 +39,11 @@ class FlashDeformAttn(nn.Module):
         for projection in (self.value_proj, self.output_proj):
             nn.init.xavier_uniform_(projection.weight)
         angles = torch.arange(self.n_heads) * (math.tau / self.n_heads)
-        ways = nn.functional.normalize(torch.stack([angles.cos(), angles.sin()], 1), p=math.inf)
+        on_a_circle = torch.stack([angles.cos(), angles.sin()], dim=1)
+        on_a_square = nn.functional.normalize(on_a_circle, p=math.inf)
+        radii = torch.arange(1, self.n_points + 1)
         bias = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
-        bias.copy_(ways[:, None, None] * torch.arange(1, self.n_points + 1)[:, None])
+        bias.copy_(on_a_square[:, None, None] * radii[:, None])
 
     def forward(
         self,
@@ -53,21 +58,31 @@ class FlashDeformAttn(nn.Module):
         value = self.value_proj(input_flatten)
         if input_padding_mask is not None:
             value = value.masked_fill(input_padding_mask.unsqueeze(2), 0)
+        locations = self._locations(query, reference_points, input_spatial_shapes).half()
+        logits = self.attention_weights(query).unflatten(2, (self.n_heads, -1))
+        # Under autocast to bfloat16, ``cat`` would refuse a float16 tensor.
+        dtype = torch.promote_types(locations.dtype, logits.dtype)
+        packed = torch.cat([locations.to(dtype), logits.to(dtype)], dim=3)
+        attended = FlashDeformAttnFunction.apply(
+            value.unflatten(2, (self.n_heads, -1)),
+            input_spatial_shapes,
+            input_level_start_index,
+            packed,
+            self.im2col_step,
+            self.n_points,
+        )
+        output: Tensor = self.output_proj(attended)
+        return output
+
+    def _locations(self, query: Tensor, reference_points: Tensor, spatial_shapes: Tensor) -> Tensor:
+        """``[N, Q, heads, levels * points * 2]``."""
         axes = (self.n_heads, self.n_levels, self.n_points, 2)
-        offsets = self.sampling_offsets(query).unflatten(2, axes)
+        offsets: Tensor = self.sampling_offsets(query).unflatten(2, axes)
         anchors = reference_points[:, :, None, :, None]
-        if anchors.shape[5] == 4:
+        if anchors.shape[5] == 4:  # An offset of n_points reaches the edge of its box.
             offsets = offsets / self.n_points * anchors[..., 2:] / 2
-        elif anchors.shape[5] == 2:
-            offsets = offsets / input_spatial_shapes.flip(1).unsqueeze(1)
+        elif anchors.shape[5] == 2:  # An offset is in its level's pixels.
+            offsets = offsets / spatial_shapes.flip(1).unsqueeze(1)
         else:
             raise ValueError(f"a reference point has 2 or 4 values, got {anchors.shape[5]}")
-        locations = (anchors[..., :2] + offsets).flatten(3).half()
-        logits = self.attention_weights(query).unflatten(2, (self.n_heads, -1))
-        dtype = torch.promote_types(locations.dtype, logits.dtype)  # autocast's cat would refuse
-        samples = torch.cat([locations.to(dtype), logits.to(dtype)], dim=3)
-        by_head = value.unflatten(2, (self.n_heads, -1))
-        levels = by_head, input_spatial_shapes, input_level_start_index
-        total = FlashDeformAttnFunction.apply(*levels, samples, self.im2col_step, self.n_points)
-        output: Tensor = self.output_proj(total)
-        return output
+        return (anchors[..., :2] + offsets).flatten(3)

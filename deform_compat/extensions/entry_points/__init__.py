@@ -1,0 +1,12 @@
+"""The extensions' functions, with one file for each project that first declared them.
+
+Each is an ordinary function with upstream's parameters, which packs them for one of the typed
+functions in the folder above. Some parameters go unused: scratch buffers such as ``columns`` and
+``ones``, and settings of a CUDA launch such as ``im2col_step``.
+
+    facts.py       ``@entry_point``, by which each function declares what others must know of it.
+    exposing.py    Puts the functions into a supplied module, and matches a call to its signature.
+    common.py      The names that mean the same in every extension that has them.
+
+To add an entry point, write it under ``@entry_point`` and list it in its file's table of names.
+"""

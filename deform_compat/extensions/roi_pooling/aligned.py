@@ -1,0 +1,56 @@
+"""Where the bins lie in mmcv's pooling: as in an aligned RoIAlign, but each is shifted."""
+
+from typing import NamedTuple
+
+import torch
+
+from deform_compat.core.arguments import MOST_POINTS, Sizes, as_sizes
+from deform_compat.core.dtypes import working_dtype
+from deform_compat.extensions.roi_pooling.bins import EdgeRule
+from deform_compat.extensions.roi_pooling.layout import (
+    Layout,
+    Places,
+    PoolTensors,
+    bin_indices,
+    make_layout,
+    offset_error,
+    y_first,
+)
+from deform_compat.extensions.roi_pooling.rois import check_rois
+
+_RULE = EdgeRule(margin=1.0, skips_outside=False, is_flat_at_pixels=False)
+
+
+class Aligned(NamedTuple):
+    output_size: Sizes
+    spatial_scale: float  # From a box's coordinates to the input's pixels.
+    sampling_ratio: int  # The samples on a bin's side. With 0 or less, there is one for each pixel.
+    gamma: float  # An offset of 1 shifts a bin by this share of its box.
+
+
+def lay_out(options: Aligned, tensors: PoolTensors) -> Layout:
+    """The offset is [boxes, 2, rows, columns], as (x, y)."""
+    input, rois, offset = tensors
+    size = as_sizes("the output size", options.output_size, minimum=1, maximum=MOST_POINTS)
+    check_rois(input, rois, size, options.spatial_scale, options.sampling_ratio)
+
+    corners = rois.detach()[:, 1:].to(working_dtype(input.dtype)) * options.spatial_scale - 0.5
+    box_start = y_first(corners[:, :2])
+    box_size = y_first(corners[:, 2:] - corners[:, :2])
+    bin_size = box_size / box_size.new_tensor(size)
+    if options.sampling_ratio <= 0:
+        grid = bin_size.ceil().clamp(min=0)
+    else:
+        grid = torch.full_like(bin_size, options.sampling_ratio)
+    step = bin_size / grid.clamp(min=1)
+    first = box_start + bin_indices(size, input.device) * bin_size + step / 2
+
+    if offset is not None:
+        expected = (len(rois), 2, *size)
+        if offset.shape != expected or not offset.is_floating_point():
+            raise offset_error(offset, str(expected))
+        shifts = offset.to(first.dtype).flip(1).movedim(1, 3).unsqueeze(1)
+        first = first + options.gamma * box_size * shifts
+
+    image = rois[:, 0].long().view(-1, 1, 1, 1)
+    return make_layout(input, Places(first, step, grid, map=image), sets=1, rule=_RULE)

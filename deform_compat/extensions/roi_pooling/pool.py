@@ -1,0 +1,68 @@
+"""The forward and the backward of a pooling, wherever its bins lie."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deform_compat.core.arguments import check_like, check_tensors
+from deform_compat.core.torch_state import hidden_from_dynamo, private_autograd, viewable
+from deform_compat.extensions.roi_pooling import bins
+from deform_compat.extensions.roi_pooling.layout import Layout, PoolTensors
+
+LayOut = Callable[[PoolTensors], Layout]
+
+
+class Pooled(NamedTuple):
+    output: Tensor  # [boxes, channels, rows, columns]
+    samples: Tensor  # In the same shape, the number of samples behind each value.
+
+
+class PoolGradients(NamedTuple):
+    input: Tensor
+    offset: Tensor | None
+
+
+@hidden_from_dynamo
+def forward(lay_out: LayOut, tensors: PoolTensors) -> Pooled:
+    """Autograd can differentiate the output once."""
+    _check(tensors)
+    input, rois, offset = tensors
+    layout = lay_out(PoolTensors(viewable(input), viewable(rois), viewable(offset)))
+    means, counts = bins.average(layout.bins)
+    output = layout.as_output(means)
+    samples = layout.as_output(counts[:, None].expand_as(means))
+    return Pooled(output.to(input.dtype).contiguous(), samples.to(input.dtype).contiguous())
+
+
+@hidden_from_dynamo
+def backward(lay_out: LayOut, tensors: PoolTensors, grad_output: Tensor) -> PoolGradients:
+    """bins.py gives the gradients of the layout, and autograd takes them back to the tensors."""
+    _check(tensors)
+    with private_autograd():
+        input = _as_leaf(tensors.input)
+        offset = None if tensors.offset is None else _as_leaf(tensors.offset)
+        layout = lay_out(PoolTensors(input, tensors.rois, offset))
+    check_like("grad_output", grad_output, input, layout.output_shape())
+    with torch.no_grad():
+        grad_means = layout.by_bin(grad_output).to(layout.bins.table.dtype)
+        found = bins.gradients(layout.bins, grad_means, wants_first=offset is not None)
+    if offset is None:
+        (grad_input,) = torch.autograd.grad(layout.bins.table, input, found.table)
+        return PoolGradients(grad_input, offset=None)
+    grad_input, grad_offset = torch.autograd.grad(
+        (layout.bins.table, layout.bins.first), (input, offset), (found.table, found.first)
+    )
+    return PoolGradients(grad_input, grad_offset)
+
+
+def _check(tensors: PoolTensors) -> None:
+    check_tensors(("input", "rois", "offset"), tensors, optional=("offset",))
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    """Integers can have no gradient. They pass here, and the layout's checks report them."""
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
