@@ -19,7 +19,8 @@ from pathlib import Path
 
 from recipes.manual import ROOT, Recipe, recipes
 
-# The environment borrows pip, and the check stands in for the reader's script.
+# These shell functions come before a recipe's commands. The environment has no pip of its own, and
+# the recipe's check stands in for the reader's script.
 _PREAMBLE = """
 pip() { command python -m pip "$@" --constraint "$RECIPE_PINS"; }
 python() { cp "$RECIPE_SCRIPT" your_script.py; command python "$@"; }
@@ -40,25 +41,30 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if not options.folder.is_dir():
         parser.error(f"{options.folder} is not a folder")
-    if unknown := [name for name in options.names if name not in known]:
-        parser.error(f"no recipe is named {unknown[0]}. There are {', '.join(known)}")
+    for name in options.names:
+        if name not in known:
+            parser.error(f"no recipe is named {name}. There are {', '.join(known)}")
     failed = False
     for name in options.names or known:
         for row in run(known[name], options.folder.resolve()):
             print(f"{name:<17}{row}", flush=True)
-            failed |= row.startswith("FAILED")
-    return int(failed)
+            if row.startswith("FAILED"):
+                failed = True
+    return 1 if failed else 0
 
 
 def run(recipe: Recipe, folder: Path) -> list[str]:
-    if missing := [name for name in recipe.clones if not (folder / name).is_dir()]:
-        return [f"skipped {folder / missing[0]} is missing"]
+    """The rows that the recipe's check reports, and one more if the recipe fails."""
+    for name in recipe.clones:
+        if not (folder / name).is_dir():
+            return [f"skipped {folder / name} is missing"]
     home = _environment(folder / ".environments" / recipe.check)
     with tempfile.TemporaryDirectory() as scratch, open(home / "recipe.log", "w") as log:
         for name in recipe.clones:
             ignore = shutil.ignore_patterns(".git")
             shutil.copytree(folder / name, Path(scratch, name), symlinks=True, ignore=ignore)
-        script, rows = Path(scratch, "script"), Path(scratch, "rows")
+        script = Path(scratch, "script")
+        rows = Path(scratch, "rows")
         script.write_text(f"import recipes.checks.{recipe.check}\n")
         rows.touch()
         variables = {
@@ -75,10 +81,13 @@ def run(recipe: Recipe, folder: Path) -> list[str]:
         command = ["sh", "-ec", _PREAMBLE + recipe.commands]
         status = subprocess.call(command, cwd=scratch, env=variables, stdout=log, stderr=log)
         found = rows.read_text().splitlines()
-    return found if found and not status else [*found, f"FAILED  status {status}: see {log.name}"]
+    if status != 0 or not found:
+        found.append(f"FAILED  status {status}: see {log.name}")
+    return found
 
 
 def _environment(home: Path) -> Path:
+    """Makes a virtual environment that also sees this Python's packages and their .pth files."""
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(home)}))
     lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import deform_compat
-from deform_compat.settings.words import FLAGS
+from deform_compat.names import FLAGS
 
-# In float32. A sample that rounding moves across a pixel's edge gets another slope.
-_OUTPUT_LIMIT, _GRADIENT_LIMIT = 1e-4, 1e-2
-# A random network may all but ignore its deformable layers, and would then prove nothing.
-_LEAST_EFFECT, _SHARE_OF_EFFECT = 1e-5, 1e-2
+# These are relative errors in float32. Gradients get more room, since a sample that rounding moves
+# across a pixel's edge gets another slope.
+_OUTPUT_LIMIT = 1e-4
+_GRADIENT_LIMIT = 1e-2
+# A random network may all but ignore its deformable layers, and would then prove nothing. So the
+# offsets must move the output by this much, and the error must be only this share of that.
+_LEAST_EFFECT = 1e-5
+_SHARE_OF_EFFECT = 1e-2
 
-torch.manual_seed(0)
+torch.manual_seed(0)  # Every check imports this module before it draws its model.
+
+
+class _Results(NamedTuple):
+    output: Tensor
+    gradients: Tensor  # Those of all the parameters.
+    offset_gradients: Tensor  # Those of the layers that predict offsets.
+    calls: dict[str, int]  # By back end.
 
 
 def report(status: str, text: str) -> None:
+    """Adds a row to what the runner prints."""
     with open(os.environ["RECIPE_ROWS"], "a") as rows:
         print(f"{status:<8}{text}", file=rows)
 
@@ -32,11 +44,12 @@ def require(holds: object, text: str) -> None:
 
 
 def clone(name: str) -> Path | None:
-    """One that a check reads, though the recipe does not need it."""
+    """The path of a clone that a check reads, though the recipe does not need it."""
     path = Path(os.environ["RECIPE_CLONES"], name)
     if not path.is_dir():
         report("skipped", f"{path} is missing")
-    return path if path.is_dir() else None
+        return None
+    return path
 
 
 def image(height: int = 64, width: int = 96, batch: int = 1) -> Tensor:
@@ -54,39 +67,54 @@ def awakened(model: nn.Module) -> nn.Module:
     return model
 
 
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm())
+
+
 def compare(
     what: str,
     model: nn.Module,
-    run: Callable[[], Any],
-    *reference: AbstractContextManager[Any],
+    run: Callable[[], object],
+    *reference: AbstractContextManager[object],
     counted: bool = True,
 ) -> None:
-    """``run`` gives tensors in any nesting. ``reference`` puts upstream's form in our place.
+    """Reports one row.
 
-    Pooling has no back end, so its calls are not ``counted``.
+    Args:
+        run: runs the model, and gives tensors in any nesting.
+        reference: these put upstream's own form in our place, for the run without the patch.
+        counted: whether a back end must have run. Pooling has none.
     """
-    offsets = [p for name, p in model.eval().named_parameters() if "offset" in name]
+    model.eval()
+    offsets = [parameter for name, parameter in model.named_parameters() if "offset" in name]
     with torch.no_grad():
         unmoved = _output(run)
-    for parameter in offsets:  # they start at zero, or at whole pixels, which hides swapped axes
-        spread = 0.7 if parameter.dim() == 1 else 0.1 * parameter[0].numel() ** -0.5
-        parameter.data += spread * torch.randn_like(parameter)
-    ours, calls = _results(model, offsets, run)
+    _scatter(offsets)
+    ours = _results(model, offsets, run)
     with unpatched(), ExitStack() as stack:
         for manager in reference:
             stack.enter_context(manager)
-        theirs, leaked = _results(model, offsets, run)
-    leaked.pop("native", None)  # torchvision's kernel, through a name imported under the patch
-    output, *gradients = [float((a - b).norm() / b.norm()) for a, b in zip(ours, theirs)]
-    effect = float((theirs[0] - unmoved).norm() / theirs[0].norm())
-    close = output <= min(_OUTPUT_LIMIT, effect * _SHARE_OF_EFFECT)
-    close &= effect > _LEAST_EFFECT and all(error <= _GRADIENT_LIMIT for error in gradients)
-    require(
-        close and bool(calls) == counted and not leaked,
-        f"{what}: output {output:.0e} (offsets move it by {effect:.0e}), "
-        f"gradients {gradients[0]:.0e}, of the offset layers "
-        f"{gradients[1]:.0e}; calls {calls}" + (f", in the reference {leaked}" if leaked else ""),
+        theirs = _results(model, offsets, run)
+
+    # A name that was imported under the patch still leads to us, and on to torchvision's kernel.
+    leaked = {backend: count for backend, count in theirs.calls.items() if backend != "native"}
+    effect = relative_error(unmoved, theirs.output)
+    output_error = relative_error(ours.output, theirs.output)
+    gradient_error = relative_error(ours.gradients, theirs.gradients)
+    offset_error = relative_error(ours.offset_gradients, theirs.offset_gradients)
+    is_close = (
+        effect > _LEAST_EFFECT
+        and output_error <= min(_OUTPUT_LIMIT, effect * _SHARE_OF_EFFECT)
+        and gradient_error <= _GRADIENT_LIMIT
+        and offset_error <= _GRADIENT_LIMIT
     )
+    text = (
+        f"{what}: output {output_error:.0e} (offsets move it by {effect:.0e}), gradients "
+        f"{gradient_error:.0e}, of the offset layers {offset_error:.0e}; calls {ours.calls}"
+    )
+    if leaked:
+        text += f", in the reference {leaked}"
+    require(is_close and bool(ours.calls) == counted and not leaked, text)
 
 
 @contextmanager
@@ -96,25 +124,41 @@ def unpatched() -> Iterator[None]:
     deform_compat.patch(**{flag: flag in os.environ["DEFORM_COMPAT"] for flag in FLAGS})
 
 
-def _results(
-    model: nn.Module, offsets: list[nn.Parameter], run: Callable[[], Any]
-) -> tuple[list[Tensor], dict[str, int]]:
+def _scatter(offsets: Iterable[nn.Parameter]) -> None:
+    """Offsets start at zero or at whole pixels, which would hide swapped axes."""
+    for parameter in offsets:
+        is_a_bias = parameter.dim() == 1
+        spread = 0.7 if is_a_bias else 0.1 * parameter[0].numel() ** -0.5
+        parameter.data += spread * torch.randn_like(parameter)
+
+
+def _results(model: nn.Module, offsets: list[nn.Parameter], run: Callable[[], object]) -> _Results:
     model.zero_grad()
     before = deform_compat.stats()
     output = _output(run)
     output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(0)))
-    calls = {name: n - before.get(name, 0) for name, n in deform_compat.stats().items()}
-    gradients = [_joined([p.grad for p in chosen]) for chosen in (model.parameters(), offsets)]
-    return [output.detach(), *gradients], {name: n for name, n in calls.items() if n}
+    calls = {
+        backend: count - before.get(backend, 0)
+        for backend, count in deform_compat.stats().items()
+        if count != before.get(backend, 0)
+    }
+    return _Results(
+        output=output.detach(),
+        gradients=_joined([parameter.grad for parameter in model.parameters()]),
+        offset_gradients=_joined([parameter.grad for parameter in offsets]),
+        calls=calls,
+    )
 
 
-def _output(run: Callable[[], Any]) -> Tensor:
+def _output(run: Callable[[], object]) -> Tensor:
     torch.manual_seed(0)
     return _joined(run())
 
 
-def _joined(nest: Any) -> Tensor:
+def _joined(nest: object) -> Tensor:
+    """All the values in nested lists, tuples and dicts of tensors, as one vector."""
     if isinstance(nest, Tensor):
         return nest.flatten()
     parts = nest.values() if isinstance(nest, dict) else nest
+    assert isinstance(parts, Iterable)
     return torch.cat([_joined(part) for part in parts if part is not None])

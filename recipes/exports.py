@@ -11,16 +11,19 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from recipes.comparison import require
+from recipes.comparison import relative_error, require
 
 _LIMIT = 1e-4
 _LOAD = "import torch; torch.save(torch.jit.load('traced.pt')(torch.load('x.pt')), 'y.pt')"
 
 
 class _Whole(nn.Module):
+    """The function as a module that owns the model's parameters, as the exporters need."""
+
     def __init__(self, model: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, x: Tensor) -> Tensor:
         return self.function(x)
@@ -30,11 +33,13 @@ class _Whole(nn.Module):
 def compare_exports(
     model: nn.Module, function: Callable[[Tensor], Tensor], example: Tensor
 ) -> None:
-    whole, fresh = _Whole(model, function).eval(), torch.randn_like(example)
+    """``function`` runs the model. Each file is made from ``example``, and run on another input."""
+    whole = _Whole(model, function).eval()
+    fresh = torch.randn_like(example)
     expected = whole(fresh)
 
     def check(what: str, output: Tensor) -> None:
-        error = float((output - expected).norm() / expected.norm())
+        error = relative_error(output, expected)
         require(error < _LIMIT, f"{what}: output {error:.0e}")
 
     torch.jit.save(torch.jit.trace(whole, example, check_trace=False), "traced.pt")

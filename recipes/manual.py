@@ -21,20 +21,34 @@ class Recipe(NamedTuple):
 
     @property
     def clones(self) -> list[str]:
-        """The one that it enters, and any beside that one."""
+        """The clone that its commands enter, and any that they name beside that one."""
         return re.findall(r"(?:^cd |\.\./)(\w[\w-]*)", self.commands, re.MULTILINE)
 
 
 def recipes() -> list[Recipe]:
-    """Each is a row of the table, whose notes may begin with commands to run first."""
-    section = PAGE.read_text("utf-8").partition("## Recipes")[2].partition("\n## ")[0]
-    command = re.search(r"Then run `(.*?)`", section)[1]
-    found = []
-    for row in re.findall(r"^\| (.*) \|$", section, re.MULTILINE)[1:]:
-        name, folder, packages, notes = [cell.strip() for cell in f"{row} ".split("|")]
-        first = re.match(r"First((?: (?:and )?`[^`]*`)*)", notes)
-        lines = [f"cd {folder.strip('`')}"] * bool(folder)
-        lines += [f"pip install {packages.strip('`')}"] * bool(packages)
-        lines += re.findall(r"`([^`]*)`", first[1]) if first else []
-        found.append(Recipe(name, "\n".join([*lines, command])))
-    return found
+    """There is one for each row of the table under "Recipes"."""
+    after_the_heading = PAGE.read_text("utf-8").partition("## Recipes")[2]
+    section = after_the_heading.partition("\n## ")[0]
+    (last_command,) = re.findall(r"Then run `(.*?)`", section)
+    _header, *rows = re.findall(r"^\| (.*) \|$", section, re.MULTILINE)
+    return [_recipe(row, last_command) for row in rows]
+
+
+def _recipe(row: str, last_command: str) -> Recipe:
+    name, folder, packages, notes = [cell.strip() for cell in row.split("|")]
+    lines = []
+    if folder:
+        lines.append(f"cd {folder.strip('`')}")
+    if packages:
+        lines.append(f"pip install {packages.strip('`')}")
+    lines += _first_commands(notes)
+    lines.append(last_command)
+    return Recipe(name, "\n".join(lines))
+
+
+def _first_commands(notes: str) -> list[str]:
+    """A row's notes may begin with "First `one command` and `another`"."""
+    opening = re.match(r"First(?: (?:and )?`[^`]*`)*", notes)
+    if opening is None:
+        return []
+    return re.findall(r"`([^`]*)`", opening.group())

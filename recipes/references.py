@@ -1,71 +1,125 @@
-"""Puts torchvision's kernel, or a project's own PyTorch form, where the project calls us."""
+"""Puts torchvision's kernel, or a project's own PyTorch form, where the project calls us.
+
+Each function has the signature of the project's own, and ignores arguments such as the groups,
+which the tensors imply.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 from unittest import mock
 
 import torch
 import torchvision
-from torch import Tensor
+from torch import Tensor, nn
+
+from deform_compat.operators.window import IntOrSizes
+
+Replacement = AbstractContextManager[object]
+
+
+def conv(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: IntOrSizes,
+    padding: IntOrSizes,
+    dilation: IntOrSizes,
+    *ignored: object,
+) -> Tensor:
+    return torchvision.ops.deform_conv2d(input, offset, weight, None, stride, padding, dilation)
 
 
 def modulated_conv(
-    input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, *window: Any
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: IntOrSizes,
+    padding: IntOrSizes,
+    dilation: IntOrSizes,
+    *ignored: object,
 ) -> Tensor:
-    """The groups, which end ``window``, follow from the tensors."""
-    return torchvision.ops.deform_conv2d(input, offset, weight, bias, *window[:3], mask=mask)
+    return torchvision.ops.deform_conv2d(
+        input, offset, weight, bias, stride, padding, dilation, mask
+    )
 
 
 def flat_modulated_conv(
-    input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, *window: Any
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: IntOrSizes,
+    padding: IntOrSizes,
+    dilation: IntOrSizes,
+    *ignored: object,
 ) -> Tensor:
     """The extension reads the start of each image's offsets and masks, however large they are."""
-    size = torch.conv2d(input[:, :1], weight[:1, :1], None, *window[:3]).shape[2:]
-    offset, mask = (
-        maps.flatten(1)[:, : maps.shape[1] * size.numel()].unflatten(1, (-1, *size))
-        for maps in (offset, mask)
+    one_channel = torch.conv2d(input[:, :1], weight[:1, :1], None, stride, padding, dilation)
+    output_size = one_channel.shape[2:]
+
+    def start_of(maps: Tensor) -> Tensor:
+        length = maps.shape[1] * output_size.numel()
+        return maps.flatten(1)[:, :length].unflatten(1, (-1, *output_size))
+
+    return modulated_conv(
+        input, start_of(offset), start_of(mask), weight, bias, stride, padding, dilation
     )
-    return modulated_conv(input, offset, mask, weight, bias, *window)
 
 
-def conv(input: Tensor, offset: Tensor, weight: Tensor, *window: Any) -> Tensor:
-    return torchvision.ops.deform_conv2d(input, offset, weight, None, *window[:3])
-
-
-def conv3d(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, *_: Any) -> Tensor:
-    """On grid_sample, for a kernel of 3 with a padding of 1."""
-    size, total = torch.tensor(input.shape[2:]), bias.view(-1, 1, 1, 1)
-    voxels = torch.stack(torch.meshgrid(*map(torch.arange, size), indexing="ij"), -1)
-    for tap, moved in zip(itertools.product(range(3), repeat=3), offset.split(3, dim=1)):
-        at = voxels + torch.tensor(tap) - 1 + moved.movedim(1, -1)
-        grid = ((2 * at + 1) / size - 1).flip(-1)
-        samples = torch.nn.functional.grid_sample(input, grid, align_corners=False)
-        total = total + torch.einsum("oc,nc...->no...", weight[(..., *tap)], samples)
+def conv3d(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, *ignored: object) -> Tensor:
+    """It is built on grid_sample, and only for a kernel of 3 with a padding of 1."""
+    size = torch.tensor(input.shape[2:])
+    axes = [torch.arange(length) for length in input.shape[2:]]
+    voxels = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1)
+    taps = itertools.product(range(3), repeat=3)
+    total = bias.view(-1, 1, 1, 1)
+    for (depth, row, column), shift in zip(taps, offset.split(3, dim=1)):
+        places = voxels + torch.tensor((depth, row, column)) - 1 + shift.movedim(1, -1)
+        grid = ((2 * places + 1) / size - 1).flip(-1)
+        samples = nn.functional.grid_sample(input, grid, align_corners=False)
+        total = total + torch.einsum("oc,nc...->no...", weight[:, :, depth, row, column], samples)
     return total
 
 
-def for_dcn(layer: type) -> Any:
-    def forward(self: Any, input: Tensor) -> Tensor:
+def for_dcn(layer: type) -> Replacement:
+    """For DCNv2's layer ``DCN``."""
+
+    def forward(self: nn.Module, input: Tensor) -> Tensor:
         first, second, third = self.conv_offset_mask(input).chunk(3, dim=1)
-        tensors = input, torch.cat([first, second], 1), third.sigmoid(), self.weight, self.bias
-        return modulated_conv(*tensors, self.stride, self.padding, self.dilation)
+        offset = torch.cat([first, second], dim=1)
+        mask = third.sigmoid()
+        return modulated_conv(
+            input, offset, mask, self.weight, self.bias, self.stride, self.padding, self.dilation
+        )
 
     return mock.patch.object(layer, "forward", forward)
 
 
-def for_mmcv() -> list[Any]:
+def for_mmcv() -> list[Replacement]:
     return [
         mock.patch("mmcv.ops.deform_conv.deform_conv2d", conv),
         mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", modulated_conv),
     ]
 
 
-def for_attention(function: type, pytorch_form: Callable[..., Tensor]) -> Any:
-    def apply(value: Tensor, shapes: Tensor, starts: Tensor, *rest: Any) -> Tensor:
-        return pytorch_form(value, shapes, *rest[:2])
+def for_attention(function: type, pytorch_form: Callable[..., Tensor]) -> Replacement:
+    """For Deformable-DETR's autograd function and its copies."""
+
+    def apply(
+        value: Tensor,
+        shapes: Tensor,
+        starts: Tensor,
+        locations: Tensor,
+        weights: Tensor,
+        *ignored: object,
+    ) -> Tensor:
+        return pytorch_form(value, shapes, locations, weights)
 
     return mock.patch.object(function, "apply", apply)
 

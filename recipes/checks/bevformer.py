@@ -20,7 +20,8 @@ compare("backbone and neck", backbone, lambda: backbone(input), *for_mmcv())
 
 def camera(angle):
     """From the car's frame to the pixels of a 96 x 64 image."""
-    ahead, right = [np.cos(angle), np.sin(angle), 0, 0], [np.sin(angle), -np.cos(angle), 0, 0]
+    ahead = [np.cos(angle), np.sin(angle), 0, 0]
+    right = [np.sin(angle), -np.cos(angle), 0, 0]
     lens = [[48, 0, 48, 0], [0, 48, 32, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
     return np.array(lens) @ np.array([right, [0, 0, -1, 0], ahead, [0, 0, 0, 1]])
 
@@ -30,7 +31,9 @@ transformer.init_weights()
 cameras = [camera(index * np.pi / 3) for index in range(6)]
 meta = {"can_bus": np.full(18, 0.1), "lidar2img": cameras, "img_shape": [(64, 96, 3)] * 6}
 maps = [torch.randn(1, 6, 256, 8 >> level, 12 >> level) for level in range(4)]
-queries, places, earlier = torch.randn(80, 256), torch.randn(1, 256, 8, 10), torch.randn(1, 80, 256)
+queries = torch.randn(80, 256)
+places = torch.randn(1, 256, 8, 10)
+earlier = torch.randn(1, 80, 256)
 
 
 def encode():
@@ -39,17 +42,18 @@ def encode():
 
 
 def as_on_cuda(value, shapes, locations, weights):
+    """The branch that the layers take on CUDA, which goes through ``mmcv._ext``."""
     pixels = shapes.prod(1)
     function = spatial.MultiScaleDeformableAttnFunction_fp32
     return function.apply(value, shapes, pixels.cumsum(0) - pixels, locations, weights, 64)
 
 
-def calling(function):
-    name = "multi_scale_deformable_attn_pytorch"
-    return [mock.patch.object(module, name, function) for module in (spatial, temporal)]
+def calling(function, module):
+    return mock.patch.object(module, "multi_scale_deformable_attn_pytorch", function)
 
 
 compare("encoder", transformer, encode)
-pytorch_form, (first, second) = spatial.multi_scale_deformable_attn_pytorch, calling(as_on_cuda)
-with first, second:
-    compare("encoder, through mmcv._ext", transformer, encode, *calling(pytorch_form))
+pytorch_form = spatial.multi_scale_deformable_attn_pytorch
+reference = [calling(pytorch_form, spatial), calling(pytorch_form, temporal)]
+with calling(as_on_cuda, spatial), calling(as_on_cuda, temporal):
+    compare("encoder, through mmcv._ext", transformer, encode, *reference)

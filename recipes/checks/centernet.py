@@ -6,6 +6,7 @@ from models.networks import pose_dla_dcn
 from recipes.comparison import awakened, compare, image
 from recipes.references import for_dcn
 
-with mock.patch.object(pose_dla_dcn.DLA, "load_pretrained_model"):  # a download
-    model, input = create_model("dla_34", {"hm": 4, "wh": 2, "reg": 2}, 256), image()
+with mock.patch.object(pose_dla_dcn.DLA, "load_pretrained_model"):  # That would be a download.
+    model = create_model("dla_34", {"hm": 4, "wh": 2, "reg": 2}, 256)
+    input = image()
 compare("DLA-34", awakened(model), lambda: model(input), for_dcn(pose_dla_dcn.DCN))

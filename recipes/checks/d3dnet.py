@@ -7,6 +7,7 @@ from model import Net
 from recipes.comparison import compare
 from recipes.references import conv3d
 
-model, frames = Net(upscale_factor=4), torch.randn(1, 1, 7, 12, 10)
+model = Net(upscale_factor=4)
+frames = torch.randn(1, 1, 7, 12, 10)
 reference = mock.patch.object(DeformConvFunction, "apply", conv3d)
 compare("the whole model", model, lambda: model(frames), reference)

@@ -8,8 +8,10 @@ from recipes.references import for_attention
 
 config = get_cfg()
 config.merge_from_file("configs/R_50/TotalText/finetune_150k_tt.yaml")
-config.MODEL.DEVICE, config.MODEL.TRANSFORMER.NUM_QUERIES = "cpu", 4
-model, images = build_model(config), ImageList.from_tensors(list(image()))
+config.MODEL.DEVICE = "cpu"
+config.MODEL.TRANSFORMER.NUM_QUERIES = 4
+model = build_model(config)
+images = ImageList.from_tensors(list(image()))
 reference = for_attention(ops._MSDeformAttnFunction, ops.ms_deform_attn_core_pytorch)
 
 

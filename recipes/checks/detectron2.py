@@ -13,6 +13,9 @@ from detectron2.modeling.backbone.resnet import DeformBottleneckBlock  # noqa: E
 
 for modulated in (False, True):
     block = DeformBottleneckBlock(3, 8, bottleneck_channels=4, deform_modulated=modulated)
-    home, input = ModulatedDeformConv.forward.__globals__, image()
-    reference = mock.patch.dict(home, deform_conv=conv, modulated_deform_conv=modulated_conv)
+    their_globals = ModulatedDeformConv.forward.__globals__
+    input = image()
+    reference = mock.patch.dict(
+        their_globals, deform_conv=conv, modulated_deform_conv=modulated_conv
+    )
     compare(type(block.conv2).__name__, block, lambda: block(input), reference)  # noqa: B023

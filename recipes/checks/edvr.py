@@ -7,6 +7,7 @@ from basicsr.models.archs.edvr_arch import EDVR
 from recipes.comparison import compare
 from recipes.references import modulated_conv
 
-model, frames = EDVR(), torch.rand(1, 5, 3, 16, 24)
+model = EDVR()
+frames = torch.rand(1, 5, 3, 16, 24)
 reference = mock.patch.object(arch_util, "modulated_deform_conv", modulated_conv)
 compare("EDVR-M", model, lambda: model(frames), reference)

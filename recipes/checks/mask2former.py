@@ -13,7 +13,8 @@ add_deeplab_config(config)
 add_maskformer2_config(config)
 config.merge_from_file("configs/coco/instance-segmentation/maskformer2_R50_bs16_50ep.yaml")
 config.MODEL.DEVICE = "cpu"
-model, input = build_model(config), image()
+model = build_model(config)
+input = image()
 head = model.sem_seg_head
 reference = for_attention(ops.MSDeformAttnFunction, ops.ms_deform_attn_core_pytorch)
 compare("backbone and head", model, lambda: head(model.backbone(input)), reference)

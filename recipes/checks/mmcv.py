@@ -8,18 +8,26 @@ from pathlib import Path
 
 from recipes.comparison import clone, require
 
-TESTS = "deform_conv modulated_deform_conv ms_deformable_attn deform_roi_pool focal_loss"
+TESTS = (
+    "test_deform_conv.py",
+    "test_modulated_deform_conv.py",
+    "test_ms_deformable_attn.py",
+    "test_deform_roi_pool.py",
+    "test_focal_loss.py",
+)
 # We lack the softmax focal loss, and finite differences over 1025 channels take minutes.
 CHOSEN = "not softmax and not 1025"
 TO_CPU = {
-    r"torch\.cuda\.is_available\(\)|not IS_CUDA_AVAILABLE": lambda m: str("not" not in m[0]),
+    r"torch\.cuda\.is_available\(\)": "True",
+    r"not IS_CUDA_AVAILABLE": "False",
     r"autocast\(enabled=True\)": "torch.autocast('cpu', torch.float16)",
     r"\.cuda\(\)": ".cpu()",
     r"'cuda(:0)?'": "'cpu'",
 }
 
-if source := clone("mmcv"):
-    for name in [f"test_{name}.py" for name in TESTS.split()]:
+source = clone("mmcv")
+if source is not None:
+    for name in TESTS:
         command = ["git", "-C", source, "show", f"v{version('mmcv-lite')}:tests/test_ops/{name}"]
         text = subprocess.check_output(command, text=True)
         for pattern, replacement in TO_CPU.items():
@@ -28,4 +36,4 @@ if source := clone("mmcv"):
         command = [sys.executable, "-m", "pytest", "-q", name, "-k", CHOSEN]
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         print(result.stdout)
-        require(not result.returncode, f"{name}: {result.stdout.splitlines()[-1]}")
+        require(result.returncode == 0, f"{name}: {result.stdout.splitlines()[-1]}")

@@ -18,27 +18,20 @@ from recipes.references import flat_modulated_conv as flat_conv
 from recipes.references import for_mmcv
 from tests.support.faults import FAULTS
 
-CONFIGS = (
-    "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco",
-    "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco",
-    "dcn/faster-rcnn_r50_fpn_dpool_1x_coco",
-    "dcnv2/faster-rcnn_r50_fpn_mdpool_1x_coco",
-    "vfnet/vfnet_r50-mdconv-c3-c5_fpn_ms-2x_coco",
-    "dyhead/atss_r50_fpn_dyhead_1x_coco",
-    "deformable_detr/deformable-detr_r50_16xb2-50e_coco",
-)
 BOXES = torch.tensor([[0, 9.0, 11, 50, 40], [0, 30, 20, 85, 52]])
 
 
 def by_roi_align(input, rois, offset, size, scale, ratio, gamma):
     """Each bin is a box of its own, which is moved by its offset."""
-    corner, extent = rois[:, 1:3, None, None], (rois[:, 3:] - rois[:, 1:3])[:, :, None, None]
+    corner = rois[:, 1:3, None, None]
+    extent = (rois[:, 3:] - rois[:, 1:3])[:, :, None, None]
     cell = extent / torch.tensor(size[::-1]).view(2, 1, 1)
     places = torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy")
     corner = corner + torch.stack(places) * cell
-    corner = corner if offset is None else corner + gamma * extent * offset
+    if offset is not None:
+        corner = corner + gamma * extent * offset
     bins = torch.cat([torch.zeros_like(corner[:, :1]), corner, corner + cell], 1)
-    # Its pure PyTorch form has a gradient for the boxes.
+    # torchvision's pure PyTorch form has a gradient for the boxes.
     align = torchvision.ops.roi_align.__globals__["_roi_align"]
     pooled = inspect.unwrap(align)(
         input, bins.movedim(1, 3).flatten(0, 2), scale, 1, 1, ratio, True
@@ -47,6 +40,7 @@ def by_roi_align(input, rois, offset, size, scale, ratio, gamma):
 
 
 def check_the_assertion(model, data):
+    """``assert_model_matches`` must pass, and must name the first layer once a fault is planted."""
     for fault in (None, *FAULTS):
         with pytest.MonkeyPatch.context() as patch:
             if fault:
@@ -59,39 +53,76 @@ def check_the_assertion(model, data):
         require(said == expected, f"assert_model_matches with {fault or 'no fault'}: {said}")
 
 
-def check(name):
+def build(name):
+    """It keeps few proposals, for speed, and boxes of any score, since it has not been trained."""
     config = Config.fromfile(Path(mmdet.__file__).parent / ".mim" / "configs" / f"{name}.py").model
     if "roi_head" in config:
-        config.train_cfg.rpn_proposal.max_per_img = config.test_cfg.rpn.max_per_img = 20
+        config.train_cfg.rpn_proposal.max_per_img = 20
+        config.test_cfg.rpn.max_per_img = 20
     config.test_cfg.get("rcnn", config.test_cfg).score_thr = 0
-    model = MODELS.build(config)
-    data = model.data_preprocessor(demo_mm_inputs(1, [[3, 128, 160]], [2]), True)
-    input = data["inputs"]
-    if "pool" in name:
-        layer, maps = model.roi_head.bbox_roi_extractor.roi_layers[0], torch.randn(1, 256, 16, 24)
-        pool = mock.patch.dict(layer.forward.__globals__, deform_roi_pool=by_roi_align)
-        compare(name, layer, lambda: layer(maps, BOXES), pool, counted=False)
-    elif "detr" in name:
-        torch.nn.init.normal_(model.level_embed)  # until init_weights it is uninitialised memory
-        compare(name, model, lambda: model(**data, mode="tensor"))
-    else:
-        flat = mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", flat_conv)
-        head = model.bbox_head if "vfnet" in name else lambda maps: maps
-        compare(name, model, lambda: head(model.extract_feat(input)), *for_mmcv(), flat)
-    if "mdconv-c3-c5_fpn_1x" in name:
-        check_the_assertion(model.eval(), data)
+    return MODELS.build(config)
+
+
+def compare_pooling(name, model, data):
+    layer = model.roi_head.bbox_roi_extractor.roi_layers[0]
+    maps = torch.randn(1, 256, 16, 24)
+    reference = mock.patch.dict(layer.forward.__globals__, deform_roi_pool=by_roi_align)
+    compare(name, layer, lambda: layer(maps, BOXES), reference, counted=False)
+
+
+def compare_attention(name, model, data):
+    torch.nn.init.normal_(model.level_embed)  # Until init_weights, it is uninitialised memory.
+    compare(name, model, lambda: model(**data, mode="tensor"))
+
+
+def convolution_reference():
+    flat = mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", flat_conv)
+    return [*for_mmcv(), flat]
+
+
+def compare_features(name, model, data):
+    compare(name, model, lambda: model.extract_feat(data["inputs"]), *convolution_reference())
+
+
+def compare_features_and_assertion(name, model, data):
+    compare_features(name, model, data)
+    check_the_assertion(model.eval(), data)
+
+
+def compare_head(name, model, data):
+    def run():
+        return model.bbox_head(model.extract_feat(data["inputs"]))
+
+    compare(name, model, run, *convolution_reference())
+
+
+def check_training_and_prediction(name, model, data):
     model.zero_grad()
-    loss = model.parse_losses(model.train()(**data, mode="loss"))[0]
+    loss, _log = model.parse_losses(model.train()(**data, mode="loss"))
     loss.backward()
-    moved = any(p.grad.any() for k, p in model.named_parameters() if "offset" in k)
+    offsets = [parameter for key, parameter in model.named_parameters() if "offset" in key]
+    offsets_learn = any(parameter.grad.any() for parameter in offsets)
     with torch.no_grad():
         found = model.eval()(**data, mode="predict")[0].pred_instances
     require(
-        loss.isfinite() and moved and len(found),
+        loss.isfinite() and offsets_learn and len(found) > 0,
         f"{name}: loss {loss:.3g}, and {len(found)} boxes predicted",
     )
 
 
+CONFIGS = {
+    "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco": compare_features,
+    "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco": compare_features_and_assertion,
+    "dcn/faster-rcnn_r50_fpn_dpool_1x_coco": compare_pooling,
+    "dcnv2/faster-rcnn_r50_fpn_mdpool_1x_coco": compare_pooling,
+    "vfnet/vfnet_r50-mdconv-c3-c5_fpn_ms-2x_coco": compare_head,
+    "dyhead/atss_r50_fpn_dyhead_1x_coco": compare_features,
+    "deformable_detr/deformable-detr_r50_16xb2-50e_coco": compare_attention,
+}
+
 register_all_modules()
-for name in CONFIGS:
-    check(name)
+for name, comparison in CONFIGS.items():
+    model = build(name)
+    data = model.data_preprocessor(demo_mm_inputs(1, [[3, 128, 160]], [2]), training=True)
+    comparison(name, model, data)
+    check_training_and_prediction(name, model, data)

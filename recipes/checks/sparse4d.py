@@ -23,28 +23,29 @@ class Points(torch.nn.Module):
 
 
 def camera(turn):
+    """The projection of one of six cameras in a ring."""
     angle = torch.tensor(turn * torch.pi / 3)
     ahead = torch.tensor([angle.cos(), angle.sin(), 0, 0])
-    right, down = torch.tensor([angle.sin(), -angle.cos(), 0, 0]), torch.tensor([0.0, 0, -1, 0])
+    right = torch.tensor([angle.sin(), -angle.cos(), 0, 0])
+    down = torch.tensor([0.0, 0, -1, 0])
     return torch.stack([0.8 * right + ahead / 2, 2 * down + ahead / 2, ahead, torch.eye(4)[3]])
 
 
 layer = DeformableFeatureAggregation(kps_generator={"type": "Points"}, use_deformable_func=True)
 # The PyTorch form also counts points up to half a pixel outside, so the borders are zero.
-maps = [torch.randn(1, 6, 256, (64 >> n) - 2, (176 >> n) - 2) for n in range(4)]
+maps = [torch.randn(1, 6, 256, (64 >> level) - 2, (176 >> level) - 2) for level in range(4)]
 maps = [functional.pad(level, (1, 1, 1, 1)) for level in maps]
-joined, metas = (
-    feature_maps_format(maps),
-    {"projection_mat": torch.stack([*map(camera, range(6))])[None]},
-)
-feature, anchors = torch.randn(1, 900, 256), torch.randn(1, 900, 3) * torch.tensor([20, 20, 1])
+joined = feature_maps_format(maps)
+cameras = torch.stack([camera(turn) for turn in range(6)])
+metas = {"projection_mat": cameras[None]}
+feature = torch.randn(1, 900, 256)
+anchors = torch.randn(1, 900, 3) * torch.tensor([20, 20, 1])
 
 
 def run():
-    return (
-        layer(feature, anchors, feature, joined if layer.use_deformable_func else maps, metas)
-        - feature
-    )
+    """The layer adds its input to its result, which would hide a difference."""
+    features = joined if layer.use_deformable_func else maps
+    return layer(feature, anchors, feature, features, metas) - feature
 
 
 pytorch_form = mock.patch.object(layer, "use_deformable_func", False)
@@ -52,7 +53,5 @@ compare("its aggregation layer", layer, run, pytorch_form)
 with torch.no_grad():
     ours = min(timeit.repeat(run, number=1))
     with pytorch_form:
-        report(
-            "ok",
-            f"{min(timeit.repeat(run, number=1)) / ours:.1f} times as fast as its PyTorch form",
-        )
+        theirs = min(timeit.repeat(run, number=1))
+report("ok", f"{theirs / ours:.1f} times as fast as its PyTorch form")

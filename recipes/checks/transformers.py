@@ -1,5 +1,4 @@
 import inspect
-import itertools
 import re
 from importlib import import_module
 from operator import attrgetter
@@ -34,33 +33,47 @@ MODELS = {
 }
 for name, (options, inputs) in MODELS.items():
     model = getattr(hf, f"{name}Model")(getattr(hf, f"{name}Config")(**layers, **options))
-    key = "transformer_decoder_last_hidden_state" if "Mask" in name else "last_hidden_state"
+    key = "transformer_decoder_last_hidden_state" if name == "Mask2Former" else "last_hidden_state"
     compare(name, awakened(model), lambda: model(**inputs)[key])  # noqa: B023 - it is called at once
 
 
-def _arguments(is_flat: bool) -> dict[str, object]:
-    value, shapes, *samples = ATTENTION.sample(points=4).tensors
-    locations, weights = samples if is_flat else [one.unflatten(3, (3, 4)) for one in samples]
+def arguments_by_name(is_flat):
+    """For every parameter that one of its attention functions has."""
+    value, shapes, locations, weights = ATTENTION.sample(points=4).tensors
+    if not is_flat:
+        locations = locations.unflatten(3, (3, 4))
+        weights = weights.unflatten(3, (3, 4))
     return {
-        **dict.fromkeys(("self", "level_start_index", "im2col_step")),
-        **dict.fromkeys(("value_spatial_shapes", "value_spatial_shapes_list"), shapes.tolist()),
+        "self": None,
         "value": value,
+        "value_spatial_shapes": shapes.tolist(),
+        "value_spatial_shapes_list": shapes.tolist(),
+        "level_start_index": None,
         "sampling_locations": locations,
         "attention_weights": weights,
+        "im2col_step": None,
         "num_points_list": [4, 4, 4],
         "method": "default",
     }
 
 
-# Each model that has a function of a known name, found in the release's source.
-served, root = [], Path(hf.__file__).parent
-for file, name in itertools.product(sorted(root.glob("models/*/modeling_*.py")), ATTENTION_COPIES):
-    if re.search(rf"^(def|class) {name.partition('.')[0]}\(", file.read_text("utf-8"), re.M):
-        module = import_module(f"transformers.models.{file.parent.name}.{file.stem}")
-        function, before = attrgetter(name)(module), deform_compat.stats()
-        given = _arguments(is_flat=name.endswith("v2"))
-        function(*[given[parameter] for parameter in inspect.signature(function).parameters])
-        served.append(deform_compat.stats() != before)
+def comes_to_us(file, name):
+    module = import_module(f"transformers.models.{file.parent.name}.{file.stem}")
+    function = attrgetter(name)(module)
+    given = arguments_by_name(is_flat=name.endswith("v2"))
+    before = deform_compat.stats()
+    function(*[given[parameter] for parameter in inspect.signature(function).parameters])
+    return deform_compat.stats() != before
+
+
+# This tries each model whose source, in this release, has a function of a known name.
+served = []
+for file in sorted(Path(hf.__file__).parent.glob("models/*/modeling_*.py")):
+    source = file.read_text("utf-8")
+    for name in ATTENTION_COPIES:
+        top_level_name = name.partition(".")[0]
+        if re.search(rf"^(def|class) {top_level_name}\(", source, re.MULTILINE):
+            served.append(comes_to_us(file, name))
 require(
-    set(served) == {True}, f"the functions of {sum(served)} of its {len(served)} models come to us"
+    served and all(served), f"the functions of {sum(served)} of its {len(served)} models come to us"
 )

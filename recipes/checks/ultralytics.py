@@ -9,7 +9,15 @@ detr = RTDETRDetectionModel("rtdetr-l.yaml", verbose=False)
 decoder = detr.model[-1]
 decoder.num_queries = 20
 maps = [torch.randn(1, 256, 12 >> level, 16 >> level) for level in range(3)]
-compare("RT-DETR's decoder", decoder, lambda: decoder(maps)[1][:2])
+
+
+def decode():
+    raw_outputs = decoder(maps)[1]  # The first item is the chosen predictions.
+    boxes, scores = raw_outputs[:2]
+    return boxes, scores
+
+
+compare("RT-DETR's decoder", decoder, decode)
 
 
 class Deformable(torch.nn.Module):
@@ -25,8 +33,9 @@ class Deformable(torch.nn.Module):
         return self.conv(input, self.offset(input))
 
 
-yolo, input = DetectionModel("yolov8n.yaml", verbose=False), image()
+yolo = DetectionModel("yolov8n.yaml", verbose=False)
+input = image()
 yolo.model[1].conv = Deformable(yolo.model[1].conv)
 compare("YOLOv8n with DeformConv2d", awakened(yolo), lambda: yolo(input)[0])
-torch.use_deterministic_algorithms(True)  # which fills its uninitialised input with NaN
+torch.use_deterministic_algorithms(True)  # This fills its uninitialised input with NaN.
 require(get_flops(yolo, 64) > 0, "its FLOPs are counted")
