@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,29 +13,40 @@ from deform_compat.checking.comparison import Difference, compare, crop_grad, mi
 from deform_compat.core import torch_state
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
-from deform_compat.operators.backend import Backend, Kept, run_backward, run_forward
-from deform_compat.operators.base import Call, Wanted, converted
+from deform_compat.operators.backend import AnyBackend, Backend, Kept, run_backward, run_forward
+from deform_compat.operators.base import Call, Wanted, by_name, converted, kind_of
 from deform_compat.settings import state
 
 
-def verify(backend: Backend[Any], call: Call, output: Tensor | None, wanted: Wanted = ()) -> None:
+class Outcome(NamedTuple):
+    was_checked: bool
+    problem: str | None  # What is wrong, if anything was found to be.
+
+
+_NOT_CHECKED = Outcome(was_checked=False, problem=None)
+
+
+def verify(backend: AnyBackend, call: Call, output: Tensor | None, wanted: Wanted = ()) -> None:
     """Checks ``output`` if there is one, and the gradients that are ``wanted``.
 
     A shape stays new until it passes, so a call that cannot be checked leaves it to the next.
     """
-    outline = converted(call, lambda tensor: (tensor.shape, tensor.dtype))
-    key = str((backend.name, call.input.device, outline, output is None, tuple(wanted)))
+    # The key is text, because the symbolic sizes of a call that is being traced cannot be hashed.
+    key = str((backend.name, kind_of(call), output is None, tuple(wanted)))
     if key in state.dealt_with:
         return
-    if problem := problem_with(backend, call, output, wanted):
-        fail(problem)
-    if problem is not None:
+    outcome = check(backend, call, output, wanted)
+    if outcome.problem is not None:
+        fail(outcome.problem)
+    if outcome.was_checked:
         state.dealt_with.add(key)
 
 
 def fail(problem: str) -> NoReturn:
-    state.mismatches.append(message := f"verify=True: {problem}")
-    logging.getLogger("deform_compat").error(message)  # many a project swallows every error
+    """Raises, and also records and logs the problem, since many a project swallows every error."""
+    message = f"verify=True: {problem}"
+    state.mismatches.append(message)
+    logging.getLogger("deform_compat").error(message)
     raise AssertionError(message)
 
 
@@ -45,33 +56,47 @@ def can_be_checked(call: Call) -> bool:
     if not torch_state.is_ordinary_eager(call.tensors):
         return False
     # Back ends may differ in how far a NaN spreads.
-    return all(tensor is None or _is_finite(tensor.detach()) for tensor in call.tensors)
+    return all(_is_finite(tensor.detach()) for tensor in by_name(call).values())
 
 
-def problem_with(backend: Backend[Any], call: Call, output: Any, wanted: Wanted) -> str | None:
-    """Empty if the results are right, and None if they cannot be checked."""
+def check(backend: AnyBackend, call: Call, output: Tensor | None, wanted: Wanted) -> Outcome:
+    """Compares as ``verify`` does, but neither raises nor remembers."""
     with torch_state.transforms_suspended(), torch.no_grad(), autocast_off():
         if not torch_state.is_ordinary_eager(()):
-            return None
+            return _NOT_CHECKED  # A tracer or a mode would record the steps that follow.
         call = converted(call, torch_state.untransformed)
         if not can_be_checked(call):
-            return None
-        output = None if output is None else torch_state.untransformed(output)
-        differences = _measure(backend, call, output, wanted)
-    return mismatch(f"the {backend.name} back end", call, differences) or ""
+            return _NOT_CHECKED
+        if output is not None:
+            output = torch_state.untransformed(output)
+        differences = _differences(backend, call, output, wanted)
+    problem = mismatch(f"the {backend.name} back end", call, differences)
+    return Outcome(was_checked=True, problem=problem)
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return tensor.numel() == 0 or all(math.isfinite(end) for end in (tensor.min(), tensor.max()))
+    """Unlike ``isfinite``, it allocates no mask. A NaN anywhere makes both extremes NaN."""
+    if tensor.numel() == 0:
+        return True
+    return math.isfinite(tensor.min()) and math.isfinite(tensor.max())
 
 
-def _measure(backend: Backend[Any], call: Call, output: Any, wanted: Wanted) -> list[Difference]:
-    declared, results = backend.declared(call), {} if output is None else {"output": output}
-    crops, grad = call.operator.crops(declared), None
-    kept: Kept = ()
+def _differences(
+    backend: AnyBackend, call: Call, output: Tensor | None, wanted: Wanted
+) -> list[Difference]:
+    declared = backend.declared(call)
+    crops = call.operator.crops(declared)
+    results = {} if output is None else {"output": output}
+    grad = None
     if wanted:
-        if results and type(backend).forward_keeping is not Backend.forward_keeping:
+        kept: Kept = ()
+        # The backward that follows a forward gets its by-products, so it is checked with them.
+        if output is not None and _keeps_by_products(backend):
             _, kept = run_forward(backend, call, keep=True)
         grad = crop_grad(call, crops)
-        results |= run_backward(backend, call, grad, wanted, kept)
+        results.update(run_backward(backend, call, grad, wanted, kept))
     return compare(declared, results, grad, backend.rounding(call), crops)
+
+
+def _keeps_by_products(backend: AnyBackend) -> bool:
+    return type(backend).forward_keeping is not Backend.forward_keeping

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from hypothesis import given, settings
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import deform_compat
 from deform_compat.checking import reference
@@ -158,6 +159,15 @@ def test_torch_func(references, monkeypatch):
     monkeypatch.setattr(CONV, "decomposition", lambda call: call.input)
     with pytest.raises(AssertionError, match="output is off"):
         per_sample_gradients()
+
+
+def test_a_call_with_symbolic_sizes_is_left_unchecked(references):
+    def total(input, offset, weight):
+        return deform_compat.deform_conv2d(input, offset, weight).sum()
+
+    tensors = (torch.rand(2, 4, 7, 8), torch.rand(2, 18, 5, 6), torch.rand(6, 4, 3, 3))
+    make_fx(torch.func.grad(total), tracing_mode="symbolic")(*tensors)
+    assert not references
 
 
 @each_way
