@@ -1,10 +1,8 @@
-"""Each operator's float64 reference, and an assertion against it."""
+"""``assert_matches_reference``: holds one call of a function to the float64 reference."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,87 +10,124 @@ from torch import Tensor
 from deform_compat.checking.comparison import compare, crop_grad, mismatch
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch.explain import read_call
-from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.higher_derivatives import aliases
-from deform_compat.dispatch.request import new_request
+from deform_compat.dispatch.request import Request
 from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.operators.base import Role, whole
+from deform_compat.operators.base import Call, by_name, whole
 from deform_compat.settings import state
 
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
+def assert_matches_reference(
+    function: Callable[..., Tensor], /, *args: object, **kwargs: object
+) -> None:
+    """Calls ``function(*args, **kwargs)``, and compares the result with the float64 reference.
 
-def reference_of(function: _Function) -> _Function:
-    operator, signature = FUNCTIONS[function], inspect.signature(function)
-
-    def reference(*args: Any, **kwargs: Any) -> Tensor:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        tensors, options = operator.bind(bound.arguments)
-        exact = [
-            (t.cpu() if role is Role.INDEX else t.cpu().double()) if isinstance(t, Tensor) else t
-            for t, role in zip(tensors, operator.roles.values())
-        ]
-        with autocast_off():
-            request = new_request(operator, operator.tensors_type(*exact), options)
-            return request.finish(operator.reference(request.call))
-
-    reference.__name__ = reference.__qualname__ = operator.name.replace("deform", "reference")
-    reference.__module__ = "deform_compat.testing"
-    reference.__doc__ = f"``{operator.name}`` in float64 on the CPU. Differentiable."
-    vars(reference)["__signature__"] = signature
-    return reference  # type: ignore[return-value]
-
-
-def assert_matches_reference(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> None:
-    """Calls ``function`` and compares the result with the reference, within its dtype's tolerance.
-
-    The gradient of each argument that requires one is compared too; no ``.grad`` changes.
+    The whole output must be within its dtype's tolerance. So must the gradient of each argument
+    that requires one. No ``.grad`` changes.
 
     Args:
-        function: takes the arguments of one of the operators' functions.
+        function: one of the operators' functions, or any other that takes the same arguments.
+        args: that operator's arguments, with the shapes that its own help gives. For
+            ``deform_conv2d`` they begin with ``input [N, C, H, W]``, ``offset [N, 2 * kh * kw, Ho,
+            Wo]`` and ``weight [O, C, kh, kw]``. They tell which operator another function is.
+        kwargs: its keyword arguments.
+
+    Raises:
+        AssertionError: if the output has the wrong shape or dtype, or if a result is off.
+        ValueError: if a tensor holds NaN or infinity.
+        TypeError: if no operator has such parameters.
+        RuntimeError: if the arguments do not fit one another.
+
+    Example:
+        >>> import torch, torchvision
+        >>> from deform_compat.testing import assert_matches_reference
+        >>> input = torch.rand(1, 4, 8, 8, requires_grad=True)
+        >>> offset, weight = torch.randn(1, 18, 6, 6), torch.rand(6, 4, 3, 3)
+        >>> assert_matches_reference(torchvision.ops.deform_conv2d, input, offset, weight)
+
+        A function that forgets the offsets fails.
+
+        >>> def rigid(input, offset, weight):
+        ...     return torch.conv2d(input, weight)
+        >>> assert_matches_reference(rigid, input, offset, weight)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: rigid gives wrong results for deform_conv2d on cpu, float32 ...
     """
-    __tracebackhide__ = True  # for pytest
-    args, kwargs = tuple(aliases(args)), dict(zip(kwargs, aliases(kwargs.values())))
-    request, given = read_call(function, args, kwargs)
-    if not all(t is None or t.detach().cpu().isfinite().all() for t in given):
+    __tracebackhide__ = True  # pytest then shows the failure in the user's own test.
+    # One argument may be computed from another, and we want each one's partial derivative.
+    args = tuple(aliases(args))
+    kwargs = dict(zip(kwargs, aliases(kwargs.values())))
+    request, tensors = read_call(function, args, kwargs)
+    named = zip(request.operator.names, tensors)
+    given = {name: tensor for name, tensor in named if tensor is not None}
+    if not all(tensor.detach().cpu().isfinite().all() for tensor in given.values()):
         raise ValueError("assert_matches_reference needs finite tensors, but got NaN or infinity")
-    counted = dict(state.counts)
+
+    counts_before = dict(state.counts)
     output = function(*args, **kwargs)
-    is_ours = state.counts != counted
-    shape = tuple(request.finish(request.call.input.new_empty(request.call.output_shape)).shape)
+    reached_us = state.counts != counts_before
+
+    shape = _result_shape(request)
     if output.shape != shape:
         raise AssertionError(f"the output has shape {tuple(output.shape)}, expected {shape}")
-    name = getattr(function, "__name__", "the function")
-    if output.numel() and (problem := _compare(name, request.call, given, output, is_ours)):
+    if output.numel() == 0:
+        return
+    culprit = getattr(function, "__name__", "the function")
+    problem = _problem_with(output, request.call, given, culprit, reached_us)
+    if problem is not None:
         raise AssertionError(problem)
 
 
-def _compare(name: str, call: Any, given: Any, output: Tensor, is_ours: bool) -> str | None:
+def _result_shape(request: Request) -> tuple[int, ...]:
+    """That of the caller's result, which unlike the call's output may be unbatched."""
+    output = request.call.input.new_empty(request.call.output_shape)
+    return tuple(request.finish(output).shape)
+
+
+def _problem_with(
+    output: Tensor, call: Call, given: dict[str, Tensor], culprit: str, reached_us: bool
+) -> str | None:
+    """``given`` has the call's tensors as they were before validation cast or reshaped them."""
     operator = call.operator
-    tensors = {k: tensor for k, tensor in zip(operator.names, given) if tensor is not None}
-    wanted = {k: t for k, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()}
+    wanted = []
+    if torch.is_grad_enabled():
+        wanted = [name for name, tensor in given.items() if tensor.requires_grad]
+
     route = choose(call._replace(training=bool(wanted)), state.settings.backend)
     backend = load_backend(operator, route.backend)
     rounding = backend.rounding(call)
-    if not is_ours:  # as torchvision and grid_sample do
+    if not reached_us:
+        # Other people's code rounds positions, as torchvision and grid_sample do.
         rounding = rounding._replace(positions=True)
-    uncast = {k: _in_ranks_of(t.detach(), getattr(call, k)) for k, t in tensors.items()}
+
+    # The reference gets the caller's own values, and not those that autocast has rounded.
+    validated = by_name(call)
+    uncast = {
+        name: _with_axes_of(tensor.detach(), validated.get(name)) for name, tensor in given.items()
+    }
     call = backend.declared(call)._replace(**uncast)
-    if output.dtype not in [t.dtype for k, t in tensors.items() if k in operator.data_names]:
+
+    data_dtypes = [tensor.dtype for name, tensor in given.items() if name in operator.data_names]
+    if output.dtype not in data_dtypes:
         return f"the output is {output.dtype}, expected the input's {call.input.dtype}"
+
     output = output.reshape(call.output_shape)
-    grad = crop_grad(call, whole(call)).to(output.dtype) if wanted else None
-    found = torch.autograd.grad(output, list(wanted.values()), grad) if wanted else ()
-    results = {"output": output} | {k: g.reshape(uncast[k].shape) for k, g in zip(wanted, found)}
+    results = {"output": output}
+    grad = None
+    if wanted:
+        grad = crop_grad(call, whole(call)).to(output.dtype)
+        gradients = torch.autograd.grad(output, [given[name] for name in wanted], grad)
+        for name, gradient in zip(wanted, gradients):
+            results[name] = gradient.reshape(uncast[name].shape)
     with autocast_off():
-        return mismatch(name, call, compare(call, results, grad, rounding))
+        return mismatch(culprit, call, compare(call, results, grad, rounding))
 
 
-def _in_ranks_of(given: Tensor, normalized: Tensor | None) -> Tensor:
-    """That may have been padded too, or left to the epilogue."""
-    if normalized is None:
+def _with_axes_of(given: Tensor, validated: Tensor | None) -> Tensor:
+    """The caller's tensor, with the axes that the validated call has for it."""
+    if validated is None:  # The call left this tensor to its epilogue.
         return given
-    if normalized.numel() == given.numel():
-        return given.reshape(normalized.shape)
-    return given if given.dim() == normalized.dim() else given.unsqueeze(0)
+    if validated.numel() == given.numel():
+        return given.reshape(validated.shape)
+    # The validated one was padded, so at most the batch's axis can be taken over.
+    return given if given.dim() == validated.dim() else given.unsqueeze(0)

@@ -1,126 +1,192 @@
-"""One forward and backward of a model, which leaves no trace."""
+"""One forward and backward of a model, which leaves the model as it was."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from deform_compat.core import private
 from deform_compat.operators.draw import Draw
+from deform_compat.settings import state
 from deform_compat.testing.differences import Results
-from deform_compat.testing.results import leaves_of
-from deform_compat.testing.snapshot import Snapshot, reachable
+from deform_compat.testing.leaves import leaves_of
+from deform_compat.testing.observers import RunObserver
+from deform_compat.testing.reachable import Found, reachable
+from deform_compat.testing.snapshot import Snapshot
 
 
-class Run:
-    def __init__(self, layer_names: dict[int, str]) -> None:
-        self._snapshot = Snapshot()
-        self._layer_names = layer_names  # it fills these in
-        self._models: dict[str, nn.Module] = {}  # by what their parameters' names begin with
-        self._leaves: dict[str, Tensor] = {}  # whose gradients are compared
+class ModelCall(NamedTuple):
+    model: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
-    def results(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Results:
-        with self._snapshot:
-            for name, owner in _owners_of(model):
-                self._keep(name, owner)
-                if isinstance(owner, Tensor) and owner.is_leaf:
-                    self._leaves[name] = owner
-            if not isinstance(model, nn.Module):  # it may call a model that it does not name
-                hook = nn.modules.module.register_module_forward_pre_hook(self._keep_if_new)
-                self._snapshot.enter_context(hook)
-            first_node = private.next_node_number()
-            args, kwargs = self._copied(args, kwargs)
-            outputs = dict(leaves_of(model(*args, **kwargs), "output"))
-            self._backward([one for one in outputs.values() if isinstance(one, Tensor)], first_node)
-            for prefix, module in self._models.items():
-                self._leaves.update(module.named_parameters(prefix))
-            gradients = {f"gradient of {name}": leaf.grad for name, leaf in self._leaves.items()}
-            found = {name: one for name, one in gradients.items() if one is not None}
-            return Results(_on_the_cpu(outputs), _on_the_cpu(found))
 
-    def _backward(self, outputs: list[Tensor], first_node: int) -> None:
-        dense = [one.to_dense() for one in outputs if one.requires_grad]
-        grads = [Draw(n, t.device)(t.shape, t.dtype) * t.isfinite() for n, t in enumerate(dense)]
-        reaches_the_users_graph = False
-        for node in _nodes_behind(dense):
-            if hasattr(node, "variable"):  # a leaf, perhaps of no model that we know
-                self._keep("", node.variable)
-            elif node._sequence_nr() < first_node:
-                reaches_the_users_graph = True
-        if not dense:
-            return
-        try:
-            # Reentrant checkpoints work only this way.
-            torch.autograd.backward(dense, grads, retain_graph=reaches_the_users_graph)
-        except RuntimeError as error:
-            if "a second time" not in str(error):  # a training step has run its own backward
-                raise
+def run_once(call: ModelCall, observer: RunObserver) -> Results:
+    """The observer sees each deformable call of the run."""
+    earlier_observer = state.observer
+    state.observer = observer
+    try:
+        with Snapshot() as snapshot:
+            return _Run(snapshot, observer.layer_names).results_of(call)
+    finally:
+        state.observer = earlier_observer
+
+
+class _Run:
+    """Hands each part of the model to the snapshot before it can change, and names its layers."""
+
+    def __init__(self, snapshot: Snapshot, layer_names: dict[int, str]) -> None:
+        self._snapshot = snapshot
+        self._layer_names = layer_names  # By the id of the module. The observer reads them.
+        self._models: dict[str, nn.Module] = {}  # By the prefix of their parameters' names.
+        self._inputs: dict[str, Tensor] = {}  # Their gradients are compared, as parameters' are.
+
+    def results_of(self, call: ModelCall) -> Results:
+        self._keep_model(call.model)
+        first_node_number = private.next_node_number()
+        model, args, kwargs = self._with_copied_arguments(call)
+        outputs = {leaf.path: leaf.value for leaf in leaves_of(model(*args, **kwargs), "output")}
+        tensors = [output for output in outputs.values() if isinstance(output, Tensor)]
+        self._backward(tensors, first_node_number)
+        for path, output in outputs.items():
+            if isinstance(output, Tensor):
+                outputs[path] = _copy_on_the_cpu(output)
+        return Results(outputs, self._gradients())
+
+    def _keep_model(self, model: Callable[..., object]) -> None:
+        for name, owner in _owners_of_state(model):
+            self._keep(name, owner)
+            if isinstance(owner, Tensor) and owner.is_leaf:
+                self._inputs[name] = owner
+        if not isinstance(model, nn.Module):
+            # A function may call a module that we have not found. This hook sees it just in time.
+            hook = nn.modules.module.register_module_forward_pre_hook(self._keep_if_new)
+            self._snapshot.enter_context(hook)
 
     def _keep(self, name: str, owner: object) -> None:
         for path, module in self._snapshot.keep(owner):
-            if id(module) not in self._layer_names:
-                prefix = (name + path).lstrip(".")
-                if prefix in self._models:  # two models of one name
-                    prefix += f" {len(self._models)}"
-                self._models[prefix] = module
-                for layer_name, layer in module.named_modules(prefix=prefix):
-                    self._layer_names.setdefault(id(layer), layer_name)
+            if id(module) in self._layer_names:
+                continue  # It is a layer of a model that we know.
+            prefix = (name + path).lstrip(".")
+            if prefix in self._models:  # Two models have the same name.
+                prefix += f" {len(self._models)}"
+            self._models[prefix] = module
+            for layer_name, layer in module.named_modules(prefix=prefix):
+                self._layer_names.setdefault(id(layer), layer_name)
 
     def _keep_if_new(self, module: nn.Module, inputs: object) -> None:
         if id(module) not in self._layer_names:
             self._keep(type(module).__name__, module)
 
-    def _copied(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _with_copied_arguments(self, call: ModelCall) -> ModelCall:
         """The model may write into its arguments."""
-        copies: dict[int, Any] = {}
-        for path, value in reachable({"args": args, "kwargs": kwargs}, "input", {}):
+        # What deepcopy is to use in place of each of these objects, by the object's id.
+        substitutes: dict[int, object] = {}
+        arguments = {"args": call.args, "kwargs": call.kwargs}
+        for path, value in reachable(arguments, "input", seen={}):
             if isinstance(value, (nn.Module, torch.Generator)):
-                self._keep(path, value)
-                copies.update((id(part), part) for _, part in reachable(value, path, {}))
-            elif isinstance(value, Tensor) and id(value) not in copies:
-                self._leaves[path] = value.detach().requires_grad_(value.requires_grad)
-                self._keep(path, self._leaves[path])
-                copies[id(value)] = self._leaves[path].clone()
-                vars(copies[id(value)]).update(vars(value))
-        return copy.deepcopy((args, kwargs), copies)
+                self._keep(path, value)  # These are not copied, but put back afterwards.
+                for part in reachable(value, path, seen={}):
+                    substitutes[id(part.value)] = part.value
+            elif isinstance(value, Tensor) and id(value) not in substitutes:
+                substitutes[id(value)] = self._copy_of_input(path, value)
+        args = copy.deepcopy(call.args, substitutes)
+        kwargs = copy.deepcopy(call.kwargs, substitutes)
+        return ModelCall(call.model, args, kwargs)
+
+    def _copy_of_input(self, path: str, tensor: Tensor) -> Tensor:
+        """A new leaf gets the gradient. The model gets its clone, which it may write into."""
+        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+        self._inputs[path] = leaf
+        self._keep(path, leaf)
+        clone = leaf.clone()
+        vars(clone).update(vars(tensor))  # Some projects hang attributes on a tensor.
+        return clone
+
+    def _backward(self, outputs: list[Tensor], first_node_number: int) -> None:
+        """``first_node_number`` is the number that autograd gave to this run's first node."""
+        roots = [output.to_dense() for output in outputs if output.requires_grad]
+        if not roots:
+            return
+        grads = [_random_grad(root, seed) for seed, root in enumerate(roots)]
+        reaches_the_users_graph = False
+        for node in _nodes_behind(roots):
+            if hasattr(node, "variable"):  # It writes the grad of a leaf, which may be new to us.
+                self._keep("", node.variable)
+            elif node._sequence_nr() < first_node_number:
+                reaches_the_users_graph = True
+        try:
+            # Reentrant checkpoints would refuse torch.autograd.grad.
+            torch.autograd.backward(roots, grads, retain_graph=reaches_the_users_graph)
+        except RuntimeError as error:
+            # A training step has run its own backward, whose gradients we then compare.
+            if not _is_about_a_freed_graph(error):
+                raise
+
+    def _gradients(self) -> dict[str, Tensor]:
+        leaves = dict(self._inputs)
+        for prefix, module in self._models.items():
+            leaves.update(module.named_parameters(prefix))
+        return {
+            f"gradient of {name}": _copy_on_the_cpu(leaf.grad)
+            for name, leaf in leaves.items()
+            if leaf.grad is not None
+        }
 
 
-def _owners_of(model: Any) -> Iterator[tuple[str, object]]:
-    """What may have state: a model, a method's object, or what a function can get at."""
+def _owners_of_state(model: object) -> Iterator[Found]:
+    """The model itself, a method's object, or what a function can get at."""
     if isinstance(model, functools.partial):
-        yield from _owners_of(model.func)
-        named = {**{f"argument {k}": one for k, one in enumerate(model.args)}, **model.keywords}
+        yield from _owners_of_state(model.func)
+        positional = {f"argument {place}": value for place, value in enumerate(model.args)}
+        yield from _owners_among({**positional, **model.keywords})
     elif inspect.isfunction(model):
         variables = inspect.getclosurevars(model)
-        named = {**variables.globals, **variables.nonlocals}
+        yield from _owners_among({**variables.globals, **variables.nonlocals})
+    elif inspect.ismethod(model):
+        yield Found("", model.__self__)
     else:
-        yield "", model.__self__ if inspect.ismethod(model) else model
-        return
+        yield Found("", model)
+
+
+def _owners_among(variables: Mapping[str, object]) -> Iterator[Found]:
+    """The variables that are tensors, generators or optimizers, and the modules inside any."""
     seen: dict[int, object] = {}
-    for name, variable in named.items():
+    for name, variable in variables.items():
         if isinstance(variable, (Tensor, torch.Generator, torch.optim.Optimizer)):
-            yield name, variable
-        found = reachable(variable, name, seen)
-        yield from ((path, one) for path, one in found if isinstance(one, nn.Module))
+            yield Found(name, variable)
+        for found in reachable(variable, name, seen):
+            if isinstance(found.value, nn.Module):
+                yield found
+
+
+def _random_grad(output: Tensor, seed: int) -> Tensor:
+    """It is the same in each run, and zero where the output is not finite."""
+    return Draw(seed, output.device)(output.shape, output.dtype) * output.isfinite()
 
 
 def _nodes_behind(outputs: list[Tensor]) -> set[Any]:
-    nodes, pending = set[Any](), [output.grad_fn for output in outputs]
+    """All the nodes of autograd's graph that a backward from these outputs would run."""
+    nodes = set()
+    pending = [output.grad_fn for output in outputs]
     while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
+        node = pending.pop()
+        if node is not None and node not in nodes:
             nodes.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
+            pending.extend(earlier for earlier, _ in node.next_functions)
     return nodes
 
 
-def _on_the_cpu(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: one.detach().to_dense().to("cpu", copy=True) if isinstance(one, Tensor) else one
-        for name, one in values.items()
-    }
+def _is_about_a_freed_graph(error: RuntimeError) -> bool:
+    """torch gives this error no type of its own, so there is only its message to go by."""
+    return "a second time" in str(error)
+
+
+def _copy_on_the_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().to("cpu", copy=True)

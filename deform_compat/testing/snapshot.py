@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import copyreg
 import random
-import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection
 from contextlib import ExitStack
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,77 +15,38 @@ from torch import Tensor, nn
 from deform_compat.core import torch_state
 from deform_compat.core.device import device_named
 from deform_compat.core.private import function_modes_off
+from deform_compat.testing.reachable import attributes_of, has_own_state, reachable, slots_of
 
-# Their objects, such as loggers and process groups, belong to the process and not to the model.
-_LIBRARIES = {"builtins", "logging", "numpy", "torch", *getattr(sys, "stdlib_module_names", ())}
-# Their wrappers' attributes must agree with C++ objects and other ranks, which cannot be put back.
-_IN_STEP_WITH_OTHERS = ("torch.nn.parallel", "torch.distributed")
-
-
-def reachable(root: object, path: str, seen: dict[int, object]) -> Iterator[tuple[str, Any]]:
-    """``root``, and all that it holds in containers and attributes. ``seen`` ones are left out."""
-    pending = deque([(path, root)])
-    while pending:
-        path, value = pending.popleft()
-        if id(value) not in seen and type(value) not in (type(None), bool, int, float, str):
-            seen[id(value)] = value
-            yield path, value
-            pending.extend((f"{path}.{key}", part) for key, part in _parts_of(value))
-
-
-def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
-    if isinstance(value, dict):
-        yield from dict.items(value)
-    elif isinstance(value, (list, tuple, deque, set)):
-        yield from enumerate(value)
-    if _has_own_state(value):
-        yield from _attributes_of(value).items()
-    if isinstance(value, nn.Module):  # a scripted one keeps these in C++
-        yield from value.named_children()
-        yield from value.named_parameters(recurse=False)
-        yield from value.named_buffers(recurse=False)
-
-
-def _has_own_state(value: object) -> bool:
-    if isinstance(value, (type, ModuleType, Tensor)):
-        return False
-    home = str(type(value).__module__)
-    if home.startswith(_IN_STEP_WITH_OTHERS):
-        return False
-    is_a_librarys = home.partition(".")[0] in _LIBRARIES and not home.startswith("torch.optim")
-    return isinstance(value, (nn.Module, SimpleNamespace)) or not is_a_librarys
-
-
-def _attributes_of(value: object) -> dict[str, object]:
-    slots = {name: getattr(value, name) for name in _slots_of(value) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **slots}
-
-
-def _slots_of(value: object) -> list[str]:
-    return copyreg._slotnames(type(value))  # type: ignore[attr-defined, no-any-return]
+_Key = TypeVar("_Key")
 
 
 class Snapshot(ExitStack):
-    """Restores the global random states when it closes, and whatever it was told to ``keep``."""
+    """When it closes, it restores the global random states and all that it was told to ``keep``."""
 
     def __init__(self) -> None:
         super().__init__()
         self._seen: dict[int, object] = {}
-        self._devices: set[torch.device] = set()
+        self._devices: set[torch.device] = set()  # Those whose random state is kept.
         self.callback(torch.set_rng_state, torch.get_rng_state())
         self.callback(random.setstate, random.getstate())
         self.callback(np.random.set_state, np.random.get_state())
 
-    def keep(self, root: object) -> Iterator[tuple[str, nn.Module]]:
-        """Gives the modules that are new to it. Until it closes, no tensor has an old ``grad``."""
+    def keep(self, root: object) -> list[tuple[str, nn.Module]]:
+        """Keeps the state of ``root`` and of all that it holds. Their ``grad`` is None meanwhile.
+
+        Like ``named_modules``, it gives the modules with their paths, but only those that are new.
+        """
+        modules = []
+        # The walk ends before anything is changed.
         for path, value in list(reachable(root, "", self._seen)):
             self._keep_contents(value)
-            if _has_own_state(value):
-                self.callback(_restore_attributes, value, type(value), _attributes_of(value))
+            if has_own_state(value):
+                self.callback(_restore_attributes, value, type(value), attributes_of(value))
             if isinstance(value, nn.Module):
-                yield path, value
+                modules.append((path, value))
+        return modules
 
-    def _keep_contents(self, value: Any) -> None:
+    def _keep_contents(self, value: object) -> None:
         if isinstance(value, Tensor):
             self._keep_tensor(value)
         elif isinstance(value, dict):
@@ -101,7 +59,7 @@ class Snapshot(ExitStack):
             self.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
         elif isinstance(value, np.random.Generator):
             self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-        elif type(value) is random.Random:
+        elif type(value) is random.Random:  # Its subclass SystemRandom has no state.
             self.callback(value.setstate, value.getstate())
 
     def _keep_tensor(self, tensor: Tensor) -> None:
@@ -109,57 +67,79 @@ class Snapshot(ExitStack):
             self.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
         data = _data_of(tensor)
-        is_dense = data.layout == torch.strided and not (data.is_nested or data.is_quantized)
-        if is_dense and torch_state.is_ordinary(data) and not torch_state.missing_bytes(data):
+        if _can_be_copied(data):
             self.callback(_restore_tensor, tensor, type(tensor), data.to("cpu", copy=True))
-        if data.device not in self._devices:
-            self._devices.add(data.device)
-            if hasattr(module := device_named(data.device.type).module, "set_rng_state"):
-                self.callback(module.set_rng_state, module.get_rng_state(data.device), data.device)
+        self._keep_random_state(data.device)
+
+    def _keep_random_state(self, device: torch.device) -> None:
+        if device in self._devices:
+            return
+        self._devices.add(device)
+        module = device_named(device.type).module  # Such as torch.cuda.
+        if hasattr(module, "set_rng_state"):
+            self.callback(module.set_rng_state, module.get_rng_state(device), device)
 
 
 def _data_of(tensor: Tensor) -> Tensor:
-    with function_modes_off():  # a lazy parameter would refuse
+    with function_modes_off():  # A lazy parameter would refuse.
         return tensor.data
 
 
-def _restore_tensor(tensor: Tensor, kind: type, values: Tensor) -> None:
-    """Through ``data``, so that a graph which the user holds stays usable."""
+def _can_be_copied(data: Tensor) -> bool:
+    if data.layout != torch.strided or data.is_nested or data.is_quantized:
+        return False
+    return torch_state.is_ordinary(data) and not torch_state.missing_bytes(data)
+
+
+def _restore_tensor(tensor: Tensor, kept_class: type[Tensor], values: Tensor) -> None:
+    """Writes through ``data``, so that a graph which the user holds stays usable."""
     data = _data_of(tensor)
     with torch.inference_mode(data.is_inference()):
-        if (data.shape, data.dtype) != (values.shape, values.dtype):
+        if data.shape != values.shape or data.dtype != values.dtype:
             tensor.data = values.to(data.device)
         elif not torch.allclose(data.cpu(), values, rtol=0, atol=0, equal_nan=True):
             data.copy_(values)
-    if type(tensor) is not kind:  # a lazy parameter has been made real
-        tensor.__class__ = kind
+    if type(tensor) is not kept_class:  # A lazy parameter has been made real.
+        tensor.__class__ = kept_class
 
 
-def _restore_attributes(value: object, kind: type, attributes: dict[str, object]) -> None:
-    if type(value) is not kind:  # a lazy layer has become an ordinary one
-        object.__setattr__(value, "__class__", kind)
-    slots = _slots_of(value)
+def _restore_attributes(value: object, kept_class: type, attributes: dict[str, object]) -> None:
+    """Goes through ``object``, since the class may be frozen or have a ``__setattr__``."""
+    if type(value) is not kept_class:  # A lazy layer has become an ordinary one.
+        object.__setattr__(value, "__class__", kept_class)
+    slots = slots_of(value)
     for name in slots:
         if name in attributes:
             object.__setattr__(value, name, attributes[name])
         elif hasattr(value, name):
             object.__delattr__(value, name)
     if hasattr(value, "__dict__"):
-        _restore_dict(vars(value), {k: one for k, one in attributes.items() if k not in slots})
+        others = {name: attribute for name, attribute in attributes.items() if name not in slots}
+        _restore_dict(vars(value), others)
 
 
-def _restore_dict(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
+# A container that has not changed is not written to, since its class may forbid that.
+
+
+def _restore_dict(mapping: dict[_Key, object], kept: dict[_Key, object]) -> None:
     now = dict(dict.items(mapping))
-    if not (_are_same(list(now), list(items)) and _are_same([*now.values()], [*items.values()])):
-        mapping.clear()
-        mapping.update(items)
+    if _are_identical(now.keys(), kept.keys()) and _are_identical(now.values(), kept.values()):
+        return
+    mapping.clear()
+    mapping.update(kept)
 
 
-def _restore_members(container: Any, members: list[object]) -> None:
-    if not _are_same(list(container), members):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(members)
+def _restore_members(
+    container: list[object] | deque[object] | set[object], kept: list[object]
+) -> None:
+    if _are_identical(list(container), kept):
+        return
+    container.clear()
+    if isinstance(container, set):
+        container.update(kept)
+    else:
+        container.extend(kept)
 
 
-def _are_same(first: list[object], second: list[object]) -> bool:
-    return len(first) == len(second) and all(one is other for one, other in zip(first, second))
+def _are_identical(now: Collection[object], kept: Collection[object]) -> bool:
+    return len(now) == len(kept) and all(new is old for new, old in zip(now, kept))

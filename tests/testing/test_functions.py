@@ -1,13 +1,16 @@
 """``deform_compat.testing``."""
 
+import inspect
 import math
+import pickle
+import pydoc
 
 import pytest
 import torch
 from torch.nn import functional
 
 import deform_compat
-from deform_compat import deform_aggregate, deform_conv2d
+from deform_compat import deform_aggregate, deform_conv2d, testing
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.conv.samples import random_conv
@@ -17,6 +20,24 @@ from tests.support.faults import plant
 from tests.support.ways import early_name, needs_torchvision_float16
 
 AGGREGATE = {"kernel_size": 3, "padding": 1, "groups": 2}
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "aggregate", "attention"])
+def test_a_reference_has_its_operators_signature_and_a_public_name(name):
+    reference = getattr(testing, f"reference_{name}")
+    function = getattr(deform_compat, f"deform_{name}")
+    assert inspect.signature(reference) == inspect.signature(function)
+    assert pickle.loads(pickle.dumps(reference)) is reference
+    assert reference.__module__ == "deform_compat.testing"
+
+
+def test_help_lists_every_function_with_its_parameters():
+    text = pydoc.render_doc(testing, renderer=pydoc.plaintext)
+    functions = dict(inspect.getmembers(testing, inspect.isfunction))
+    assert sorted(functions) == testing.__all__
+    for name, function in functions.items():
+        assert f"{name}(" in text
+        assert all(parameter in text for parameter in inspect.signature(function).parameters)
 
 
 def test_the_reference_convolution_is_conv2d_at_zero_offsets_and_differentiable():
