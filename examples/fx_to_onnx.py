@@ -36,26 +36,30 @@ class Converter(fx.Interpreter):
 
     def __init__(self, module):
         super().__init__(module, garbage_collect_values=False)
-        self.nodes, self.constants = [], []
-        self.names = {}  # for each example tensor that depends on the input, its name in ONNX
+        self.nodes = []
+        self.constants = []
+        self.names = {}  # For each example tensor that depends on the input, its name in ONNX.
+        self.result = None  # What the node that is being converted gave for the example.
 
     def run_node(self, node):
-        self.value = value = super().run_node(node)
+        self.result = super().run_node(node)
         if node.op == "placeholder":
-            self.names[value] = "input"
+            self.names[self.result] = "input"
         elif node.op == "output":
-            self.nodes.append(helper.make_node("Identity", [self.names[value]], ["output"]))
-        elif isinstance(value, torch.Tensor) and self.needs_input(node):
-            args, _ = self.fetch_args_kwargs_from_env(node)
-            target = node.target
-            if node.op == "call_module":
-                layer = self.fetch_attr(target)
-                target, args = type(layer), (layer, *args)
-            self.names[value] = HANDLERS[target](self, *args)
-        return value
+            self.nodes.append(helper.make_node("Identity", [self.names[self.result]], ["output"]))
+        elif isinstance(self.result, torch.Tensor) and self.needs_input(node):
+            self.names[self.result] = self.handle(node)
+        return self.result
+
+    def handle(self, node):
+        args, _ = self.fetch_args_kwargs_from_env(node)
+        if node.op == "call_module":
+            layer = self.fetch_attr(node.target)
+            return HANDLERS[type(layer)](self, layer, *args)
+        return HANDLERS[node.target](self, *args)
 
     def needs_input(self, node):
-        if node.target is aten.full_like.default:  # it reads only the shape
+        if node.target is aten.full_like.default:  # It reads only the shape.
             return False
         return any(self.is_variable(self.env[source]) for source in node.all_input_nodes)
 
@@ -63,13 +67,14 @@ class Converter(fx.Interpreter):
         return isinstance(value, torch.Tensor) and value in self.names
 
     def add(self, op_type, *inputs, **attributes):
+        """Adds an ONNX node, and gives the name of its output."""
         name = f"{op_type}_{len(self.nodes)}"
-        self.nodes.append(
-            helper.make_node(op_type, map(self.name_of, inputs), [name], **attributes)
-        )
+        input_names = [self.name_of(value) for value in inputs]
+        self.nodes.append(helper.make_node(op_type, input_names, [name], **attributes))
         return name
 
     def name_of(self, value):
+        """A value that does not depend on the input becomes a constant of the file."""
         if self.is_variable(value):
             return self.names[value]
         name = f"constant_{len(self.constants)}"
@@ -77,80 +82,117 @@ class Converter(fx.Interpreter):
         return name
 
 
-def onnx_dtype(tensor):
-    return helper.np_dtype_to_tensor_dtype(tensor.numpy().dtype)
+# A handler takes the converter, and then the node's arguments as they were for the example.
 
 
-def same(op_type):
-    return lambda c, *inputs: c.add(op_type, *inputs)
+def same_as(op_type):
+    """The handler for an operator that takes the same inputs in ONNX."""
 
-
-def binary(op_type):
-    def handler(c, a, b):
-        dtype = torch.result_type(a, b)  # ONNX wants a number to have the tensor's dtype
-        return c.add(op_type, torch.as_tensor(a, dtype=dtype), torch.as_tensor(b, dtype=dtype))
+    def handler(converter, *inputs):
+        return converter.add(op_type, *inputs)
 
     return handler
 
 
-def reshape(c, x, *_):
-    return c.add("Reshape", x, list(c.value.shape))
+def binary(op_type):
+    """The handler for an operator on two tensors, or on a tensor and a number."""
+
+    def handler(converter, left, right):
+        dtype = torch.result_type(left, right)  # ONNX wants a number to have the tensor's dtype.
+        left = torch.as_tensor(left, dtype=dtype)
+        right = torch.as_tensor(right, dtype=dtype)
+        return converter.add(op_type, left, right)
+
+    return handler
 
 
-def pad(c, x, amounts, value=0.0):
-    before, after = (([0] * x.dim() + amounts[i::2][::-1])[-x.dim() :] for i in (0, 1))
-    return c.add("Pad", x, before + after, float(value))
+def cast(converter, input):
+    dtype = helper.np_dtype_to_tensor_dtype(converter.result.numpy().dtype)
+    return converter.add("Cast", input, to=dtype)
+
+
+def concatenate(converter, parts, axis=0):
+    return converter.add("Concat", *parts, axis=axis)
+
+
+def expand(converter, input, sizes):
+    return converter.add("Expand", input, list(converter.result.shape))
+
+
+def reshape(converter, input, sizes_or_axis):
+    return converter.add("Reshape", input, list(converter.result.shape))
+
+
+def permute(converter, input, axes):
+    return converter.add("Transpose", input, perm=axes)
+
+
+def slice_axis(converter, input, axis, start, end, step=1):
+    return converter.add("Slice", input, [start], [end], [axis], [step])
+
+
+def sum_axes(converter, input, axes):
+    return converter.add("ReduceSum", input, axes, keepdims=0)
+
+
+def pad(converter, input, amounts, value=0.0):
+    """torch gives (before, after) for each axis from the last. ONNX takes all the befores first."""
+    before = [0] * input.dim()
+    after = [0] * input.dim()
+    for pair in range(len(amounts) // 2):
+        axis = input.dim() - 1 - pair
+        before[axis] = amounts[2 * pair]
+        after[axis] = amounts[2 * pair + 1]
+    return converter.add("Pad", input, before + after, float(value))
 
 
 def window(stride, padding, dilation):
-    return {"strides": stride, "pads": padding * 2, "dilations": dilation}
+    return {"strides": stride, "pads": [*padding, *padding], "dilations": dilation}
 
 
-def conv(c, layer, x):
+def conv(converter, layer, input):
     attributes = window(layer.stride, layer.padding, layer.dilation)
-    return c.add("Conv", x, layer.weight, layer.bias, group=layer.groups, **attributes)
+    return converter.add("Conv", input, layer.weight, layer.bias, group=layer.groups, **attributes)
 
 
-def deform_conv(c, x, offset, weight, bias, stride, padding, dilation, mask):
-    return c.add(
-        "DeformConv",
-        *(x, weight, offset, bias, mask),
-        group=x.shape[1] // weight.shape[1],
-        offset_group=mask.shape[1] // weight[0, 0].numel(),
-        **window(stride, padding, dilation),
-    )
+def deform_conv(converter, input, offset, weight, bias, stride, padding, dilation, mask):
+    taps = weight.shape[2] * weight.shape[3]
+    attributes = window(stride, padding, dilation)
+    attributes["group"] = input.shape[1] // weight.shape[1]
+    attributes["offset_group"] = mask.shape[1] // taps
+    return converter.add("DeformConv", input, weight, offset, bias, mask, **attributes)
 
 
 HANDLERS = {
     nn.Conv2d: conv,
-    torch.relu: same("Relu"),
-    torch.sigmoid: same("Sigmoid"),
+    torch.relu: same_as("Relu"),
+    torch.sigmoid: same_as("Sigmoid"),
     # If the target has a deformable layer of its own, this one handler is enough.
     deform_compat.deform_conv2d: deform_conv,
     # If it has none, lower() the graph and handle these.
-    aten._to_copy.default: lambda c, x: c.add("Cast", x, to=onnx_dtype(c.value)),
-    aten.abs.default: same("Abs"),
+    aten._to_copy.default: cast,
+    aten.abs.default: same_as("Abs"),
     aten.add.Tensor: binary("Add"),
-    aten.alias.default: same("Identity"),
-    aten.bmm.default: same("MatMul"),
-    aten.cat.default: lambda c, parts, axis=0: c.add("Concat", *parts, axis=axis),
-    aten.clone.default: same("Identity"),
+    aten.alias.default: same_as("Identity"),
+    aten.bmm.default: same_as("MatMul"),
+    aten.cat.default: concatenate,
+    aten.clone.default: same_as("Identity"),
     aten.constant_pad_nd.default: pad,
-    aten.embedding.default: same("Gather"),
-    aten.expand.default: lambda c, x, *_: c.add("Expand", x, list(c.value.shape)),
-    aten.floor.default: same("Floor"),
+    aten.embedding.default: same_as("Gather"),
+    aten.expand.default: expand,
+    aten.floor.default: same_as("Floor"),
     aten.gt.Scalar: binary("Greater"),
     aten.gt.Tensor: binary("Greater"),
-    aten.logical_and.default: same("And"),
+    aten.logical_and.default: same_as("And"),
     aten.lt.Tensor: binary("Less"),
     aten.mul.Tensor: binary("Mul"),
-    aten.permute.default: lambda c, x, axes: c.add("Transpose", x, perm=axes),
-    aten.slice.Tensor: lambda c, x, axis, a, b, step=1: c.add("Slice", x, [a], [b], [axis], [step]),
+    aten.permute.default: permute,
+    aten.slice.Tensor: slice_axis,
     aten.sub.Tensor: binary("Sub"),
-    aten.sum.dim_IntList: lambda c, x, axes: c.add("ReduceSum", x, axes, keepdims=0),
+    aten.sum.dim_IntList: sum_axes,
     aten.unsqueeze.default: reshape,
     aten.view.default: reshape,
-    aten.where.self: same("Where"),
+    aten.where.self: same_as("Where"),
 }
 
 
@@ -173,17 +215,18 @@ def main():
     deform_compat.patch()
     torch.manual_seed(0)
     model = Model().eval().requires_grad_(False)
-    example, fresh = torch.randn(2, 3, 16, 20), torch.randn(2, 3, 16, 20)
+    example = torch.randn(2, 3, 16, 20)
+    fresh = torch.randn(2, 3, 16, 20)  # Another input, on which the files are checked.
 
     traced = fx.symbolic_trace(model)
     lowered = deform_compat.export.lower(traced, (example,))
     for label, module in (("traced", traced), ("lowered", lowered)):
         file = convert(module, example)
         session = onnxruntime.InferenceSession(file.SerializeToString())
-        output = torch.from_numpy(session.run(None, {"input": fresh.numpy()})[0])
-        error = float((output - model(fresh)).abs().max())
+        (output,) = session.run(None, {"input": fresh.numpy()})
+        error = float((torch.from_numpy(output) - model(fresh)).abs().max())
         print(f"{label}: {len(file.graph.node)} ONNX nodes, largest error {error:.1e}")
-        if not error < 1e-5:
+        if not error < 1e-5:  # NaN fails too.
             raise SystemExit("The converted model does not match PyTorch.")
 
 

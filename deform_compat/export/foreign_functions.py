@@ -1,8 +1,11 @@
-"""Other packages' autograd functions around our extensions, which a tracer takes for a black box.
+"""Lets ``torch.jit.trace`` see inside other packages' autograd functions around our extensions.
 
-While it traces, such a function's forward runs without the box. A compiled extension runs nothing
-that the tracer sees, so only those that we supply qualify.
+The tracer takes an autograd function for a black box, which it can neither save nor export. So
+while it traces, we call the function's ``forward`` directly. That is right only for an extension
+that we supply, since a compiled one runs nothing that the tracer can see.
 """
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable
@@ -10,75 +13,101 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import Function, FunctionCtx
 
 from deform_compat.core.torch_state import hidden_from_dynamo, is_tracing
-from deform_compat.export.decomposition import forced
+from deform_compat.export.decomposition import is_forced
 from deform_compat.names import ENTRY_POINTS
 from deform_compat.process import modules
 
-# By the id of their class, since Dynamo cannot compare or hash an autograd function.
-_replacements: dict[int, Callable[..., Any]] = {}
+Apply = Callable[..., object]
+
+# What each class's ``apply`` does for now. The key is the class's id, since Dynamo cannot compare
+# or hash an autograd function.
+_replacements: dict[int, Apply] = {}
 
 
 def open_all_to_tracers(undo: ExitStack) -> None:
+    """Opens each autograd function that exists by now, and calls an extension that we supplied."""
     for function, forward in modules.callers_of_extensions():
         if modules.calls_ours(forward):
             open_to_tracers(function, undo)
 
 
-def open_to_tracers(function: Any, undo: ExitStack, off_cuda_only: bool = False) -> None:
+def open_to_tracers(function: type[Function], undo: ExitStack, off_cuda_only: bool = False) -> None:
     """``off_cuda_only`` is for a function whose CUDA tensors go to a real build."""
-    if "apply" in vars(function) or not modules.calls_an_entry_point(function, ENTRY_POINTS):
+    if "apply" in vars(function):
+        return  # It is open already, or the project has an ``apply`` of its own.
+    if not modules.calls_an_entry_point(function, ENTRY_POINTS):
         return
     apply = function.apply
 
-    def opened(*arguments: Any, **keywords: Any) -> Any:
+    def opened(*arguments: object, **keywords: object) -> object:
         if not is_tracing():
             return apply(*arguments, **keywords)
-        if off_cuda_only and any(getattr(one, "is_cuda", False) for one in arguments):
+        if off_cuda_only and any(getattr(argument, "is_cuda", False) for argument in arguments):
             return apply(*arguments, **keywords)
-        if hasattr(function, "symbolic") and torch.onnx.is_in_onnx_export() and not forced.get():
-            return apply(*arguments, **keywords)  # mmdeploy's node
+        if _writes_its_own_onnx_node(function):
+            return apply(*arguments, **keywords)
         return function.forward(FunctionCtx(), *arguments, **keywords)
 
     _replace_apply(function, opened, undo)
 
 
-def _replace_apply(function: Any, replacement: Any, undo: ExitStack) -> None:
-    """In the class but not its subclasses, and under every name that a module has for it.
+def _writes_its_own_onnx_node(function: type[Function]) -> bool:
+    """mmcv and InternImage write nodes for MMDeploy, which the user may well want."""
+    return hasattr(function, "symbolic") and torch.onnx.is_in_onnx_export() and not is_forced()
+
+
+def _replace_apply(function: type[Function], replacement: Apply, undo: ExitStack) -> None:
+    """Replaces it in the class but not its subclasses, and in each module that has a name for it.
 
     A layer may keep our ``apply`` past the undo, so each call looks up what is in force.
     """
     theirs = function.apply
 
-    def call_theirs(*arguments: Any, **keywords: Any) -> Any:
-        """Dynamo in torch 2.10 crashes on ``theirs`` in the closure of an outdated ``apply``."""
+    # Dynamo in torch 2.10 crashes if ``theirs`` itself is in the closure of an outdated ``apply``.
+    def call_theirs(*arguments: object, **keywords: object) -> object:
         return theirs(*arguments, **keywords)
 
-    def apply(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+    def apply(cls: type[Function], *arguments: object, **keywords: object) -> object:
         if id(cls) == id(function):
-            return _replacements.get(id(function), call_theirs)(*arguments, **keywords)
+            in_force = _replacements.get(id(function), call_theirs)
+            return in_force(*arguments, **keywords)
         return _inherited_apply(function, cls)(*arguments, **keywords)
 
     _replacements[id(function)] = replacement
     undo.callback(_replacements.pop, id(function))
-    function.apply = classmethod(apply)
+
+    function.apply = classmethod(apply)  # type: ignore[arg-type, assignment, method-assign]
     undo.callback(delattr, function, "apply")
-    undo.callback(_swap_names, function.apply, theirs)
-    _swap_names(theirs, function.apply)
+
+    ours = function.apply
+    undo.callback(_rebind_aliases, function, ours, theirs)
+    _rebind_aliases(function, theirs, ours)
 
 
 @hidden_from_dynamo
-def _inherited_apply(function: Any, subclass: Any) -> Any:
-    """Kept apart, because Dynamo crashes on ``super`` of an autograd function."""
+def _inherited_apply(function: Any, subclass: type[Function]) -> Any:
+    """This is a function of its own because Dynamo crashes on ``super`` of an autograd function."""
     return super(function, subclass).apply
 
 
-def _swap_names(old: Any, new: Any) -> None:
-    def aliases(names: dict[str, Any]) -> list[str]:
-        return [k for k, value in list(names.items()) if type(value) is type(old) and value == old]
+def _rebind_aliases(function: type[Function], old: Apply, new: Apply) -> None:
+    """Projects write ``deform_conv = DeformConvFunction.apply``, and import that name elsewhere."""
+    home = modules.globals_of(sys.modules.get(function.__module__))
+    if not _names_for(old, home):
+        return  # Searching every module is slow, and the first alias is beside the class.
+    for namespace in modules.all_globals():
+        for name in _names_for(old, namespace):
+            namespace[name] = new
 
-    if aliases(modules.globals_of(sys.modules.get(old.__self__.__module__))):
-        for names in modules.all_globals():
-            names.update(dict.fromkeys(aliases(names), new))
+
+def _names_for(method: Apply, namespace: dict[str, object]) -> list[str]:
+    # Each lookup makes a new bound method, so ``is`` would not do. The type is compared first, to
+    # keep ``==`` away from tensors and lazy objects.
+    return [
+        name
+        for name, value in list(namespace.items())
+        if type(value) is type(method) and value == method
+    ]

@@ -1,56 +1,22 @@
-"""Attaches to each exporter once it has loaded, without importing any of them."""
+"""Hooks each exporter once it has loaded, for as long as anyone needs the hooks.
+
+The package's docstring says what each hook is.
+"""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any, NamedTuple
 
-from deform_compat.export import decomposition, onnx_default, onnx_legacy, tensorrt
+from deform_compat.export import decomposition
+from deform_compat.export.exporters import EXPORTERS, Exporter
 from deform_compat.export.foreign_functions import open_all_to_tracers
 from deform_compat.process.import_hook import when_imported
 from deform_compat.process.locks import Lock
 
-
-class _Seam(NamedTuple):
-    feature: str
-    package: str  # without it there is nothing to lose
-    modules: tuple[str, ...]  # where the seam is, in one version or another
-    name: str
-    attach: Callable[[Any, ExitStack], None]
-
-
-_ONNX = "torch.onnx._internal"
-_SEAMS = (
-    _Seam(
-        "ONNX export with dynamo=False",
-        "torch",
-        (f"{_ONNX}.torchscript_exporter.registration", f"{_ONNX}.registration"),
-        "registry",
-        onnx_legacy.attach,
-    ),
-    _Seam(
-        "ONNX export with dynamo=True, below opset 19 or under force_decomposition()",
-        "onnxscript",
-        (f"{_ONNX}.exporter._fx_passes",),
-        "decompose_with_registry",
-        onnx_default.attach,
-    ),
-    _Seam(
-        "deformable layers inside Torch-TensorRT engines",
-        "torch_tensorrt",
-        ("torch_tensorrt.dynamo.lowering",),
-        "TORCH_TRT_DECOMPOSITIONS",
-        tensorrt.attach,
-    ),
-)
-
 _lock = Lock()
-_attached = ExitStack()
-_users = 0  # the patch, and each force_decomposition() block
-_failures: dict[str, str] = {}
+_users = 0  # The patch is one, and so is each force_decomposition() block.
+_unhook = ExitStack()  # It closes when the last user has gone.
+_failures: dict[str, str] = {}  # The error of each hook that failed, by its exporter's feature.
 
 
 def install(undo: ExitStack) -> None:
@@ -60,20 +26,21 @@ def install(undo: ExitStack) -> None:
         _users += 1
         undo.callback(_release)
         if _users == 1:
-            for seam in _SEAMS:
-                for module in seam.modules:
-                    _watch(seam, module)
+            for exporter in EXPORTERS:
+                for module in exporter.modules:
+                    _attach_when_imported(exporter, module)
 
 
-def _watch(seam: _Seam, module: str) -> None:
+def _attach_when_imported(exporter: Exporter, module: str) -> None:
     def attach() -> None:
         try:
-            seam.attach(sys.modules[module], _attached)
+            exporter.attach(sys.modules[module], _unhook)
         except Exception as error:
-            _failures[seam.feature] = f"{type(error).__name__}: {error}"
-            raise  # the import hook makes it a warning
+            _failures[exporter.feature] = f"{type(error).__name__}: {error}"
+            raise  # The import hook turns it into a warning.
 
-    _attached.callback(when_imported(module, attach))
+    stop_waiting = when_imported(module, attach)
+    _unhook.callback(stop_waiting)
 
 
 def _release() -> None:
@@ -82,41 +49,58 @@ def _release() -> None:
         _users -= 1
         if _users == 0:
             _failures.clear()
-            _attached.close()
+            _unhook.close()
 
 
 @contextmanager
 def force_decomposition() -> Iterator[None]:
-    """ONNX files exported in this block hold standard operators in place of ``DeformConv``.
+    """Makes ``torch.onnx.export`` write standard operators in place of ``DeformConv``.
 
-    It serves both exporters at every opset, with or without ``patch()``.
+    Use it for a runtime that lacks that node, or gets it wrong. It serves both exporters from
+    opset 11, in the calling thread, with or without ``patch()``. The file keeps the shapes of its
+    inputs and outputs. In a layer's ``[N, C, H, W]``, all but ``C`` may be dynamic.
+    ``torch.export`` and ``torch.jit.trace`` still record torchvision's operator.
+
+    Import the model before the block begins, if it has an autograd function around an extension,
+    as mmcv and InternImage do.
+
+    Returns:
+        A context manager, which gives nothing to ``as``. Blocks may nest.
+
+    Raises:
+        RuntimeError: from an export with ``dynamo=False`` in the block, if the opset is below 11,
+            or if a layer's channels, stride, padding or dilation are not constant.
+
+    Example:
+        The last steps need the packages ``onnx`` and ``onnxscript``, and write a file.
+
+        >>> import torch, torchvision, deform_compat
+        >>> layer = torchvision.ops.DeformConv2d(4, 6, kernel_size=3, padding=1).eval()
+        >>> inputs = (torch.rand(1, 4, 8, 8), torch.rand(1, 18, 8, 8))
+        >>> def export(path):
+        ...     with deform_compat.export.force_decomposition():
+        ...         torch.onnx.export(layer, inputs, path, opset_version=19, verbose=False)
+        >>> export("layer.onnx")  # doctest: +SKIP
+        >>> import onnx  # doctest: +SKIP
+        >>> nodes = onnx.load("layer.onnx").graph.node  # doctest: +SKIP
+        >>> any(node.op_type == "DeformConv" for node in nodes)  # doctest: +SKIP
+        False
     """
     with ExitStack() as undo:
         install(undo)
         with _lock:
-            open_all_to_tracers(_attached)
-        undo.callback(decomposition.forced.reset, decomposition.forced.set(True))
-        yield
+            open_all_to_tracers(_unhook)
+        with decomposition.forcing():
+            yield
 
 
 def lost_features() -> list[str]:
-    """One line for each installed exporter that we cannot attach to."""
+    """One line for each installed exporter that we cannot hook. It imports none of them."""
     lost = []
-    for seam in _SEAMS:
-        is_installed = sys.modules.get(seam.package) or find_spec(seam.package)
-        if seam.feature in _failures:
-            lost.append(f"{seam.feature}: {_failures[seam.feature]}")
-        elif is_installed and not any(_has(m, seam.name) for m in seam.modules):
-            lost.append(f"{seam.feature}: this version has no {seam.modules[0]}.{seam.name}")
+    for exporter in EXPORTERS:
+        if exporter.feature in _failures:
+            lost.append(f"{exporter.feature}: {_failures[exporter.feature]}")
+        elif exporter.is_installed() and not exporter.has_hooked_name():
+            missing = f"{exporter.modules[0]}.{exporter.hooked_name}"
+            lost.append(f"{exporter.feature}: this version has no {missing}")
     return lost
-
-
-def _has(module: str, name: str) -> bool:
-    """Reads the source of a module that is not loaded: importing Torch-TensorRT needs a GPU."""
-    if module in sys.modules:
-        return hasattr(sys.modules[module], name)
-    package, *parts = module.split(".")
-    spec = find_spec(package)
-    for part in parts:
-        spec = spec and PathFinder.find_spec(part, spec.submodule_search_locations or [])
-    return bool(spec and spec.origin and name.encode() in Path(spec.origin).read_bytes())

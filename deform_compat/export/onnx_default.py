@@ -1,44 +1,69 @@
-"""The ONNX exporter that is built on ``torch.export``.
+"""Hooks the ONNX exporter that is built on ``torch.export`` (``dynamo=True``).
 
-onnxscript gives it a ``DeformConv`` node, and does so even at opsets that have no such node.
+onnxscript translates torchvision's operator into a ``DeformConv`` node, even at opsets that have no
+such node. So we decompose the operator before the exporter comes to translate it.
 """
+
+from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deform_compat.export import decomposition
 from deform_compat.operators import safe_gradients
 from deform_compat.process.modules import restore
 
+if TYPE_CHECKING:
+    from torch._ops import OperatorBase
+    from torch.export import ExportedProgram
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
 
 def attach(passes: Any, undo: ExitStack) -> None:
     """Wraps the step in which the exporter decomposes what it cannot translate."""
     original = passes.decompose_with_registry
-    attached = True
+    is_attached = True
 
     @functools.wraps(original)
-    def decompose_with_registry(exported_program: Any, registry: Any, *rest: Any, **kw: Any) -> Any:
-        if attached:
-            table = {k: v for k, v in decomposition.table().items() if _is_ours(k, registry)}
-            exported_program = decomposition.decompose_program(exported_program, table)
-        decomposed = original(exported_program, registry, *rest, **kw)  # a copy
-        if attached:  # the program may have been exported earlier, for any use
+    def decompose_with_registry(
+        exported_program: ExportedProgram, registry: ONNXRegistry, *args: object, **kwargs: object
+    ) -> ExportedProgram:
+        if is_attached:
+            exported_program = _with_our_decompositions(exported_program, registry)
+        decomposed: ExportedProgram = original(exported_program, registry, *args, **kwargs)
+        if is_attached:
+            # A program that was exported earlier is ready for a backward, which ONNX never runs.
+            # The step gave us a copy, so the user's program is not changed.
             safe_gradients.drop_from_graph(decomposed.graph)
         return decomposed
 
     def detach() -> None:
-        nonlocal attached
-        attached = False  # in case someone else has wrapped ours since
+        nonlocal is_attached
+        is_attached = False  # If someone else has wrapped our wrapper, it goes on being called.
         restore(passes, "decompose_with_registry", decompose_with_registry, original)
 
     passes.decompose_with_registry = decompose_with_registry
     undo.callback(detach)
 
 
-def _is_ours(operator: Any, registry: Any) -> bool:
-    """Whether to decompose it. A translation that the user supplied always stays."""
-    translations = registry.get_decomps(operator)
+def _with_our_decompositions(program: ExportedProgram, registry: ONNXRegistry) -> ExportedProgram:
+    """A program with nothing to decompose is returned as it is."""
+    table = {
+        overload: function
+        for overload, function in decomposition.table().items()
+        if _must_decompose(overload, registry)
+    }
+    graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
+    if any(node.target in table for graph in graphs for node in graph.nodes):
+        program = program.run_decompositions(table)
+    return program
+
+
+def _must_decompose(overload: OperatorBase, registry: ONNXRegistry) -> bool:
+    translations = registry.get_decomps(overload)
+    if not translations:
+        return True
     if any(translation.is_custom for translation in translations):
-        return False
-    return not translations or decomposition.is_wanted_in_onnx(registry.opset_version)
+        return False  # The user's own translation always stays.
+    return decomposition.is_wanted_in_onnx(registry.opset_version)

@@ -1,16 +1,18 @@
-"""The ONNX exporter that is built on TorchScript (``dynamo=False``).
+"""Hooks the ONNX exporter that is built on TorchScript (``dynamo=False``).
 
-All the work is done when it meets torchvision's operator, so that scripted modules and names
-imported before the patch are served too.
+That exporter calls a "symbolic" function to translate each node. Ours do all the work, and nothing
+is done while the model is traced. So they also serve scripted modules, and names that were imported
+before the patch.
+
+A symbolic's first argument is the exporter's ``GraphContext``, whose module differs by release.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,138 +20,115 @@ from torch import Tensor
 from deform_compat.core import private
 from deform_compat.dispatch import path
 from deform_compat.export import decomposition
-from deform_compat.operators.base import OPERATORS, AnyOperator
+from deform_compat.export.jit_nodes import JitTensor, example_of, read_node
+from deform_compat.export.node_calls import NodeCall, Target, targets
+from deform_compat.operators.base import OPERATORS
+from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvCall
 
-_TORCH: Any = torch
+if TYPE_CHECKING:
+    from torch._C import Graph, Value
+
 # The exporter takes the highest version that fits, so any symbolic of the user's wins over ours.
-_VERSION = 0
+_SYMBOLIC_VERSION = 0
 _OLDEST_OPSET = 11
+_DEFORM_CONV_INPUTS = ("input", "weight", "offset", "bias", "mask")  # In the order of ONNX.
 
 
 def attach(registration: Any, undo: ExitStack) -> None:
-    passes = ("erase_number_types", "onnx_block")
-    private.require("jit._get_trace_graph", *(f"_C._jit_pass_{name}" for name in passes))
+    private.require(
+        "jit._get_trace_graph", "_C._jit_pass_erase_number_types", "_C._jit_pass_onnx_block"
+    )
     registry = registration.registry
 
-    def detach(name: str) -> None:
-        """The exporter garbles its error for an operator that has had a symbolic. We give it."""
+    def register(name: str, symbolic: functools.partial[Value]) -> None:
+        registry.unregister(name, _SYMBOLIC_VERSION)
+        registry.register(name, _SYMBOLIC_VERSION, symbolic, custom=True)
 
-        def refuse(g: Any, *_: Any) -> None:
-            raise _TORCH.onnx.errors.UnsupportedOperatorError(name, g.opset, None)
+    for target in targets():
+        name = target.overload.name()
+        register(name, functools.partial(_translate, target))
+        undo.callback(register, name, functools.partial(_refuse, name))
 
-        registry.unregister(name, _VERSION)
-        registry.register(name, _VERSION, refuse, custom=True)
-
-    for overload, (names, read) in decomposition.readers().items():
-        symbolic = functools.partial(_symbolic, names, read)
-        registry.unregister(overload.name(), _VERSION)
-        registry.register(overload.name(), _VERSION, symbolic, custom=True)
-        undo.callback(detach, overload.name())
-    path.known_to_legacy_onnx.update(OPERATORS.keys() - _NODES.keys())
+    # A 2-D convolution reaches this exporter as torchvision's operator, and the others as ours.
+    path.known_to_legacy_onnx.update(name for name in OPERATORS if name != CONV.name)
     undo.callback(path.known_to_legacy_onnx.clear)
 
 
-def _deform_conv_node(g: Any, call: Any, values: dict[str, Any]) -> Any:
-    return g.op(
-        "DeformConv",
-        *[values[k] for k in ("input", "weight", "offset", "bias", "mask") if k in values],
-        strides_i=call.window.stride,
-        pads_i=call.window.padding * 2,
-        dilations_i=call.window.dilation,
-        kernel_shape_i=call.window.kernel,
-        group_i=call.groups,
-        offset_group_i=call.offset_groups,
-    )
+def _refuse(name: str, context: Any, *values: Value) -> Value:
+    """The symbolic that stays after the undo. It raises the error for an unknown operator.
+
+    The exporter garbles that error itself, for an operator that has ever had a symbolic.
+    """
+    raise torch.onnx.errors.UnsupportedOperatorError(name, context.opset, None)
 
 
-_NODES = {"deform_conv2d": _deform_conv_node}  # the operators that ONNX has
-
-
-def _symbolic(names: Sequence[str], read: Callable[..., Any], g: Any, *values: Any) -> Any:
-    tensor_names = {name for operator in OPERATORS.values() for name in operator.names}
-    # A tensor comes with what the tracer saw, in case the exporter's shape inference knows less.
-    arguments = [
-        (value, seen) if name in tensor_names else _constant(value)
-        for name, value, seen in zip(names, values, g.original_node.inputs())
-    ]
-    operator, pairs, options = read(*arguments)
-    for name, option in zip(operator.options, options):
-        if ... in (option if isinstance(option, (tuple, list)) else [option]):
-            raise RuntimeError(
-                f"ONNX export of a deformable layer needs a constant {name}, but the model "
-                f"computes it. Make it a constant, or export without scripting."
-            )
-    given = {name: pair for name, pair in zip(operator.names, pairs) if pair is not None}
-    examples, inputs = _examples(operator, given), {k: value for k, (value, _) in given.items()}
-    if operator.name in _NODES and not decomposition.is_wanted_in_onnx(g.opset):
-        tensors = operator.tensors_type(*[examples.get(name) for name in operator.names])
-        call = operator.validate(tensors, options, sizes=False)
-        return _NODES[operator.name](g, call, inputs)
-    if g.opset < _OLDEST_OPSET:
+def _translate(target: Target, context: Any, *values: Value) -> Value:
+    """The symbolic for every deformable operator."""
+    call = read_node(target, context.original_node, values)
+    example = example_of(call)
+    if call.operator is CONV and not decomposition.is_wanted_in_onnx(context.opset):
+        return _deform_conv_node(context, call, example)
+    if context.opset < _OLDEST_OPSET:
         raise RuntimeError(
-            f"{operator.name} needs ONNX opset {_OLDEST_OPSET} or later, got {g.opset}"
+            f"{call.operator.name} needs ONNX opset {_OLDEST_OPSET} or later, got {context.opset}"
         )
-    return _convert(g, _trace(operator, examples, options), list(inputs.values()))
+    inputs = [tensor.in_onnx for tensor in call.tensors.values()]
+    return _translate_trace(context, _trace(example), inputs)
 
 
-def _examples(operator: AnyOperator, given: dict[str, tuple[Any, Any]]) -> dict[str, Tensor]:
-    """Small tensors with the node's channels and dtypes."""
-    shapes = {name: _shape(name, *pair) for name, pair in given.items()}
-    dtypes = {k: value.type().dtype() or seen.type().dtype() for k, (value, seen) in given.items()}
-    known = next(filter(None, dtypes.values()))
-    examples = {}
-    for name, axes in decomposition.stand_ins(operator, shapes, itertools.count(2)).items():
-        sizes = [size for size, _ in axes]
-        if None in sizes:
-            raise _not_inferred(f"{name}.shape[{sizes.index(None)}]")
-        examples[name] = torch.zeros(sizes, dtype=dtypes[name] or known, device="cpu")
-    return examples
-
-
-def _shape(name: str, *values: Any) -> list[int | None]:
-    found = [sizes for value in values if (sizes := value.type().varyingSizes()) is not None]
-    if not found:
-        raise _not_inferred(f"{name}.shape")
-    return [next((size for size in sizes if size is not None), None) for sizes in zip(*found)]
-
-
-def _not_inferred(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"ONNX export of a deformable layer needs {what}, which it cannot infer. "
-        f"Export the module without scripting it, and keep channels out of dynamic_axes."
+def _deform_conv_node(context: Any, call: NodeCall[JitTensor], example: NodeCall[Tensor]) -> Value:
+    operator = example.operator
+    tensors = operator.tensors_type(*example.all_tensors())
+    conv: ConvCall = operator.validate(tensors, example.options, sizes=False)
+    inputs = [call.tensors[name].in_onnx for name in _DEFORM_CONV_INPUTS if name in call.tensors]
+    node: Value = context.op(
+        "DeformConv",
+        *inputs,
+        strides_i=conv.window.stride,
+        pads_i=(*conv.window.padding, *conv.window.padding),  # Before each axis, and then after.
+        dilations_i=conv.window.dilation,
+        kernel_shape_i=conv.window.kernel,
+        group_i=conv.groups,
+        offset_group_i=conv.offset_groups,
     )
+    return node
 
 
-def _constant(value: Any) -> Any:
-    """Ellipsis if the model computes it."""
-    if value.node().kind() == "prim::ListConstruct":
-        return [_constant(item) for item in value.node().inputs()]
-    return value.node().t("value").tolist() if value.node().kind() == "onnx::Constant" else ...
+def _trace(example: NodeCall[Tensor]) -> Graph:
+    """The decomposition as a TorchScript graph that remembers no size of the example."""
 
+    def traced(*tensors: Tensor) -> Tensor:
+        call = NodeCall(example.operator, dict(zip(example.tensors, tensors)), example.options)
+        return decomposition.decomposed(call, check_sizes=False)
 
-def _trace(operator: AnyOperator, examples: dict[str, Tensor], options: Sequence[Any]) -> Any:
-    """The decomposition as a TorchScript graph that remembers no size of the examples."""
-
-    def function(*tensors: Tensor) -> Tensor:
-        named = dict(zip(examples, tensors))
-        ordered = operator.tensors_type(*[named.get(name) for name in operator.names])
-        return path.decomposed(operator, ordered, options, sizes=False)
-
-    tensors = tuple(examples.values())
-    graph, _ = _TORCH.jit._get_trace_graph(function, tensors)  # it outlives torch.jit.trace
-    _TORCH._C._jit_pass_erase_number_types(graph)
+    # torch.jit.trace is deprecated, but the exporter itself depends on this function.
+    get_trace_graph: Any = torch.jit._get_trace_graph  # type: ignore[attr-defined]
+    graph, _ = get_trace_graph(traced, tuple(example.tensors.values()))
+    torch._C._jit_pass_erase_number_types(graph)
     for node in graph.nodes():
         for value in node.outputs():
-            value.setDebugName("")  # shape inference goes by name, and these would collide
+            # Shape inference goes by name, and these names would collide with the model's.
+            value.setDebugName("")
             if value.isCompleteTensor():
-                value.setType(value.type().with_sizes([None] * value.type().dim()))
-    return graph
+                unknown_sizes = [None] * value.type().dim()
+                value.setType(value.type().with_sizes(unknown_sizes))
+    trace: Graph = graph
+    return trace
 
 
-def _convert(g: Any, graph: Any, values: Sequence[Any]) -> Any:
-    """Converts a trace in the node's place, as the exporter does with a constant ``if``."""
-    env = dict(zip(graph.inputs(), values))
-    known = [set(values)] if hasattr(g, "values_in_env") else []
-    onnx = _TORCH.onnx.OperatorExportTypes.ONNX
-    env = _TORCH._C._jit_pass_onnx_block(graph.block(), g.block, onnx, env, *known, True)
-    return env[next(graph.outputs())]
+def _translate_trace(context: Any, trace: Graph, inputs: Sequence[Value]) -> Value:
+    """Translates a trace in the node's place, as the exporter does with a constant ``if``."""
+    in_onnx = dict(zip(trace.inputs(), inputs))  # The ONNX value for each value of the trace.
+    arguments: list[Any] = [
+        trace.block(),
+        context.block,
+        torch.onnx.OperatorExportTypes.ONNX,
+        in_onnx,
+    ]
+    if hasattr(context, "values_in_env"):  # Later releases of torch take these as a set too.
+        arguments.append(set(inputs))
+    arguments.append(True)  # This is ``is_sub_block``, which has no keyword.
+    in_onnx = torch._C._jit_pass_onnx_block(*arguments)
+    (output,) = trace.outputs()
+    return in_onnx[output]

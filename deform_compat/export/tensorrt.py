@@ -1,4 +1,6 @@
-"""Torch-TensorRT, which has no converter for either operator but takes decompositions."""
+"""Hooks Torch-TensorRT, which has no converter for these operators but takes decompositions."""
+
+from __future__ import annotations
 
 from contextlib import ExitStack
 from typing import Any
@@ -7,13 +9,15 @@ from deform_compat.export import decomposition
 
 
 def attach(lowering: Any, undo: ExitStack) -> None:
-    """A decomposition that is there already stays, and so does one that replaces ours."""
+    """A decomposition that is there already stays, and so does one that later replaces ours."""
     theirs = lowering.TORCH_TRT_DECOMPOSITIONS
+    ours = decomposition.table()
 
-    def detach(operator: Any, function: Any) -> None:
-        if theirs.get(operator) is function:
-            del theirs[operator]
+    def detach() -> None:
+        for overload, function in ours.items():
+            if theirs.get(overload) is function:
+                del theirs[overload]
 
-    for operator, function in decomposition.table().items():
-        theirs.setdefault(operator, function)
-        undo.callback(detach, operator, function)
+    for overload, function in ours.items():
+        theirs.setdefault(overload, function)
+    undo.callback(detach)

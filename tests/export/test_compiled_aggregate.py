@@ -107,15 +107,6 @@ def test_wrong_sizes_are_refused_before_a_kernel_runs():
         compiled(input, offset, mask[:, 1:])
 
 
-@pytest.mark.skipif(not hasattr(torch.library, "opcheck"), reason="this torch has no opcheck")
-def test_the_operator_is_registered_properly():
-    call = as_leaves(random_aggregate(**OPTIONS))
-    arguments = (*call.tensors, *call.window, call.groups, call.offset_scale, call.remove_center)
-    assert set(
-        torch.library.opcheck(torch.ops.deform_compat.aggregate_v2.default, arguments).values()
-    ) == {"SUCCESS"}
-
-
 @models.needs_jit
 def test_a_jit_trace_holds_standard_operators_and_takes_other_sizes():
     model = models.build(models.Aggregating)

@@ -1,3 +1,4 @@
+import doctest
 import importlib
 import sys
 import types
@@ -113,3 +114,15 @@ def test_unpatch_unwraps_the_default_exporter():
     with deform_compat.patched():
         assert passes.decompose_with_registry is not original
     assert passes.decompose_with_registry is original
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="dynamo=True is not the default here")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
+def test_the_example_of_force_decomposition_runs_with_its_skipped_steps(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript", reason="onnxscript is not installed")
+    monkeypatch.chdir(tmp_path)
+    text = force_decomposition.__doc__.replace("# doctest: +SKIP", "")
+    example = doctest.DocTestParser().get_doctest(text, {}, "force_decomposition", None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0
+    assert (tmp_path / "layer.onnx").exists()
