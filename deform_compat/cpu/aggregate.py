@@ -28,4 +28,8 @@ def _level(size: Sizes, window: Window, remove_center: bool) -> tuple[gather.Lev
     return gather.Level(size[0], size[1], tuple(taps)), (y - ph, x - pw)
 
 
-BACKEND = gather.GatherBackend(shape_of)
+class CpuAggregate(gather.GatherBackend[AggregateCall]):
+    """A probe's verdict is kept by the back end's class, so each operator has its own."""
+
+
+BACKEND = CpuAggregate(shape_of)

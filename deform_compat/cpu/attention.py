@@ -13,4 +13,8 @@ def shape_of(call: AttentionCall) -> gather.Shape:
     return gather.Shape(call.locations.shape[1], heads, depth, tuple(levels), fields)
 
 
-BACKEND = gather.GatherBackend(shape_of)
+class CpuAttention(gather.GatherBackend[AttentionCall]):
+    """A probe's verdict is kept by the back end's class, so each operator has its own."""
+
+
+BACKEND = CpuAttention(shape_of)

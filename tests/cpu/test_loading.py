@@ -9,6 +9,8 @@ import torch
 import deform_compat
 from deform_compat.cpu import builds, library, threads
 from deform_compat.dispatch.routing import load_backend, serves
+from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.base import OPERATORS
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
@@ -125,3 +127,12 @@ def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
     monkeypatch.setattr(backend, "forward", lambda self, call: 1.01 * forward(self, call))
     with pytest.warns(RuntimeWarning, match=f"failed its probe for {probed.name} in float32"):
         assert_matches_reference(operator.sample(), "portable")
+
+
+def test_a_sound_aggregation_does_not_vouch_for_attention(untested, monkeypatch):
+    assert_matches_reference(AGGREGATE.sample(), "cpu")
+    backend = load_backend(ATTENTION, "cpu")
+    forward = backend.forward
+    monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
+    with pytest.warns(RuntimeWarning, match="failed its probe for deform_attention in float32"):
+        assert_matches_reference(ATTENTION.sample(), "portable")
