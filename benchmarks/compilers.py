@@ -17,22 +17,26 @@ from deform_compat.cli.benchmarking.timing import Task, time_tasks
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
 from deform_compat.cpu import builds, library
 from deform_compat.dispatch.functions import FUNCTIONS
+from deform_compat.operators.base import AnyOperator, Call
 from devtools import compilers
 
 OPERATORS = {operator.short_name: operator for operator in FUNCTIONS.values()}
+DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
 
 def build_both(build: str, folder: Path) -> dict[str, library.Library]:
-    """A library that is there already is used again, if it is of the same source."""
+    """A library that is in the folder already is used again, if it has the same source."""
     target = compilers.this_target()
-    ways = {
+    compile_functions = {
         "gcc": functools.partial(compilers.compile_with, ["g++"]),
         "zig": compilers.compile_with_zig,
     }
-    paths = {name: folder / f"{name}-{build}-{builds.source_digest()}.so" for name in ways}
-    for name, compile_it in ways.items():
+    paths = {
+        name: folder / f"{name}-{build}-{builds.source_digest()}.so" for name in compile_functions
+    }
+    for name, compile_to in compile_functions.items():
         if not paths[name].exists():
-            compile_it(target, build, paths[name])
+            compile_to(target, build, paths[name])
     return {name: library.Library(path) for name, path in paths.items()}
 
 
@@ -41,13 +45,38 @@ def run_on(kernel: library.Library, task: Task) -> object:
     return task()
 
 
+def zig_over_gcc(kernels: dict[str, library.Library], call: Call, backward: bool) -> float:
+    task = task_of(contenders(call, backward)["cpu"], backward)
+    tasks = {name: functools.partial(run_on, kernel, task) for name, kernel in kernels.items()}
+    times = time_tasks(tasks, torch.device("cpu"))
+    return times["zig"].milliseconds / times["gcc"].milliseconds
+
+
+def print_row(name: str, forward: float, training: float) -> None:
+    print(f"{name:28} {forward:7.2f} {training:17.2f}", flush=True)
+
+
+def compare(kernels: dict[str, library.Library], operator: AnyOperator, dtype: torch.dtype) -> None:
+    print(f"\n{operator.name:28} forward  forward+backward")
+    forwards = []
+    trainings = []
+    for layer, sizes in MODELS[operator.short_name].items():
+        call = operator.sample(**sizes, dtype=dtype, device="cpu")
+        forward = zig_over_gcc(kernels, call, backward=False)
+        training = zig_over_gcc(kernels, call, backward=True)
+        print_row(layer, forward, training)
+        forwards.append(forward)
+        trainings.append(training)
+    mean = statistics.geometric_mean
+    print_row("geometric mean", mean(forwards), mean(trainings))
+
+
 def main() -> None:
-    dtypes = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--build", choices=compilers.this_target().builds(), help="default: the best"
     )
-    parser.add_argument("--dtype", choices=dtypes, default="float32")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--operator", choices=OPERATORS)
     parser.add_argument("--folder", type=Path, help="keep the two libraries here")
     options = parser.parse_args()
@@ -56,22 +85,9 @@ def main() -> None:
         kernels = build_both(build, options.folder or Path(folder))
 
     print(f"{build}, {options.dtype}, {torch.get_num_threads()} threads: zig's time over GCC's")
-    for operator in OPERATORS.values():
-        if options.operator not in (None, operator.short_name):
-            continue
-        print(f"\n{operator.name:28} forward  forward+backward")
-        rows = []
-        for layer, sizes in MODELS[operator.short_name].items():
-            call = operator.sample(**sizes, dtype=dtypes[options.dtype], device="cpu")
-            rows.append([])
-            for backward in (False, True):
-                task = task_of(contenders(call, backward)["cpu"], backward)
-                tasks = {name: functools.partial(run_on, k, task) for name, k in kernels.items()}
-                times = time_tasks(tasks, torch.device("cpu"))
-                rows[-1].append(times["zig"].milliseconds / times["gcc"].milliseconds)
-            print("{:28} {:7.2f} {:17.2f}".format(layer, *rows[-1]), flush=True)
-        means = map(statistics.geometric_mean, zip(*rows))
-        print("{:28} {:7.2f} {:17.2f}".format("geometric mean", *means))
+    for name, operator in OPERATORS.items():
+        if options.operator in (None, name):
+            compare(kernels, operator, DTYPES[options.dtype])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.cli.benchmarking.timing import time_tasks
 from deform_compat.operators.base import converted
 from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv.call import ConvCall
 
 FORMATS = {
     "float32": torch.Tensor.float,
@@ -18,26 +19,44 @@ FORMATS = {
 }
 
 
+def formats_for_conv2d() -> list[str]:
+    """Without the processor's instructions for a half type, conv2d takes minutes in it."""
+    formats = ["float32", "channels_last"]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        formats.append("bfloat16")
+    return formats
+
+
+def ratios_of(call: ConvCall) -> dict[str, float]:
+    """Each format's time over conv2d's in the same format, and over our own in float32."""
+    with_conv2d = formats_for_conv2d()
+    tasks = {}
+    for name, convert in FORMATS.items():
+        found = contenders(converted(call, convert), backward=False)
+        tasks[name] = task_of(found["cpu"], backward=False)
+        if name in with_conv2d:
+            tasks[f"conv2d {name}"] = task_of(found["conv2d"], backward=False)
+    timings = time_tasks(tasks, torch.device("cpu"))
+    times = {name: timing.milliseconds for name, timing in timings.items()}
+
+    ratios = {f"{name}/conv2d": times[name] / times[f"conv2d {name}"] for name in with_conv2d}
+    for name in FORMATS:
+        if name != "float32":
+            ratios[f"{name}/float32"] = times[name] / times["float32"]
+    return ratios
+
+
 def main() -> None:
-    # Without the processor's instructions for a half type, conv2d takes minutes in it.
-    slow = {"float16"} | (set() if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {"bfloat16"})
-    ratios: dict[str, list[float]] = {}
+    over_all_layers: dict[str, list[float]] = {}
     for layer, options in MODELS["conv"].items():
-        call, tasks = CONV.sample(**options), {}
-        for name, convert in FORMATS.items():
-            found = contenders(converted(call, convert), backward=False)
-            tasks[name] = task_of(found["cpu"], backward=False)
-            if name not in slow:
-                tasks[f"conv2d {name}"] = task_of(found["conv2d"], backward=False)
-        times = {n: t.milliseconds for n, t in time_tasks(tasks, torch.device("cpu")).items()}
-        row = {f"{n}/conv2d": times[n] / times[f"conv2d {n}"] for n in FORMATS if n not in slow}
-        row |= {f"{n}/float32": times[n] / times["float32"] for n in FORMATS if n != "float32"}
-        print(f"{layer:22}", *(f"{n} {ratio:.2f}" for n, ratio in row.items()), flush=True)
-        for name, ratio in row.items():
-            ratios.setdefault(name, []).append(ratio)
-    for name, found_ratios in ratios.items():
-        mean = statistics.geometric_mean(found_ratios)
-        print(f"{name}: geometric mean {mean:.2f}, largest {max(found_ratios):.2f}")
+        ratios = ratios_of(CONV.sample(**options))
+        row = " ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
+        print(f"{layer:22} {row}", flush=True)
+        for name, ratio in ratios.items():
+            over_all_layers.setdefault(name, []).append(ratio)
+    for name, found in over_all_layers.items():
+        mean = statistics.geometric_mean(found)
+        print(f"{name}: geometric mean {mean:.2f}, largest {max(found):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,1 +1,5 @@
-"""The CPU kernel: C++ inner loops in kernel/, planned and called from Python."""
+"""The CPU kernel: C++ inner loops in kernel/, planned and called from Python.
+
+Read kernel/README.h first. It maps the files, defines the words that both languages use, such as
+job, stage, run, tile, chunk and round, and draws the layouts.
+"""

@@ -1,35 +1,69 @@
-"""The cpu back end's aggregation."""
+"""The cpu back end's aggregation: a gather with one level, whose queries are the output pixels."""
 
 import functools
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.cpu import gather
+from deform_compat.cpu.gather import GatherBackend, GatherNames
+from deform_compat.cpu.gather_plan import Level, Shape, Tap, Windows
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.window import Window
 
 
-def shape_of(call: AggregateCall) -> gather.Shape:
-    depth, (rows, columns) = call.input.shape[3] // call.groups, call.output_size
-    level, origin = _level(call.image_size, call.window, call.remove_center)
-    window = {"windowed": 1, "out_width": columns, "scale": call.offset_scale}
-    window["whole_scale"] = whole_scale(call)
-    window |= zip(("origin_y", "origin_x", "stride_y", "stride_x"), origin + call.window.stride)
-    return gather.Shape(rows * columns, call.groups, depth, (level,), tuple(window.items()))
+class CpuAggregate(GatherBackend[AggregateCall]):
+    names = GatherNames(value="input", positions="offset", weights="mask")
+
+    def taps_of(self, call: AggregateCall) -> int:
+        return call.taps
+
+    def shape_of(self, call: AggregateCall) -> Shape:
+        out_height, out_width = call.output_size
+        return Shape(
+            queries=out_height * out_width,
+            heads=call.groups,
+            head_channels=call.input.shape[3] // call.groups,
+            levels=(_level(call.image_size, call.window, call.remove_center),),
+            windows=_windows(call.window, out_width, call.offset_scale, whole_scale(call)),
+        )
+
+
+def _center(window: Window) -> Tap:
+    """The window's centre, counted from its top left corner."""
+    height, width = window.kernel
+    dilation_y, dilation_x = window.dilation
+    return Tap(y=dilation_y * (height - 1) // 2, x=dilation_x * (width - 1) // 2)
 
 
 @functools.lru_cache(maxsize=256)
-def _level(size: Sizes, window: Window, remove_center: bool) -> tuple[gather.Level, Sizes]:
-    """With the centre of the first window."""
-    (kh, kw), _, (ph, pw), (dh, dw) = window
-    y, x = dh * (kh - 1) // 2, dw * (kw - 1) // 2
-    taps = [(j * dh - y, i * dw - x) for i in range(kw) for j in range(kh)]
+def _level(image_size: Sizes, window: Window, remove_center: bool) -> Level:
+    kernel_height, kernel_width = window.kernel
+    dilation_y, dilation_x = window.dilation
+    center = _center(window)
+    # The operator's taps run down each column of the kernel in turn.
+    taps = [
+        Tap(y=row * dilation_y - center.y, x=column * dilation_x - center.x)
+        for column in range(kernel_width)
+        for row in range(kernel_height)
+    ]
     if remove_center:
-        del taps[kw // 2 * kh + kh // 2]
-    return gather.Level(size[0], size[1], tuple(taps)), (y - ph, x - pw)
+        del taps[kernel_width // 2 * kernel_height + kernel_height // 2]
+    height, width = image_size
+    return Level(height, width, tuple(taps))
 
 
-class CpuAggregate(gather.GatherBackend[AggregateCall]):
-    """A probe's verdict is kept by the back end's class, so each operator has its own."""
+@functools.lru_cache(maxsize=256)
+def _windows(window: Window, out_width: int, scale: float, whole_scale: int) -> Windows:
+    center = _center(window)
+    pad_y, pad_x = window.padding
+    stride_y, stride_x = window.stride
+    return Windows(
+        out_width=out_width,
+        origin_y=center.y - pad_y,
+        origin_x=center.x - pad_x,
+        stride_y=stride_y,
+        stride_x=stride_x,
+        scale=scale,
+        whole_scale=whole_scale,
+    )
 
 
-BACKEND = CpuAggregate(shape_of)
+BACKEND = CpuAggregate()

@@ -1,20 +1,33 @@
-"""The cpu back end's attention."""
+"""The cpu back end's attention: a gather whose taps are the points of each level."""
 
-from deform_compat.cpu import gather
+from deform_compat.cpu.gather import GatherBackend, GatherNames
+from deform_compat.cpu.gather_plan import Level, Shape, Tap
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import read_levels
 
-
-def shape_of(call: AttentionCall) -> gather.Shape:
-    sizes = read_levels(call.spatial_shapes, call.value)  # so the kernel never sees wrong ones
-    levels = [gather.Level(h, w, ((0, 0),) * count) for (h, w), count in zip(sizes, call.points)]
-    _, _, heads, depth = call.value.shape
-    fields = (("skips_nan", call.skips_nan),)
-    return gather.Shape(call.locations.shape[1], heads, depth, tuple(levels), fields)
+_POINT = Tap(y=0, x=0)  # A point lies wherever its location says.
 
 
-class CpuAttention(gather.GatherBackend[AttentionCall]):
-    """A probe's verdict is kept by the back end's class, so each operator has its own."""
+class CpuAttention(GatherBackend[AttentionCall]):
+    names = GatherNames(value="value", positions="locations", weights="weights")
+
+    def taps_of(self, call: AttentionCall) -> int:
+        return sum(call.points)
+
+    def shape_of(self, call: AttentionCall) -> Shape:
+        # This checks the sizes against the value, so the kernel never sees wrong ones.
+        sizes = read_levels(call.spatial_shapes, call.value)
+        levels = [
+            Level(height, width, taps=(_POINT,) * points)
+            for (height, width), points in zip(sizes, call.points)
+        ]
+        return Shape(
+            queries=call.locations.shape[1],
+            heads=call.value.shape[2],
+            head_channels=call.value.shape[3],
+            levels=tuple(levels),
+            skips_nan=call.skips_nan,
+        )
 
 
-BACKEND = CpuAttention(shape_of)
+BACKEND = CpuAttention()

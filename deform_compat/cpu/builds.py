@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("kernel")
+_DIGEST_DIGITS = 15  # So many hexadecimal digits fit a signed 64-bit integer.
 
 
 def file_name(build: str, system: str = sys.platform) -> str:
-    return f"_kernel_{build}.{'dll' if system == 'win32' else 'so'}"
+    suffix = "dll" if system == "win32" else "so"
+    return f"_kernel_{build}.{suffix}"
 
 
 def source_files() -> list[Path]:
@@ -16,6 +18,7 @@ def source_files() -> list[Path]:
 
 
 def source_digest() -> int:
-    """Compiled into each library, which so tells what source it was built from."""
-    text = b"\0".join(path.read_bytes() for path in source_files()).replace(b"\r\n", b"\n")
-    return int(hashlib.sha256(text).hexdigest()[:15], 16)
+    """This is compiled into each library, so that one built from other source can be refused."""
+    text = b"\0".join(path.read_bytes() for path in source_files())
+    text = text.replace(b"\r\n", b"\n")  # Git may change the line endings on Windows.
+    return int(hashlib.sha256(text).hexdigest()[:_DIGEST_DIGITS], 16)

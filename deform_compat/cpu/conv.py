@@ -1,4 +1,7 @@
-"""The cpu back end's convolution."""
+"""The cpu back end's convolution: it fills a job, and runs the kernel's stages on it in order.
+
+kernel/README.h defines the words. Its section 5 draws how the backward shares out its work.
+"""
 
 from __future__ import annotations
 
@@ -13,158 +16,255 @@ from deform_compat.checking.probe import probe
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu import buffers
 from deform_compat.cpu.amx_probe import amx_calls
-from deform_compat.cpu.buffers import image_runs, part_of, scratch
-from deform_compat.cpu.jobs import ConvJob, map_steps
-from deform_compat.cpu.library import OUT_OF_MEMORY, Library, library, reasons, too_large
-from deform_compat.cpu.plan import Method, Plan, Problem, backward_plan, forward_plan
-from deform_compat.cpu.threads import pool_entry, thread_count
+from deform_compat.cpu.buffers import WHOLE_BATCH, Run, in_run, runs_of, scratch
+from deform_compat.cpu.conv_job import cells_per_image, load_run, new_job, problem_of, readable
+from deform_compat.cpu.jobs import ConvJob
+from deform_compat.cpu.library import OUT_OF_MEMORY, Library, common_reasons, library, too_large
+from deform_compat.cpu.plan import Method, Plan, backward_plan, forward_plan
+from deform_compat.cpu.threads import pool_entry
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Gradients, Wanted, by_shapes
 from deform_compat.operators.conv.call import ConvCall
 
 Forward = Callable[[ConvCall], Tensor]
-_SHORT = 1 << 21  # cycles
-_SUMMED_AT_ONCE = 1 << 19
+
+_SHORT_FORWARD_CYCLES = 1 << 21
+_VALUES_SUMMED_AT_ONCE = 1 << 19
 
 
 class CpuConv(Backend[ConvCall]):
     name = "cpu"
 
-    def __init__(self, copies: int) -> None:
-        self.copies = copies  # as in kernel/job.h
+    def __init__(self, tap_copies: int) -> None:
+        """With two tap copies, the lower half of each call's weight repeats the upper half."""
+        self.tap_copies = tap_copies
 
     def reasons(self, call: ConvCall) -> list[str]:
         channels = max(call.input.shape[1], call.weight.shape[0])
-        return reasons(call) or too_large(_cells(call), channels, call.taps) or self._probe(call)
+        return (
+            common_reasons(self, call)
+            or too_large(cells_per_image(call), channels, call.taps)
+            or self._probe_amx(call)
+        )
 
-    def _probe(self, call: ConvCall) -> list[str]:
+    def _probe_amx(self, call: ConvCall) -> list[str]:
         """The project's tests cannot count on a processor with AMX, which only the forward uses."""
         if _preferred_method(call) != Method.PAIRS_ON_AMX:
             return []
         return probe(self, call.input.device, "AMX", "bfloat16 on AMX", amx_calls, backward=False)
 
+    def in_halves(self, call: ConvCall) -> CpuConv:
+        # Tap copies share a product, and a depthwise layer has none to share.
+        is_depthwise = call.groups == call.input.shape[1]
+        return self if is_depthwise else _WITH_TWO_TAP_COPIES
+
+    def _with_one_weight_copy(self, call: ConvCall) -> ConvCall:
+        """The offset and the mask keep all tap copies."""
+        if self.tap_copies == 1:
+            return call
+        height, width = call.window.kernel
+        height //= self.tap_copies
+        window = call.window._replace(kernel=(height, width))
+        return call._replace(weight=call.weight[:, :, :height], window=window)
+
     def forward(self, call: ConvCall) -> Tensor:
-        short = self.prepared(call)
-        return short(call) if short else self._forward(self._halved(call))
+        short_forward = self.prepared(call)
+        if short_forward is not None:
+            return short_forward(call)
+        return self._forward(self._with_one_weight_copy(call))
 
     def prepared(self, call: ConvCall) -> Forward | None:
-        is_contiguous = all(t is None or t.is_contiguous() for t in call.tensors)
-        if not is_contiguous or call.input.dtype != torch.float32 or self.copies > 1:
+        is_contiguous = all(tensor is None or tensor.is_contiguous() for tensor in call.tensors)
+        if not is_contiguous or call.input.dtype != torch.float32 or self.tap_copies > 1:
             return None
         return _short_forward(call, library(), torch.get_num_threads()) or None
 
-    def in_halves(self, call: ConvCall) -> CpuConv:
-        return self if call.groups == call.input.shape[1] else _IN_HALVES  # depthwise: no product
-
-    def _halved(self, call: ConvCall) -> ConvCall:
-        kernel = call.window.kernel[0] // self.copies, call.window.kernel[1]
-        weight = call.weight if self.copies == 1 else call.weight[:, :, : kernel[0]]
-        return call._replace(weight=weight, window=call.window._replace(kernel=kernel))
-
     def _forward(self, call: ConvCall) -> Tensor:
-        layer, dtype = layer_of(call, self.copies), working_dtype(call.input.dtype)
-        plan = forward_plan(layer, _preferred_method(call) if self.copies == 1 else Method.COLUMNS)
-        job = _job(call, layer, plan)
+        kernel = library()
+        dtype = working_dtype(call.input.dtype)
+        problem = problem_of(call, self.tap_copies)
+        # The forward cannot both add up tap copies and pair channels.
+        preferred = _preferred_method(call) if self.tap_copies == 1 else Method.COLUMNS
+        plan = forward_plan(problem, preferred)
+        job = new_job(call, problem, plan)
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
-        packed = scratch(library().ask("forward_weight_bytes", job, dtype))
-        if packed is not None:
-            is_depthwise = plan.method == Method.DEPTHWISE
-            job.point_at(packed_weight=packed.zero_() if is_depthwise else packed)
-            library().run("pack_forward_weight", job, dtype)
-        for images in image_runs(layer.batch, plan.images):
-            _load_images(job, call, images)
-            job.point_at(output=part_of(output, images))
-            library().run("conv_forward", job, dtype)
+
+        packed_weight = scratch(kernel.ask("forward_weight_bytes", job, dtype))
+        if packed_weight is not None:
+            if plan.method == Method.DEPTHWISE:
+                packed_weight.zero_()  # Packing skips the lanes that have no channel.
+            job.point_at(packed_weight=packed_weight)
+            kernel.run("pack_forward_weight", job, dtype)
+
+        for run in runs_of(problem.batch, plan.run_images):
+            load_run(job, call, run)
+            job.point_at(output=in_run(output, run))
+            kernel.run("conv_forward", job, dtype)
         return output
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        call, sums, mix_groups = self._halved(call), {}, False
-        found = buffers.gradient_buffers(call, set(wanted) - {"bias"})
+        call = self._with_one_weight_copy(call)
+        gradients = buffers.gradient_buffers(call, set(wanted) - {"bias"})
+        needs_kernel = bool(gradients)
+
+        may_mix_groups = False
         if "bias" in wanted or call.groups > 1:
-            sums["bias"] = _channel_sums(grad)
-            # A chunk of several groups multiplies by zeros, which would spread a NaN among them.
-            mix_groups = call.groups > 1 and bool(sums["bias"].isfinite().all())
-        if found:
-            _run_backward(call, grad, mix_groups, self.copies, found)
-        return found | sums
+            gradients["bias"] = _channel_sums(grad)
+            # A chunk of several groups multiplies each one's gradient by zeros for the others,
+            # which would spread a NaN or an infinity among them. The sums show if there is one.
+            may_mix_groups = call.groups > 1 and bool(gradients["bias"].isfinite().all())
+
+        if needs_kernel:
+            problem = problem_of(call, self.tap_copies)
+            plan = backward_plan(problem, may_mix_groups, _preferred_method(call))
+            _Backward(call, new_job(call, problem, plan), plan, gradients).compute(grad)
+        return gradients
+
+
+class _Backward:
+    """Fills the buffers in ``gradients`` for the input, offset, mask and weight, where given."""
+
+    def __init__(self, call: ConvCall, job: ConvJob, plan: Plan, gradients: Gradients) -> None:
+        self.call = call
+        self.job = job
+        self.plan = plan
+        self.kernel = library()
+        self.dtype = working_dtype(call.input.dtype)
+        self.grad_input = gradients.get("input")
+        self.grad_offset = gradients.get("offset")
+        self.grad_mask = gradients.get("mask")
+        self.grad_weight = gradients.get("weight")
+
+    def compute(self, grad_output: Tensor) -> None:
+        self._prepare_buffers()
+        for run in runs_of(self.call.input.shape[0], self.plan.run_images):
+            self._compute_run(grad_output, run)
+        # The packed gradients have been adding up over all runs.
+        if self.grad_weight is not None:
+            self.kernel.run("unpack_weight", self.job, self.dtype)
+
+    def _prepare_buffers(self) -> None:
+        """The kernel skips each gradient whose pointer in the job stays null."""
+        kernel, job, dtype = self.kernel, self.job, self.dtype
+        weight_bytes = kernel.ask("backward_weight_bytes", job, dtype)
+        if self.grad_input is not None:
+            job.point_at(grad_table=scratch(kernel.ask("table_bytes", job, dtype)))
+        if self.grad_weight is not None:
+            all_bytes = self.plan.pixel_parts * weight_bytes
+            packed_sums = torch.zeros(all_bytes, dtype=torch.uint8, device="cpu")
+            job.point_at(packed_grad_weight=packed_sums, grad_weight=self.grad_weight)
+        # These three need the columns' gradient, which comes through the weight.
+        if not (self.grad_input is None and self.grad_offset is None and self.grad_mask is None):
+            job.point_at(packed_weight=scratch(weight_bytes))
+            kernel.run("pack_backward_weight", job, dtype)
+        # This comes last, since the states have lists only if there is a gradient table.
+        job.point_at(item_states=scratch(kernel.ask("item_states_bytes", job, dtype)))
+
+    def _compute_run(self, grad_output: Tensor, run: Run) -> None:
+        job, cuts = self.job, self.plan.cuts
+        load_run(job, self.call, run)
+        grad_offset = in_run(self.grad_offset, run)
+        grad_mask = in_run(self.grad_mask, run)
+        offset_by_cut = _one_for_each_cut(grad_offset, cuts)
+        mask_by_cut = _one_for_each_cut(grad_mask, cuts)
+        job.point_at(
+            grad_output=readable(grad_output, run), grad_offset=offset_by_cut, grad_mask=mask_by_cut
+        )
+
+        self._run_rounds()
+
+        if self.grad_input is not None:
+            job.point_at(grad_input=in_run(self.grad_input, run))
+            self.kernel.run("unpack_table", job, self.dtype)
+        if cuts > 1:
+            _add_up_cuts(offset_by_cut, grad_offset)
+            _add_up_cuts(mask_by_cut, grad_mask)
+
+    def _run_rounds(self) -> None:
+        """kernel/conv_backward.h has the stage conv_backward, and conv_deferred.h has the rest."""
+        kernel, job, dtype = self.kernel, self.job, self.dtype
+        may_defer = self.grad_input is not None and self.plan.pixel_parts > 1
+        kernel.tell("start_rounds", job, dtype)
+        # A first round of one tile shows how quickly the lists of deferred samples fill.
+        job.round_tiles = 1 if may_defer else self.plan.most_round_tiles
+        while job.round_tiles > 0:
+            kernel.tell("assign_owners", job, dtype)
+            kernel.run("conv_backward", job, dtype)
+            if may_defer:
+                kernel.run("add_deferred", job, dtype)
+            next_tiles = kernel.ask("tiles_in_next_round", job, dtype)
+            job.round_tiles = min(next_tiles, self.plan.most_round_tiles)
+
+
+def _one_for_each_cut(gradient: Tensor | None, cuts: int) -> Tensor | None:
+    """A single cut writes straight to the gradient."""
+    if gradient is None or cuts == 1:
+        return gradient
+    return gradient.new_empty((cuts, *gradient.shape), dtype=working_dtype(gradient.dtype))
+
+
+def _add_up_cuts(by_cut: Tensor | None, gradient: Tensor | None) -> None:
+    """The last addition writes the gradient, which saves a copy and rounds a half type once."""
+    if by_cut is None:
+        return
+    total, *middle, last = by_cut
+    for one_cut in middle:
+        total.add_(one_cut)
+    torch.add(total, last, out=gradient)
+
+
+def _channel_sums(grad: Tensor) -> Tensor:
+    """The bias's gradient.
+
+    torch widens all of a half-type tensor before it sums. So such a tensor is summed a few channels
+    at a time, which stay in the cache.
+    """
+    dtype = working_dtype(grad.dtype)
+    if grad.dtype == dtype:
+        return grad.sum(dim=(0, 2, 3), dtype=dtype)
+    parts = grad.chunk(1 + grad.numel() // _VALUES_SUMMED_AT_ONCE, dim=1)
+    return torch.cat([part.sum(dim=(0, 2, 3), dtype=dtype) for part in parts])
 
 
 @by_shapes
 def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | Literal[False]:
-    """For contiguous float32 tensors, if they need no packing but the table's."""
-    plan = forward_plan(layer := layer_of(call))
-    cycles = layer.pixels * layer.cycles_per_pixel + layer.cells * layer.channels
-    if cycles * layer.batch >= _SHORT or plan.method != Method.COLUMNS or plan.images < layer.batch:
+    """A forward that enters the kernel only once, for a small call on contiguous float32 tensors.
+
+    The result is remembered by the arguments, which is why the number of threads is among them.
+    False stands for "not short", since None would not be remembered.
+    """
+    problem = problem_of(call)
+    plan = forward_plan(problem)
+    image_cycles = problem.pixels * problem.cycles_per_pixel + problem.cells * problem.channels
+    if image_cycles * problem.batch >= _SHORT_FORWARD_CYCLES:
         return False
-    job = _job(call, layer, plan)
-    _load_images(job, call, None)
-    numbers, shape, is_shared = bytes(job), call.output_shape, layer.threads > 1
+    # The kernel's short_forward packs no weight, and does one run.
+    if plan.method != Method.COLUMNS or plan.run_images < problem.batch:
+        return False
+
+    job = new_job(call, problem, plan)
+    load_run(job, call, WHOLE_BATCH)
+    planned = bytes(job)  # Unlike the job, its bytes keep none of this call's tensors alive.
+    output_shape = call.output_shape
+    uses_threads = problem.threads > 1
 
     def forward(call: ConvCall) -> Tensor:
-        output, pool = call.input.new_empty(*shape), pool_entry() if is_shared else None
-        addresses = [t if t is None else t.data_ptr() for t in call.tensors]
-        if not kernel.short_forward(numbers, pool, output.data_ptr(), *addresses):
+        output = call.input.new_empty(*output_shape)
+        had_memory = kernel.short_forward(
+            planned,
+            pool_entry() if uses_threads else None,
+            output.data_ptr(),
+            call.input.data_ptr(),
+            call.offset.data_ptr(),
+            call.weight.data_ptr(),
+            None if call.bias is None else call.bias.data_ptr(),
+            None if call.mask is None else call.mask.data_ptr(),
+        )
+        if not had_memory:
             raise MemoryError(OUT_OF_MEMORY)
         return output
 
     return forward
-
-
-def _run_backward(call: ConvCall, grad: Tensor, mix: bool, copies: int, found: Gradients) -> None:
-    grad_input, grad_offset, grad_weight, _, grad_mask = map(found.get, call.operator.names)
-    layer, dtype, kernel = layer_of(call, copies), working_dtype(call.input.dtype), library()
-    plan = backward_plan(layer, mix, _preferred_method(call))
-    job = _job(call, layer, plan)
-    weight_bytes = kernel.ask("backward_weight_bytes", job, dtype)
-    if grad_input is not None:
-        job.point_at(grad_table=scratch(kernel.ask("table_bytes", job, dtype)))
-    if grad_weight is not None:
-        sums = torch.zeros(plan.pixel_parts * weight_bytes, dtype=torch.uint8, device="cpu")
-        job.point_at(packed_grad_weight=sums, grad_weight=grad_weight)
-    if grad_input is not None or grad_offset is not None or grad_mask is not None:
-        job.point_at(packed_weight=scratch(weight_bytes))
-        kernel.run("pack_backward_weight", job, dtype)
-    job.point_at(deferred=scratch(kernel.ask("deferred_bytes", job, dtype)))
-    for images in image_runs(layer.batch, plan.images):
-        _load_images(job, call, images)
-        targets = part_of(grad_offset, images), part_of(grad_mask, images)
-        for_offset, for_mask = by_cut = [_one_for_each_cut(target, plan.cuts) for target in targets]
-        job.point_at(grad=_readable(grad, images), grad_offset=for_offset, grad_mask=for_mask)
-        _run_rounds(job, plan, dtype)
-        if grad_input is not None:
-            job.point_at(grad_input=part_of(grad_input, images))
-            kernel.run("unpack_table", job, dtype)
-        for target, copy in zip(targets, by_cut):
-            if target is not None and copy is not None and plan.cuts > 1:
-                torch.add(functools.reduce(Tensor.add_, copy[:-1]), copy[-1], out=target)
-    if grad_weight is not None:
-        kernel.run("unpack_weight", job, dtype)
-
-
-def _channel_sums(grad: Tensor) -> Tensor:
-    """torch widens a half type before it sums, so that goes in parts that stay in the cache."""
-    dtype = working_dtype(grad.dtype)
-    parts = [grad] if grad.dtype == dtype else grad.chunk(1 + grad.numel() // _SUMMED_AT_ONCE, 1)
-    return torch.cat([part.sum(dim=(0, 2, 3), dtype=dtype) for part in parts])
-
-
-def _run_rounds(job: ConvJob, plan: Plan, dtype: torch.dtype) -> None:
-    """kernel/conv_deferred.h says why there are several."""
-    kernel, defers = library(), bool(job.grad_table) and plan.pixel_parts > 1
-    kernel.ask("start_rounds", job, dtype)
-    job.tiles_at_once = 1 if defers else plan.tiles_at_once
-    while job.tiles_at_once:
-        kernel.ask("share_cells", job, dtype)
-        kernel.run("conv_backward", job, dtype)
-        if defers:
-            kernel.run("add_deferred", job, dtype)
-        job.tiles_at_once = min(kernel.ask("tiles_in_next_round", job, dtype), plan.tiles_at_once)
-
-
-def _one_for_each_cut(target: Tensor | None, cuts: int) -> Tensor | None:
-    if target is None or cuts == 1:
-        return target
-    return target.new_empty((cuts, *target.shape), dtype=working_dtype(target.dtype))
 
 
 def _preferred_method(call: ConvCall) -> Method:
@@ -173,63 +273,9 @@ def _preferred_method(call: ConvCall) -> Method:
 
 @functools.cache
 def bfloat16_method(kernel: Library) -> Method:
+    """The quickest on this processor."""
     return Method(kernel.ask("bfloat16_method"))
 
 
-def _cells(call: ConvCall) -> int:
-    """The image within the border of zeros that kernel/conv_sampling.h describes."""
-    return (call.image_size[0] + 3) * (call.image_size[1] + 2)
-
-
-def layer_of(call: ConvCall, copies: int = 1) -> Problem:
-    batch, channels = call.input.shape[:2]
-    outputs, pixels = call.weight.shape[0], call.output_size[0] * call.output_size[1]
-    work = batch * pixels * call.taps * channels * (outputs // call.groups + 8)
-    return Problem(
-        batch=batch,
-        channels=channels,
-        outputs=outputs,
-        groups=call.groups,
-        offset_groups=call.offset_groups,
-        taps=call.taps,
-        cells=_cells(call),
-        pixels=pixels,
-        item_bytes=max(call.input.element_size(), 4),
-        vector_bytes=library().vector_bytes,
-        threads=thread_count(work),
-        copies=copies,
-    )
-
-
-def _job(call: ConvCall, layer: Problem, plan: Plan) -> ConvJob:
-    job = ConvJob(**plan._asdict(), threads=layer.threads, copies=layer.copies)
-    job.taps, job.zero_edge = layer.taps, call.zero_edge
-    job.channels, job.outputs = layer.channels, layer.outputs
-    job.groups, job.offset_groups = layer.groups, layer.offset_groups
-    (job.height, job.width), (job.out_height, job.out_width) = call.image_size, call.output_size
-    kernel, stride, padding, dilation = call.window
-    (job.kernel_height, job.kernel_width), (job.stride_y, job.stride_x) = kernel, stride
-    (job.pad_y, job.pad_x), (job.dilation_y, job.dilation_x) = padding, dilation
-    weight = call.weight
-    if not weight.is_contiguous(memory_format=torch.channels_last):
-        weight = weight.contiguous()
-    job.point_at(
-        weight=weight,
-        bias=None if call.bias is None else call.bias.contiguous(),
-        table=scratch(library().ask("table_bytes", job, working_dtype(weight.dtype))),
-    )
-    return job
-
-
-def _load_images(job: ConvJob, call: ConvCall, images: slice | None) -> None:
-    job.images = call.input.shape[0] if images is None else images.stop - images.start
-    job.point_at(**{k: _readable(getattr(call, k), images) for k in ("input", "offset", "mask")})
-    library().run("pack_table", job, working_dtype(call.input.dtype))
-
-
-def _readable(maps: Tensor | None, images: slice | None) -> Tensor | None:
-    maps = part_of(maps, images)
-    return maps if maps is None or map_steps(maps) else maps.contiguous()
-
-
-BACKEND, _IN_HALVES = CpuConv(copies=1), CpuConv(copies=2)
+BACKEND = CpuConv(tap_copies=1)
+_WITH_TWO_TAP_COPIES = CpuConv(tap_copies=2)

@@ -1,4 +1,4 @@
-"""The CPU."""
+"""What shared code may know of the CPU."""
 
 import torch
 
@@ -6,8 +6,10 @@ from deform_compat.core.device import Device
 
 
 class Cpu(Device):
-    order, fast_order = ("native", "cpu", "portable"), ("cpu", "portable")
-    has_embedding_bag, longest_sum = True, None
+    order = ("native", "cpu", "portable")
+    fast_order = ("cpu", "portable")
+    has_embedding_bag = True
+    longest_sum = None
 
     def present(self) -> dict[str, str]:
         return {"cpu": ""}
@@ -16,7 +18,7 @@ class Cpu(Device):
         return torch.get_num_threads()
 
     def wait(self, device: torch.device) -> None:
-        pass
+        """Work on the CPU is finished when its call returns."""
 
     def tile_values(self, device: torch.device) -> int:
-        return 1 << 22  # near its cache
+        return 1 << 22  # This keeps the portable back end's buffers near the size of the cache.

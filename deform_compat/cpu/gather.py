@@ -1,173 +1,135 @@
-"""Plans and runs kernel/gather.h, which serves both the aggregation and attention."""
+"""Runs the gather, which serves both the aggregation and attention.
 
-import bisect
-import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+kernel/README.h defines the words, and kernel/gather.h says what the stages do.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deform_compat.core.cutting import ceil_div
 from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
 from deform_compat.cpu import buffers
-from deform_compat.cpu.buffers import image_runs, part_of, scratch
+from deform_compat.cpu.buffers import Run, images_in, in_run, runs_of, scratch
+from deform_compat.cpu.gather_plan import Shape, planned_job
 from deform_compat.cpu.jobs import GatherJob
-from deform_compat.cpu.library import library, reasons, too_large
+from deform_compat.cpu.library import common_reasons, library, too_large
 from deform_compat.cpu.threads import thread_count
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Call, CallT, Gradients, Wanted, differentiable
+from deform_compat.operators.base import CallT, Gradients, Wanted
 
-_COPIED_VALUES = 1 << 21  # in one run of images, where tensors must be copied
-_LONGEST_ITEM = 1 << 30  # multiplications: a fraction of a second, so that Ctrl-C is seen
-_PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
-_QUERIES_IN_PART = 16  # at least
+_COPIED_VALUES = 1 << 21  # Where tensors must be copied, a run has about so many of the largest.
 
-
-class Level(NamedTuple):
-    height: int
-    width: int
-    taps: tuple[tuple[int, int], ...]  # each one's y and x from the window's centre
+Inputs = dict[str, Tensor]  # The tensors that a job reads, by the name of its field.
 
 
-class Shape(NamedTuple):
-    """Of one image."""
+class GatherNames(NamedTuple):
+    """What an operator calls the gather's three tensors."""
 
-    queries: int
-    heads: int
-    depth: int
-    levels: tuple[Level, ...]
-    fields: tuple[tuple[str, Any], ...]  # those of the job that only one operator sets
-
-    @property
-    def work(self) -> int:
-        return 4 * self.queries * self.heads * self.depth * sum(len(v.taps) for v in self.levels)
+    value: str
+    positions: str
+    weights: str
 
 
 class GatherBackend(Backend[CallT]):
-    name = "cpu"
+    """Each operator needs a subclass of its own, since a probe's verdict is kept by class."""
 
-    def __init__(self, shape_of: Callable[[CallT], Shape]) -> None:
-        self._shape_of = shape_of
+    name = "cpu"
+    names: ClassVar[GatherNames]
+
+    @abstractmethod
+    def taps_of(self, call: CallT) -> int: ...
+
+    @abstractmethod
+    def shape_of(self, call: CallT) -> Shape: ...
 
     def reasons(self, call: CallT) -> list[str]:
-        images, *_, channels = call.output_shape
+        images = call.input.shape[0]
+        channels = call.output_shape[-1]
         pixels = call.input.numel() // max(images * channels, 1)
-        return reasons(call) or too_large(pixels, channels, getattr(call, "taps", 0))
+        return common_reasons(self, call) or too_large(pixels, channels, self.taps_of(call))
 
     def forward(self, call: CallT) -> Tensor:
         output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
-        for job, images in _jobs(self._shape_of(call), _floats(call), copies=False):
-            job.point_at(output=part_of(output, images))
-            library().run("gather_sums", job, working_dtype(output.dtype))
+        shape = self.shape_of(call)
+        inputs = self._inputs_of(call)
+        for run in _runs(inputs, copies_gradient=False):
+            _forward_run(_job(shape, inputs, run), working_dtype(output.dtype), in_run(output, run))
         return output
 
     def backward(self, call: CallT, grad: Tensor, wanted: Wanted) -> Gradients:
-        found = buffers.gradient_buffers(call, wanted)
-        grad_value, grad_positions, grad_weights = map(found.get, differentiable(call))
-        dtype = working_dtype(grad.dtype)
-        widened = grad_value is not None and grad.dtype in HALF_DTYPES
-        for job, images in _jobs(self._shape_of(call), (*_floats(call), grad), copies=widened):
-            target = total = part_of(grad_value, images)
-            if target is not None and widened:
-                total = target.new_empty(target.shape, dtype=dtype)
-            banded = total is not None and job.bands > 1
-            job.point_at(
-                grad_value=total,
-                grad_positions=part_of(grad_positions, images),
-                grad_weights=part_of(grad_weights, images),
-                reach=scratch(library().ask("reach_bytes", job)) if banded else None,
+        gradients = buffers.gradient_buffers(call, wanted)
+        grad_value = gradients.get(self.names.value)
+        shape = self.shape_of(call)
+        inputs = {**self._inputs_of(call), "grad_output": grad}
+        copies_gradient = grad_value is not None and grad.dtype in HALF_DTYPES
+        for run in _runs(inputs, copies_gradient):
+            _backward_run(
+                _job(shape, inputs, run),
+                working_dtype(grad.dtype),
+                grad_value=in_run(grad_value, run),
+                grad_positions=in_run(gradients.get(self.names.positions), run),
+                grad_weights=in_run(gradients.get(self.names.weights), run),
             )
-            if grad_positions is not None or grad_weights is not None or banded:
-                library().run("gather_dots", job, dtype)
-            if target is not None and total is not None:
-                library().run("gather_scatter", job, dtype)
-                if widened:
-                    target.copy_(total)
-            del job, total  # before the next run's are made
-        return found
+        return gradients
+
+    def _inputs_of(self, call: CallT) -> Inputs:
+        return {
+            "value": getattr(call, self.names.value),
+            "positions": getattr(call, self.names.positions),
+            "weights": getattr(call, self.names.weights),
+        }
 
 
-def _floats(call: Call) -> list[Tensor]:
-    """The value, positions and weights."""
-    return [tensor for tensor in call.tensors if tensor.is_floating_point()]
+def _runs(inputs: Inputs, copies_gradient: bool) -> list[Run]:
+    """The gather has no large buffers, so the batch is one run unless a tensor must be copied."""
+    batch = inputs["value"].shape[0]
+    if not copies_gradient and all(tensor.is_contiguous() for tensor in inputs.values()):
+        return runs_of(batch, run_images=batch)
+    largest = max(tensor.numel() for tensor in inputs.values())
+    return runs_of(batch, run_images=max(_COPIED_VALUES * batch // largest, 1))
 
 
-def _jobs(shape: Shape, tensors: Sequence[Tensor], copies: bool) -> Iterator[tuple[GatherJob, Any]]:
-    batch = step = min(map(len, tensors))
-    if copies or not all(tensor.is_contiguous() for tensor in tensors):
-        step = max(_COPIED_VALUES * batch // max(tensor.numel() for tensor in tensors), 1)
-    for images in image_runs(batch, step):
-        count = batch if images is None else images.stop - images.start
-        job = planned(shape, count, thread_count(count * shape.work)).copy()
-        parts = [(t if images is None else t[images]).contiguous() for t in tensors]
-        job.point_at(**dict(zip(("value", "positions", "weights", "grad"), parts)))
-        del parts
-        yield job, images
-        job._alive.clear()
-
-
-@functools.lru_cache(maxsize=256)
-def planned(shape: Shape, images: int, threads: int) -> GatherJob:
-    starts = [0, *itertools.accumulate(level.height * level.width for level in shape.levels)]
-    by_level = zip(shape.levels, starts)
-    taps = [(h, w, start, *tap) for (h, w, own), start in by_level for tap in own]
-    least = ceil_div(shape.work, _LONGEST_ITEM)  # parts of an image
-    query_parts = max(ceil_div(_PARTS_PER_THREAD * threads, images) * (threads > 1), least)
-    head_parts, bands = _value_parts(shape, images, threads, least)
-    job = GatherJob(
-        threads=threads,
-        images=images,
-        pixels=starts[-1],
-        queries=shape.queries,
-        heads=shape.heads,
-        depth=shape.depth,
-        taps=len(taps),
-        query_parts=min(query_parts, ceil_div(shape.queries, _QUERIES_IN_PART)),
-        head_parts=head_parts,
-        bands=bands,
-        **dict(shape.fields),
-    )
-    with torch.inference_mode(False):
-        tap_table = torch.tensor(taps, device="cpu")
-        band_table = torch.tensor(band_rows(shape.levels, bands), device="cpu")
-    job.point_at(tap_table=tap_table, band_table=band_table)
+def _job(shape: Shape, inputs: Inputs, run: Run) -> GatherJob:
+    """The job alone holds any copies. So they are freed with it, before the next run's are made."""
+    images = images_in(run, batch=inputs["value"].shape[0])
+    job = planned_job(shape, images, thread_count(images * shape.multiplications)).copy()
+    if run is not None:
+        inputs = {name: tensor[run] for name, tensor in inputs.items()}
+    job.point_at(**{name: tensor.contiguous() for name, tensor in inputs.items()})
     return job
 
 
-def _value_parts(shape: Shape, images: int, threads: int, least: int) -> tuple[int, int]:
-    """Heads are split first, since every band must locate the samples near it again."""
-
-    def time(parts: tuple[int, int]) -> float:
-        head_parts, bands = parts
-        share = ceil_div(shape.heads, head_parts) / bands
-        rounds = ceil_div(images * head_parts * bands, threads)
-        return rounds * share * (1 + 0.1 * math.log2(bands)) * (1 + 0.01 * math.log2(head_parts))
-
-    choices = [
-        (head_parts, max(ceil_div(needed, head_parts), 1))
-        for head_parts in range(1, min(shape.heads, max(2 * threads, least)) + 1)
-        for needed in (least, max(threads // images, least), max(threads, least))
-    ]
-    return min(choices, key=time)
+def _forward_run(job: GatherJob, dtype: torch.dtype, output: Tensor | None) -> None:
+    job.point_at(output=output)
+    library().run("gather_sums", job, dtype)
 
 
-def band_rows(levels: Sequence[Level], bands: int) -> list[tuple[int, int, int, int]]:
-    """Runs of pixels with equal shares of the samples, each with the taps of its levels."""
-    pixels = [0, *itertools.accumulate(level.height * level.width for level in levels)]
-    taps = [0, *itertools.accumulate(len(level.taps) for level in levels)]
+def _backward_run(
+    job: GatherJob,
+    dtype: torch.dtype,
+    grad_value: Tensor | None,
+    grad_positions: Tensor | None,
+    grad_weights: Tensor | None,
+) -> None:
+    kernel = library()
+    job.point_at(grad_positions=grad_positions, grad_weights=grad_weights)
+    # With several bands, gather_scatter needs the reaches, which gather_dots finds on its way.
+    needs_reaches = grad_value is not None and job.bands > 1
+    if needs_reaches:
+        job.point_at(reaches=scratch(kernel.ask("reaches_bytes", job)))
+    if grad_positions is not None or grad_weights is not None or needs_reaches:
+        kernel.run("gather_dots", job, dtype)
+    if grad_value is None:
+        return
 
-    def edge(band: int) -> int:
-        share = taps[-1] * band  # in taps, times bands
-        level = bisect.bisect_right(taps, share // bands) - 1
-        area, count = pixels[level + 1] - pixels[level], taps[level + 1] - taps[level]
-        return pixels[level] + area * (share - taps[level] * bands) // (count * bands)
-
-    def row(first: int, end: int) -> tuple[int, int, int, int]:
-        low, high = bisect.bisect_right(pixels, first) - 1, bisect.bisect_left(pixels, end)
-        return (first, end, taps[low], taps[high]) if first < end else (first, end, 0, 0)
-
-    edges = [0, *map(edge, range(1, bands)), pixels[-1]]
-    return list(map(row, edges, edges[1:]))
+    # A half type's gradient is summed in float32, and rounded once.
+    is_half = grad_value.dtype != dtype
+    sums = grad_value.new_empty(grad_value.shape, dtype=dtype) if is_half else grad_value
+    job.point_at(grad_value=sums)
+    kernel.run("gather_scatter", job, dtype)
+    if is_half:
+        grad_value.copy_(sums)

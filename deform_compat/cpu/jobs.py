@@ -1,44 +1,79 @@
-"""The structures that the kernel reads. kernel/job.h has the same fields, and describes them."""
+"""The jobs that the kernel reads. kernel/job.h has the same fields in order, and describes them."""
 
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from ctypes import c_double, c_int64, c_void_p
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-_STORAGE_TYPES = {torch.float16: 1, torch.bfloat16: 2}
+JobT = TypeVar("JobT", bound="Job")
+_Fields = tuple[tuple[str, type], ...]  # A subclass's fields follow those of its base.
 
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
+# These are the values of StorageType in kernel/storage.h.
+_ARITHMETIC_TYPE = 0
+_HALF_TYPES = {torch.float16: 1, torch.bfloat16: 2}
 
 
 class _Stored(ctypes.Structure):
-    _fields_ = _fields(ctypes.c_void_p, "data") + _fields(ctypes.c_int64, "type")
+    _fields_: ClassVar[_Fields] = (("data", c_void_p), ("type", c_int64))
 
 
 class _Maps(_Stored):
-    _fields_ = _fields(ctypes.c_int64, "image_step channel_step pixel_step")
+    _fields_ = (("image_step", c_int64), ("channel_step", c_int64), ("pixel_step", c_int64))
+
+
+class MapSteps(NamedTuple):
+    """The strides of a tensor that is seen as [image][channel][pixel]."""
+
+    image: int
+    channel: int
+    pixel: int
+
+
+def map_steps(maps: Tensor) -> MapSteps | None:
+    """None means that the kernel cannot read the tensor where it lies."""
+    _, channels, height, width = maps.shape
+    image_step, channel_step, row_step, column_step = maps.stride()
+    if height * width == 0:  # torch calls any strides contiguous then, and nothing is read.
+        return MapSteps(image=0, channel=0, pixel=1)
+
+    # An axis of length 1 may have any stride.
+    if width > 1:
+        pixel_step = column_step
+    elif height > 1:
+        pixel_step = row_step
+    else:
+        pixel_step = 1
+    if height > 1 and row_step != width * pixel_step:
+        return None
+    if pixel_step == 1 or channel_step == 1 or channels == 1:
+        return MapSteps(image_step, channel_step, pixel_step)
+    return None
 
 
 class Job(ctypes.Structure):
-    _fields_ = (("run_on_pool", ctypes.c_void_p), *_fields(ctypes.c_int64, "threads first_item"))
+    _fields_: ClassVar[_Fields] = (
+        ("pool_entry", c_void_p),
+        ("threads", c_int64),
+        ("first_item", c_int64),
+    )
 
-    def __init__(self, **numbers: Any) -> None:
+    def __init__(self, **numbers: float) -> None:
         super().__init__(**numbers)
-        self._alive: dict[str, Tensor | None] = {}
+        self.tensors: dict[str, Tensor | None] = {}  # What each field points at.
 
-    def copy(self) -> Any:
-        """With the same numbers, which are slow to set."""
+    def copy(self: JobT) -> JobT:
+        """This is quicker than setting the same numbers in a new job."""
         twin = type(self).from_buffer_copy(self)
-        twin._alive = dict(self._alive)
+        twin.tensors = dict(self.tensors)
         return twin
 
     def point_at(self, **tensors: Tensor | None) -> None:
-        """The job keeps each tensor alive until that field is set again."""
-        self._alive.update(tensors)
+        """Sets the fields of these names. The job keeps each tensor alive until the next one."""
+        self.tensors.update(tensors)
         for name, tensor in tensors.items():
             field = getattr(self, name)
             if not isinstance(field, _Stored):
@@ -46,51 +81,104 @@ class Job(ctypes.Structure):
             elif tensor is None:
                 field.data = None
             else:
-                field.data, field.type = tensor.data_ptr(), _STORAGE_TYPES.get(tensor.dtype, 0)
+                field.data = tensor.data_ptr()
+                field.type = _HALF_TYPES.get(tensor.dtype, _ARITHMETIC_TYPE)
                 if isinstance(field, _Maps):
                     steps = map_steps(tensor)
                     assert steps is not None
                     field.image_step, field.channel_step, field.pixel_step = steps
 
 
-def map_steps(maps: Tensor) -> tuple[int, int, int] | None:
-    """Between images, channels and pixels. None if the kernel cannot read it where it lies."""
-    (_, channels, height, width), (image, channel, row, column) = maps.shape, maps.stride()
-    if not height * width:  # torch calls any strides contiguous then, and nothing is read
-        return 0, 0, 1
-    pixel = column if width > 1 else row if height > 1 else 1
-    if height > 1 and row != width * pixel:
-        return None
-    return (image, channel, pixel) if pixel == 1 or channel == 1 or channels == 1 else None
-
-
 class ConvJob(Job):
     _fields_ = (
-        *_fields(
-            ctypes.c_int64,
-            "images channels height width out_height out_width outputs groups offset_groups "
-            "kernel_height kernel_width stride_y stride_x pad_y pad_x dilation_y dilation_x "
-            "taps zero_edge copies chunk tile pixel_parts output_parts tail method group_parts "
-            "cuts tiles_at_once",
-        ),
-        *_fields(_Maps, "input offset mask grad weight"),
-        *_fields(_Stored, "bias output grad_input grad_offset grad_mask grad_weight"),
-        *_fields(ctypes.c_void_p, "table grad_table packed_weight packed_grad_weight deferred"),
+        # The layer.
+        ("images", c_int64),
+        ("channels", c_int64),
+        ("height", c_int64),
+        ("width", c_int64),
+        ("out_height", c_int64),
+        ("out_width", c_int64),
+        ("outputs", c_int64),
+        ("groups", c_int64),
+        ("offset_groups", c_int64),
+        ("kernel_height", c_int64),
+        ("kernel_width", c_int64),
+        ("stride_y", c_int64),
+        ("stride_x", c_int64),
+        ("pad_y", c_int64),
+        ("pad_x", c_int64),
+        ("dilation_y", c_int64),
+        ("dilation_x", c_int64),
+        ("taps", c_int64),
+        ("zero_edge", c_int64),
+        ("tap_copies", c_int64),
+        # The plan.
+        ("chunk_channels", c_int64),
+        ("tile_pixels", c_int64),
+        ("pixel_parts", c_int64),
+        ("output_parts", c_int64),
+        ("tail_pixels", c_int64),
+        ("method", c_int64),
+        ("group_parts", c_int64),
+        ("cuts", c_int64),
+        ("round_tiles", c_int64),
+        # The tensors that are read where they lie.
+        ("input", _Maps),
+        ("offset", _Maps),
+        ("mask", _Maps),
+        ("grad_output", _Maps),
+        ("weight", _Maps),
+        # Contiguous tensors.
+        ("bias", _Stored),
+        ("output", _Stored),
+        ("grad_input", _Stored),
+        ("grad_offset", _Stored),
+        ("grad_mask", _Stored),
+        ("grad_weight", _Stored),
+        # Buffers.
+        ("table", c_void_p),
+        ("grad_table", c_void_p),
+        ("packed_weight", c_void_p),
+        ("packed_grad_weight", c_void_p),
+        ("item_states", c_void_p),
     )
 
 
 class GatherJob(Job):
     _fields_ = (
-        *_fields(
-            ctypes.c_int64,
-            "images pixels queries heads depth taps "
-            "windowed out_width origin_y origin_x stride_y stride_x whole_scale skips_nan",
-        ),
-        ("scale", ctypes.c_double),
-        *_fields(ctypes.c_int64, "query_parts head_parts bands"),
-        *_fields(ctypes.c_void_p, "tap_table band_table reach"),
-        *_fields(_Stored, "value positions weights grad output grad_positions grad_weights"),
-        ("grad_value", ctypes.c_void_p),
+        # The sizes.
+        ("images", c_int64),
+        ("pixels", c_int64),
+        ("queries", c_int64),
+        ("heads", c_int64),
+        ("head_channels", c_int64),
+        ("taps", c_int64),
+        # Where the samples lie.
+        ("windowed", c_int64),
+        ("out_width", c_int64),
+        ("origin_y", c_int64),
+        ("origin_x", c_int64),
+        ("stride_y", c_int64),
+        ("stride_x", c_int64),
+        ("whole_scale", c_int64),
+        ("skips_nan", c_int64),
+        ("scale", c_double),
+        # The plan.
+        ("query_parts", c_int64),
+        ("head_parts", c_int64),
+        ("bands", c_int64),
+        ("tap_records", c_void_p),
+        ("band_records", c_void_p),
+        ("reaches", c_void_p),
+        # Contiguous tensors.
+        ("value", _Stored),
+        ("positions", _Stored),
+        ("weights", _Stored),
+        ("grad_output", _Stored),
+        ("output", _Stored),
+        ("grad_positions", _Stored),
+        ("grad_weights", _Stored),
+        ("grad_value", c_void_p),
     )
 
 

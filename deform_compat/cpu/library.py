@@ -1,10 +1,9 @@
-"""Loads the build of the kernel that suits this processor."""
+"""Loads the build of the kernel that suits this processor, and calls into kernel/kernel.cpp."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import platform
 import sys
 from pathlib import Path
@@ -16,58 +15,79 @@ from deform_compat.core.dtypes import dtype_name
 from deform_compat.cpu import builds
 from deform_compat.cpu.jobs import JOB_BYTES, Job
 from deform_compat.cpu.threads import pool_entry
-from deform_compat.operators.base import Call
+from deform_compat.operators.backend import Backend
+from deform_compat.operators.base import CallT
 
 OUT_OF_MEMORY = "deform_compat: the CPU kernel ran out of memory"
 _FOLDER = Path(__file__).parent
-# For each of torch's CPU capabilities, the builds that can run, best first.
+# For each of torch's CPU capabilities, these are the builds that can run, best first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
 # The project's tests have run the kernel on these. Elsewhere it proves itself on first use.
 _TESTED_PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"))
 _IS_TESTED = (sys.platform, platform.machine()) in _TESTED_PLATFORMS
 
+# A stage gives one of these, as in kernel/threads.h, or else the item to go on from.
+_STAGE_IS_DONE = 0
+_STAGE_LACKS_MEMORY = -1
+
 
 class Library:
+    """One build of the kernel. Its functions release the GIL."""
+
     def __init__(self, path: Path) -> None:
-        self._code = ctypes.CDLL(str(path))  # its calls release the GIL
-        self._code.source_digest.restype = ctypes.c_int64
-        # A frozen application has no C++ files to compare with.
-        is_stale = builds.source_files() and self._code.source_digest() != builds.source_digest()
-        if is_stale or self._code.job_bytes() != JOB_BYTES:
+        self._code = ctypes.CDLL(str(path))
+        if self._is_from_other_source():
             raise OSError(f"{path.name} was built from another version of the source")
         self.vector_bytes: int = self._code.vector_bytes()
         self.short_forward = self._code.short_forward
         self.short_forward.argtypes = [ctypes.c_void_p] * 8
 
-    def run(self, step: str, job: Job, dtype: torch.dtype) -> None:
-        function = getattr(self._code, f"{step}_{dtype_name(dtype)}")
+    def _is_from_other_source(self) -> bool:
+        has_source = bool(builds.source_files())  # A frozen application has no C++ files.
+        if has_source and self.ask("source_digest") != builds.source_digest():
+            return True
+        return bool(self._code.job_bytes() != JOB_BYTES)
+
+    def run(self, stage: str, job: Job, dtype: torch.dtype) -> None:
+        """Runs all items of a stage, on the job's threads. ``dtype`` is that of the arithmetic."""
+        function = getattr(self._code, f"{stage}_{dtype_name(dtype)}")
         function.restype = ctypes.c_int64
-        job.run_on_pool, job.first_item = pool_entry(), 0
-        while item := function(ctypes.byref(job)):  # a long step pauses, so that Ctrl-C gets in
-            if item < 0:
+        job.pool_entry = pool_entry()
+        job.first_item = 0
+        # A long stage comes back now and then, so that Python can see Ctrl-C.
+        while (result := function(ctypes.byref(job))) != _STAGE_IS_DONE:
+            if result == _STAGE_LACKS_MEMORY:
                 raise MemoryError(OUT_OF_MEMORY)
-            job.first_item = item
+            job.first_item = result
 
     def ask(self, name: str, job: Job | None = None, dtype: torch.dtype | None = None) -> int:
-        """Calls a function that gives a number at once, such as a buffer's size."""
-        function = getattr(self._code, f"{name}_{dtype_name(dtype)}" if dtype else name)
+        """Calls a quick function that gives a number, such as a buffer's size."""
+        function = getattr(self._code, name if dtype is None else f"{name}_{dtype_name(dtype)}")
         function.restype = ctypes.c_int64
-        return int(function(job and ctypes.byref(job)))
+        return int(function(None if job is None else ctypes.byref(job)))
+
+    def tell(self, name: str, job: Job, dtype: torch.dtype) -> None:
+        """Calls a quick function that gives nothing."""
+        function = getattr(self._code, f"{name}_{dtype_name(dtype)}")
+        function.restype = None
+        function(ctypes.byref(job))
 
 
 def usable_builds() -> dict[str, Path]:
-    """Best first. torch's answer respects the ATEN_CPU_CAPABILITY variable."""
+    """The best comes first. torch's answer respects the ATEN_CPU_CAPABILITY variable."""
     names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
-    return {name: path for name in names if (path := _FOLDER / builds.file_name(name)).exists()}
+    paths = {name: _FOLDER / builds.file_name(name) for name in names}
+    return {name: path for name, path in paths.items() if path.exists()}
 
 
 @functools.cache
 def _load() -> Library | str:
+    """The best build that loads, or else the reason why there is none."""
     failures = []
     for path in usable_builds().values():
         try:
             return Library(path)
-        except (OSError, AttributeError) as error:
+        except (OSError, AttributeError) as error:  # The second means that a function is missing.
             failures.append(str(error))
     if failures:
         return f"its kernel does not load ({'; '.join(failures)}); reinstall deform_compat"
@@ -78,31 +98,34 @@ def _load() -> Library | str:
 
 
 def library() -> Library:
+    """For a back end that has accepted a call, which shows that the kernel loads."""
     loaded = _load()
     assert isinstance(loaded, Library)
     return loaded
 
 
-def reasons(call: Call) -> list[str]:
-    """Those that hold for every operator. Each back end adds its own limits of size."""
+def common_reasons(backend: Backend[CallT], call: CallT) -> list[str]:
+    """The reasons to decline that hold for every operator, apart from its size."""
     if call.input.device.type != "cpu":
         return [f"it needs CPU tensors, got {call.input.device.type}"]
     loaded = _load()
     if isinstance(loaded, str):
         return [loaded]
-    return [] if _IS_TESTED else _probe(call)
+    if _IS_TESTED:
+        return []
+    # The default layer runs on one thread. The typical one has enough work to be shared.
+    return probe_samples(backend, call._replace(training=True), ({}, call.operator.typical))
 
 
 def too_large(pixels: int, channels: int, taps: int) -> list[str]:
-    """It has 32 bits for an image's pixels and a pixel's bytes, and holds a tile's taps at once."""
+    """The reason to decline a call past the kernel's limits.
+
+    It has 32 bits for an image's pixels and for a pixel's bytes, and a tile holds all taps at once.
+    """
     if pixels >= 2**30:
         return ["one image has about 2**30 pixels or more"]
     if channels >= 2**28:
         return [f"it takes fewer than 2**28 channels, got {channels}"]
-    return [f"it takes at most 65536 taps, got {taps}"] if taps > 2**16 else []
-
-
-def _probe(call: Call) -> list[str]:
-    """The typical call has enough work to be shared among threads."""
-    backend = importlib.import_module(f"deform_compat.cpu.{call.operator.folder}").BACKEND
-    return probe_samples(backend, call._replace(training=True), ({}, call.operator.typical))
+    if taps > 2**16:
+        return [f"it takes at most 65536 taps, got {taps}"]
+    return []

@@ -1,4 +1,8 @@
-"""How a convolution is cut up to fit the cache and to keep every thread busy."""
+"""Divides a convolution so that it fits the cache and keeps every thread busy.
+
+kernel/README.h defines the words. The costs here are rough estimates, which only rank the choices.
+Every plan computes the same convolution.
+"""
 
 import enum
 import functools
@@ -7,39 +11,67 @@ from typing import NamedTuple
 
 from deform_compat.core.cutting import ceil_div
 
-# Tuned for 32 KiB of first-level and at least 512 KiB of second-level cache.
-_CHUNK_VALUES = 288  # channels times taps
-_TILE_BYTES = 384  # one row of a tile's columns
-_RUN_BYTES = 4 << 20  # the tables of the images that are taken together
-_SMALL_MAPS_TOGETHER = 32
-_TINY_CALL = 128  # output pixels
-_PARTS_PER_THREAD = 8  # so that a slow core holds nobody up
-_ROUNDS = 16  # in a backward on many threads, so that a part that must pause loses little
-_WORTH_PAIRING = 32  # outputs; rounding the columns takes as many instructions as 16 would save
-_LONGEST_ITEM = 1 << 27  # cycles: a fraction of a second, so that Ctrl-C is seen
+# These are tuned for 32 KiB of first-level and at least 512 KiB of second-level cache.
+_BEST_CHUNK_VALUES = 288  # A chunk's channels times the taps.
+_TILE_BYTES = 384  # One value for each pixel of a tile.
+_RUN_BYTES = 4 << 20  # The table of a run, unless one image needs more.
+_MOST_IMAGES_FOR_THREADS = 32  # A run may outgrow _RUN_BYTES up to here, to keep threads busy.
+
+_PARTS_PER_THREAD = 8  # With several parts each, a slow core holds nobody up.
+_LONGEST_ITEM = 1 << 27  # In cycles. That is a fraction of a second, so that Ctrl-C is seen.
+_TINY_CALL_PIXELS = 128
+_LEAST_OUTPUTS_IN_PART = 8
+_MULTIPLICATIONS_PER_CYCLE = 16
+
+# Rounding the backward's columns to bfloat16 takes as many instructions as 16 outputs would save.
+_LEAST_OUTPUTS_FOR_PAIRS = 32
+# A backward on many threads has at least so many rounds, so an item that must wait loses little.
+_ROUNDS = 16
+_ABOUT_AS_QUICK = 1.03
+_SMALL_VOLUME_OFFSETS = 1 << 23  # The values in one grad_offset and grad_mask for each thread.
 
 
 class Problem(NamedTuple):
+    """All that a plan depends on."""
+
     batch: int
     channels: int
     outputs: int
     groups: int
     offset_groups: int
     taps: int
-    cells: int  # of one image's table
-    pixels: int  # of one image's output
-    item_bytes: int
-    vector_bytes: int
+    cells: int  # In the table, for one image.
+    pixels: int  # In the output, for one image.
+    value_bytes: int  # Of the arithmetic's type.
+    vector_bytes: int  # Of a wide vector.
     threads: int
-    copies: int = 1  # as in kernel/job.h
+    tap_copies: int = 1
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.outputs // self.groups
+
+    @property
+    def offset_group_channels(self) -> int:
+        return self.channels // self.offset_groups
+
+    @property
+    def wide_lanes(self) -> int:
+        return self.vector_bytes // self.value_bytes
 
     @property
     def cycles_per_pixel(self) -> float:
-        """Roughly, for the forward."""
-        return self.taps * self.channels * (self.outputs // self.groups / 16 + 1)
+        """In the forward, each value takes a cycle to sample, and then its multiplications."""
+        return self.taps * self.channels * (self.group_outputs / _MULTIPLICATIONS_PER_CYCLE + 1)
 
 
 class Method(enum.IntEnum):
+    """How the convolution multiplies. kernel/job.h describes each."""
+
     COLUMNS = 0
     DEPTHWISE = 1
     BFLOAT16_PAIRS = 2
@@ -47,127 +79,243 @@ class Method(enum.IntEnum):
 
 
 class Plan(NamedTuple):
-    """kernel/job.h describes these fields."""
-
-    images: int  # in one run
-    chunk: int
-    tile: int
+    run_images: int  # The last run may have fewer.
+    chunk_channels: int
+    tile_pixels: int
+    method: Method
     pixel_parts: int = 1
+    # Only the forward uses these.
     output_parts: int = 1
-    tail: int = 0
-    method: Method = Method.COLUMNS
+    tail_pixels: int = 0
+    # Only the backward uses these.
     group_parts: int = 1
     cuts: int = 1
-    tiles_at_once: int = 1
+    most_round_tiles: int = 1  # For one item in one round.
 
 
-def _lanes(layer: Problem, chunk: int) -> int:
-    """A chunk's channels, with the zeros that fill its blocks."""
-    span = min(chunk, layer.channels // layer.offset_groups)
-    block = min(layer.vector_bytes, 32) // layer.item_bytes
-    return chunk // span * ceil_div(span, block) * block
-
-
-def _best_chunk(layer: Problem, backward: bool, mix_groups: bool) -> int:
-    offset_channels = layer.channels // layer.offset_groups
-    group_channels = layer.channels // layer.groups
-
-    def allowed(chunk: int) -> bool:
-        return (offset_channels % chunk == 0 or chunk % offset_channels == 0) and (
-            group_channels % chunk == 0 or (mix_groups and chunk % group_channels == 0)
-        )
-
-    def cost(chunk: int) -> float:
-        """Rough cycles for each sampled value."""
-        filled = _lanes(layer, chunk) / chunk
-        product = layer.outputs // layer.groups / 16
-        if backward:
-            product *= filled * max(chunk // group_channels, 1)
-        misfit = 1 + 0.03 * abs(math.log2(chunk * layer.taps / _CHUNK_VALUES))
-        span_bytes = min(chunk, offset_channels) * layer.item_bytes
-        # Blocks of 64 bytes need half the loads, and none of them crosses a cache line.
-        sampling = 0.4 if math.gcd(span_bytes, layer.vector_bytes) == 64 else filled
-        return (sampling + product) * misfit
-
-    small = [n for n in range(1, math.isqrt(layer.channels) + 1) if layer.channels % n == 0]
-    divisors = [*small, *(layer.channels // n for n in reversed(small))]
-    return min(filter(allowed, divisors), key=cost)
-
-
-def _sized(layer: Problem, chunk: int, method: Method) -> Plan:
-    chunks, lanes = layer.channels // chunk, _lanes(layer, chunk)
-    table_size = chunks * lanes * layer.cells
-    tile = _TILE_BYTES // layer.item_bytes
-    # Small maps are taken together, until there is a tile for each part.
-    busy = ceil_div(layer.threads * _PARTS_PER_THREAD * tile, layer.pixels)
-    images = max(_RUN_BYTES // (table_size * layer.item_bytes), min(busy, _SMALL_MAPS_TOGETHER), 1)
-    images = min(images, (2**31 - 1) // layer.cells)
-    images = ceil_div(layer.batch, ceil_div(layer.batch, images))
-    if method >= Method.BFLOAT16_PAIRS and images * layer.pixels >= 2 * tile * layer.threads:
-        tile *= 2  # these products wait on each pass over the weight
-    return Plan(images, chunk, tile, method=method)
+# The forward.
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_plan(layer: Problem, preferred: Method = Method.COLUMNS) -> Plan:
-    chunk = _best_chunk(layer, backward=False, mix_groups=True)
-    method = Method.COLUMNS
-    spans = layer.channels // layer.groups, layer.channels // layer.offset_groups
-    if layer.groups == layer.channels == layer.outputs:
-        method, chunk = Method.DEPTHWISE, layer.channels
-    elif math.gcd(chunk, *spans) % 2 == 0:  # the channels can be paired
-        method = preferred
-    plan = _sized(layer, chunk, method)
-    tiles, threads = ceil_div(plan.images * layer.pixels, plan.tile), layer.threads
-    # In a tiny call, such as on a 7x7 map, a nearly empty last vector is much of the work.
-    pixels, wide = layer.batch * layer.pixels, layer.vector_bytes // layer.item_bytes
-    if pixels <= _TINY_CALL and plan.images == layer.batch and pixels % wide <= wide // 4:
-        plan = plan._replace(tail=pixels % wide)
+def forward_plan(problem: Problem, preferred: Method = Method.COLUMNS) -> Plan:
+    if problem.groups == problem.channels == problem.outputs:
+        plan = _single_item_plan(problem, problem.channels, Method.DEPTHWISE)
+    else:
+        chunk_channels = _best_chunk(problem, backward=False, may_mix_groups=True)
+        # The two channels of a pair must share their chunk, their group and their offset group.
+        shared = math.gcd(chunk_channels, problem.group_channels, problem.offset_group_channels)
+        method = preferred if shared % 2 == 0 else Method.COLUMNS
+        plan = _single_item_plan(problem, chunk_channels, method)
+    return _share_forward(problem, plan._replace(tail_pixels=_tail_pixels(problem, plan)))
+
+
+def _tail_pixels(problem: Problem, plan: Plan) -> int:
+    """In a tiny call, such as on a 7x7 image, a nearly empty last vector is much of the work."""
+    pixels = problem.batch * problem.pixels
+    if pixels > _TINY_CALL_PIXELS or plan.run_images != problem.batch:
+        return 0
+    in_last_vector = pixels % problem.wide_lanes
+    return in_last_vector if in_last_vector <= problem.wide_lanes // 4 else 0
+
+
+def _share_forward(problem: Problem, plan: Plan) -> Plan:
+    threads = problem.threads
+    pixels = plan.run_images * problem.pixels
+    tiles = ceil_div(pixels, plan.tile_pixels)
     if tiles >= threads:
-        rounds = max(min(tiles // (4 * threads), _PARTS_PER_THREAD), 1)
-        cycles = plan.images * layer.pixels * layer.cycles_per_pixel
-        least = min(int(cycles // _LONGEST_ITEM), tiles)
-        return plan._replace(pixel_parts=threads * max(rounds, ceil_div(least, threads)))
-    if method == Method.DEPTHWISE:
-        return plan._replace(pixel_parts=min(threads, ceil_div(plan.images * layer.pixels, wide)))
-    # Threads that share pixels each sample them, but read only their own part of the weight.
-    output_parts = max(min(threads // tiles, layer.outputs // 8), 1)
+        # A thread gets several parts if each then has four tiles, or if one would take too long.
+        for_balance = max(min(tiles // (4 * threads), _PARTS_PER_THREAD), 1)
+        least_parts = min(int(pixels * problem.cycles_per_pixel // _LONGEST_ITEM), tiles)
+        parts_per_thread = max(for_balance, ceil_div(least_parts, threads))
+        return plan._replace(pixel_parts=threads * parts_per_thread)
+    if plan.method == Method.DEPTHWISE:
+        return plan._replace(pixel_parts=min(threads, ceil_div(pixels, problem.wide_lanes)))
+    # Threads that share a tile each sample it, but read only their own part of the weight.
+    output_parts = max(min(threads // tiles, problem.outputs // _LEAST_OUTPUTS_IN_PART), 1)
     return plan._replace(pixel_parts=tiles, output_parts=output_parts)
 
 
+# The backward.
+
+
+class _Sharing(NamedTuple):
+    """One way to divide the backward into items, with what it costs."""
+
+    pixel_parts: int
+    group_parts: int
+    cuts: int
+    most_round_tiles: int
+    cycles: float
+    extra_values: int  # In the gradients that pixel parts and cuts each have to themselves.
+
+
 @functools.lru_cache(maxsize=1024)
-def backward_plan(layer: Problem, mix_groups: bool, preferred: Method = Method.COLUMNS) -> Plan:
-    """Of the splits that are about the quickest, the one with the fewest copies."""
-    chunk = _best_chunk(layer, backward=True, mix_groups=mix_groups)
-    chunks = layer.channels // chunk
-    outputs = layer.outputs // min(layer.groups, chunks)  # that read one chunk
-    pairs = preferred == Method.BFLOAT16_PAIRS and outputs % 2 == 0 and outputs >= _WORTH_PAIRING
-    plan = _sized(layer, chunk, preferred if pairs else Method.COLUMNS)
-    pixels = plan.images * layer.pixels
-    groups, tiles = min(layer.offset_groups, chunks), ceil_div(pixels, plan.tile)
-    weights = layer.outputs * layer.taps * max(layer.channels // layer.groups, plan.chunk)
-    offsets = 3 * layer.offset_groups * layer.taps * pixels
-    # Nearly all of a volume's samples cross a border. Cuts avoid that, but each copies the offsets.
-    is_small_volume = layer.copies > 1 and layer.threads * offsets <= 1 << 23
-    border = pixels if is_small_volume else 4 * math.sqrt(layer.pixels)
+def backward_plan(
+    problem: Problem, may_mix_groups: bool, preferred: Method = Method.COLUMNS
+) -> Plan:
+    """``may_mix_groups`` says whether a chunk may hold several groups."""
+    chunk_channels = _best_chunk(problem, backward=True, may_mix_groups=may_mix_groups)
+    method = _backward_method(problem, chunk_channels, preferred)
+    plan = _single_item_plan(problem, chunk_channels, method)
 
-    def split(channel_parts: int) -> tuple[float, int, Plan]:
-        group_parts = min(channel_parts, groups)
-        cuts = min(channel_parts // group_parts, chunks // groups)
-        pixel_parts = min(layer.threads // (group_parts * cuts), tiles)
-        share = ceil_div(ceil_div(groups, group_parts) * (chunks // groups), cuts) / chunks
-        per_pixel = share * (2 * layer.cycles_per_pixel + layer.taps * layer.channels)
-        copied = (pixel_parts - 1) * weights + (cuts > 1) * cuts * offsets
-        near_borders = min((pixel_parts - 1) * border, pixels)
-        deferred = near_borders * layer.taps * layer.channels
-        cycles = per_pixel * pixels / pixel_parts + (2 * copied + deferred) / layer.threads
-        at_once = max(int(_LONGEST_ITEM / (per_pixel * plan.tile)), 1)
-        if pixel_parts > 1:
-            at_once = min(at_once, ceil_div(tiles, pixel_parts * min(2 * pixel_parts, _ROUNDS)))
-        parts = {"pixel_parts": pixel_parts, "group_parts": group_parts, "cuts": cuts}
-        return cycles, copied, plan._replace(**parts, tiles_at_once=at_once)  # type: ignore[arg-type]
+    # Of the ways to share it that are about the quickest, this takes the one with the least memory.
+    choices = [_share_backward(problem, plan, count) for count in range(1, problem.threads + 1)]
+    quickest = min(choice.cycles for choice in choices)
+    best = min(
+        (choice for choice in choices if choice.cycles <= _ABOUT_AS_QUICK * quickest),
+        key=lambda choice: (
+            choice.extra_values,
+            choice.pixel_parts,
+            choice.group_parts,
+            choice.cuts,
+        ),
+    )
+    return plan._replace(
+        pixel_parts=best.pixel_parts,
+        group_parts=best.group_parts,
+        cuts=best.cuts,
+        most_round_tiles=best.most_round_tiles,
+    )
 
-    splits = [split(count) for count in range(1, layer.threads + 1)]
-    quickest = min(cycles for cycles, _, _ in splits)
-    _, best = min((copied, plan) for cycles, copied, plan in splits if cycles <= 1.03 * quickest)
-    return best
+
+def _backward_method(problem: Problem, chunk_channels: int, preferred: Method) -> Method:
+    """The backward pairs outputs, and has no form for AMX."""
+    chunks = problem.channels // chunk_channels
+    chunk_outputs = problem.outputs // min(problem.groups, chunks)
+    can_pair = chunk_outputs % 2 == 0 and chunk_outputs >= _LEAST_OUTPUTS_FOR_PAIRS
+    return preferred if preferred == Method.BFLOAT16_PAIRS and can_pair else Method.COLUMNS
+
+
+def _share_backward(problem: Problem, plan: Plan, channel_threads: int) -> _Sharing:
+    """Up to ``channel_threads`` threads divide the channels. The others divide the pixels."""
+    pixels = plan.run_images * problem.pixels
+    tiles = ceil_div(pixels, plan.tile_pixels)
+    chunks = problem.channels // plan.chunk_channels
+    # Group parts consist of units: offset groups, or chunks if those are the larger.
+    units = min(problem.offset_groups, chunks)
+    unit_chunks = chunks // units
+
+    # Group parts cost nothing, so there are cuts only once each unit has a group part to itself.
+    group_parts = min(channel_threads, units)
+    cuts = min(channel_threads // group_parts, unit_chunks)
+    pixel_parts = min(problem.threads // (group_parts * cuts), tiles)
+
+    # The largest item sets the time. For each pixel, it does about two forwards and a scatter.
+    item_chunks = ceil_div(ceil_div(units, group_parts) * unit_chunks, cuts)
+    pixel_values = problem.taps * problem.channels
+    cycles_per_pixel = item_chunks / chunks * (2 * problem.cycles_per_pixel + pixel_values)
+
+    # Each extra value is written and read once, and each deferred value is handled once more.
+    extra_values = _extra_values(problem, plan, pixel_parts, cuts)
+    deferring_pixels = _deferring_pixels(problem, plan, pixel_parts)
+    overhead = 2 * extra_values + deferring_pixels * problem.taps * problem.channels
+    cycles = cycles_per_pixel * pixels / pixel_parts + overhead / problem.threads
+
+    round_tiles = max(int(_LONGEST_ITEM / (cycles_per_pixel * plan.tile_pixels)), 1)
+    if pixel_parts > 1:
+        least_rounds = min(2 * pixel_parts, _ROUNDS)
+        round_tiles = min(round_tiles, ceil_div(tiles, pixel_parts * least_rounds))
+    return _Sharing(pixel_parts, group_parts, cuts, round_tiles, cycles, extra_values)
+
+
+def _offset_and_mask_values(problem: Problem, plan: Plan) -> int:
+    """For one run. Each sample has a y, an x and a mask."""
+    return 3 * problem.offset_groups * problem.taps * plan.run_images * problem.pixels
+
+
+def _extra_values(problem: Problem, plan: Plan, pixel_parts: int, cuts: int) -> int:
+    """Each pixel part has its own weight's gradient, and each cut its own offset's and mask's."""
+    packed_channels = max(problem.group_channels, plan.chunk_channels)
+    values = (pixel_parts - 1) * problem.outputs * problem.taps * packed_channels
+    if cuts > 1:
+        values += cuts * _offset_and_mask_values(problem, plan)
+    return values
+
+
+def _deferring_pixels(problem: Problem, plan: Plan, pixel_parts: int) -> float:
+    """How many output pixels are so near to another owner's cells that they defer their samples."""
+    pixels = plan.run_images * problem.pixels
+    at_each_boundary = 4 * math.sqrt(problem.pixels)  # Four rows of a square image.
+    # A volume's samples lie whole slices away, so nearly all cross a boundary. Cuts avoid that, but
+    # they take memory, so only a small volume is pushed towards them.
+    all_threads_values = problem.threads * _offset_and_mask_values(problem, plan)
+    if problem.tap_copies > 1 and all_threads_values <= _SMALL_VOLUME_OFFSETS:
+        at_each_boundary = pixels
+    return min((pixel_parts - 1) * at_each_boundary, pixels)
+
+
+# Chunks, tiles and runs, for both directions.
+
+
+def _best_chunk(problem: Problem, backward: bool, may_mix_groups: bool) -> int:
+    """The number of channels in a chunk."""
+
+    def is_allowed(channels: int) -> bool:
+        if not _one_divides_other(channels, problem.offset_group_channels):
+            return False
+        if may_mix_groups:
+            return _one_divides_other(channels, problem.group_channels)
+        return problem.group_channels % channels == 0
+
+    allowed = filter(is_allowed, _divisors(problem.channels))
+    return min(allowed, key=lambda channels: _cycles_per_value(problem, channels, backward))
+
+
+def _one_divides_other(first: int, second: int) -> bool:
+    return first % second == 0 or second % first == 0
+
+
+def _divisors(number: int) -> list[int]:
+    """In rising order."""
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return small + [number // divisor for divisor in reversed(small)]
+
+
+def _cycles_per_value(problem: Problem, chunk_channels: int, backward: bool) -> float:
+    """To sample one value and multiply it, with chunks of this size."""
+    lanes_per_channel = _chunk_lanes(problem, chunk_channels) / chunk_channels
+
+    # Blocks of 64 bytes need half the loads, and none of them crosses a cache line.
+    span_bytes = min(chunk_channels, problem.offset_group_channels) * problem.value_bytes
+    has_64_byte_blocks = problem.vector_bytes == 64 and span_bytes % 64 == 0
+    sampling = 0.4 if has_64_byte_blocks else lanes_per_channel
+
+    product = problem.group_outputs / _MULTIPLICATIONS_PER_CYCLE
+    if backward:
+        # The backward multiplies the empty lanes too, and the zeros between a chunk's groups.
+        chunk_groups = max(chunk_channels // problem.group_channels, 1)
+        product *= lanes_per_channel * chunk_groups
+
+    # Each doubling or halving away from the size that suits the cache costs 3% more.
+    misfit = 1 + 0.03 * abs(math.log2(chunk_channels * problem.taps / _BEST_CHUNK_VALUES))
+    return (sampling + product) * misfit
+
+
+def _chunk_lanes(problem: Problem, chunk_channels: int) -> int:
+    """A chunk's channels, with the zeros that fill up its blocks."""
+    span_channels = min(chunk_channels, problem.offset_group_channels)
+    narrow_lanes = min(problem.vector_bytes, 32) // problem.value_bytes
+    spans = chunk_channels // span_channels
+    return spans * ceil_div(span_channels, narrow_lanes) * narrow_lanes
+
+
+def _single_item_plan(problem: Problem, chunk_channels: int, method: Method) -> Plan:
+    """Chooses the runs and the tiles, and leaves the sharing among threads to the caller."""
+    tile_pixels = _TILE_BYTES // problem.value_bytes
+    run_images = _run_images(problem, chunk_channels, tile_pixels)
+    # A product of pairs waits on each pass over the weight, and longer tiles need fewer passes.
+    in_pairs = method in (Method.BFLOAT16_PAIRS, Method.PAIRS_ON_AMX)
+    if in_pairs and run_images * problem.pixels >= 2 * tile_pixels * problem.threads:
+        tile_pixels *= 2
+    return Plan(run_images, chunk_channels, tile_pixels, method)
+
+
+def _run_images(problem: Problem, chunk_channels: int, tile_pixels: int) -> int:
+    lanes = problem.channels // chunk_channels * _chunk_lanes(problem, chunk_channels)
+    within_budget = _RUN_BYTES // (lanes * problem.cells * problem.value_bytes)
+    # Small images are taken together, until there is a tile for each part.
+    for_threads = ceil_div(problem.threads * _PARTS_PER_THREAD * tile_pixels, problem.pixels)
+    most = max(within_budget, min(for_threads, _MOST_IMAGES_FOR_THREADS), 1)
+    most = min(most, (2**31 - 1) // problem.cells)  # The kernel numbers its cells in 32 bits.
+    runs = ceil_div(problem.batch, most)
+    return ceil_div(problem.batch, runs)

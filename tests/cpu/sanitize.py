@@ -2,7 +2,7 @@
 
 Each vector width is built, in instructions that this processor has. So the 64-byte code is
 checked on a machine without AVX-512 too, with an emulator of its bfloat16 instructions.
-Needs Linux and GCC.
+Any arguments go to pytest, in place of the usual tests. It needs Linux and GCC.
 """
 
 import os
@@ -12,44 +12,54 @@ import sys
 import tempfile
 from pathlib import Path
 
-from deform_compat.cpu.builds import source_digest
+from deform_compat.cpu.builds import SOURCES, file_name, source_digest
 
 ROOT = Path(__file__).resolve().parents[2]
-FLAGS = "-std=gnu++17 -O1 -g -shared -fPIC -Wno-psabi -fno-sanitize-recover=all"
-CHECKS = "-fsanitize=address,undefined,float-cast-overflow"
-TESTS = ["tests/cpu/test_parity.py", "tests/cpu/test_work_splitting.py", "tests/operators"]
-TESTS += ["tests/cpu/test_bfloat16_products.py"]
+FLAGS = ["-std=gnu++17", "-O1", "-g", "-shared", "-fPIC", "-Wno-psabi"]
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+TESTS = [
+    "tests/cpu/test_parity.py",
+    "tests/cpu/test_work_splitting.py",
+    "tests/cpu/test_bfloat16_products.py",
+    "tests/operators",
+    # These test the other back ends.
+    "--ignore-glob=tests/operators/test_parity_on_*.py",
+]
 
 
-def runtime(name):
+def build(folder, vector_bytes):
+    """The library passes for the baseline build, which every processor may load."""
+    shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
+    if vector_bytes == 64:
+        shutil.copy(ROOT / "tests/cpu/emulated_pairs.h", folder / "pairs.h")
+    defines = [f"-DVECTOR_BYTES={vector_bytes}", f"-DSOURCE_DIGEST={source_digest()}"]
+    files = [folder / "kernel.cpp", "-o", folder / file_name("baseline")]
+    subprocess.run(["g++", *FLAGS, *SANITIZERS, *defines, *files], check=True)
+
+
+def gcc_library(name):
     return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
 
-for width in (16, 32, 64):
-    with tempfile.TemporaryDirectory() as folder:
-        print(f"Vectors of {width} bytes", flush=True)
-        shutil.copytree(ROOT / "deform_compat/cpu/kernel", folder, dirs_exist_ok=True)
-        if width == 64:
-            shutil.copy(ROOT / "tests/cpu/emulated_pairs.h", f"{folder}/pairs.h")
-        source, target = f"{folder}/kernel.cpp", f"{folder}/_kernel_baseline.so"
-        defines = [f"-DVECTOR_BYTES={width}", f"-DSOURCE_DIGEST={source_digest()}"]
-        build = ["g++", *FLAGS.split(), CHECKS, *defines, source, "-o", target]
-        subprocess.run(build, check=True)
-        environment = {
-            **os.environ,
-            "KERNEL_UNDER_TEST": folder,
-            "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
-            "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leave much behind on purpose
-        }
-        tests = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-rf",
-            "-m",
-            "not exports",
-            "--capture=sys",
-            *(sys.argv[1:] or TESTS),
-        ]
-        subprocess.run(tests, cwd=ROOT, env=environment, check=True)
+def run_tests(folder, arguments):
+    environment = {
+        **os.environ,
+        "KERNEL_UNDER_TEST": str(folder),
+        "LD_PRELOAD": f"{gcc_library('libasan.so')} {gcc_library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leave much behind on purpose.
+    }
+    options = ["-q", "-rf", "-m", "not exports", "--capture=sys"]
+    command = [sys.executable, "-m", "pytest", *options, *arguments]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+
+def main():
+    for vector_bytes in (16, 32, 64):
+        print(f"Vectors of {vector_bytes} bytes", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            build(Path(folder), vector_bytes)
+            run_tests(folder, sys.argv[1:] or TESTS)
+
+
+if __name__ == "__main__":
+    main()

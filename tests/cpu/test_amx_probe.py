@@ -19,23 +19,24 @@ pytestmark = [
 
 class StandInAmx:
     def __init__(self, monkeypatch):
-        self.products, self.is_faulty = 0, False
+        self.products = 0
+        self.is_faulty = False
         real_run = Library.run
 
-        def plan(layer, preferred=Method.COLUMNS):
-            self._is_planned = forward_plan(layer, preferred).method == Method.PAIRS_ON_AMX
-            return forward_plan(layer)
+        def plan(problem, preferred=Method.COLUMNS):
+            self._is_planned = forward_plan(problem, preferred).method == Method.PAIRS_ON_AMX
+            return forward_plan(problem)
 
-        def run_step(kernel, step, job, dtype):
-            real_run(kernel, step, job, dtype)
-            if step == "conv_forward" and self._is_planned:
+        def run_stage(kernel, stage, job, dtype):
+            real_run(kernel, stage, job, dtype)
+            if stage == "conv_forward" and self._is_planned:
                 self.products += 1
                 if self.is_faulty:
-                    job._alive["output"][:, 32:] = 0  # only the first block of outputs is stored
+                    job.tensors["output"][:, 32:] = 0  # Only the first panel's outputs are stored.
 
         monkeypatch.setattr(conv, "bfloat16_method", lambda kernel: Method.PAIRS_ON_AMX)
         monkeypatch.setattr(conv, "forward_plan", plan)
-        monkeypatch.setattr(Library, "run", run_step)
+        monkeypatch.setattr(Library, "run", run_stage)
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_a_sound_unit_is_probed_once_and_only_for_bfloat16(amx):
     assert amx.products == len(amx_calls()) + 2
 
 
-@pytest.mark.parametrize("operator", [CONV, CONV1D], ids=lambda one: one.short_name)
+@pytest.mark.parametrize("operator", [CONV, CONV1D], ids=lambda operator: operator.short_name)
 def test_a_faulty_unit_gets_no_call(amx, operator):
     amx.is_faulty = True
     call = operator.sample(out_channels=64, dtype=torch.bfloat16)

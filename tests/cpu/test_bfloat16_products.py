@@ -8,6 +8,7 @@ from hypothesis import given
 
 import deform_compat
 from deform_compat.cpu import conv
+from deform_compat.cpu.conv_job import problem_of
 from deform_compat.cpu.library import library
 from deform_compat.cpu.plan import Method, backward_plan, forward_plan
 from deform_compat.operators.conv.samples import random_conv
@@ -15,10 +16,15 @@ from tests.support.calls import assert_matches_reference, assert_same_bits, ran_
 from tests.support.parity.strategies import convolutions
 
 
-@pytest.fixture(autouse=True, params=["COLUMNS", "BFLOAT16_PAIRS", "PAIRS_ON_AMX"])
+@pytest.fixture(
+    autouse=True,
+    params=[Method.COLUMNS, Method.BFLOAT16_PAIRS, Method.PAIRS_ON_AMX],
+    ids=lambda method: method.name,
+)
 def method(request, monkeypatch):
-    chosen = Method[request.param]
-    if chosen > conv.bfloat16_method(library()):  # each method's processors have the ones before
+    chosen = request.param
+    # A processor that has one method also has those before it.
+    if chosen > conv.bfloat16_method(library()):
         pytest.skip(f"this processor does not use the instructions of {chosen.name}")
     monkeypatch.setattr(conv, "bfloat16_method", lambda kernel: chosen)
     deform_compat.patch(backend="cpu")
@@ -27,7 +33,7 @@ def method(request, monkeypatch):
 
 def layer(method, **options):
     call = random_conv(**options, dtype=torch.bfloat16)
-    assert forward_plan(conv.layer_of(call), method).method == method
+    assert forward_plan(problem_of(call), method).method == method
     return call
 
 
@@ -57,7 +63,7 @@ def test_the_backward_pairs_outputs_and_pixels(
     use_threads(threads)
     options = {"batch": 1, "size": size, "padding": 1, "dtype": torch.bfloat16}
     call = random_conv(channels, outputs, groups, offset_groups, **options)
-    chosen = backward_plan(conv.layer_of(call), True, method).method
+    chosen = backward_plan(problem_of(call), may_mix_groups=True, preferred=method).method
     assert chosen == (method if method == Method.BFLOAT16_PAIRS else Method.COLUMNS)
     assert_matches_reference(call, "cpu")
 

@@ -12,7 +12,6 @@ from deform_compat.dispatch.routing import load_backend, serves
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.base import OPERATORS
-from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import (
     assert_matches_reference,
@@ -112,16 +111,17 @@ def test_threads_of_its_own_give_the_same_as_torchs_pool(use_threads, monkeypatc
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
 def test_a_sound_kernel_passes_its_probe_unnoticed(untested, operator, dtype):
-    call, seed = operator.sample(dtype=dtype), torch.get_rng_state()
+    call = operator.sample(dtype=dtype)
+    rng_state = torch.get_rng_state()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_matches_reference(call, "cpu")
-    assert torch.equal(torch.get_rng_state(), seed)
+    assert torch.equal(torch.get_rng_state(), rng_state)
 
 
 @pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
 def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
-    probed = CONV if operator.folder == "conv" else operator
+    probed = operator.runs_on or operator
     backend = type(load_backend(probed, "cpu"))
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda self, call: 1.01 * forward(self, call))

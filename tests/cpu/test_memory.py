@@ -41,10 +41,9 @@ def test_a_thin_cell_keeps_clear_of_its_neighbours(channels, use_threads):
 @needs_torchvision_float16
 def test_float16_takes_no_more_than_torchvision():
     call = random_conv(dtype=torch.float16, batch=1, in_channels=16, size=(16, 1024))
-    steps = (lambda: run(call, early_name), lambda: run_with_gradients(call, early_name))
-    stocks = [peak_bytes(step) for step in steps]
+    stock_forward = peak_bytes(lambda: run(call, early_name))
+    stock_training = peak_bytes(lambda: run_with_gradients(call, early_name))
     deform_compat.patch()
     with ran_on("cpu", 2):
-        ours = [peak_bytes(step) for step in steps]
-    assert ours[0] <= stocks[0]
-    assert ours[1] <= stocks[1]
+        assert peak_bytes(lambda: run(call, early_name)) <= stock_forward
+        assert peak_bytes(lambda: run_with_gradients(call, early_name)) <= stock_training

@@ -1,5 +1,6 @@
 """The kernel inside other people's programs."""
 
+import math
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -36,21 +37,23 @@ def test_other_python_threads_run_while_the_kernel_does(monkeypatch):
     """Only a thread that runs during the call can see the output partly written."""
     deform_compat.patch(fast=True)
     call = random_conv(batch=1, in_channels=128, out_channels=128, size=96)
-    run_step, seen, finished = library.Library.run, threading.Event(), threading.Event()
+    run_stage = library.Library.run
+    seen = threading.Event()
+    finished = threading.Event()
 
     def watch(values):
         while not finished.is_set():
-            if values[0] == values[0] and values[-1] != values[-1]:
+            if not math.isnan(values[0]) and math.isnan(values[-1]):
                 seen.set()
 
-    def watched(self, step, job, dtype):
-        if step != "conv_forward":
-            return run_step(self, step, job, dtype)
-        output = job._alive["output"].fill_(float("nan"))
+    def watched(self, stage, job, dtype):
+        if stage != "conv_forward":
+            return run_stage(self, stage, job, dtype)
+        output = job.tensors["output"].fill_(float("nan"))
         finished.clear()
         watcher = threading.Thread(target=watch, args=[output.view(-1).numpy()])
         watcher.start()
-        run_step(self, step, job, dtype)
+        run_stage(self, stage, job, dtype)
         finished.set()
         watcher.join()
 
@@ -93,11 +96,12 @@ def test_it_shares_torchs_threads_and_survives_fork():
 
 
 def test_one_thread_means_one_thread(use_threads, monkeypatch):
-    asked, run_step = set(), library.Library.run
+    asked = set()
+    run_stage = library.Library.run
 
-    def noting(self, step, job, dtype):
+    def noting(self, stage, job, dtype):
         asked.add(job.threads)
-        run_step(self, step, job, dtype)
+        run_stage(self, stage, job, dtype)
 
     monkeypatch.setattr(library.Library, "run", noting)
     deform_compat.patch(fast=True)
@@ -115,7 +119,8 @@ def test_it_serves_by_default_where_native_declines():
 
 def test_it_declines_an_image_beyond_its_cell_numbers():
     deform_compat.patch(fast=True)
-    input, offset = torch.zeros(1).expand(1, 1, 50000, 50000), torch.zeros(1, 2, 1, 1)
+    input = torch.zeros(1).expand(1, 1, 50000, 50000)
+    offset = torch.zeros(1, 2, 1, 1)
     route = deform_compat.explain(input, offset, torch.ones(1, 1, 1, 1), stride=50000)
     assert (route.backend, list(route.declined)) == ("portable", ["cpu"])
 

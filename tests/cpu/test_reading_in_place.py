@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.operators.base import converted
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import ran_on, run
 from tests.support.memory import peak_bytes
@@ -18,7 +19,7 @@ def test_it_takes_no_more_memory_than_contiguous_float32(form, use_threads):
     use_threads(1)
     deform_compat.patch(fast=True)
     plain = random_conv(batch=1, in_channels=32, out_channels=1, size=128, stride=16)
-    other = plain.with_tensors([t.to(**form) if t.dim() == 4 else t for t in plain.tensors])
+    other = converted(plain, lambda tensor: tensor.to(**form) if tensor.dim() == 4 else tensor)
     other = other._replace(bias=plain.bias.to(other.input.dtype))
     with ran_on("cpu", 2):
         extra = peak_bytes(lambda: run(other)) - peak_bytes(lambda: run(plain))

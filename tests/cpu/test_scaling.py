@@ -9,7 +9,7 @@ import torch
 
 import deform_compat
 from deform_compat.cli.benchmarking.layers import MODELS
-from deform_compat.cpu import aggregate, attention, gather, library, plan
+from deform_compat.cpu import aggregate, attention, gather_plan, library, plan
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
@@ -33,15 +33,26 @@ def parts(length, count):
     ("channels", "size", "offset_groups"), [(64, 512, 1), (64, 240, 8), (256, 100, 1), (96, 128, 3)]
 )
 def test_one_image_of_a_convolution_splits_evenly(channels, size, offset_groups, vector_bytes):
-    cells, pixels = (size + 3) * (size + 2), size * size
-    sizes = (1, channels, channels, 1, offset_groups, 9, cells, pixels)
-    layer = plan.Problem(*sizes, 4, vector_bytes, THREADS)
-    forward, backward = plan.forward_plan(layer), plan.backward_plan(layer, False)
-    vectors = pixels * 4 // vector_bytes
+    problem = plan.Problem(
+        batch=1,
+        channels=channels,
+        outputs=channels,
+        groups=1,
+        offset_groups=offset_groups,
+        taps=9,
+        cells=(size + 3) * (size + 2),
+        pixels=size * size,
+        value_bytes=4,
+        vector_bytes=vector_bytes,
+        threads=THREADS,
+    )
+    forward = plan.forward_plan(problem)
+    backward = plan.backward_plan(problem, may_mix_groups=False)
+    vectors = problem.pixels // problem.wide_lanes
     assert forward.pixel_parts % THREADS == 0
     assert evenness(parts(vectors, forward.pixel_parts)) > 0.9
 
-    chunks = channels // backward.chunk
+    chunks = channels // backward.chunk_channels
     groups = min(offset_groups, chunks)
     work = [
         some_vectors * some_chunks
@@ -53,21 +64,28 @@ def test_one_image_of_a_convolution_splits_evenly(channels, size, offset_groups,
     assert sum(work) / THREADS / max(work) > 0.9
 
 
-@pytest.mark.parametrize("layer", ["1 group", "4 groups", "encoder"])
+def encoder_shape():
+    levels = MODELS["attention"]["deformable-detr-encoder"]["levels"]
+    call = random_attention(batch=1, queries=None, levels=levels, heads=8, depth=1)
+    return attention.BACKEND.shape_of(call)
+
+
+def aggregation_shape(groups):
+    call = random_aggregate(batch=1, channels=4, groups=groups, size=128)
+    return aggregate.BACKEND.shape_of(call)
+
+
+GATHER_SHAPES = {
+    "1 group": lambda: aggregation_shape(groups=1),
+    "4 groups": lambda: aggregation_shape(groups=4),
+    "encoder": encoder_shape,
+}
+
+
+@pytest.mark.parametrize("layer", GATHER_SHAPES)
 def test_one_image_of_the_other_operators_splits_evenly(layer):
-    if layer == "encoder":
-        call = random_attention(
-            batch=1,
-            queries=None,
-            levels=MODELS["attention"]["deformable-detr-encoder"]["levels"],
-            heads=8,
-            depth=1,
-        )
-        shape = attention.shape_of(call)
-    else:
-        call = random_aggregate(batch=1, channels=4, groups=int(layer[0]), size=128)
-        shape = aggregate.shape_of(call)
-    job = gather.planned(shape, 1, THREADS)
+    shape = GATHER_SHAPES[layer]()
+    job = gather_plan.planned_job(shape, images=1, threads=THREADS)
     assert job.query_parts >= THREADS
     assert job.head_parts * job.bands == THREADS
     assert evenness(parts(shape.heads, job.head_parts)) == 1
@@ -77,8 +95,9 @@ def test_one_image_of_the_other_operators_splits_evenly(layer):
             for level in shape.levels
         ]
     )
-    bands = gather.band_rows(shape.levels, job.bands)
-    assert evenness([samples_per_pixel[first:end].sum() for first, end, *_ in bands]) > 0.95
+    bands = gather_plan.bands_of(shape.levels, job.bands)
+    samples = [samples_per_pixel[band.first_pixel : band.end_pixel].sum() for band in bands]
+    assert evenness(samples) > 0.95
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux's /proc")
@@ -90,8 +109,12 @@ def test_memory_does_not_grow_with_threads():
             import json, sys, torch, deform_compat
             sys.path.insert(0, "benchmarks")
             import threads
+
+            def peaks(name):
+                return [cost.mib for cost in threads.measure(name, 256).values()]
+
             torch.set_num_threads({threads})
-            print(json.dumps({{name: threads.measure(name, 256).mib for name in threads.CALLS}}))
+            print(json.dumps({{name: peaks(name) for name in threads.CALLS}}))
         """
         rises[threads] = json.loads(run_code(code, env={"MALLOC_MMAP_THRESHOLD_": "65536"}).stdout)
     for name, few in rises[2].items():
@@ -105,13 +128,14 @@ def test_a_signal_ends_a_call_between_two_items(use_threads, monkeypatch):
     deform_compat.patch(backend="cpu")
     use_threads(1)
     call = random_conv(batch=1, in_channels=512, out_channels=512, kernel=5, padding=2, size=128)
-    run_step, outputs = library.Library.run, []
+    run_stage = library.Library.run
+    outputs = []
 
-    def interrupted(self, step, job, dtype):
-        if step == "conv_forward":
-            outputs.append(job._alive["output"].fill_(float("nan")))
+    def interrupted(self, stage, job, dtype):
+        if stage == "conv_forward":
+            outputs.append(job.tensors["output"].fill_(float("nan")))
             signal.setitimer(signal.ITIMER_REAL, 0.01)
-        run_step(self, step, job, dtype)
+        run_stage(self, stage, job, dtype)
 
     monkeypatch.setattr(library.Library, "run", interrupted)
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -125,7 +149,21 @@ def test_a_signal_ends_a_call_between_two_items(use_threads, monkeypatch):
 
 def test_only_a_small_volume_copies_its_offsets_gradient():
     def cuts(voxels):
-        layer = plan.Problem(1, 64, 64, 1, 1, 27, voxels, voxels, 4, 64, threads=2, copies=2)
-        return plan.backward_plan(layer, False).cuts
+        problem = plan.Problem(
+            batch=1,
+            channels=64,
+            outputs=64,
+            groups=1,
+            offset_groups=1,
+            taps=27,
+            cells=voxels,
+            pixels=voxels,
+            value_bytes=4,
+            vector_bytes=64,
+            threads=2,
+            tap_copies=2,
+        )
+        return plan.backward_plan(problem, may_mix_groups=False).cuts
 
-    assert (cuts(7 * 64 * 64), cuts(70 * 64 * 64)) == (2, 1)
+    assert cuts(7 * 64 * 64) == 2
+    assert cuts(70 * 64 * 64) == 1

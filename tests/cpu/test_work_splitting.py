@@ -1,4 +1,4 @@
-"""However a call is cut among threads, tiles and runs of images, the numbers stay right."""
+"""However a call is divided among threads, tiles and runs of images, the numbers stay right."""
 
 import math
 
@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 import deform_compat
 from deform_compat.cli.benchmarking.contenders import channels_last
 from deform_compat.cpu import conv, gather, plan, threads
+from deform_compat.cpu.conv_job import problem_of
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.base import converted
+from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.planar import planar_form
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
@@ -60,7 +62,7 @@ def _on_the_kernel():
 @pytest.fixture
 def _one_image_at_a_time(monkeypatch):
     monkeypatch.setattr(plan, "_RUN_BYTES", 0)
-    monkeypatch.setattr(plan, "_SMALL_MAPS_TOGETHER", 2)
+    monkeypatch.setattr(plan, "_MOST_IMAGES_FOR_THREADS", 2)
     monkeypatch.setattr(gather, "_COPIED_VALUES", 0)
     for planner in (plan.forward_plan, plan.backward_plan):
         planner.cache_clear()
@@ -69,11 +71,16 @@ def _one_image_at_a_time(monkeypatch):
         planner.cache_clear()
 
 
+def gradients_of(call, grad):
+    _, gradients = run_with_gradients(call, grad=grad)
+    return ConvTensors(*gradients)
+
+
 def made_in(layout, make, **options):
     call = make(**options, dtype=torch.bfloat16 if layout == "bfloat16" else torch.float32)
     grad = random_grad(call)
     if layout == "channels_last":
-        call, grad = converted(call, channels_last), channels_last(grad)
+        return converted(call, channels_last), channels_last(grad)
     return call, grad
 
 
@@ -117,7 +124,7 @@ def test_a_volumes_two_slices_share_their_products(
 def test_samples_far_from_their_pixels_take_many_rounds(use_threads):
     call = random_conv(batch=1, in_channels=16, out_channels=4, size=(70, 45), spread=30.0)
     use_threads(3)
-    assert plan.backward_plan(conv.layer_of(call), False).pixel_parts == 3
+    assert plan.backward_plan(problem_of(call), may_mix_groups=False).pixel_parts == 3
     assert_matches_reference(call, "cpu")
 
 
@@ -162,9 +169,9 @@ def test_a_nan_gradient_stays_in_its_weight_group():
     grad = random_grad(call)
     grad[0, 5, 3, 3] = math.nan
     with ran_on("cpu"):
-        grad_input, _, grad_weight, _, _ = run_with_gradients(call, grad=grad)[1]
-    assert grad_input.isnan().sum(dim=(0, 2, 3)).nonzero().tolist() == [[5]]
-    assert grad_weight.isnan().sum(dim=(1, 2, 3)).nonzero().tolist() == [[5]]
+        gradients = gradients_of(call, grad)
+    assert gradients.input.isnan().sum(dim=(0, 2, 3)).nonzero().tolist() == [[5]]
+    assert gradients.weight.isnan().sum(dim=(1, 2, 3)).nonzero().tolist() == [[5]]
 
 
 def test_a_flat_image_with_a_large_mean_keeps_its_offset_gradient():
@@ -172,5 +179,5 @@ def test_a_flat_image_with_a_large_mean_keeps_its_offset_gradient():
     inner = torch.zeros_like(random_grad(call))
     inner[..., 1:-1, 1:-1] = 1
     with ran_on("cpu"):
-        gradients = run_with_gradients(call._replace(input=call.input * 0 + 1e4), grad=inner)[1]
-    assert (gradients[1] == 0).all()
+        gradients = gradients_of(call._replace(input=call.input * 0 + 1e4), inner)
+    assert (gradients.offset == 0).all()

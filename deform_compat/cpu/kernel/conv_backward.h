@@ -1,9 +1,17 @@
-// For each tile of pixels and chunk of channels:
-//   1. the columns' gradient = grad * weight, as [pixel][block][tap][lane];
-//   2. one pass over the samples scatters it, takes its dot products, and leaves the sampled
-//      columns in its place;
-//   3. the weight's gradient += grad * columns.
-// In bfloat16 the first product may pair up outputs, and the last one pixels.
+// The convolution's backward: what one item does in one round. README.h defines the words, and
+// draws how items share the work in its section 5. ../conv.py runs the stages around this one.
+//
+// The forward is output = weight * columns, where the columns are samples of the table. It saved
+// no columns, so the backward samples them again. Each tile and chunk takes three phases:
+//
+//   1. The columns' gradient = grad_output * weight.
+//   2. One visit to each sample reads its gradient from the columns, and
+//        scatters it to the gradient table, or defers it    (for grad_input),
+//        takes its dots with the table                      (for grad_offset and grad_mask),
+//        leaves the sample's value in its place             (for phase 3).
+//   3. The packed weight's gradient += grad_output * columns.
+//
+// So one buffer holds first the columns' gradient, and then the columns.
 #pragma once
 
 #include "conv_deferred.h"
@@ -16,235 +24,359 @@ class ConvBackward {
       : job_(job),
         layout_(job),
         tile_(job, scratch),
-        step_(odd_lines<T>(layout_.chunk_width)),
-        grad_step_(odd_lines<T>(job.tile)),
-        capacity_(DeferredList<T>::capacity(job)),
-        columns_(scratch.take<T>(job.copies * job.tile * step_)),
-        grad_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
-        pairs_(scratch.take<T>(in_pairs(job) ? layout_.chunk_outputs * grad_step_ : 0)),
-        dots_(scratch.take<T>(4 * job.copies * job.taps * job.tile)),
-        rows_(scratch.take<T>(3 * job.tile)) {}
+        columns_step_(odd_lines<T>(layout_.chunk_width)),
+        grad_step_(odd_lines<T>(job.tile_pixels)),
+        list_capacity_(ItemState<T>::capacity(job)),
+        columns_(scratch.take<T>(job.tap_copies * job.tile_pixels * columns_step_)),
+        grad_output_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
+        paired_grad_(scratch.take<T>(in_pairs(job) ? layout_.chunk_outputs * grad_step_ : 0)),
+        dots_(scratch.take<T>(dots_size())),
+        tap_gradients_(scratch.take<T>(3 * job.tile_pixels)) {}
+
   static i64 items(const ConvJob& job) { return backward_items(job); }
 
-  // One round. It goes on from where the item's last one ended.
+  // Does the item's next tiles, from where its last round ended.
   void run(i64 item) {
-    list_ = &DeferredList<T>::of(job_, item);
-    list_->tiles = list_->count = 0, list_->lowest = INT32_MAX, list_->highest = -1;
-    if (list_->finished) return;
-    const i64 channel_parts = job_.group_parts * job_.cuts;
-    part_ = item / channel_parts, cut_ = item % job_.cuts;
-    const i64 group_chunks = larger(layout_.offset_channels / job_.chunk, 1);
-    const Range groups =
-        part_of(layout_.chunks / group_chunks, item % channel_parts / job_.cuts, job_.group_parts);
-    const Range cut = part_of(groups.size() * group_chunks, cut_, job_.cuts);
-    chunks_ = {groups.begin * group_chunks + cut.begin, groups.begin * group_chunks + cut.end};
-    owned_ = list_->owned;
-    if (job_.grad_table && list_->tiles_done == 0) clear_owned_cells();
-    memset(dots_, 0, 4 * job_.copies * job_.taps * job_.tile * sizeof(T));
-    const PixelPart<T> part(job_, part_);
-    const i64 end = smaller(list_->tiles_done + job_.tiles_at_once, part.tiles);
-    for (; list_->tiles_done < end && list_->count <= kDeferredAtOnce; ++list_->tiles_done) {
-      tile_.move_to(part.tile(list_->tiles_done)), ++list_->tiles;
+    state_ = &ItemState<T>::of(job_, item);
+    state_->begin_round();
+    if (state_->is_finished) return;
+    item_ = BackwardItem(job_, item);
+    chunks_ = chunks_of(item_, job_, layout_);
+    owned_cells_ = state_->owned_cells;
+
+    // Each cell has an owner in the first round, so together the items clear the whole table.
+    if (wants_grad_input() && state_->tiles_done == 0) clear_owned_cells();
+    clear_dots();
+
+    const PixelPart<T> part(job_, item_.pixel_part);
+    const i64 end_tile = smaller(state_->tiles_done + job_.round_tiles, part.tiles);
+    while (state_->tiles_done < end_tile && !state_->is_list_full()) {
+      tile_.move_to(part.pixels_of_tile(state_->tiles_done));
       for (i64 chunk = chunks_.begin; chunk < chunks_.end; ++chunk) run_chunk(chunk);
+      ++state_->tiles_done;
+      ++state_->tiles_in_round;
     }
-    list_->finished = list_->tiles_done == part.tiles;
+    state_->is_finished = state_->tiles_done == part.tiles;
   }
 
  private:
+  bool wants_grad_input() const { return job_.grad_table != nullptr; }
+  bool wants_grad_weight() const { return job_.packed_grad_weight != nullptr; }
+  bool wants_dots() const { return job_.grad_offset.data || job_.grad_mask.data; }
+
   T* grad_table() const { return static_cast<T*>(job_.grad_table); }
+  T* columns_of_copy(i64 copy) const { return columns_ + copy * job_.tile_pixels * columns_step_; }
+  i64 dots_size() const { return 4 * sampled_taps(job_) * job_.tile_pixels; }
+  void clear_dots() const { memset(dots_, 0, dots_size() * sizeof(T)); }
 
   void clear_owned_cells() const {
     const i64 blocks = layout_.chunk_blocks;
     for (i64 block = chunks_.begin * blocks; block < chunks_.end * blocks; ++block) {
-      memset(grad_table() + block * layout_.steps.block + owned_.begin * layout_.lanes, 0,
-             owned_.size() * layout_.lanes * sizeof(T));
+      T* first =
+          grad_table() + block * layout_.steps.block + owned_cells_.begin * layout_.cell_lanes;
+      memset(first, 0, owned_cells_.size() * layout_.cell_lanes * sizeof(T));
     }
   }
 
+  // These are the three phases at the top of the file.
   void run_chunk(i64 chunk) {
-    const i64 outputs = layout_.chunk_outputs, packed = chunk * outputs * layout_.chunk_width;
-    const i64 group = layout_.first_group(chunk);
-    if (chunk == chunks_.begin || group != layout_.first_group(chunk - 1)) {
-      const i64 first = group * layout_.group_outputs;
-      tile_.gather(job_.grad, {first, first + outputs}, grad_, grad_step_);
-      if (in_pairs(job_)) pair_grad();
-    }
-    if (job_.packed_weight) {
-      through_weight(static_cast<const T*>(job_.packed_weight) + packed);
-    } else {
-      memset(columns_, 0, tile_.pixels * step_ * sizeof(T));
-    }
-    // Each copy of the taps gets the same gradient, and their samples are added.
-    T* const second = columns_ + job_.tile * step_;
-    const i64 copied = (job_.copies - 1) * tile_.pixels * step_;
-    memcpy(second, columns_, copied * sizeof(T));
+    read_grad_output(chunk);
+    compute_columns_gradient(chunk);
     for (i64 span = 0; span < layout_.chunk_spans; ++span) run_span(chunk, span);
-    tile_.expect_after(chunk, chunks_, layout_);
-    if (job_.packed_grad_weight) {
-      for (i64 at = 0; at < copied; ++at) columns_[at] += second[at];
-      add_weight_gradient(static_cast<T*>(job_.packed_grad_weight) + part_ * layout_.packed_size() +
-                          packed);
-    }
+    tile_.expect_chunk_after(chunk, chunks_, layout_);
+    if (wants_grad_weight()) add_weight_gradient(chunk);
   }
 
-  // By outputs in the first half of pairs_, and by pixels in the second, in rows half as long.
-  void pair_grad() const {
+  // The chunks of one group have the same outputs, which only the first of them has to read.
+  INLINE void read_grad_output(i64 chunk) {
+    const i64 group = layout_.first_group_of(chunk);
+    if (chunk != chunks_.begin && group == layout_.first_group_of(chunk - 1)) return;
+    const i64 first_output = group * layout_.group_outputs;
+    const Range outputs{first_output, first_output + layout_.chunk_outputs};
+    tile_.read_rows(job_.grad_output, outputs, grad_output_, grad_step_);
+    if (in_pairs(job_)) pair_grad_output();
+  }
+
+  // A product pairs along the axis that it sums over: outputs in phase 1, and pixels in phase 3.
+  T* grad_paired_by_outputs() const { return paired_grad_; }
+  T* grad_paired_by_pixels() const { return paired_grad_ + layout_.chunk_outputs / 2 * grad_step_; }
+
+  void pair_grad_output() const {
     if constexpr (kHasPairs<T>) {
       const i64 outputs = layout_.chunk_outputs;
-      pair_rows(pairs_, grad_, grad_step_, outputs, tile_.padded);
-      Bfloat16* by_pixels = reinterpret_cast<Bfloat16*>(pairs_ + outputs / 2 * grad_step_);
+      pair_rows(grad_paired_by_outputs(), grad_output_, grad_step_, outputs, tile_.padded_pixels);
+      // Neighbouring pixels become pairs just by being written in bfloat16.
+      Bfloat16* by_pixels = reinterpret_cast<Bfloat16*>(grad_paired_by_pixels());
       for (i64 at = 0; at < outputs * grad_step_; at += grad_step_) {
-        convert<T>(by_pixels + at, grad_ + at, tile_.padded);
+        convert<T>(by_pixels + at, grad_output_ + at, tile_.padded_pixels);
       }
     }
   }
 
-  void through_weight(const T* weight) {
-    const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width;
-    Product<T> product{grad_, 1, grad_step_, weight, width, columns_, step_, outputs, false};
+  // Where a chunk begins in the packed weight, and in its gradient.
+  i64 packed_start_of(i64 chunk) const {
+    return chunk * layout_.chunk_outputs * layout_.chunk_width;
+  }
+
+  // Phase 1: columns[pixel][...] = the sum over outputs of grad_output[output][pixel] *
+  // packed_weight[output][...], where ... is [block][tap][lane].
+  INLINE void compute_columns_gradient(i64 chunk) {
+    const i64 used_bytes = tile_.pixels * columns_step_ * sizeof(T);
+    if (job_.packed_weight) {
+      multiply_by_weight(static_cast<const T*>(job_.packed_weight) + packed_start_of(chunk));
+    } else {
+      memset(columns_, 0, used_bytes);  // Only grad_weight is wanted, which does not need this.
+    }
+    // The forward added the tap copies' samples, so both get the same gradient.
+    if (job_.tap_copies == 2) memcpy(columns_of_copy(1), columns_, used_bytes);
+  }
+
+  void multiply_by_weight(const T* packed_weight) {
+    const i64 width = layout_.chunk_width;
+    Product<T> product;
+    product.left = grad_output_;
+    product.left_row_step = 1;
+    product.left_depth_step = grad_step_;
+    product.right = packed_weight;
+    product.right_step = width;
+    product.result = columns_;
+    product.result_step = columns_step_;
+    product.depth = layout_.chunk_outputs;
+    product.adds_to_result = false;
     if (!in_pairs(job_)) return multiply(product, tile_.pixels, width, tile_.ahead);
-    product.left = pairs_, product.right_step *= 2, product.depth /= 2;
+
+    product.left = grad_paired_by_outputs();
+    product.right_step *= 2;  // The pairs lie in every other row of the packed weight.
+    product.depth /= 2;
     multiply<T, kHasPairs<T>>(product, tile_.pixels, width, tile_.ahead);
   }
 
-  void add_weight_gradient(T* sums) {
-    const i64 outputs = layout_.chunk_outputs, width = layout_.chunk_width, pixels = tile_.pixels;
-    Product<T> product{grad_, grad_step_, 1, columns_, step_, sums, width, pixels, true};
+  // Phase 2, for one span of the chunk.
+  void run_span(i64 chunk, i64 span) {
+    const i64 first_channel = chunk * job_.chunk_channels + span * layout_.span_channels;
+    const i64 offset_group = first_channel / layout_.offset_group_channels;
+    const i64 first_block = (chunk * layout_.chunk_spans + span) * layout_.span_blocks;
+    const i64 table_start = first_block * layout_.steps.block;
+    const i64 start_in_row = span * layout_.span_blocks * job_.taps * layout_.block_lanes;
+
+    tile_.locate(offset_group);
+    for (i64 copy = 0; copy < job_.tap_copies; ++copy) {
+      const i64 first_sample = copy * job_.taps * job_.tile_pixels;
+      T* columns = columns_of_copy(copy) + start_in_row;
+      pick_visit(table_start, first_sample, columns);
+      if (tile_.has_edge_samples) clear_edge_samples(first_sample, columns);
+    }
+
+    // The dots add up over an offset group's channels, or over those of them that this cut has.
+    const bool ends_offset_group =
+        (first_channel + layout_.span_channels) % layout_.offset_group_channels == 0;
+    const bool ends_cut = layout_.chunk_spans == 1 && chunk + 1 == chunks_.end;
+    if (wants_dots() && (ends_offset_group || ends_cut)) {
+      write_offset_and_mask_gradients(offset_group);
+      clear_dots();
+    }
+  }
+
+  // Calls the visit_samples that was compiled for this job, so that its loop has no needless tests.
+  INLINE void pick_visit(i64 table_start, i64 first_sample, T* columns) const {
+    with_flag(wants_grad_input(), [&](auto scatters) {
+      with_flag(wants_dots(), [&](auto takes_dots) {
+        this->template pick_visit_by_layout<scatters, takes_dots>(table_start, first_sample,
+                                                                  columns);
+      });
+    });
+  }
+
+  template <bool Scatters, bool TakesDots>
+  INLINE void pick_visit_by_layout(i64 table_start, i64 first_sample, T* columns) const {
+    if (layout_.is_thin()) {
+      return visit_samples<kNarrow<T>, Scatters, TakesDots, /*OneBlock=*/true, /*Thin=*/true>(
+          table_start, first_sample, columns);
+    }
+    with_flag(layout_.span_blocks == 1, [&](auto one_block) {
+      layout_.with_block_lanes([&](auto lanes) {
+        this->template visit_samples<lanes, Scatters, TakesDots, one_block, /*Thin=*/false>(
+            table_start, first_sample, columns);
+      });
+    });
+  }
+
+  // The hot loop, over the samples of one span and one tap copy. The span begins `table_start`
+  // values into both tables, and at `columns` in the first pixel's row. The copy's samples begin at
+  // `first_sample`. Members are copied to locals, which need not be loaded again after each store.
+  template <int Lanes, bool Scatters, bool TakesDots, bool OneBlock, bool Thin>
+  NOINLINE void visit_samples(i64 table_start, i64 first_sample, T* columns) const {
+    using V = Vector<T, Lanes>;
+    const Samples<T> samples = tile_.samples;
+    const TableSteps steps{Thin ? layout_.cell_lanes : Lanes, layout_.steps.down,
+                           layout_.steps.block};
+
+    // A load from a thin table brings the next cells too, whose NaN must not get into the dots.
+    V lane_numbers{};
+    for (int lane = 0; lane < Lanes; ++lane) lane_numbers[lane] = lane;
+    const auto is_in_cell = lane_numbers < T(steps.right);
+    const auto load_cell = [&](const T* cell) {
+      if constexpr (Thin) return is_in_cell ? load<Lanes>(cell) : V{};
+      return load<Lanes>(cell);
+    };
+
+    const T* table = static_cast<const T*>(job_.table) + table_start;
+    T* const table_grads = Scatters ? grad_table() + table_start : nullptr;
+    // All four corners are owned if the top left one is among so many cells from the first.
+    const uint32_t first_owned = owned_cells_.begin;
+    const uint32_t safe_cells = larger(owned_cells_.size() - cells_per_row(job_) - 1, 0);
+    T* const all_dots = dots_;
+    const i64 blocks = OneBlock ? 1 : layout_.span_blocks;
+    const i64 block_step = job_.taps * Lanes;  // in a row of the columns
+    const i64 tile_pixels = job_.tile_pixels;
+    const i64 end_sample = first_sample + job_.taps * tile_pixels;
+
+    for (i64 pixel = 0; pixel < tile_.pixels; ++pixel) {
+      T* tap_column = columns + pixel * columns_step_;
+      // This loop goes through the pixel's taps.
+      for (i64 at = first_sample + pixel; at < end_sample; at += tile_pixels, tap_column += Lanes) {
+        // A cell before the first wraps around to a large number, so one test covers both ends.
+        const uint32_t cell = samples.cell[at];
+        const bool is_owned = Scatters && __builtin_expect(cell - first_owned < safe_cells, 1);
+        if (Scatters && !is_owned) defer(at, table_start, tap_column);
+
+        const CornerWeights<T, Lanes> weights(samples, at);
+        Dots<T, Lanes> dots;
+        T* column = tap_column;
+        for (i64 block = 0, top_left = cell * steps.right; block < blocks;
+             ++block, column += block_step, top_left += steps.block) {
+          const V grad = load<Lanes>(column);
+          const V value = weights.blend(table + top_left, steps);
+          if (TakesDots) {
+            const T* top = table + top_left;
+            const T* bottom = top + steps.down;
+            dots.add(grad, load_cell(top), load_cell(top + steps.right), load_cell(bottom),
+                     load_cell(bottom + steps.right));
+          }
+          store(column, value);
+          if (is_owned) weights.template scatter<Thin>(grad, table_grads + top_left, steps);
+        }
+        if (TakesDots) add_lane_sums<T, Lanes>(dots.terms, all_dots + 4 * at);
+      }
+    }
+  }
+
+  // Puts each block of a sample on the item's list, for the stage add_deferred to scatter.
+  NOINLINE void defer(i64 at, i64 table_start, const T* tap_column) const {
+    const int32_t cell = tile_.samples.cell[at];
+    const bool is_outside_image = uint32_t(cell) % uint32_t(cells_per_image(job_)) == 0;
+    if (is_outside_image) return;  // All its corners are in the border, whose gradient is dropped.
+    state_->lowest_cell = smaller(state_->lowest_cell, cell);
+    state_->highest_cell = larger(state_->highest_cell, cell);
+    for (i64 block = 0; block < layout_.span_blocks; ++block) {
+      DeferredSample<T>& sample = state_->deferred_samples(list_capacity_)[state_->deferred];
+      state_->deferred_cells()[state_->deferred] = cell;
+      sample.top_left = table_start + block * layout_.steps.block + cell * layout_.cell_lanes;
+      UNROLL for (int corner = 0; corner < 4; ++corner)
+        sample.weight[corner] = tile_.samples.weight[corner][at];
+      const T* grad = tap_column + block * job_.taps * layout_.block_lanes;
+      convert<T>(sample.grad, grad, layout_.cell_lanes);
+      ++state_->deferred;
+    }
+  }
+
+  // A sample at exactly -1 read the image only for its slope. Its value must be zero as in the
+  // forward, even where the image holds a NaN or an infinity.
+  void clear_edge_samples(i64 first_sample, T* columns) const {
+    const i64 lanes = layout_.block_lanes;
+    for (i64 tap = 0; tap < job_.taps; ++tap) {
+      for (i64 pixel = 0; pixel < tile_.pixels; ++pixel) {
+        if (tile_.samples.has_value[first_sample + tap * job_.tile_pixels + pixel] != 0) continue;
+        for (i64 block = 0; block < layout_.span_blocks; ++block) {
+          T* column = columns + pixel * columns_step_ + (block * job_.taps + tap) * lanes;
+          memset(column, 0, lanes * sizeof(T));
+        }
+      }
+    }
+  }
+
+  // Turns the finished dots into the tile's share of this cut's grad_offset and grad_mask.
+  void write_offset_and_mask_gradients(i64 offset_group) {
+    const Samples<T>& samples = tile_.samples;
+    const i64 taps = sampled_taps(job_);
+    // The offset has two channels, y and x, for each channel of the mask.
+    const i64 mask_channels = job_.offset_groups * taps;
+    const i64 cut_start =
+        item_.cut * job_.images * mask_channels * job_.out_height * job_.out_width;
+    T* grad_y = tap_gradients_;
+    T* grad_x = grad_y + job_.tile_pixels;
+    T* grad_mask = grad_x + job_.tile_pixels;
+    for (i64 tap = 0; tap < taps; ++tap) {
+      for (i64 pixel = 0, at = tap * job_.tile_pixels; pixel < tile_.pixels;
+           pixel += kNarrow<T>, at += kNarrow<T>) {
+        const Slopes<T> slopes(dots_ + 4 * at, load_narrow(samples.down + at),
+                               load_narrow(samples.right + at));
+        const Narrow<T> mask = load_narrow(samples.mask + at);
+        store(grad_y + pixel, slopes.y * mask);
+        store(grad_x + pixel, slopes.x * mask);
+        const auto has_value = load_narrow(samples.has_value + at) != 0;
+        store(grad_mask + pixel, has_value ? slopes.value : Narrow<T>{});
+      }
+      const i64 channel = offset_group * taps + tap;
+      tile_.write_rows(grad_y, job_.tile_pixels, job_.grad_offset, 2 * mask_channels,
+                       {2 * channel, 2 * channel + 2}, 2 * cut_start);
+      tile_.write_rows(grad_mask, job_.tile_pixels, job_.grad_mask, mask_channels,
+                       {channel, channel + 1}, cut_start);
+    }
+  }
+
+  // Phase 3: the pixel part's packed_grad_weight[output][...] += the sum over pixels of
+  // grad_output[output][pixel] * columns[pixel][...].
+  INLINE void add_weight_gradient(i64 chunk) {
+    if (job_.tap_copies == 2) add_second_tap_copy();
+    const i64 outputs = layout_.chunk_outputs;
+    const i64 width = layout_.chunk_width;
+    const i64 pixels = tile_.pixels;
+    Product<T> product;
+    product.left = grad_output_;
+    product.left_row_step = grad_step_;
+    product.left_depth_step = 1;
+    product.right = columns_;
+    product.right_step = columns_step_;
+    product.result = static_cast<T*>(job_.packed_grad_weight) +
+                     item_.pixel_part * layout_.packed_weight_size() + packed_start_of(chunk);
+    product.result_step = width;
+    product.depth = pixels;
+    product.adds_to_result = true;
     if (!in_pairs(job_)) return multiply(product, outputs, width, tile_.ahead);
-    if (pixels % 2) memset(columns_ + pixels * step_, 0, width * sizeof(T));
-    pair_rows(columns_, columns_, step_, round_up(pixels, 2), width);
-    product.left = pairs_ + outputs / 2 * grad_step_, product.left_row_step /= 2;
+
+    // An odd last pixel is paired with zeros.
+    if (pixels % 2 != 0) memset(columns_ + pixels * columns_step_, 0, width * sizeof(T));
+    pair_rows(columns_, columns_, columns_step_, round_up(pixels, 2), width);
+    product.left = grad_paired_by_pixels();
+    product.left_row_step /= 2;
     product.depth = divide_up(pixels, 2);
     multiply<T, kHasPairs<T>>(product, outputs, width, tile_.ahead);
   }
 
-  void run_span(i64 chunk, i64 span) {
-    const i64 first_channel = chunk * job_.chunk + span * layout_.span;
-    const i64 group = first_channel / layout_.offset_channels;
-    const i64 start =
-        (chunk * layout_.chunk_spans + span) * layout_.span_blocks * layout_.steps.block;
-    T* columns = columns_ + span * layout_.span_blocks * job_.taps * layout_.block_lanes;
-    const bool dots = job_.grad_offset.data || job_.grad_mask.data;
-    tile_.locate(group);
-    for (i64 copy = 0; copy < job_.copies; ++copy, columns += job_.tile * step_) {
-      const i64 from = copy * job_.taps * job_.tile;
-      with_flag(job_.grad_table, [&](auto scatter) {
-        with_flag(dots, [&](auto take_dots) {
-          if (layout_.lanes < kBlock<T>) {
-            return this->template visit<kBlock<T>, scatter, take_dots, true, true>(start, from,
-                                                                                   columns);
-          }
-          with_flag(layout_.span_blocks == 1, [&](auto one_block) {
-            layout_.with_lanes([&](auto n) {
-              this->template visit<n, scatter, take_dots, one_block, false>(start, from, columns);
-            });
-          });
-        });
-      });
-      if (tile_.touches_edge) clear_edge_samples(from, columns);
-    }
-    const bool last = (first_channel + layout_.span) % layout_.offset_channels == 0;
-    if (dots && (last || (layout_.chunk_spans == 1 && chunk + 1 == chunks_.end))) {
-      write_position_gradients(group);
-    }
-  }
-
-  template <int n, bool Scatter, bool TakeDots, bool OneBlock, bool Thin>
-  __attribute__((noinline)) void visit(i64 start, i64 from, T* columns) const {
-    using V = Vector<T, n>;
-    const Samples<T> samples = tile_.samples;
-    const Steps steps{Thin ? layout_.lanes : n, layout_.steps.down, layout_.steps.block};
-    V lane{};
-    for (int i = 0; i < n; ++i) lane[i] = i;
-    const auto own = lane < T(steps.right);
-    // A NaN in the next cells must not reach the dot products.
-    const auto corner = [&](const T* at) { return Thin ? (own ? load<n>(at) : V{}) : load<n>(at); };
-    const T* table = static_cast<const T*>(job_.table) + start;
-    T* const grads = Scatter ? grad_table() + start : nullptr;
-    // Where a sample's top left cell may lie for all four to be this part's.
-    const uint32_t first_owned = owned_.begin,
-                   owned_cells = larger(owned_.size() - cells_per_line(job_) - 1, 0);
-    T* const dots = dots_;
-    const i64 blocks = OneBlock ? 1 : layout_.span_blocks, block_step = job_.taps * n;
-    const i64 tile = job_.tile, end = from + job_.taps * tile;
-    for (i64 p = 0; p < tile_.pixels; ++p) {
-      T* first = columns + p * step_;
-      for (i64 at = from + p; at < end; at += tile, first += n) {
-        const uint32_t first_cell = samples.cell[at];
-        const bool owned = Scatter && __builtin_expect(first_cell - first_owned < owned_cells, 1);
-        if (Scatter && !owned) defer(at, start, first);
-        const Blend<T, n> blend(samples, at);
-        Dots<T, n> sums;
-        T* column = first;
-        for (i64 b = 0, cell = first_cell * steps.right; b < blocks;
-             ++b, column += block_step, cell += steps.block) {
-          const V grad = load<n>(column), value = blend.of(table + cell, steps);
-          if (TakeDots) {
-            const T *top = table + cell, *bottom = top + steps.down;
-            sums.add(grad, corner(top), corner(top + steps.right), corner(bottom),
-                     corner(bottom + steps.right));
-          }
-          store(column, value);
-          if (owned) blend.template scatter<Thin>(grad, grads + cell, steps);
-        }
-        if (TakeDots) add_lane_sums<T, n>(sums.terms, dots + 4 * at);
-      }
-    }
-  }
-
-  void clear_edge_samples(i64 from, T* columns) const {
-    const i64 n = layout_.block_lanes;
-    for (i64 tap = 0; tap < job_.taps; ++tap) {
-      for (i64 p = 0; p < tile_.pixels; ++p) {
-        if (tile_.samples.valued[from + tap * job_.tile + p] != 0) continue;
-        for (i64 b = 0; b < layout_.span_blocks; ++b) {
-          memset(columns + p * step_ + (b * job_.taps + tap) * n, 0, n * sizeof(T));
-        }
-      }
-    }
-  }
-
-  __attribute__((noinline)) void defer(i64 at, i64 start, const T* column) const {
-    const int32_t cell = tile_.samples.cell[at];
-    if (uint32_t(cell) % uint32_t(cells_per_image(job_)) == 0) return;  // outside the image
-    list_->lowest = smaller(list_->lowest, cell), list_->highest = larger(list_->highest, cell);
-    for (i64 b = 0; b < layout_.span_blocks; ++b, ++list_->count) {
-      DeferredSample<T>& sample = list_->samples(capacity_)[list_->count];
-      list_->cells()[list_->count] = cell;
-      sample.at = start + b * layout_.steps.block + cell * layout_.lanes;
-      UNROLL for (int c = 0; c < 4; ++c)
-        sample.weight[c] = tile_.samples.weight[c][at];
-      convert<T>(sample.grad, column + b * job_.taps * layout_.block_lanes, layout_.lanes);
-    }
-  }
-
-  void write_position_gradients(i64 group) {
-    const Samples<T>& samples = tile_.samples;
-    const i64 taps = job_.copies * job_.taps, channels = job_.offset_groups * taps;
-    const i64 copy = cut_ * job_.images * channels * job_.out_height * job_.out_width;
-    T *y = rows_, *x = y + job_.tile, *mask = x + job_.tile;
-    for (i64 tap = 0; tap < taps; ++tap) {
-      for (i64 p = 0, at = tap * job_.tile; p < tile_.pixels; p += kBlock<T>, at += kBlock<T>) {
-        const Slopes<T> slopes(dots_ + 4 * at, load_block(samples.down + at),
-                               load_block(samples.right + at));
-        const Block<T> scale = load_block(samples.mask + at);
-        store(y + p, slopes.y * scale), store(x + p, slopes.x * scale);
-        store(mask + p, load_block(samples.valued + at) != 0 ? slopes.value : Block<T>{});
-      }
-      const i64 channel = group * taps + tap;
-      tile_.spread(y, job_.tile, job_.grad_offset, 2 * channels, {2 * channel, 2 * channel + 2},
-                   2 * copy);
-      tile_.spread(mask, job_.tile, job_.grad_mask, channels, {channel, channel + 1}, copy);
-    }
-    memset(dots_, 0, 4 * taps * job_.tile * sizeof(T));
+  INLINE void add_second_tap_copy() const {
+    const T* second = columns_of_copy(1);
+    const i64 used = tile_.pixels * columns_step_;
+    for (i64 at = 0; at < used; ++at) columns_[at] += second[at];
   }
 
   const ConvJob& job_;
   const ConvLayout<T> layout_;
-  ConvTile<T, true> tile_;
-  const i64 step_, grad_step_, capacity_;
-  T *const columns_, *const grad_, *const pairs_, *const dots_, *const rows_;
-  i64 part_ = 0, cut_ = 0;
-  Range chunks_{}, owned_{};
-  DeferredList<T>* list_ = nullptr;
+  ConvTile<T, /*Backward=*/true> tile_;
+  const i64 columns_step_;  // between two pixels of columns_
+  const i64 grad_step_;     // between two outputs of grad_output_
+  const i64 list_capacity_;
+
+  // The buffers for the current tile and chunk.
+  T* const columns_;        // [tap copy][pixel][block][tap][lane]
+  T* const grad_output_;    // [output][pixel]
+  T* const paired_grad_;    // grad_output_ in bfloat16, paired in two ways
+  T* const dots_;           // [tap copy][tap][pixel][4]
+  T* const tap_gradients_;  // [y, x, mask][pixel]
+
+  // The current item.
+  BackwardItem item_{};
+  Range chunks_{};
+  Range owned_cells_{};
+  ItemState<T>* state_ = nullptr;
 };

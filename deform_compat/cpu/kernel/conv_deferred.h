@@ -1,79 +1,158 @@
-// Lets threads share one gradient table without sharing any of its cells.
+// Lets the backward's items share one gradient table without ever writing to the same cell.
+// README.h defines the words, and draws the items and a round in its section 5.
 //
-// Each pixel part owns the cells near its pixels, and adds to those at once. It defers the few
-// samples that land elsewhere. Between two rounds of the backward, each owner then takes its share
-// from every list, in a fixed order. So memory does not grow with the image, and sums repeat.
+// _run_rounds in ../conv.py calls the functions in this order, which is also that of the file:
+//
+//   start_rounds
+//   for each round:
+//     assign_owners
+//     the stage conv_backward, in conv_backward.h, which scatters samples or defers them
+//     the stage add_deferred
+//     tiles_in_next_round
 #pragma once
 
 #include "conv_layout.h"
 
-constexpr i64 kDeferredAtOnce = 4096;  // an item ends its round once it has so many
+// Items are numbered as [pixel part][group part][cut]. So the items that have the same channels,
+// and could meet in the gradient table, are items_per_pixel_part apart.
+INLINE i64 items_per_pixel_part(const ConvJob& job) { return job.group_parts * job.cuts; }
+INLINE i64 backward_items(const ConvJob& job) {
+  return job.pixel_parts * items_per_pixel_part(job);
+}
 
-template <class T>
-struct DeferredSample {
-  i64 at;  // in the table
-  T weight[4], grad[kWide<T>];
+struct BackwardItem {
+  i64 pixel_part, group_part, cut;
+
+  BackwardItem() = default;
+  BackwardItem(const ConvJob& job, i64 item)
+      : pixel_part(item / items_per_pixel_part(job)),
+        group_part(item % items_per_pixel_part(job) / job.cuts),
+        cut(item % job.cuts) {}
 };
 
-// One for each work item, followed by its cells and its samples.
+// A group part is whole offset groups, or whole chunks if those are the larger.
 template <class T>
-struct alignas(64) DeferredList {
-  Range owned;  // its cells in this round
-  i64 tiles_done, finished;
-  i64 tiles, count, lowest, highest;  // of the last round, with the range of its cells
+INLINE Range chunks_of(const BackwardItem& item, const ConvJob& job, const ConvLayout<T>& layout) {
+  const i64 unit = layout.offset_group_chunks();
+  const Range units = part_of(layout.chunks / unit, item.group_part, job.group_parts);
+  const Range cut = part_of(units.size() * unit, item.cut, job.cuts);
+  return {units.begin * unit + cut.begin, units.begin * unit + cut.end};
+}
 
-  // Room for one more tile, even if all of it is deferred. Pages that stay empty cost nothing.
-  static i64 capacity(const ConvJob& job) {
-    if (job.pixel_parts == 1 || !job.grad_table) return 0;
-    const ConvLayout<T> layout(job);
-    const i64 group_chunks = larger(layout.offset_channels / job.chunk, 1);
-    const i64 chunks = divide_up(
-        divide_up(layout.chunks / group_chunks, job.group_parts) * group_chunks, job.cuts);
-    return round_up(
-        kDeferredAtOnce + chunks * layout.chunk_blocks * job.copies * job.taps * job.tile, 16);
+// The most that chunks_of gives any item.
+template <class T>
+INLINE i64 most_chunks_in_item(const ConvJob& job, const ConvLayout<T>& layout) {
+  const i64 unit = layout.offset_group_chunks();
+  const i64 most_units = divide_up(layout.chunks / unit, job.group_parts);
+  return divide_up(most_units * unit, job.cuts);
+}
+
+// An item begins no further tile in a round once its list is longer than this.
+constexpr i64 kDeferredInRound = 4096;
+
+// All that an owner needs to scatter one block of a deferred sample.
+template <class T>
+struct DeferredSample {
+  i64 top_left;  // as an index into the gradient table
+  T weight[4];   // of each corner
+  T grad[kWide<T>];
+};
+
+// What an item keeps from one round to the next, with its list of deferred samples.
+// job.item_states has this for each item, one after another:
+//
+//   | ItemState | int32_t deferred_cells[capacity] | DeferredSample deferred_samples[capacity] |
+//
+// The cells lie apart from the samples so that an owner can search them quickly.
+template <class T>
+struct alignas(kLineBytes) ItemState {
+  Range owned_cells;  // in this round
+  i64 tiles_done;     // in all rounds so far
+  i64 is_finished;
+
+  // These count the latest round alone.
+  i64 tiles_in_round;
+  i64 deferred;                   // the length of the list
+  i64 lowest_cell, highest_cell;  // of the top left corners in the list
+
+  static ItemState& of(const ConvJob& job, i64 item) {
+    return *reinterpret_cast<ItemState*>(static_cast<char*>(job.item_states) + item * bytes(job));
   }
 
   static i64 bytes(const ConvJob& job) {
-    return sizeof(DeferredList) + capacity(job) * (sizeof(int32_t) + sizeof(DeferredSample<T>));
+    return sizeof(ItemState) + capacity(job) * (sizeof(int32_t) + sizeof(DeferredSample<T>));
   }
 
-  static DeferredList& of(const ConvJob& job, i64 item) {
-    return *reinterpret_cast<DeferredList*>(static_cast<char*>(job.deferred) + item * bytes(job));
+  // A full list has room for one more tile, even if all of that is deferred. Pages that stay empty
+  // cost nothing. A multiple of 16 keeps the next item's state on a cache line of its own.
+  static i64 capacity(const ConvJob& job) {
+    if (job.pixel_parts == 1 || !job.grad_table) return 0;
+    const ConvLayout<T> layout(job);
+    const i64 blocks = most_chunks_in_item(job, layout) * layout.chunk_blocks;
+    return round_up(kDeferredInRound + blocks * sampled_taps(job) * job.tile_pixels, 16);
   }
 
-  int32_t* cells() { return reinterpret_cast<int32_t*>(this + 1); }
-  DeferredSample<T>* samples(i64 capacity) {
-    return reinterpret_cast<DeferredSample<T>*>(cells() + capacity);
+  int32_t* deferred_cells() { return reinterpret_cast<int32_t*>(this + 1); }
+  DeferredSample<T>* deferred_samples(i64 capacity) {
+    return reinterpret_cast<DeferredSample<T>*>(deferred_cells() + capacity);
   }
+
+  void begin_round() {
+    tiles_in_round = 0;
+    deferred = 0;
+    lowest_cell = INT32_MAX;
+    highest_cell = -1;
+  }
+
+  bool is_list_full() const { return deferred > kDeferredInRound; }
 };
 
-INLINE i64 backward_items(const ConvJob& job) {
-  return job.pixel_parts * job.group_parts * job.cuts;
-}
-
-// Before a round, gives each item the cells nearest to the pixels that it is about to do. Fixed
-// borders would defer much of a part that is only a few rows high.
 template <class T>
-i64 share_cells(const ConvJob& job) {
-  const i64 channel_parts = job.group_parts * job.cuts;
-  const i64 plane = job.out_height * job.out_width, cells = cells_per_image(job);
-  const auto middle_pixel = [&](i64 item) {
-    const PixelPart<T> part(job, item / channel_parts);
-    const i64 done = DeferredList<T>::of(job, item).tiles_done;
-    const i64 end = smaller(done + job.tiles_at_once, part.tiles);
-    return part.pixels.begin + part.pixels.size() * (done + end) / larger(2 * part.tiles, 1);
-  };
-  for (i64 item = 0; item < backward_items(job); ++item) {
-    Range& owned = DeferredList<T>::of(job, item).owned;
-    owned = {0, job.images * cells};
-    if (item < channel_parts) continue;
-    const i64 above = item - channel_parts, border = (middle_pixel(above) + middle_pixel(item)) / 2;
-    owned.begin = border / plane * cells + border % plane * cells / plane;
-    DeferredList<T>::of(job, above).owned.end = owned.begin;
-  }
-  return 0;
+i64 item_states_bytes(const ConvJob& job) {
+  return backward_items(job) * ItemState<T>::bytes(job);
 }
 
+template <class T>
+void start_rounds(const ConvJob& job) {
+  for (i64 item = 0; item < backward_items(job); ++item) ItemState<T>::of(job, item) = {};
+}
+
+// About the middle of the output pixels that an item will do in the coming round.
+template <class T>
+INLINE i64 middle_pixel_of_round(const ConvJob& job, i64 item) {
+  const PixelPart<T> part(job, BackwardItem(job, item).pixel_part);
+  const i64 first_tile = ItemState<T>::of(job, item).tiles_done;
+  const i64 end_tile = smaller(first_tile + job.round_tiles, part.tiles);
+  const i64 within_part = part.pixels.size() * (first_tile + end_tile) / larger(2 * part.tiles, 1);
+  return part.pixels.begin + within_part;
+}
+
+// The cell that lies as far through its image as the output pixel does.
+INLINE i64 cell_near(const ConvJob& job, i64 output_pixel) {
+  const i64 pixels = job.out_height * job.out_width;
+  const i64 cells = cells_per_image(job);
+  return output_pixel / pixels * cells + output_pixel % pixels * cells / pixels;
+}
+
+// Divides all cells among the items that have the same channels. Each boundary lies halfway between
+// the pixels that two neighbouring items are about to do, so it moves on with them from round to
+// round. A fixed boundary would defer much of a pixel part that is only a few rows high.
+template <class T>
+void assign_owners(const ConvJob& job) {
+  for (i64 item = 0; item < backward_items(job); ++item) {
+    Range& owned = ItemState<T>::of(job, item).owned_cells;
+    owned = {0, job.images * cells_per_image(job)};
+    const i64 item_above = item - items_per_pixel_part(job);
+    if (item_above < 0) continue;
+    const i64 halfway =
+        (middle_pixel_of_round<T>(job, item_above) + middle_pixel_of_round<T>(job, item)) / 2;
+    owned.begin = cell_near(job, halfway);
+    ItemState<T>::of(job, item_above).owned_cells.end = owned.begin;
+  }
+}
+
+// Each item reads the lists of all items with its channels, its own too, and scatters to the
+// corners that it owns. A sample across a boundary is thus finished by several owners.
 template <class T>
 class AddDeferred {
  public:
@@ -81,55 +160,58 @@ class AddDeferred {
   static i64 items(const ConvJob& job) { return backward_items(job); }
 
   void run(i64 item) const {
-    constexpr int n = kBlock<T>;
-    const i64 channel_parts = job_.group_parts * job_.cuts, line = cells_per_line(job_);
-    const i64 capacity = DeferredList<T>::capacity(job_), lanes = ConvLayout<T>(job_).lanes;
-    const Range mine = DeferredList<T>::of(job_, item).owned;
-    for (i64 other = item % channel_parts; other < items(job_); other += channel_parts) {
-      DeferredList<T>& list = DeferredList<T>::of(job_, other);
-      if (list.lowest >= mine.end || list.highest + line + 1 < mine.begin) continue;
-      const int32_t* cells = list.cells();
-      for (i64 i = 0; i < list.count; ++i) {
-        if (cells[i] >= mine.end || cells[i] + line + 1 < mine.begin) continue;
-        const DeferredSample<T>& sample = list.samples(capacity)[i];
+    const i64 next_below = items_per_pixel_part(job_);
+    const i64 row_cells = cells_per_row(job_);
+    const i64 capacity = ItemState<T>::capacity(job_);
+    const i64 cell_lanes = ConvLayout<T>(job_).cell_lanes;
+    const Range owned = ItemState<T>::of(job_, item).owned_cells;
+    // Whether samples with top left corners from `lowest` to `highest` have no corner owned here.
+    const auto all_miss = [&](i64 lowest, i64 highest) {
+      return lowest >= owned.end || highest + row_cells + 1 < owned.begin;
+    };
+    for (i64 sender = item % next_below; sender < items(job_); sender += next_below) {
+      ItemState<T>& state = ItemState<T>::of(job_, sender);
+      if (all_miss(state.lowest_cell, state.highest_cell)) continue;
+      const int32_t* cells = state.deferred_cells();
+      for (i64 at = 0; at < state.deferred; ++at) {
+        if (all_miss(cells[at], cells[at])) continue;
+        const DeferredSample<T>& sample = state.deferred_samples(capacity)[at];
         UNROLL for (int corner = 0; corner < 4; ++corner) {
-          const i64 step = corner / 2 * line + corner % 2;
-          if (cells[i] + step < mine.begin || cells[i] + step >= mine.end) continue;
-          T* to = static_cast<T*>(job_.grad_table) + sample.at + step * lanes;
-          i64 c = 0;
-          for (; c + n <= lanes; c += n)
-            store(to + c, load_block(to + c) + sample.weight[corner] * load_block(sample.grad + c));
-          for (; c < lanes; ++c) to[c] += sample.weight[corner] * sample.grad[c];
+          const i64 cells_on = corner / 2 * row_cells + corner % 2;
+          if (cells[at] + cells_on < owned.begin || cells[at] + cells_on >= owned.end) continue;
+          T* to = static_cast<T*>(job_.grad_table) + sample.top_left + cells_on * cell_lanes;
+          add_to_cell(to, cell_lanes, sample, corner);
         }
       }
     }
   }
 
  private:
+  static INLINE void add_to_cell(T* cell, i64 lanes, const DeferredSample<T>& sample, int corner) {
+    i64 lane = 0;
+    for (; lane + kNarrow<T> <= lanes; lane += kNarrow<T>) {
+      store(cell + lane,
+            load_narrow(cell + lane) + sample.weight[corner] * load_narrow(sample.grad + lane));
+    }
+    for (; lane < lanes; ++lane) cell[lane] += sample.weight[corner] * sample.grad[lane];
+  }
+
   const ConvJob& job_;
 };
 
-template <class T>
-i64 deferred_bytes(const ConvJob& job) {
-  return backward_items(job) * DeferredList<T>::bytes(job);
-}
-
-template <class T>
-i64 start_rounds(const ConvJob& job) {
-  for (i64 item = 0; item < backward_items(job); ++item) DeferredList<T>::of(job, item) = {};
-  return 0;
-}
-
-// So many tiles would not fill any list, to judge by the last round. An item that ends its round
-// early has to wait for the others. Zero once all have finished.
+// Zero means that all items have finished. An item whose list fills up must stop early and wait
+// for the others. So the next round is at most twice as long as the last, and short enough to fill
+// each list to three quarters at the last round's rate.
 template <class T>
 i64 tiles_in_next_round(const ConvJob& job) {
-  i64 tiles = 2 * job.tiles_at_once;
-  bool finished = true;
+  i64 tiles = 2 * job.round_tiles;
+  bool all_finished = true;
   for (i64 item = 0; item < backward_items(job); ++item) {
-    const DeferredList<T>& list = DeferredList<T>::of(job, item);
-    finished &= bool(list.finished);
-    if (list.count) tiles = smaller(tiles, list.tiles * kDeferredAtOnce * 3 / 4 / list.count);
+    const ItemState<T>& state = ItemState<T>::of(job, item);
+    if (!state.is_finished) all_finished = false;
+    if (state.deferred > 0) {
+      tiles = smaller(tiles, state.tiles_in_round * kDeferredInRound * 3 / 4 / state.deferred);
+    }
   }
-  return finished ? 0 : larger(tiles, 1);
+  return all_finished ? 0 : larger(tiles, 1);
 }

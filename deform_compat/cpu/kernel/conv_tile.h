@@ -1,142 +1,161 @@
-// A run of output pixels, which may go on from one image into the next, and its samples.
+// A tile of the convolution: consecutive output pixels, which may go on from one image into the
+// next. README.h defines the words.
 #pragma once
 
-#include "conv_layout.h"
+#include "conv_sampling.h"
+#include "prefetch.h"
 
 template <class T, bool Backward>
 class ConvTile {
  public:
   ConvTile(const ConvJob& job, Scratch& scratch)
-      : samples(scratch, job.copies * job.taps * job.tile),
+      : samples(scratch, sampled_taps(job) * job.tile_pixels),
         job_(job),
-        plane_(job.out_height * job.out_width),
-        window_y_(scratch.take<int32_t>(job.tile)),
-        window_x_(scratch.take<int32_t>(job.tile)),
-        first_cell_(scratch.take<int32_t>(job.tile)),
-        gathered_(scratch.take<T>(3 * job.copies * job.taps * job.tile)) {}
+        image_pixels_(job.out_height * job.out_width),
+        window_y_(scratch.take<int32_t>(job.tile_pixels)),
+        window_x_(scratch.take<int32_t>(job.tile_pixels)),
+        image_first_cell_(scratch.take<int32_t>(job.tile_pixels)),
+        spare_(scratch.take<T>(3 * sampled_taps(job) * job.tile_pixels)) {}
 
-  void move_to(Range mine) {
-    pixels = mine.size(), padded = round_up(pixels, kWide<T>);
-    image_ = mine.begin / plane_, pixel_ = mine.begin % plane_, located_ = -1;
-    i64 image = image_, y = pixel_ / job_.out_width, x = pixel_ % job_.out_width;
-    for (i64 p = 0; p < padded; ++p) {
-      window_y_[p] = y * job_.stride_y - job_.pad_y;
-      window_x_[p] = x * job_.stride_x - job_.pad_x;
-      first_cell_[p] = image * cells_per_image(job_);
-      if (p + 1 >= pixels || ++x < job_.out_width) continue;
+  // Makes this the tile of these output pixels of the run.
+  void move_to(Range run_pixels) {
+    pixels = run_pixels.size();
+    padded_pixels = round_up(pixels, kWide<T>);
+    first_image_ = run_pixels.begin / image_pixels_;
+    first_pixel_ = run_pixels.begin % image_pixels_;
+    located_offset_group_ = kNone;
+
+    i64 image = first_image_;
+    i64 y = first_pixel_ / job_.out_width;
+    i64 x = first_pixel_ % job_.out_width;
+    for (i64 pixel = 0; pixel < padded_pixels; ++pixel) {
+      window_y_[pixel] = y * job_.stride_y - job_.pad_y;
+      window_x_[pixel] = x * job_.stride_x - job_.pad_x;
+      image_first_cell_[pixel] = image * cells_per_image(job_);
+      if (pixel + 1 >= pixels) continue;  // The padding repeats the last pixel.
+      if (++x < job_.out_width) continue;
       x = 0;
-      if (++y == job_.out_height) y = 0, ++image;
+      if (++y < job_.out_height) continue;
+      y = 0;
+      ++image;
     }
   }
 
-  // Calls body(at, image, pixel, count) for each image's share of the tile: `count` pixels that
-  // lie at `at` in the tile.
-  template <class Body>
-  INLINE void for_each_image(Body body) const {
-    for (i64 at = 0, image = image_, pixel = pixel_; at < pixels; ++image, pixel = 0) {
-      const i64 count = smaller(plane_ - pixel, pixels - at);
-      body(at, image, pixel, count);
-      at += count;
-    }
-  }
+  // Fills `samples` from an offset group's offset and mask, unless it holds them already.
+  void locate(i64 offset_group) {
+    constexpr int lanes = kWide<T>;
+    if (offset_group == located_offset_group_) return;
+    located_offset_group_ = offset_group;
 
-  // The tile's part of some channels, as rows `step` apart that end in zeros up to `padded`.
-  void gather(const Maps& maps, Range channels, T* to, i64 step) const {
-    for (i64 c = 0; c < channels.size(); ++c) store(to + c * step + padded - kWide<T>, Wide<T>{});
-    with_storage<T>(maps.type, [&](auto s) {
-      for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
-        const auto* from = maps.as(s) + image * maps.image_step +
-                           channels.begin * maps.channel_step + pixel * maps.pixel_step;
-        if (maps.pixel_step != 1) {
-          return gather_across(from, maps.pixel_step, count, channels.size(), to + at, step);
-        }
-        for (i64 c = 0; c < channels.size(); ++c, from += maps.channel_step) {
-          convert<T>(to + c * step + at, from, count);
-        }
-      });
-    });
-  }
-
-  // From rows `step` apart into some channels of a contiguous tensor with `all`, if there is one.
-  // It begins `first` values in.
-  void spread(const T* from, i64 step, const Stored& tensor, i64 all, Range channels, i64 first,
-              const Stored& bias = {}) const {
-    if (!tensor.data) return;
-    with_storage<T>(tensor.type, [&](auto s) {
-      for_each_image([&](i64 at, i64 image, i64 pixel, i64 count) {
-        for (i64 c = channels.begin; c < channels.end; ++c, at += step) {
-          auto* to = tensor.as(s) + first + (image * all + c) * plane_ + pixel;
-          convert<T>(to, from + at, count, bias.data ? read<1>(bias.as(s) + c)[0] : T(-0.0));
-          prefetch<decltype(s)>(to, count, count);  // the next tile's
-        }
-      });
-    });
-  }
-
-  // Fills `samples`, as [tap][job.tile], unless they are this offset group's already.
-  void locate(i64 group) {
-    constexpr int n = kWide<T>;
-    if (group == located_) return;
-    located_ = group;
+    // The loop works on local copies, which the compiler need not load again after each store.
     Locator<T, Backward> locator(job_, samples);
-    const i64 taps = job_.copies * job_.taps, end = padded;
-    const int32_t *window_y = window_y_, *window_x = window_x_, *first_cell = first_cell_;
-    const Rows offsets = rows(job_.offset, group, 2 * taps, gathered_);
-    const Rows masks =
-        job_.mask.data ? rows(job_.mask, group, taps, gathered_ + 2 * taps * job_.tile) : Rows{};
-    for (i64 tap = 0, at = 0; tap < taps; ++tap, at += job_.tile) {
-      const T *y = offsets.first + 2 * tap * offsets.step, *x = y + offsets.step;
+    const i64 taps = sampled_taps(job_);
+    const i64 end = padded_pixels;
+    const int32_t* window_y = window_y_;
+    const int32_t* window_x = window_x_;
+    const int32_t* image_first_cell = image_first_cell_;
+
+    const Rows offsets = rows_of(job_.offset, offset_group, 2 * taps, spare_);
+    const Rows masks = job_.mask.data ? rows_of(job_.mask, offset_group, taps,
+                                                spare_ + 2 * taps * job_.tile_pixels)
+                                      : Rows{};
+    for (i64 tap = 0, at = 0; tap < taps; ++tap, at += job_.tile_pixels) {
+      const T* offset_y = offsets.first + 2 * tap * offsets.step;
+      const T* offset_x = offset_y + offsets.step;
       const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
       const int32_t tap_y = tap / job_.kernel_width * job_.dilation_y;
       const int32_t tap_x = tap % job_.kernel_width * job_.dilation_x;
-      for (i64 p = 0; p < end; p += n) {
-        locator.locate(at + p, load<n>(window_y + p) + tap_y, load<n>(window_x + p) + tap_x,
-                       load<n>(y + p), load<n>(x + p), mask ? load<n>(mask + p) : Wide<T>{} + 1,
-                       load<n>(first_cell + p));
+      for (i64 pixel = 0; pixel < end; pixel += lanes) {
+        locator.locate(at + pixel, load<lanes>(window_y + pixel) + tap_y,
+                       load<lanes>(window_x + pixel) + tap_x, load<lanes>(offset_y + pixel),
+                       load<lanes>(offset_x + pixel),
+                       mask ? load<lanes>(mask + pixel) : Wide<T>{} + 1,
+                       load<lanes>(image_first_cell + pixel));
       }
     }
-    if constexpr (Backward) touches_edge = locator.touched_edge();
+    if constexpr (Backward) has_edge_samples = locator.saw_edge();
   }
 
-  // Queues what the chunk after `done` will read, if its offsets are within kReach.
-  void expect_after(i64 done, Range chunks, const ConvLayout<T>& layout) {
-    const bool next = done + 1 == chunks.end;  // it is the next tile's
-    const i64 chunk = next ? chunks.begin : done + 1, taps = job_.copies * job_.taps;
+  // Copies the tile's pixels of some channels into rows that are `step` apart. Zeros fill each row
+  // up to padded_pixels.
+  void read_rows(const Maps& maps, Range channels, T* to, i64 step) const {
+    for (i64 row = 0; row < channels.size(); ++row) {
+      store(to + row * step + padded_pixels - kWide<T>, Wide<T>{});
+    }
+    with_storage<T>(maps.type, [&](auto stored) {
+      for_each_image([&](i64 at, i64 image, i64 first_pixel, i64 count) {
+        const auto* from = maps.as(stored) + image * maps.image_step +
+                           channels.begin * maps.channel_step + first_pixel * maps.pixel_step;
+        if (maps.pixel_step != 1) {
+          return read_channels_last(from, maps.pixel_step, count, channels.size(), to + at, step);
+        }
+        for (i64 row = 0; row < channels.size(); ++row, from += maps.channel_step) {
+          convert<T>(to + row * step + at, from, count);
+        }
+      });
+    });
+  }
+
+  // The reverse, into a contiguous [image][all_channels][pixel] that begins `start` values into the
+  // tensor. An absent tensor gets nothing. A bias must have the tensor's dtype.
+  void write_rows(const T* from, i64 step, const Stored& tensor, i64 all_channels, Range channels,
+                  i64 start, const Stored& bias = {}) const {
+    if (!tensor.data) return;
+    with_storage<T>(tensor.type, [&](auto stored) {
+      for_each_image([&](i64 at, i64 image, i64 first_pixel, i64 count) {
+        for (i64 channel = channels.begin; channel < channels.end; ++channel, at += step) {
+          auto* to = tensor.as(stored) + start + (image * all_channels + channel) * image_pixels_ +
+                     first_pixel;
+          const T plus = bias.data ? read<1>(bias.as(stored) + channel)[0] : T(-0.0);
+          convert<T>(to, from + at, count, plus);
+          prefetch<decltype(stored)>(to, count, count);  // The next tile will write there.
+        }
+      });
+    });
+  }
+
+  // Fills `ahead` with what the item's next chunk will read. After the last of `chunks`, that is
+  // the first one in the next tile. A wrong guess costs only time.
+  void expect_chunk_after(i64 done_chunk, Range chunks, const ConvLayout<T>& layout) {
+    const bool in_next_tile = done_chunk + 1 == chunks.end;
+    const i64 chunk = in_next_tile ? chunks.begin : done_chunk + 1;
+    const i64 skipped_pixels = in_next_tile ? pixels : 0;
     ahead.clear();
-    if (const i64 group = layout.first_group(chunk); next || group != layout.first_group(done)) {
-      expect(job_.grad, group * layout.group_outputs, layout.chunk_outputs, next * pixels);
+
+    const i64 group = layout.first_group_of(chunk);
+    if (in_next_tile || group != layout.first_group_of(done_chunk)) {
+      expect(job_.grad_output, group * layout.group_outputs, layout.chunk_outputs, skipped_pixels);
     }
-    if (const i64 group = chunk * job_.chunk / layout.offset_channels; next || group != located_) {
-      expect(job_.offset, 2 * group * taps, 2 * layout.chunk_spans * taps, next * pixels);
-      expect(job_.mask, group * taps, layout.chunk_spans * taps, next * pixels);
+    const i64 offset_group = chunk * job_.chunk_channels / layout.offset_group_channels;
+    if (in_next_tile || offset_group != located_offset_group_) {
+      const i64 taps = sampled_taps(job_);
+      expect(job_.offset, 2 * offset_group * taps, 2 * layout.chunk_spans * taps, skipped_pixels);
+      expect(job_.mask, offset_group * taps, layout.chunk_spans * taps, skipped_pixels);
     }
-    constexpr i64 kReach = 2;
-    const uintptr_t line = cells_per_line(job_), size = layout.lanes * sizeof(T);
-    const uintptr_t run = smaller(window_cell(pixels - 1) - window_cell(0), 1 << 16);
-    const uintptr_t corner = window_cell(0) + next * run - kReach * (line + 1);
-    const uintptr_t width = run + job_.kernel_width * job_.dilation_x + 2 * kReach;
-    const i64 height = smaller(job_.kernel_height * job_.dilation_y + 2 * kReach, 64);
-    for (i64 b = chunk * layout.chunk_blocks; b < (chunk + 1) * layout.chunk_blocks; ++b) {
-      const uintptr_t at = b * layout.steps.block * sizeof(T) + corner * size;
-      for (const void* table : {job_.table, job_.grad_table})
-        ahead.add(table, at, width * size, height, line * size);
-    }
+    expect_cells(chunk, in_next_tile, layout);
   }
 
   PrefetchQueue ahead;
-  Samples<T> samples;
-  bool touches_edge = false;   // whether any sample is not `valued`
-  i64 pixels = 0, padded = 0;  // padded: up to whole vectors, with samples that nobody uses
+  Samples<T> samples;             // as [tap copy][tap][job.tile_pixels]
+  bool has_edge_samples = false;  // whether any has a has_value of 0
+  i64 pixels = 0;
+  i64 padded_pixels = 0;  // up to whole wide vectors; nothing uses the padding's samples
 
  private:
-  i64 window_cell(i64 p) { return first_cell_[p] + cell_of(job_, window_y_[p], window_x_[p]); }
+  static constexpr i64 kNone = -1;
 
-  void expect(const Maps& maps, i64 first, i64 channels, i64 skip) {
-    const i64 size = maps.type == kFull ? sizeof(T) : sizeof(Float16);
-    const i64 down = maps.channel_step * size, right = maps.pixel_step * size;
-    const i64 at = image_ * maps.image_step * size + first * down + (pixel_ + skip) * right;
-    if (maps.pixel_step == 1) return ahead.add(maps.data, at, pixels * size, channels, down);
-    ahead.add(maps.data, at, channels * size, pixels, right);
+  // Calls body(at, image, first_pixel, count) for each image that the tile has pixels of. Those are
+  // `count` pixels, which begin at `first_pixel` in the image and at `at` in the tile.
+  template <class Body>
+  INLINE void for_each_image(Body body) const {
+    i64 image = first_image_;
+    i64 first_pixel = first_pixel_;
+    for (i64 at = 0; at < pixels; ++image) {
+      const i64 count = smaller(image_pixels_ - first_pixel, pixels - at);
+      body(at, image, first_pixel, count);
+      at += count;
+      first_pixel = 0;
+    }
   }
 
   struct Rows {
@@ -144,45 +163,91 @@ class ConvTile {
     i64 step;
   };
 
-  // An offset group's channels: in place if they can be read so, else gathered in `spare`.
-  INLINE Rows rows(const Maps& maps, i64 group, i64 count, T* spare) const {
-    if (maps.type != kFull || maps.pixel_step != 1 || pixel_ + padded > plane_) {
-      gather(maps, {group * count, (group + 1) * count}, spare, job_.tile);
-      return {spare, job_.tile};
+  // An offset group's `count` channels of the offset or mask. They are read where they lie if whole
+  // vectors of T can be loaded there, and else copied into `spare`.
+  INLINE Rows rows_of(const Maps& maps, i64 offset_group, i64 count, T* spare) const {
+    if (maps.type != kArithmeticType || maps.pixel_step != 1 ||
+        first_pixel_ + padded_pixels > image_pixels_) {
+      read_rows(maps, {offset_group * count, (offset_group + 1) * count}, spare, job_.tile_pixels);
+      return {spare, job_.tile_pixels};
     }
-    const i64 at = image_ * maps.image_step + group * count * maps.channel_step + pixel_;
+    const i64 at =
+        first_image_ * maps.image_step + offset_group * count * maps.channel_step + first_pixel_;
     return {maps.as(T{}) + at, maps.channel_step};
   }
 
-  // From channels_last, in squares. The last of each side overlaps its neighbour.
+  // Transposes [pixel][channel] into rows, in squares. The last square of each side overlaps its
+  // neighbour.
   template <class S>
-  static void gather_across(const S* from, i64 pixel_step, i64 count, i64 channels, T* to,
-                            i64 step) {
-    constexpr int n = kBlock<T>;
-    if (count < n || channels < n) {
-      for (i64 c = 0; c < channels; ++c) {
-        for (i64 p = 0; p < count; ++p)
-          store(to + c * step + p, read<1>(from + p * pixel_step + c));
+  static void read_channels_last(const S* from, i64 pixel_step, i64 count, i64 channels, T* to,
+                                 i64 step) {
+    constexpr int side = kNarrow<T>;
+    if (count < side || channels < side) {
+      for (i64 channel = 0; channel < channels; ++channel) {
+        for (i64 pixel = 0; pixel < count; ++pixel) {
+          store(to + channel * step + pixel, read<1>(from + pixel * pixel_step + channel));
+        }
       }
       return;
     }
-    for (i64 pixel = 0; pixel < count; pixel += n) {
-      const i64 p = smaller(pixel, count - n);
-      for (i64 channel = 0; channel < channels; channel += n) {
-        const i64 c = smaller(channel, channels - n);
-        Block<T> square[n];
-        UNROLL for (int i = 0; i < n; ++i)
-          square[i] = read<n>(from + (p + i) * pixel_step + c);
+    for (i64 next_pixel = 0; next_pixel < count; next_pixel += side) {
+      const i64 pixel = smaller(next_pixel, count - side);
+      for (i64 next_channel = 0; next_channel < channels; next_channel += side) {
+        const i64 channel = smaller(next_channel, channels - side);
+        Narrow<T> square[side];
+        UNROLL for (int i = 0; i < side; ++i)
+          square[i] = read<side>(from + (pixel + i) * pixel_step + channel);
         transpose(square);
-        UNROLL for (int i = 0; i < n; ++i)
-          store(to + (c + i) * step + p, square[i]);
+        UNROLL for (int i = 0; i < side; ++i)
+          store(to + (channel + i) * step + pixel, square[i]);
       }
     }
   }
 
+  // Queues the tile's pixels of some channels, moved on by `skipped_pixels`.
+  void expect(const Maps& maps, i64 first_channel, i64 channels, i64 skipped_pixels) {
+    const i64 value_bytes = maps.type == kArithmeticType ? sizeof(T) : sizeof(Float16);
+    const i64 channel_bytes = maps.channel_step * value_bytes;
+    const i64 pixel_bytes = maps.pixel_step * value_bytes;
+    const i64 at = first_image_ * maps.image_step * value_bytes + first_channel * channel_bytes +
+                   (first_pixel_ + skipped_pixels) * pixel_bytes;
+    if (maps.pixel_step == 1) {
+      ahead.add(maps.data, at, pixels * value_bytes, channels, channel_bytes);
+    } else {
+      ahead.add(maps.data, at, channels * value_bytes, pixels, pixel_bytes);
+    }
+  }
+
+  // Queues the cells under the tile's windows in both tables, with a margin for usual offsets.
+  // The arithmetic is unsigned, since it may wrap around for a window far outside the image.
+  INLINE void expect_cells(i64 chunk, bool in_next_tile, const ConvLayout<T>& layout) {
+    constexpr i64 kMargin = 2, kMostCells = 1 << 16, kMostRows = 64;
+    const uintptr_t row_cells = cells_per_row(job_);
+    const uintptr_t cell_bytes = layout.cell_lanes * sizeof(T);
+    const uintptr_t tile_cells = smaller(window_cell(pixels - 1) - window_cell(0), kMostCells);
+    const uintptr_t skipped_cells = in_next_tile ? tile_cells : 0;
+    const uintptr_t first_cell = window_cell(0) + skipped_cells - kMargin * (row_cells + 1);
+    const uintptr_t width = tile_cells + job_.kernel_width * job_.dilation_x + 2 * kMargin;
+    const i64 height = smaller(job_.kernel_height * job_.dilation_y + 2 * kMargin, kMostRows);
+    const i64 first_block = chunk * layout.chunk_blocks;
+    for (i64 block = first_block; block < first_block + layout.chunk_blocks; ++block) {
+      const uintptr_t at = block * layout.steps.block * sizeof(T) + first_cell * cell_bytes;
+      for (const void* table : {job_.table, job_.grad_table}) {
+        ahead.add(table, at, width * cell_bytes, height, row_cells * cell_bytes);
+      }
+    }
+  }
+
+  i64 window_cell(i64 pixel) const {
+    return image_first_cell_[pixel] + cell_of(job_, window_y_[pixel], window_x_[pixel]);
+  }
+
   const ConvJob& job_;
-  const i64 plane_;
-  int32_t *const window_y_, *const window_x_, *const first_cell_;
-  T* const gathered_;
-  i64 image_ = 0, pixel_ = 0, located_ = -1;
+  const i64 image_pixels_;  // of the output
+  // For each pixel: where its window begins in the input, and where its image begins in a table.
+  int32_t *const window_y_, *const window_x_, *const image_first_cell_;
+  T* const spare_;  // for an offset group's offset and mask
+  i64 first_image_ = 0;
+  i64 first_pixel_ = 0;  // in that image
+  i64 located_offset_group_ = kNone;
 };

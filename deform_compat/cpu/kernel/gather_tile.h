@@ -1,280 +1,410 @@
-// Locates the samples of the aggregation and of attention. They read the value where it lies.
+// A tile of the gather: consecutive slots, with their samples located. README.h defines the words.
+//
+// The value has no border of zeros, since it is read where it lies. Instead each tile has one dummy
+// pixel, and a corner is held as its distance in bytes from that. A corner off its level has the
+// distance 0. So no access needs a test, and no NaN of the value leaks into such a corner. The
+// dummy stays zero in the stages that read, and takes what gather_scatter drops.
 #pragma once
 
 #include "bilinear.h"
 #include "job.h"
 
-constexpr i64 kQueriesInBlock = 16;
-constexpr i64 kRowsAhead = 8;  // further than most samples stray from their query
+enum GatherStage { kSums, kDots, kScatter };
 
-enum GatherPass { kSums, kDots, kScatter };
+constexpr Reach kEmptyReach{/*lowest=*/INT32_MAX, /*highest=*/-1};
 
-// A slot is one head of one query. A tile is some slots, with a range of their taps.
-template <class T, GatherPass Pass>
+// Its arrays have capacity() values for each of their rows, in the order [slot][tap].
+template <class T, GatherStage Stage>
 class GatherTile {
  public:
-  using Integers = Vector<int32_t, kWide<T>>;
-
   GatherTile(const GatherJob& job, Scratch& scratch)
       : job_(job),
-        room_(round_up(larger(kSamplesAtOnce, job.taps) + kWide<T>, 16) | 16),
-        positions_(scratch.take<T>(2 * room_)),
-        weights_(scratch.take<T>(room_)),
-        centers_(scratch.take<int32_t>(2 * room_)),
-        whole_shifts_(scratch.take<int32_t>(2 * room_)),
-        shifts_(scratch.take<T>(2 * room_)),
-        sizes_(scratch.take<int32_t>(3 * room_)),
-        factors_(scratch.take<T>(4 * room_)),
-        cells_(scratch.take<int32_t>(2 * room_)),
-        corners_(scratch.take<i64>(4 * room_)),
-        nowhere_(scratch.take<T>(job.heads * job.depth)) {
+        capacity_(odd_lines<float>(larger(kSamplesInTile, job.taps) + kWide<T>)),
+        spare_positions_(scratch.take<T>(2 * capacity_)),
+        spare_weights_(scratch.take<T>(capacity_)),
+        centers_(scratch.take<int32_t>(2 * capacity_)),
+        whole_shifts_(scratch.take<int32_t>(2 * capacity_)),
+        shifts_(scratch.take<T>(2 * capacity_)),
+        levels_(scratch.take<int32_t>(3 * capacity_)),
+        factors_(scratch.take<T>(4 * capacity_)),
+        top_lefts_(scratch.take<int32_t>(2 * capacity_)),
+        corner_distances_(scratch.take<i64>(4 * capacity_)),
+        dummy_pixel_(scratch.take<T>(job.heads * job.head_channels)) {
     if (scratch.failed()) return;
-    memset(positions_, 0, 2 * room_ * sizeof(T));
-    memset(weights_, 0, room_ * sizeof(T));
-    memset(centers_, 0, 2 * room_ * sizeof(int32_t));
-    memset(nowhere_, 0, job.heads * job.depth * sizeof(T));
+    // The last vector of a tile reads on past its samples.
+    memset(spare_positions_, 0, 2 * capacity_ * sizeof(T));
+    memset(spare_weights_, 0, capacity_ * sizeof(T));
+    memset(centers_, 0, 2 * capacity_ * sizeof(int32_t));
+    memset(dummy_pixel_, 0, job.heads * job.head_channels * sizeof(T));
   }
 
-  // Corners will be those of `pixels` in `maps`, a tensor shaped like the value.
+  // From here on, tiles have these heads and taps, and their corners lie in one image of `target`,
+  // which is the value or its gradient. In gather_scatter, corners outside `band` are dropped.
   template <class S>
-  void aim(const S* maps, i64 image, Range heads, Range taps, Range pixels) {
-    image_ = image, heads_ = heads, pixels_ = pixels, item_bytes_ = sizeof(S);
-    const S* first = maps + image * job_.pixels * job_.heads * job_.depth;
-    distance_ = reinterpret_cast<uintptr_t>(first) - reinterpret_cast<uintptr_t>(nowhere_);
-    maps_ = maps, lead_ = kRowsAhead * job_.tap_table[1] * job_.heads;
-    // The next image's gradient may be another thread's, and fetching it would slow both.
-    const i64 images = Pass == kScatter ? image + 1 : job_.images;
-    fetched_end_ = job_.queries == job_.pixels ? images * job_.pixels * job_.heads : 0;
-    if (taps.begin == taps_.begin && taps.end == taps_.end) return;
-    taps_ = taps;
-    for (i64 at = 0, tap = taps.begin; at < room_; ++at) {
-      const i64* row = job_.tap_table + 5 * tap;
-      for (int i = 0; i < 3; ++i) sizes_[i * room_ + at] = row[i];
-      for (int axis = 0; axis < 2; ++axis) {
-        whole_shifts_[axis * room_ + at] = job_.whole_scale * row[3 + axis];
-        shifts_[axis * room_ + at] = job_.whole_scale ? 0 : row[3 + axis];
-      }
-      if (++tap == taps.end) tap = taps.begin;
-    }
+  void aim(const S* target, i64 image, Range heads, Range taps, Range band) {
+    image_ = image;
+    heads_ = heads;
+    band_ = band;
+    value_bytes_ = sizeof(S);
+    const S* first_pixel = target + image * job_.pixels * job_.heads * job_.head_channels;
+    image_distance_ =
+        reinterpret_cast<uintptr_t>(first_pixel) - reinterpret_cast<uintptr_t>(dummy_pixel_);
+    plan_prefetching(target, image);
+    if (taps.begin != taps_.begin || taps.end != taps_.end) repeat_taps(taps);
   }
 
-  // Calls body() with this tile set to each tile of the queries in turn.
+  // Makes this each tile of the queries in turn, and calls body().
   template <class Body>
-  INLINE void for_each_in(Range queries, Body body) {
-    const i64 total = queries.size() * heads_.size();
-    const i64 most = larger(kSamplesAtOnce / taps_.size(), 1);
-    for (i64 done = 0; done < total; done += slots_) {
-      slots_ = smaller(most, total - done);
-      query_ = queries.begin + done / heads_.size(), head_ = heads_.begin + done % heads_.size();
-      load();
-      job_.windowed ? weigh<true>() : weigh<false>();
-      find_corners();
+  INLINE void for_each_tile(Range queries, Body body) {
+    const i64 all_slots = queries.size() * heads_.size();
+    const i64 most_slots = larger(kSamplesInTile / taps_.size(), 1);
+    for (i64 done = 0; done < all_slots; done += slots_) {
+      slots_ = smaller(most_slots, all_slots - done);
+      first_query_ = queries.begin + done / heads_.size();
+      first_head_ = heads_.begin + done % heads_.size();
+      read_samples();
+      if (job_.windowed) {
+        locate</*Windowed=*/true>();
+      } else {
+        locate</*Windowed=*/false>();
+      }
+      find_corner_distances();
       body();
     }
   }
 
-  // Calls body(its first sample in the tile, its number in the batch, its head) for each slot.
-  template <class Body>
-  INLINE void for_each_slot(Body body) const {
-    const i64 step = taps_.size(), end = samples();
-    const Range heads = heads_;
-    const i64 skipped = job_.heads - heads.size();
-    for (i64 at = 0, slot = first_slot(), head = head_; at < end; at += step, ++slot) {
-      body(at, slot, head);
-      if (++head == heads.end) head = heads.begin, slot += skipped;
-    }
-  }
-
-  // As for_each_slot, but the last argument is what corners() count from, for `count` channels.
-  // Where the queries are the pixels, samples move down the maps with them, in an order that the
-  // hardware cannot foresee. So it fetches those channels a few rows further down.
+  // Calls body(at, slot, base) for each slot, whose samples begin at `at` in the tile's arrays.
+  // A corner's distance plus `base` is the address of the piece's channels in the slot's head.
   template <class S, class Body>
-  INLINE void for_channels(i64 first, i64 count, Body body) const {
-    const i64 depth = job_.depth;
-    const uintptr_t nowhere = reinterpret_cast<uintptr_t>(nowhere_) + first * sizeof(S);
+  INLINE void for_each_slot_in_piece(i64 first_channel, i64 channels, Body body) const {
+    const i64 head_channels = job_.head_channels;
+    const uintptr_t dummy = reinterpret_cast<uintptr_t>(dummy_pixel_) + first_channel * sizeof(S);
     for_each_slot([&](i64 at, i64 slot, i64 head) __attribute__((always_inline)) {
-      if (slot + lead_ < fetched_end_) {
-        const i64 start = (slot + lead_) * depth + first;
-        for (i64 c = 0; c < count; c += 64 / sizeof(S)) prefetch<S>(maps_, start + c);
+      if (slot + slots_ahead_ < prefetch_end_) {
+        const i64 start = (slot + slots_ahead_) * head_channels + first_channel;
+        for (i64 channel = 0; channel < channels; channel += kValuesInLine<S>) {
+          prefetch<S>(target_, start + channel);
+        }
       }
-      body(at, slot, nowhere + head * depth * sizeof(S));
+      body(at, slot, dummy + head * head_channels * sizeof(S));
     });
   }
 
   i64 taps() const { return taps_.size(); }
   i64 samples() const { return slots_ * taps_.size(); }
-  i64 room() const { return room_; }
-  i64 first_slot() const { return (image_ * job_.queries + query_) * job_.heads + head_; }
+  i64 capacity() const { return capacity_; }
+  i64 first_slot() const {
+    return (image_ * job_.queries + first_query_) * job_.heads + first_head_;
+  }
 
-  // Top left, top right, bottom left and bottom right, in bytes from nowhere_. A corner that is
-  // off its map stays there, so no access needs a test and no NaN leaks into it.
-  const i64* corners(int corner) const { return corners_ + corner * room_; }
-  // Each corner's weight. For kDots: down, right, the sample's weight, and whether it counts.
-  const T* factors(int index) const { return factors_ + index * room_; }
-  const int32_t* heights() const { return sizes_; }
-  const int32_t* widths() const { return sizes_ + room_; }
+  // These two have a row for each corner. The weights include the sample's own.
+  const i64* corner_distances() const { return corner_distances_; }
+  const T* corner_weights() const { return factors_; }
 
-  // Widens `reach` to the pixels that this tile may touch.
-  void widen(int32_t* reach) const {
-    int32_t lowest = reach[0], highest = reach[1];
-    const int32_t *rows = cells_, *columns = cells_ + room_, *lines = widths(),
-                  *starts = lines + room_;
+  // gather_dots gets these four in the place of the corners' weights.
+  const T* down() const { return factors_; }  // the fraction of y
+  const T* right() const { return factors_ + capacity_; }
+  const T* sample_weights() const { return factors_ + 2 * capacity_; }
+  const T* has_gradient() const { return factors_ + 3 * capacity_; }  // 1 or 0
+
+  // The size of each sample's level.
+  const int32_t* heights() const { return levels_; }
+  const int32_t* widths() const { return levels_ + capacity_; }
+
+  // Extends `reach` to all pixels that this tile may touch.
+  void extend_reach(Reach& reach) const {
+    int32_t lowest = reach.lowest;
+    int32_t highest = reach.highest;
+    const int32_t* tops = top_lefts_;
+    const int32_t* lefts = top_lefts_ + capacity_;
+    const int32_t* level_widths = widths();
+    const int32_t* first_pixels = level_widths + capacity_;
     for (i64 at = 0, end = samples(); at < end; ++at) {
-      const int32_t cell = starts[at] + rows[at] * lines[at] + columns[at];
-      const int32_t low = rows[at] < -1 ? INT32_MAX : cell,
-                    high = rows[at] < -1 ? -1 : cell + lines[at] + 1;
-      lowest = low < lowest ? low : lowest, highest = high > highest ? high : highest;
+      const int32_t top_left = first_pixels[at] + tops[at] * level_widths[at] + lefts[at];
+      const bool is_outside = tops[at] <= kOutside;
+      const int32_t low = is_outside ? kEmptyReach.lowest : top_left;
+      const int32_t high = is_outside ? kEmptyReach.highest : top_left + level_widths[at] + 1;
+      lowest = low < lowest ? low : lowest;
+      highest = high > highest ? high : highest;
     }
-    reach[0] = lowest, reach[1] = highest;
+    reach = {lowest, highest};
   }
 
  private:
-  static constexpr i64 kSamplesAtOnce = 144;
+  static constexpr i64 kSamplesInTile = 144;  // unless one slot has more
+  static constexpr int kOutside = -2;         // A sample with this top has no corner in its level.
 
-  void load() {
-    const i64 taps = taps_.size(), all = job_.taps, first = taps_.begin;
-    if (taps == all && heads_.size() == job_.heads) {
-      const i64 at = first_slot() * all;
-      const bool whole = at + room_ <= job_.images * job_.queries * job_.heads * all;
-      read_positions_ = run_of(job_.positions, 2 * at, 2 * samples(), whole, positions_);
-      read_weights_ = run_of(job_.weights, at, samples(), whole, weights_);
+  // Where the queries are the value's pixels, samples move down the levels with them, in an order
+  // that the hardware cannot foresee. So each slot prefetches its own head some rows further down.
+  INLINE void plan_prefetching(const void* target, i64 image) {
+    constexpr i64 kRowsAhead = 8;  // Most samples stray less far from their query.
+    target_ = target;
+    slots_ahead_ = kRowsAhead * job_.tap_records[0].width * job_.heads;
+    // The next image's gradient may be another thread's, and fetching it would slow both.
+    const i64 end_image = Stage == kScatter ? image + 1 : job_.images;
+    prefetch_end_ = job_.queries == job_.pixels ? end_image * job_.pixels * job_.heads : 0;
+  }
+
+  // Writes the taps' records again and again along the arrays, so that vectors can load them.
+  INLINE void repeat_taps(Range taps) {
+    taps_ = taps;
+    const i64 whole_scale = job_.whole_scale;
+    for (i64 at = 0, tap = taps.begin; at < capacity_; ++at) {
+      const GatherTap& record = job_.tap_records[tap];
+      levels_[at] = record.height;
+      levels_[capacity_ + at] = record.width;
+      levels_[2 * capacity_ + at] = record.first_pixel;
+      whole_shifts_[at] = whole_scale * record.y;
+      whole_shifts_[capacity_ + at] = whole_scale * record.x;
+      shifts_[at] = whole_scale ? 0 : record.y;
+      shifts_[capacity_ + at] = whole_scale ? 0 : record.x;
+      if (++tap == taps.end) tap = taps.begin;
+    }
+  }
+
+  // Calls body(at, slot, head) for each slot, whose samples begin at `at` in the tile's arrays.
+  template <class Body>
+  INLINE void for_each_slot(Body body) const {
+    const i64 taps = taps_.size();
+    const i64 end = samples();
+    const Range heads = heads_;
+    const i64 other_heads = job_.heads - heads.size();
+    for (i64 at = 0, slot = first_slot(), head = first_head_; at < end; at += taps, ++slot) {
+      body(at, slot, head);
+      if (++head == heads.end) {
+        head = heads.begin;
+        slot += other_heads;
+      }
+    }
+  }
+
+  // Points positions_ and weights_ at the tile's samples, and fills centers_.
+  void read_samples() {
+    if (taps_.size() == job_.taps && heads_.size() == job_.heads) {
+      read_adjacent_samples();
     } else {
-      read_positions_ = positions_, read_weights_ = weights_;
-      with_storage<T>(job_.positions.type, [&](auto s) {
-        for_each_slot([&](i64 at, i64 slot, i64) {
-          convert<T>(positions_ + 2 * at, job_.positions.as(s) + 2 * (slot * all + first),
-                     2 * taps);
-        });
-      });
-      with_storage<T>(job_.weights.type, [&](auto s) {
-        for_each_slot([&](i64 at, i64 slot, i64) {
-          convert<T>(weights_ + at, job_.weights.as(s) + slot * all + first, taps);
-        });
-      });
+      read_samples_by_slot();
     }
     if (job_.windowed) place_windows();
   }
 
-  // In place if it has the arithmetic's type and `whole` vectors can be read, else in `spare`.
-  static INLINE const T* run_of(const Stored& tensor, i64 at, i64 count, bool whole, T* spare) {
-    with_storage<T>(tensor.type,
-                    [&](auto s) { prefetch<decltype(s)>(tensor.data, at + 2 * count, count); });
-    if (tensor.type == kFull && whole) return tensor.as(T{}) + at;
-    tensor.read_run(spare, at, count);
+  INLINE void read_adjacent_samples() {
+    const i64 at = first_slot() * job_.taps;
+    const bool may_overrun = at + capacity_ <= job_.images * job_.queries * job_.heads * job_.taps;
+    positions_ = values_of(job_.positions, 2 * at, 2 * samples(), may_overrun, spare_positions_);
+    weights_ = values_of(job_.weights, at, samples(), may_overrun, spare_weights_);
+  }
+
+  // The values stay where they lie if they have the type T and a vector may read on past them.
+  // Otherwise they are copied into `spare`.
+  static INLINE const T* values_of(const Stored& tensor, i64 at, i64 count, bool may_overrun,
+                                   T* spare) {
+    with_storage<T>(tensor.type, [&](auto stored) {
+      prefetch<decltype(stored)>(tensor.data, at + 2 * count, count);  // for the tile after next
+    });
+    if (tensor.type == kArithmeticType && may_overrun) return tensor.as(T{}) + at;
+    tensor.read_values(spare, at, count);
     return spare;
   }
 
+  INLINE void read_samples_by_slot() {
+    const i64 taps = taps_.size();
+    const i64 all_taps = job_.taps;
+    const i64 first_tap = taps_.begin;
+    positions_ = spare_positions_;
+    weights_ = spare_weights_;
+    with_storage<T>(job_.positions.type, [&](auto stored) {
+      for_each_slot([&](i64 at, i64 slot, i64) {
+        const auto* from = job_.positions.as(stored) + 2 * (slot * all_taps + first_tap);
+        convert<T>(spare_positions_ + 2 * at, from, 2 * taps);
+      });
+    });
+    with_storage<T>(job_.weights.type, [&](auto stored) {
+      for_each_slot([&](i64 at, i64 slot, i64) {
+        const auto* from = job_.weights.as(stored) + slot * all_taps + first_tap;
+        convert<T>(spare_weights_ + at, from, taps);
+      });
+    });
+  }
+
+  // Gives all samples of each query the centre of its window. A vector that writes past a query's
+  // samples is overwritten by the next query's.
   void place_windows() {
-    i64 y = query_ / job_.out_width, x = query_ % job_.out_width;
-    for (i64 at = 0, slots = heads_.end - head_; at < samples(); slots = heads_.size()) {
-      const i64 end = smaller(at + slots * taps_.size(), samples());
-      const Integers center_y = Integers{} + int32_t(job_.origin_y + y * job_.stride_y);
-      const Integers center_x = Integers{} + int32_t(job_.origin_x + x * job_.stride_x);
-      for (i64 i = at; i < end; i += kWide<T>) {
-        store(centers_ + i, center_y), store(centers_ + room_ + i, center_x);
+    i64 y = first_query_ / job_.out_width;
+    i64 x = first_query_ % job_.out_width;
+    i64 query_slots = heads_.end - first_head_;
+    for (i64 begin = 0; begin < samples();) {
+      const i64 end = smaller(begin + query_slots * taps_.size(), samples());
+      const Indices<T> center_y = Indices<T>{} + int32_t(job_.origin_y + y * job_.stride_y);
+      const Indices<T> center_x = Indices<T>{} + int32_t(job_.origin_x + x * job_.stride_x);
+      for (i64 at = begin; at < end; at += kWide<T>) {
+        store(centers_ + at, center_y);
+        store(centers_ + capacity_ + at, center_x);
       }
-      at = end;
-      if (++x == job_.out_width) x = 0, ++y;
+      begin = end;
+      query_slots = heads_.size();
+      if (++x == job_.out_width) {
+        x = 0;
+        ++y;
+      }
     }
   }
 
-  // Only coordinates known to be near their map become integers.
+  // Fills top_lefts_ and factors_, by the two formulas in job.h. Members are copied to locals,
+  // which need not be loaded again after each store.
   template <bool Windowed>
-  __attribute__((noinline)) void weigh() const {
-    constexpr int n = kWide<T>;
+  NOINLINE void locate() const {
+    constexpr int lanes = kWide<T>;
     using V = Wide<T>;
-    const i64 room = room_, end = samples();
-    const T *positions = read_positions_, *weights = read_weights_, *shifts = shifts_;
-    const int32_t *sizes = sizes_, *centers = centers_, *whole_shifts = whole_shifts_;
+    const i64 capacity = capacity_;
+    const i64 end = samples();
+    const T* positions = positions_;
+    const T* weights = weights_;
+    const T* shifts = shifts_;
+    const int32_t* levels = levels_;
+    const int32_t* centers = centers_;
+    const int32_t* whole_shifts = whole_shifts_;
     const bool skips_nan = job_.skips_nan;
-    int32_t* const cells = cells_;
+    int32_t* const top_lefts = top_lefts_;
     T* const factors = factors_;
     const T scale = job_.scale;
     const V zero{};
-    for (i64 at = 0; at < end; at += n) {
-      const V a = ::load<n>(positions + 2 * at), b = ::load<n>(positions + 2 * at + n);
-      V x = shuffle<Alternate<0>>(a, b), y = shuffle<Alternate<1>>(a, b);
-      const Integers rows = ::load<n>(sizes + at), columns = ::load<n>(sizes + room + at);
-      V weight = ::load<n>(weights + at), counts = zero + 1, down, right;
-      Integers top, left;
+
+    for (i64 at = 0; at < end; at += lanes) {
+      const V front = load<lanes>(positions + 2 * at);
+      const V back = load<lanes>(positions + 2 * at + lanes);
+      const V given_x = shuffle<EvenLanes>(front, back);
+      const V given_y = shuffle<OddLanes>(front, back);
+      const Indices<T> heights = load<lanes>(levels + at);
+      const Indices<T> widths = load<lanes>(levels + capacity + at);
+      V weight = load<lanes>(weights + at);
+      V has_gradient = zero + 1;
+      V down, right;
+      Indices<T> top, left;
+
       if constexpr (Windowed) {
-        const auto coordinate = [&](i64 i, V offset) {
-          return Coordinate<V>(::load<n>(centers + i) + ::load<n>(whole_shifts + i),
-                               scale * (::load<n>(shifts + i) + offset));
+        const auto coordinate = [&](i64 at, V given) {
+          return Coordinate<V>(load<lanes>(centers + at) + load<lanes>(whole_shifts + at),
+                               scale * (load<lanes>(shifts + at) + given));
         };
-        const Coordinate<V> row = coordinate(at, y), column = coordinate(room + at, x);
-        const Integers near =
-            row.reaches(rows) & column.reaches(columns) & ~(row.on_edge() | column.on_edge());
-        top = near ? row.pixel : Integers{} - 2, left = column.pixel & near;
-        down = ((y != y) | (x != x)) ? zero + T(__builtin_nan("")) : row.rest, right = column.rest;
+        const Coordinate<V> y = coordinate(at, given_y);
+        const Coordinate<V> x = coordinate(capacity + at, given_x);
+        const Indices<T> inside =
+            y.touches(heights) & x.touches(widths) & ~(y.on_edge() | x.on_edge());
+        top = inside ? y.pixel : Indices<T>{} + kOutside;
+        left = x.pixel & inside;
+        const auto is_nan = (given_y != given_y) | (given_x != given_x);
+        down = is_nan ? zero + T(__builtin_nan("")) : y.fraction;
+        right = x.fraction;
       } else {
-        const V height = __builtin_convertvector(rows, V),
-                width = __builtin_convertvector(columns, V);
-        const V undefined = (y - y) + (x - x);  // NaN unless both are finite
-        y = y * height - T(0.5), x = x * width - T(0.5);
-        const auto near = (y > -1) & (y < height) & (x > -1) & (x < width);
-        const V row = floor_of(near ? y : zero - 2), column = floor_of(near ? x : zero);
-        top = __builtin_convertvector(row, Integers),
-        left = __builtin_convertvector(column, Integers);
-        down = near ? y - row : zero, right = near ? x - column : zero,
-        counts = near ? counts : zero;
-        weight = skips_nan ? (near ? weight : zero) : weight + undefined;
+        const V height = __builtin_convertvector(heights, V);
+        const V width = __builtin_convertvector(widths, V);
+        const V nan_unless_finite = (given_y - given_y) + (given_x - given_x);
+        const V y = given_y * height - T(0.5);
+        const V x = given_x * width - T(0.5);
+        const auto inside = (y > -1) & (y < height) & (x > -1) & (x < width);
+        // A coordinate outside its level is replaced first, since it might not fit an integer.
+        const V whole_y = floor_of(inside ? y : zero + T(kOutside));
+        const V whole_x = floor_of(inside ? x : zero);
+        top = __builtin_convertvector(whole_y, Indices<T>);
+        left = __builtin_convertvector(whole_x, Indices<T>);
+        down = inside ? y - whole_y : zero;
+        right = inside ? x - whole_x : zero;
+        has_gradient = inside ? has_gradient : zero;
+        if (skips_nan) {
+          weight = inside ? weight : zero;
+        } else {
+          weight = weight + nan_unless_finite;
+        }
       }
-      if constexpr (Pass == kDots) {
-        store(factors + at, down), store(factors + room + at, right);
-        store(factors + 2 * room + at, weight);
-        store(factors + 3 * room + at, counts);
+
+      if constexpr (Stage == kDots) {
+        store(factors + at, down);
+        store(factors + capacity + at, right);
+        store(factors + 2 * capacity + at, weight);
+        store(factors + 3 * capacity + at, has_gradient);
       } else {
-        const V upper = (1 - down) * weight, lower = down * weight;
-        store(factors + at, upper * (1 - right)), store(factors + room + at, upper * right);
-        store(factors + 2 * room + at, lower * (1 - right));
-        store(factors + 3 * room + at, lower * right);
+        const V upper = (1 - down) * weight;
+        const V lower = down * weight;
+        store(factors + at, upper * (1 - right));
+        store(factors + capacity + at, upper * right);
+        store(factors + 2 * capacity + at, lower * (1 - right));
+        store(factors + 3 * capacity + at, lower * right);
       }
-      store(cells + at, top);
-      store(cells + room + at, left);
+      store(top_lefts + at, top);
+      store(top_lefts + capacity + at, left);
     }
   }
 
-  // Half a vector at a time, since the distances have 64 bits.
-  __attribute__((noinline)) void find_corners() {
-    constexpr int n = VECTOR_BYTES / 8;
-    using Long = Vector<uint64_t, n>;
-    const i64 room = room_, end = samples();
-    const int32_t *sizes = sizes_, *cells = cells_;
-    i64* const corners = corners_;
-    const uint64_t bytes = job_.heads * job_.depth * item_bytes_, distance = distance_;
-    const auto lengthened = [](const int32_t* from) {
-      return bits_as<Long>(sign_extended<n>(::load<n>(from)));
+  // Fills corner_distances_. The lanes are unsigned, so a negative coordinate is a huge one, and
+  // one comparison covers both ends of a range.
+  NOINLINE void find_corner_distances() {
+    constexpr int lanes = kWide<i64>;
+    using Unsigned = Vector<uint64_t, lanes>;
+    const i64 capacity = capacity_;
+    const i64 end = samples();
+    const int32_t* levels = levels_;
+    const int32_t* top_lefts = top_lefts_;
+    i64* const distances = corner_distances_;
+    const uint64_t pixel_bytes = job_.heads * job_.head_channels * value_bytes_;
+    const uint64_t image_distance = image_distance_;
+    const auto load_unsigned = [](const int32_t* from) {
+      return bits_as<Unsigned>(sign_extended<lanes>(load<lanes>(from)));
     };
-    for (i64 at = 0; at < end; at += n) {
-      const Long row = lengthened(cells + at), column = lengthened(cells + room + at);
-      const Long lines = lengthened(sizes + at), line = lengthened(sizes + room + at);
-      const Long cell = lengthened(sizes + 2 * room + at) + short_product<n>(row, line) + column;
-      const Long first = short_product<n>(cell, Long{} + bytes) + distance,
-                 down = short_product<n>(line, Long{} + bytes);
+
+    for (i64 at = 0; at < end; at += lanes) {
+      const Unsigned top = load_unsigned(top_lefts + at);
+      const Unsigned left = load_unsigned(top_lefts + capacity + at);
+      const Unsigned height = load_unsigned(levels + at);
+      const Unsigned width = load_unsigned(levels + capacity + at);
+      const Unsigned first_pixel = load_unsigned(levels + 2 * capacity + at);
+      const Unsigned top_left = first_pixel + short_product<lanes>(top, width) + left;
+      const Unsigned top_distance =
+          short_product<lanes>(top_left, Unsigned{} + pixel_bytes) + image_distance;
+      const Unsigned row_bytes = short_product<lanes>(width, Unsigned{} + pixel_bytes);
       UNROLL for (int corner = 0; corner < 4; ++corner) {
-        const Long pixel = (corner < 2 ? cell : cell + line) + corner % 2;
-        auto inside = (row + corner / 2 < lines) & (column + corner % 2 < line);
-        if constexpr (Pass == kScatter) inside &= pixel - pixels_.begin < uint64_t(pixels_.size());
-        const Long place = (corner < 2 ? first : first + down) + corner % 2 * bytes;
-        store(corners + corner * room + at, bits_as<Vector<i64, n>>(inside ? place : Long{}));
+        const Unsigned pixel = (corner < 2 ? top_left : top_left + width) + corner % 2;
+        auto inside = (top + corner / 2 < height) & (left + corner % 2 < width);
+        if constexpr (Stage == kScatter) inside &= pixel - band_.begin < uint64_t(band_.size());
+        const Unsigned distance =
+            (corner < 2 ? top_distance : top_distance + row_bytes) + corner % 2 * pixel_bytes;
+        store(distances + corner * capacity + at,
+              bits_as<Vector<i64, lanes>>(inside ? distance : Unsigned{}));
       }
     }
   }
 
   const GatherJob& job_;
-  const i64 room_;
-  T *const positions_, *const weights_;
-  int32_t *const centers_, *const whole_shifts_;
-  T* const shifts_;
-  int32_t* const sizes_;
-  T* const factors_;
-  int32_t* const cells_;  // each sample's row, then each one's column
-  i64* const corners_;
-  T* const nowhere_;
-  const T *read_positions_ = nullptr, *read_weights_ = nullptr;
-  const void* maps_ = nullptr;
-  i64 lead_ = 0, fetched_end_ = 0;  // in slots
-  Range heads_{}, taps_{}, pixels_{};
-  i64 image_ = 0, query_ = 0, head_ = 0, slots_ = 0, item_bytes_ = 0, distance_ = 0;
+  const i64 capacity_;
+
+  // The comment on each array names its rows.
+  T *const spare_positions_, *const spare_weights_;  // for those that cannot be read in place
+  int32_t* const centers_;                           // y and x of the window's centre
+  int32_t* const whole_shifts_;  // the tap's y and x times a whole scale; else zero
+  T* const shifts_;              // the tap's y and x under any other scale; else zero
+  int32_t* const levels_;        // the level's height, width and first pixel
+  T* const factors_;             // see corner_weights() and down()
+  int32_t* const top_lefts_;     // y and x of the top left corner
+  i64* const corner_distances_;
+  T* const dummy_pixel_;
+
+  // The tile's given samples.
+  const T* positions_ = nullptr;
+  const T* weights_ = nullptr;
+
+  // plan_prefetching sets these.
+  const void* target_ = nullptr;
+  i64 slots_ahead_ = 0;
+  i64 prefetch_end_ = 0;  // a slot
+
+  // aim sets these.
+  Range heads_{}, taps_{}, band_{};
+  i64 image_ = 0;
+  i64 value_bytes_ = 0;
+  i64 image_distance_ = 0;  // in bytes, from the dummy pixel to the image's first pixel
+
+  // for_each_tile sets these.
+  i64 first_query_ = 0;
+  i64 first_head_ = 0;
+  i64 slots_ = 0;
 };

@@ -1,64 +1,124 @@
-// What Python hands over. jobs.py has the same fields in the same order.
+// What Python hands over. ../jobs.py has the same fields in the same order, and README.h defines
+// the words. A null pointer stands for an absent tensor, or for a gradient that is not wanted.
 #pragma once
 
 #include "storage.h"
 #include "threads.h"
 
-// The data of absent tensors and unwanted gradients is null.
 struct Job {
   Team team;
-  i64 first_item;
+  i64 first_item;  // where a stage goes on after a pause
 };
 
-// [image][channel][pixel], with its distances in values. One of the last two is 1.
+// A tensor seen as [image][channel][pixel]. Either its channel_step or its pixel_step is 1.
 struct Maps : Stored {
   i64 image_step, channel_step, pixel_step;
 };
 
-struct ConvJob : Job {
-  i64 images, channels, height, width, out_height, out_width, outputs, groups, offset_groups;
-  i64 kernel_height, kernel_width, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x;
-  i64 taps, zero_edge;
-  i64 copies;  // 2 if the offsets have twice the weight's taps, whose second half repeats the first
-  // Channels are taken `chunk` at a time. A chunk divides, or is a multiple of, both an offset
-  // group and a weight group.
-  i64 chunk;
-  i64 tile;          // the most pixels sampled at a time; a multiple of the widest vector
-  i64 pixel_parts;   // work items along the output pixels
-  i64 output_parts;  // forward: work items along the output channels
-  i64 tail;          // forward: so many pixels past the last whole vector get dot products
-  i64 method;        // a Method; the backward knows kColumns and kBfloat16Pairs
-  // Backward: work items along the channels are `group_parts` runs of whole offset groups, each
-  // cut into `cuts`. Each cut has its own copy of grad_offset and grad_mask, and each pixel part
-  // its own packed_grad_weight.
-  i64 group_parts, cuts;
-  i64 tiles_at_once;  // backward: the most that an item does in one round
-  Maps input, offset, mask, grad;
-  Maps weight;  // as [output][channel][tap]
-  Stored bias, output, grad_input, grad_offset, grad_mask, grad_weight;  // contiguous
-  void *table, *grad_table, *packed_weight, *packed_grad_weight, *deferred;
+// How the convolution multiplies. ../plan.py has the same values.
+enum Method : i64 {
+  kColumns,        // the plain product, in T
+  kDepthwise,      // no product, since each output reads one channel; forward only
+  kBfloat16Pairs,  // pairs, on AVX512-BF16
+  kPairsOnAmx,     // pairs, on AMX; forward only
 };
 
-enum Method : i64 { kColumns, kDepthwise, kBfloat16Pairs, kPairsOnAmx };
+struct ConvJob : Job {
+  // The layer.
+  i64 images;  // in this run
+  i64 channels, height, width;
+  i64 out_height, out_width, outputs;
+  i64 groups, offset_groups;
+  i64 kernel_height, kernel_width;
+  i64 stride_y, stride_x;
+  i64 pad_y, pad_x;
+  i64 dilation_y, dilation_x;
+  i64 taps;        // of the weight
+  i64 zero_edge;   // whether a sample at exactly -1 has no slope; in torchvision it has one
+  i64 tap_copies;  // 1, or 2 if the offset and mask have all the taps a second time
+
+  // The plan.
+  i64 chunk_channels;
+  i64 tile_pixels;  // at most; a whole number of wide vectors
+  i64 pixel_parts;
+  i64 output_parts;  // forward only
+  i64 tail_pixels;   // forward only
+  i64 method;        // a Method
+  i64 group_parts;   // backward only
+  i64 cuts;          // backward only
+  i64 round_tiles;   // backward only: the most tiles that an item does in this round
+
+  // The tensors that are read where they lie.
+  Maps input, offset, mask;
+  Maps grad_output;
+  Maps weight;  // with outputs as its images, and taps as its pixels
+
+  // Contiguous tensors.
+  Stored bias, output;
+  Stored grad_input;
+  Stored grad_offset, grad_mask;  // with a first axis for the cuts
+  Stored grad_weight;
+
+  // Buffers that Python allocates, in the sizes that kernel.cpp tells it.
+  void* table;
+  void* grad_table;
+  void* packed_weight;       // null if the forward reads the weight as it is, or nothing needs it
+  void* packed_grad_weight;  // one for each pixel part, zero at first
+  void* item_states;         // backward only; see conv_deferred.h
+};
+
 INLINE bool in_pairs(const ConvJob& job) { return job.method >= kBfloat16Pairs; }
 
-// The aggregation and attention. All tensors are contiguous:
-//   value [image][pixel][head][depth], positions [image][query][head][tap][x, y],
-//   weights [image][query][head][tap], output [image][query][head][depth].
+// The samples of one output pixel in one offset group.
+INLINE i64 sampled_taps(const ConvJob& job) { return job.tap_copies * job.taps; }
+
+struct GatherTap {
+  i64 height, width, first_pixel;  // of its level
+  i64 y, x;                        // from the window's centre; zero in attention
+};
+
+struct Band {
+  Range pixels;
+  Range taps;  // those of the levels that the pixels lie in
+};
+
+// Both ends are included.
+struct Reach {
+  int32_t lowest, highest;
+};
+
 struct GatherJob : Job {
-  i64 images, pixels, queries, heads, depth, taps;
-  // In an aggregation the queries are pixels, and a position is
-  //   origin + pixel * stride + scale * (the tap's + the given one).
-  // In attention it is the given one times its level's size, less a half.
-  i64 windowed, out_width, origin_y, origin_x, stride_y, stride_x;
+  i64 images;           // in this run
+  i64 pixels, queries;  // of one image
+  i64 heads, head_channels;
+  i64 taps;
+
+  // In attention, a sample lies at
+  //   position * its level's size - 0.5.
+  // The aggregation is `windowed`: its queries are output pixels, and a sample lies at
+  //   origin + output pixel * stride + scale * (the tap's place + position).
+  i64 windowed;
+  i64 out_width;
+  i64 origin_y, origin_x;
+  i64 stride_y, stride_x;
   i64 whole_scale;  // the scale if it is a whole number, which keeps the taps in integers; else 0
-  i64 skips_nan;    // in attention, a sample that is NaN or off its level counts for nothing
+  i64 skips_nan;    // whether attention ignores a sample that is NaN or off its level
   double scale;
-  i64 query_parts;        // work items along each image's queries
-  i64 head_parts, bands;  // for the value's gradient: work items along its heads and its pixels
-  const i64* tap_table;   // for each tap: its map's height, width and first pixel, and its y and x
-  const i64* band_table;  // for each band: its pixels, and the taps that can reach them
-  int32_t* reach;         // with several bands: the pixels that each block of queries touches
-  Stored value, positions, weights, grad, output, grad_positions, grad_weights;
+
+  // The plan.
+  i64 query_parts;        // of each image
+  i64 head_parts, bands;  // for gather_scatter
+
+  const GatherTap* tap_records;
+  const Band* band_records;
+  Reach* reaches;  // [image][bundle]; null if there is one band
+
+  // All tensors are contiguous, and each gradient has its tensor's shape.
+  Stored value;      // [image][pixel][head][channel]
+  Stored positions;  // [image][query][head][tap][x, y]
+  Stored weights;    // [image][query][head][tap]
+  Stored grad_output;
+  Stored output;  // [image][query][head][channel]
+  Stored grad_positions, grad_weights;
   void* grad_value;  // in the type of the arithmetic
 };

@@ -1,62 +1,83 @@
-// The entry points. Each step returns what run_items does.
+// The functions that ../library.py calls. Read README.h first.
 #include "conv_backward.h"
 #include "conv_forward.h"
+#include "conv_table.h"
 #include "conv_weight.h"
-#include "gather.h"
+#include "gather_dots.h"
+#include "gather_scatter.h"
+#include "gather_sums.h"
 
-#define STEP(name, JobType, Worker)                                                        \
-  EXPORT i64 name##_float32(const JobType* job) { return run_items<Worker<float>>(*job); } \
-  EXPORT i64 name##_float64(const JobType* job) { return run_items<Worker<double>>(*job); }
+// The stages, which run on the job's threads. Each gives the result of run_stage.
 
-#define QUERY(name, function)                                                     \
-  EXPORT i64 name##_float32(const ConvJob* job) { return function<float>(*job); } \
-  EXPORT i64 name##_float64(const ConvJob* job) { return function<double>(*job); }
+#define STAGE(name, JobType, Worker)                                                       \
+  EXPORT i64 name##_float32(const JobType* job) { return run_stage<Worker<float>>(*job); } \
+  EXPORT i64 name##_float64(const JobType* job) { return run_stage<Worker<double>>(*job); }
 
-STEP(pack_table, ConvJob, PackTable)
-STEP(unpack_table, ConvJob, UnpackTable)
-STEP(pack_forward_weight, ConvJob, PackForwardWeight)
-STEP(pack_backward_weight, ConvJob, PackBackwardWeight)
-STEP(unpack_weight, ConvJob, UnpackWeight)
-STEP(conv_forward, ConvJob, ConvForward)
-STEP(conv_backward, ConvJob, ConvBackward)
-STEP(add_deferred, ConvJob, AddDeferred)
-STEP(gather_sums, GatherJob, GatherSums)
-STEP(gather_dots, GatherJob, GatherDots)
-STEP(gather_scatter, GatherJob, GatherScatter)
+STAGE(pack_table, ConvJob, PackTable)
+STAGE(unpack_table, ConvJob, UnpackTable)
+STAGE(pack_forward_weight, ConvJob, PackForwardWeight)
+STAGE(pack_backward_weight, ConvJob, PackBackwardWeight)
+STAGE(unpack_weight, ConvJob, UnpackWeight)
+STAGE(conv_forward, ConvJob, ConvForward)
+STAGE(conv_backward, ConvJob, ConvBackward)
+STAGE(add_deferred, ConvJob, AddDeferred)
+STAGE(gather_sums, GatherJob, GatherSums)
+STAGE(gather_dots, GatherJob, GatherDots)
+STAGE(gather_scatter, GatherJob, GatherScatter)
 
+// Quick functions, which run on the caller's thread.
+
+#define QUICK(Result, name)                                                      \
+  EXPORT Result name##_float32(const ConvJob* job) { return name<float>(*job); } \
+  EXPORT Result name##_float64(const ConvJob* job) { return name<double>(*job); }
+
+// The sizes of the buffers that Python allocates.
+QUICK(i64, table_bytes)
+QUICK(i64, forward_weight_bytes)
+QUICK(i64, backward_weight_bytes)
+QUICK(i64, item_states_bytes)
+EXPORT i64 reaches_bytes(const GatherJob* job) {
+  return sizeof(Reach) * job->images * bundles_per_image(*job);
+}
+
+// What happens between the rounds of the convolution's backward.
+QUICK(void, start_rounds)
+QUICK(void, assign_owners)
+QUICK(i64, tiles_in_next_round)
+
+// Facts of this build and this processor.
+EXPORT i64 source_digest() { return SOURCE_DIGEST; }  // The compiler gets this from ../builds.py.
+EXPORT int vector_bytes() { return VECTOR_BYTES; }
+EXPORT int job_bytes() { return sizeof(ConvJob) + sizeof(GatherJob); }
+EXPORT i64 bfloat16_method() {
+  if (can_use_amx()) return kPairsOnAmx;
+  return has_quick_pairs() ? kBfloat16Pairs : kColumns;
+}
+
+// The result is false if memory ran out.
 template <class Worker>
-bool run_to_the_end(ConvJob job) {
-  while ((job.first_item = run_items<Worker>(job)) > 0) continue;
+bool run_without_pause(ConvJob job) {
+  do {
+    job.first_item = run_stage<Worker>(job);
+  } while (job.first_item > 0);
   return job.first_item == kDone;
 }
 
-// A short forward in one call, since Python would take longer over the steps than they do.
-EXPORT i64 short_forward(const ConvJob* plan, void* pool, void* output, void* input, void* offset,
-                         void* weight, void* bias, void* mask) {
-  ConvJob job = *plan;
-  job.team.run_on_pool = pool, job.output.data = output, job.input.data = input;
-  job.offset.data = offset, job.weight.data = weight, job.bias.data = bias, job.mask.data = mask;
+// A whole float32 forward in one call, for layers so small that Python would take longer to start
+// the stages than they take to run. `planned` is a job with stale pointers. The result is 0 if
+// memory ran out.
+EXPORT i64 short_forward(const ConvJob* planned, void* pool_entry, void* output, void* input,
+                         void* offset, void* weight, void* bias, void* mask) {
+  ConvJob job = *planned;
+  job.team.pool_entry = pool_entry;
+  job.output.data = output;
+  job.input.data = input;
+  job.offset.data = offset;
+  job.weight.data = weight;
+  job.bias.data = bias;
+  job.mask.data = mask;
   Scratch scratch;
   job.table = scratch.take<char>(table_bytes<float>(job));
-  return !scratch.failed() && run_to_the_end<PackTable<float>>(job) &&
-         run_to_the_end<ConvForward<float>>(job);
+  return !scratch.failed() && run_without_pause<PackTable<float>>(job) &&
+         run_without_pause<ConvForward<float>>(job);
 }
-
-// The buffers that Python allocates, in bytes.
-QUERY(table_bytes, table_bytes)
-QUERY(forward_weight_bytes, forward_weight_bytes)
-QUERY(backward_weight_bytes, backward_weight_bytes)
-QUERY(deferred_bytes, deferred_bytes)
-EXPORT i64 reach_bytes(const GatherJob* job) {
-  return 2 * sizeof(int32_t) * job->images * divide_up(job->queries, kQueriesInBlock);
-}
-
-QUERY(start_rounds, start_rounds)
-QUERY(share_cells, share_cells)
-QUERY(tiles_in_next_round, tiles_in_next_round)
-
-EXPORT i64 bfloat16_method() {
-  return can_use_amx() ? kPairsOnAmx : has_quick_pairs() ? kBfloat16Pairs : kColumns;
-}
-EXPORT int vector_bytes() { return VECTOR_BYTES; }
-EXPORT int job_bytes() { return sizeof(ConvJob) + sizeof(GatherJob); }

@@ -1,9 +1,9 @@
-// All that the kernel asks of the operating system.
+// All that the kernel asks of the operating system, the processor and torch's OpenMP runtime.
 #pragma once
 
 #include <stdlib.h>
 
-#include "vector.h"
+#include "basics.h"
 
 #ifdef _WIN32
 
@@ -12,15 +12,15 @@
 
 #define EXPORT extern "C" __declspec(dllexport)
 
-// Declared here, since windows.h makes macros of such names as near, far and small.
+// These are declared here, since windows.h makes macros of such names as near, far and small.
 extern "C" {
 __declspec(dllimport) unsigned long long GetTickCount64();
 __declspec(dllimport) unsigned long WaitForSingleObject(void* handle, unsigned long milliseconds);
 __declspec(dllimport) int CloseHandle(void* handle);
 }
 
-// Aligned to a cache line, or null.
-inline void* allocate(i64 bytes) { return _aligned_malloc(bytes, 64); }
+// The buffer begins on a cache line. Null means that there is no memory.
+inline void* allocate(i64 bytes) { return _aligned_malloc(bytes, kLineBytes); }
 inline void release(void* buffer) { _aligned_free(buffer); }
 inline i64 milliseconds_now() { return GetTickCount64(); }
 
@@ -28,8 +28,12 @@ using Thread = uintptr_t;
 
 template <class Task>
 bool start_thread(Thread& thread, Task* task) {
-  const auto body = [](void* task) -> unsigned { return static_cast<Task*>(task)->run(), 0; };
-  return (thread = _beginthreadex(nullptr, 0, body, task, 0, nullptr));
+  const auto body = [](void* task) -> unsigned {
+    static_cast<Task*>(task)->run();
+    return 0;
+  };
+  thread = _beginthreadex(nullptr, 0, body, task, 0, nullptr);
+  return thread != 0;
 }
 
 inline void join_thread(Thread thread) {
@@ -45,10 +49,10 @@ inline void join_thread(Thread thread) {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// Aligned to a cache line, or null.
+// The buffer begins on a cache line. Null means that there is no memory.
 inline void* allocate(i64 bytes) {
   void* buffer = nullptr;
-  return posix_memalign(&buffer, 64, bytes) ? nullptr : buffer;
+  return posix_memalign(&buffer, kLineBytes, bytes) == 0 ? buffer : nullptr;
 }
 
 inline void release(void* buffer) { free(buffer); }
@@ -63,7 +67,10 @@ using Thread = pthread_t;
 
 template <class Task>
 bool start_thread(Thread& thread, Task* task) {
-  const auto body = [](void* task) -> void* { return static_cast<Task*>(task)->run(), nullptr; };
+  const auto body = [](void* task) -> void* {
+    static_cast<Task*>(task)->run();
+    return nullptr;
+  };
   return pthread_create(&thread, nullptr, body, task) == 0;
 }
 
@@ -76,7 +83,7 @@ inline void join_thread(Thread thread) { pthread_join(thread, nullptr); }
 #include <sys/syscall.h>
 #include <unistd.h>
 
-// Linux wants to be asked, once for the process, as torch asks before its own bfloat16 products.
+// A process must ask Linux before it uses AMX. torch does the same for its own products.
 inline bool system_grants_amx() {
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
@@ -88,16 +95,31 @@ inline bool system_grants_amx() { return false; }
 
 #endif
 
-EXPORT i64 source_digest() { return SOURCE_DIGEST; }  // of builds.py, given on the command line
+struct CpuidAnswer {
+  uint32_t eax, ebx, ecx, edx;
+};
 
+// Only the AVX-512 build has a use for the answer, and the others get zeros. Asking is slow in a
+// virtual machine.
+inline CpuidAnswer cpuid(uint32_t leaf, uint32_t subleaf) {
+  CpuidAnswer answer{};
+#if defined(__AVX512F__)
+  asm("cpuid"
+      : "=a"(answer.eax), "=b"(answer.ebx), "=c"(answer.ecx), "=d"(answer.edx)
+      : "a"(leaf), "c"(subleaf));
+#endif
+  return answer;
+}
+
+// The threads that a stage may use.
 struct Team {
-  // The entry of the OpenMP runtime that torch has loaded: a pool of our own would compete with
-  // torch's spinning threads. Null where there is none, or after a fork.
-  void* run_on_pool;
+  // The function that starts work on torch's OpenMP pool. A pool of our own would compete with
+  // torch's spinning threads. This is null where there is no pool, and after a fork.
+  void* pool_entry;
   i64 threads;
 };
 
-// Runs on the first `places` threads that come.
+// The first `places` threads that call run() do the work, and the others return at once.
 struct TeamTask {
   void (*work)(void*);
   void* argument;
@@ -110,11 +132,12 @@ struct TeamTask {
 
 #ifdef __linux__
 
-// The entry is GOMP_parallel. Asking for fewer threads than torch does would end the others.
+// The entry is GOMP_parallel. It gets the whole team even for a small task, since the runtime would
+// end the threads that are not asked for.
 inline void run_on_pool(const Team& team, TeamTask* task) {
   using Entry = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
   const auto body = [](void* task) { static_cast<TeamTask*>(task)->run(); };
-  reinterpret_cast<Entry>(team.run_on_pool)(body, task, team.threads, 0);
+  reinterpret_cast<Entry>(team.pool_entry)(body, task, team.threads, 0);
 }
 
 #else
@@ -125,15 +148,18 @@ inline void run_on_pool(const Team& team, TeamTask* task) {
     int32_t reserved, flags, unused[2];
     const char* source;
   };
-  static const Location kUnknown{0, 2, {0, 22}, ";unknown;unknown;0;0;;"};  // as Clang writes it
+  // This is what Clang passes for a parallel region whose place in the source is unknown.
+  static const Location kUnknown{0, 2, {0, 22}, ";unknown;unknown;0;0;;"};
   using Body = void (*)(int32_t*, int32_t*, TeamTask*);
   using Entry = void (*)(const Location*, int32_t arguments, Body, ...);
   const Body body = [](int32_t*, int32_t*, TeamTask* task) { task->run(); };
-  reinterpret_cast<Entry>(team.run_on_pool)(&kUnknown, 1, body, task);
+  reinterpret_cast<Entry>(team.pool_entry)(&kUnknown, 1, body, task);
 }
 
 #endif
 
+// The recursion keeps each thread's handle on the stack. If a thread does not start, the others do
+// its share.
 inline void run_on_new_threads(TeamTask* task, i64 threads) {
   Thread helper;
   if (threads > 1 && start_thread(helper, task)) {
@@ -148,7 +174,7 @@ inline void run_on_new_threads(TeamTask* task, i64 threads) {
 inline void run_on_team(const Team& team, void (*work)(void*), void* argument, i64 useful) {
   const i64 threads = larger(smaller(team.threads, useful), 1);
   TeamTask task{work, argument, threads};
-  if (threads > 1 && team.run_on_pool) {
+  if (threads > 1 && team.pool_entry) {
     run_on_pool(team, &task);
   } else {
     run_on_new_threads(&task, threads);

@@ -1,0 +1,199 @@
+// Start here. This file maps the CPU kernel, defines its words and draws its layouts. It has no
+// code. The C++ in this folder and the Python one folder up use each word in this sense alone.
+//
+// clang-format off
+//
+// 1. THE FILES
+//
+// Python plans the work and allocates the large buffers. C++ runs the loops.
+//
+//   ../conv.py, ../gather.py        The stages of each operator, in the order in which they run.
+//   ../plan.py, ../gather_plan.py   How large the chunks and tiles are, and how many the parts.
+//   ../conv_job.py                  Fills the convolution's job.
+//   ../jobs.py and job.h            The job, field for field in both languages.
+//   ../library.py and kernel.cpp    The two sides of each call into the library.
+//
+//   The convolution
+//     conv_layout.h     Where chunks, spans, blocks, cells and tiles lie.
+//     conv_table.h      Copies the input into the table, and the gradient table back out.
+//     conv_weight.h     The same for the weight and its gradient.
+//     conv_sampling.h   Locates, blends and scatters a sample.
+//     conv_tile.h       Locates a tile's samples, and reads and writes its pixels in a tensor.
+//     conv_forward.h    The forward.
+//     conv_backward.h   The backward: what one item does in one round.
+//     conv_deferred.h   The backward between rounds: owners and deferred samples.
+//     product.h         The matrix product. pairs.h and amx.h have its forms for bfloat16.
+//     prefetch.h        Lets a product fetch what the next chunk will sample.
+//   The gather, which is the aggregation and attention in one
+//     gather_tile.h     Locates a tile's samples.
+//     gather.h          What its three stages share.
+//     gather_sums.h     The forward.
+//     gather_dots.h     The gradients of positions and weights.
+//     gather_scatter.h  The value's gradient.
+//   Shared
+//     bilinear.h        A sample's coordinates and derivatives.
+//     threads.h         Shares a stage's items among threads.
+//     storage.h         Reads and writes the four dtypes.
+//     basics.h, vector.h, shuffle.h, system.h
+//
+//
+// 2. WORDS FOR ALL OPERATORS
+//
+//   job      The sizes, the plan and the pointers that Python hands to the kernel.
+//   run      The images that a job holds at one time. A large batch takes several runs, so the
+//            buffers do not grow with it.
+//   stage    One entry point that works on a job, such as pack_table. Stages never overlap.
+//   item     The share of a stage that one thread takes at a time. No two items write to the same
+//            memory, so there are no locks, and results do not depend on which thread took which.
+//   worker   The class that implements a stage. Each thread makes one, with its own scratch memory.
+//   part     One of several nearly equal ranges of one axis. An item is one part of each axis.
+//   tile     What a worker locates and finishes at one time, so that it stays in the cache:
+//            consecutive output pixels in the convolution, and consecutive slots in the gather.
+//
+//   tap      One position of the layer's window; in attention, one point of one level.
+//   sample   One bilinear read of an image, for one tap of one output pixel or slot.
+//   corner   One of the four pixels around a sample: top left, top right, bottom left, bottom
+//            right, always in this order.
+//   locate   To turn a sample's offset into its corners and their weights.
+//   blend    To add up the corners by those weights, which gives the sample's value.
+//   scatter  The reverse: to add the sample's gradient to the corners by the same weights.
+//   edge     A coordinate of exactly -1. A sample there has the value 0, but may have a slope.
+//   dots     Four sums over a sample's channels, from which the gradients of its offset and mask
+//            follow. bilinear.h has the formula.
+//
+//   lane     The place of one value in a vector, or in a cell.
+//   wide     A vector of the build's full width: 64, 32 or 16 bytes.
+//   narrow   A vector of at most 32 bytes. It differs from a wide one only with AVX-512.
+//   step     A distance in memory, in values unless its name says otherwise. A stride is always
+//            the convolution's.
+//   line     A cache line. Images, tables and matrices have rows.
+//
+// In templates, T is the type of the arithmetic (float or double), S is the type in which a tensor
+// is stored (T, Float16 or Bfloat16), and V is a vector. A variable named `at` is a flat index.
+//
+//
+// 3. THE CONVOLUTION'S CHANNELS
+//
+//   output   One output channel. A channel is otherwise one of the input.
+//   group    A weight group, which is torch's `groups`. The channels that share their offsets and
+//            mask are always called an offset group.
+//   chunk    The channels that are sampled and then multiplied together. A chunk divides a group or
+//            is several whole ones, and the same holds for offset groups.
+//   span     The channels of a chunk that lie in one offset group. They are located once for all.
+//   block    The channels of a span that one vector holds. Blocks are wide if they divide the span,
+//            and else narrow. Zeros fill up a span's last block.
+//
+// For 48 channels in 4 offset groups, with chunks of 24 and blocks of 8 lanes:
+//
+//   channel  0               12              24              36              48
+//   chunk    |               0               |               1               |
+//   span     |       0       |       1       |       0       |       1       |
+//   block    |   0   | 1 ....|   2   | 3 ....|   4   | 5 ....|   6   | 7 ....|
+//                        ^^^^ Each odd block has 4 channels, and 4 lanes of zeros.
+//
+//
+// 4. THE CONVOLUTION'S MEMORY
+//
+//   table    The input, repacked as [block][image][cell][lane], so that one load brings a corner
+//            for a whole block. The gradient table collects the input's gradient in that layout.
+//   cell     One pixel of one block in a table. Cells are numbered row by row, and on through the
+//            images of the run.
+//   thin     A table whose spans fill at most half of a narrow vector. To save memory, its cells
+//            have only the span's lanes, so a load brings the next cells' lanes too.
+//
+// A border of zeros surrounds each image, so no load needs a test. A 2 x 3 image has these cells:
+//
+//             x = -1   0   1   2   3
+//     y = -2     ( 0)( 1)  2   3   4     A sample outside the image is moved to cell 0. Its
+//     y = -1     ( 5)( 6)  7   8   9     corners are then the four zeros in brackets, so no NaN
+//                   +-----------+        of the image leaks into it.
+//     y =  0      10| 11  12  13| 14
+//     y =  1      15| 16  17  18| 19     The corners of a sample at cell c are
+//                   +-----------+        c, c + 1, c + cells_per_row and c + cells_per_row + 1.
+//     y =  2      20  21  22  23  24
+//
+//   columns  The values of all samples of one tile and one chunk: a small share of what im2col
+//            would make. The forward holds them as [channel][tap][pixel], and the backward as
+//            [pixel][block][tap][lane].
+//   packed   Said of the weight, or its gradient, in the order of the columns (conv_weight.h).
+//   depth    The length of the axis that a matrix product sums over.
+//   panel    The share of a product's result that is summed in registers.
+//   pair     Two bfloat16 values in the place of one float. Some processors multiply such pairs.
+//   tail     A few pixels past a tiny forward's last whole vector. They get plain dot products.
+//   tap copy A 3-D convolution arrives as a 2-D one with each tap twice, for the two slices around
+//            its sample. Both copies have the same weight, so their samples are added first.
+//
+//
+// 5. HOW THE CONVOLUTION'S BACKWARD SHARES OUT ITS WORK
+//
+//   pixel part  A part of the run's output pixels.
+//   group part  A part of the offset groups.
+//   cut         A part of one group part's chunks, where threads outnumber the offset groups.
+//
+// An item is one pixel part of one cut of one group part. With 3 pixel parts, 2 group parts and
+// 2 cuts, the items are:
+//
+//                      group part 0      group part 1
+//                      cut 0   cut 1     cut 0   cut 1
+//     pixel part 0   |   0   |   1   | |   2   |   3   |
+//     pixel part 1   |   4   |   5   | |   6   |   7   |
+//     pixel part 2   |   8   |   9   | |  10   |  11   |
+//
+// Each gradient is a sum that several items add to, and each avoids a race in its own way:
+//
+//   The weight's sums over pixels. Each pixel part has its own packed gradient, and the stage
+//     unpack_weight adds them up.
+//   The offset's and mask's sum over an offset group's channels. Each cut has its own tensors, and
+//     Python adds them up.
+//   The input's sums over all samples that touch a pixel. Items side by side in the drawing have
+//     other blocks, and never meet. Items one above another may scatter to the same cells, and a
+//     gradient table for each would take too much memory. So they share one, as follows.
+//
+//   owner     The one item that may write to a cell for the time being. Each item owns the cells
+//             nearest to the pixels that it is about to do, in its own blocks. The boundaries
+//             between owners move from round to round.
+//   deferred  A sample whose corners are not all its item's own. The item puts it on its list
+//             instead of scattering it. Offsets are mostly short, so few samples are deferred.
+//   round     A few tiles for each item, and then the lists are emptied. Rounds keep the lists
+//             small whatever the size of the image.
+//
+// This is one round for the items 0, 4 and 8 above. The run's cells go from left to right.
+//
+//   assign_owners divides the cells:
+//
+//                        |  owned by item 0  |  owned by item 4  |  owned by item 8  |
+//
+//   conv_backward scatters each sample at once (o), or defers it (x):
+//
+//     item 0's samples   |     o oo o o o    |  x                |                   |
+//     item 4's samples   |                x  |    o o oo o o     x                   |
+//     item 8's samples   |  x                |                   |    o oo o  o o    |
+//
+//   add_deferred finishes the x's. Each owner reads the lists of the items 0, 4 and 8 in that
+//   order, and adds to the corners that it owns. With a fixed order, sums repeat bit for bit.
+//
+// With one pixel part, each item owns all cells and nothing is deferred.
+//
+//
+// 6. THE GATHER
+//
+// It reads the value where it lies, as [image][pixel][head][channel], and needs no table.
+//
+//   query    What gets an output: a query of attention, or an output pixel of the aggregation.
+//   head     A head of attention, or a group of the aggregation.
+//   level    One map of the value. An image's pixels are numbered on through its levels. The
+//            aggregation has a single level.
+//   slot     One head of one query. Slots are numbered as [image][query][head].
+//   piece    The channels of a head that are held in registers at one time.
+//   bundle   Sixteen consecutive queries.
+//   band     A range of one image's pixels, whose gradient one item writes.
+//   reach    The lowest and the highest pixel that a bundle's samples touch.
+//
+// An item of the forward, or of gather_dots, is a part of one image's bundles. An item of
+// gather_scatter is a part of the heads in one band. It goes through the bundles that reach its
+// band, in order, and drops the corners outside the band:
+//
+//   pixels          |      band 0       |      band 1       |      band 2       |
+//   bundle 0           |---- reach ---|                                              band 0
+//   bundle 1                     |---- reach ---|                                    bands 0 and 1
+//   bundle 2                                       |------- reach ------|            bands 1 and 2
