@@ -157,7 +157,7 @@ class _Backward:
         if not (self.grad_input is None and self.grad_offset is None and self.grad_mask is None):
             job.point_at(packed_weight=scratch(weight_bytes))
             kernel.run("pack_backward_weight", job, dtype)
-        # This comes last, since the states have lists only if there is a gradient table.
+        # This size must be asked for after grad_table is set, or it leaves no room for the lists.
         job.point_at(item_states=scratch(kernel.ask("item_states_bytes", job, dtype)))
 
     def _compute_run(self, grad_output: Tensor, run: Run) -> None:
@@ -197,7 +197,7 @@ class _Backward:
 
 
 def _one_for_each_cut(gradient: Tensor | None, cuts: int) -> Tensor | None:
-    """A single cut writes straight to the gradient."""
+    """Each cut fills all of its own tensor. A single cut writes to the gradient itself."""
     if gradient is None or cuts == 1:
         return gradient
     return gradient.new_empty((cuts, *gradient.shape), dtype=working_dtype(gradient.dtype))

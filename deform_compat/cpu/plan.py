@@ -25,10 +25,12 @@ _MULTIPLICATIONS_PER_CYCLE = 16
 
 # Rounding the backward's columns to bfloat16 takes as many instructions as 16 outputs would save.
 _LEAST_OUTPUTS_FOR_PAIRS = 32
-# A backward on many threads has at least so many rounds, so an item that must wait loses little.
+# With several pixel parts, the backward aims at two rounds for each part, up to so many in all.
+# Rounds are then short, so an item that must wait for the others loses little.
 _ROUNDS = 16
 _ABOUT_AS_QUICK = 1.03
-_SMALL_VOLUME_OFFSETS = 1 << 23  # The values in one grad_offset and grad_mask for each thread.
+# A volume is small if a grad_offset and a grad_mask for every thread have at most so many values.
+_SMALL_VOLUME_OFFSETS = 1 << 23
 
 
 class Problem(NamedTuple):
@@ -187,7 +189,10 @@ def _backward_method(problem: Problem, chunk_channels: int, preferred: Method) -
 
 
 def _share_backward(problem: Problem, plan: Plan, channel_threads: int) -> _Sharing:
-    """Up to ``channel_threads`` threads divide the channels. The others divide the pixels."""
+    """Divides the channels in up to ``channel_threads`` ways, and then the pixels.
+
+    There is at most one item for each thread.
+    """
     pixels = plan.run_images * problem.pixels
     tiles = ceil_div(pixels, plan.tile_pixels)
     chunks = problem.channels // plan.chunk_channels
@@ -195,7 +200,9 @@ def _share_backward(problem: Problem, plan: Plan, channel_threads: int) -> _Shar
     units = min(problem.offset_groups, chunks)
     unit_chunks = chunks // units
 
-    # Group parts cost nothing, so there are cuts only once each unit has a group part to itself.
+    # Group parts need no extra memory, so there are cuts only once each unit has a group part to
+    # itself. The kernel relies on this: a cut that missed an offset group would leave that share
+    # of its grad_offset and grad_mask uninitialised.
     group_parts = min(channel_threads, units)
     cuts = min(channel_threads // group_parts, unit_chunks)
     pixel_parts = min(problem.threads // (group_parts * cuts), tiles)

@@ -1,5 +1,5 @@
 // Start here. This file maps the CPU kernel, defines its words and draws its layouts. It has no
-// code. The C++ in this folder and the Python one folder up use each word in this sense alone.
+// code. The words hold for the C++ in this folder and for the Python one folder up.
 //
 // clang-format off
 //
@@ -21,7 +21,7 @@
 //     conv_tile.h       Locates a tile's samples, and reads and writes its pixels in a tensor.
 //     conv_forward.h    The forward.
 //     conv_backward.h   The backward: what one item does in one round.
-//     conv_deferred.h   The backward between rounds: owners and deferred samples.
+//     conv_deferred.h   The backward's items, owners and lists, and what happens between rounds.
 //     product.h         The matrix product. pairs.h and amx.h have its forms for bfloat16.
 //     prefetch.h        Lets a product fetch what the next chunk will sample.
 //   The gather, which is the aggregation and attention in one
@@ -42,9 +42,11 @@
 //   job      The sizes, the plan and the pointers that Python hands to the kernel.
 //   run      The images that a job holds at one time. A large batch takes several runs, so the
 //            buffers do not grow with it.
-//   stage    One entry point that works on a job, such as pack_table. Stages never overlap.
-//   item     The share of a stage that one thread takes at a time. No two items write to the same
-//            memory, so there are no locks, and results do not depend on which thread took which.
+//   stage    An entry point that shares a job's work among threads, such as pack_table. It returns
+//            only when all its threads have stopped, so stages never overlap.
+//   item     The share of a stage that one thread takes at a time. While a stage runs, no two items
+//            write to the same memory. So there are no locks, and results do not depend on which
+//            thread took which item.
 //   worker   The class that implements a stage. Each thread makes one, with its own scratch memory.
 //   part     One of several nearly equal ranges of one axis. An item is one part of each axis.
 //   tile     What a worker locates and finishes at one time, so that it stays in the cache:
@@ -54,9 +56,11 @@
 //   sample   One bilinear read of an image, for one tap of one output pixel or slot.
 //   corner   One of the four pixels around a sample: top left, top right, bottom left, bottom
 //            right, always in this order.
-//   locate   To turn a sample's offset into its corners and their weights.
+//   locate   To turn a sample's offset into its corners and their weights. These bilinear weights
+//            have nothing to do with "the weight", which is the layer's.
 //   blend    To add up the corners by those weights, which gives the sample's value.
 //   scatter  The reverse: to add the sample's gradient to the corners by the same weights.
+//   slope    The derivative of a sample's value by its y or its x.
 //   edge     A coordinate of exactly -1. A sample there has the value 0, but may have a slope.
 //   dots     Four sums over a sample's channels, from which the gradients of its offset and mask
 //            follow. bilinear.h has the formula.
@@ -79,9 +83,10 @@
 //            mask are always called an offset group.
 //   chunk    The channels that are sampled and then multiplied together. A chunk divides a group or
 //            is several whole ones, and the same holds for offset groups.
-//   span     The channels of a chunk that lie in one offset group. They are located once for all.
-//   block    The channels of a span that one vector holds. Blocks are wide if they divide the span,
-//            and else narrow. Zeros fill up a span's last block.
+//   span     The channels of a chunk that lie in one offset group. They share their samples'
+//            corners and weights.
+//   block    The channels of a span that one vector holds, one in each lane. Blocks are wide if the
+//            span fills whole wide vectors, and else narrow. Zeros fill up a span's last block.
 //
 // For 48 channels in 4 offset groups, with chunks of 24 and blocks of 8 lanes:
 //
@@ -91,22 +96,24 @@
 //   block    |   0   | 1 ....|   2   | 3 ....|   4   | 5 ....|   6   | 7 ....|
 //                        ^^^^ Each odd block has 4 channels, and 4 lanes of zeros.
 //
+// Spans are numbered within their chunk. A table numbers its blocks on through all chunks.
+//
 //
 // 4. THE CONVOLUTION'S MEMORY
 //
 //   table    The input, repacked as [block][image][cell][lane], so that one load brings a corner
 //            for a whole block. The gradient table collects the input's gradient in that layout.
 //   cell     One pixel of one block in a table. Cells are numbered row by row, and on through the
-//            images of the run.
+//            images of the run. A pixel's cell has the same number in every block.
 //   thin     A table whose spans fill at most half of a narrow vector. To save memory, its cells
 //            have only the span's lanes, so a load brings the next cells' lanes too.
 //
 // A border of zeros surrounds each image, so no load needs a test. A 2 x 3 image has these cells:
 //
 //             x = -1   0   1   2   3
-//     y = -2     ( 0)( 1)  2   3   4     A sample outside the image is moved to cell 0. Its
-//     y = -1     ( 5)( 6)  7   8   9     corners are then the four zeros in brackets, so no NaN
-//                   +-----------+        of the image leaks into it.
+//     y = -2     ( 0)( 1)  2   3   4     A sample outside the image goes to its image's cell 0.
+//     y = -1     ( 5)( 6)  7   8   9     Its corners are then the four zeros in brackets, so no
+//                   +-----------+        NaN of the image leaks into it.
 //     y =  0      10| 11  12  13| 14
 //     y =  1      15| 16  17  18| 19     The corners of a sample at cell c are
 //                   +-----------+        c, c + 1, c + cells_per_row and c + cells_per_row + 1.
@@ -114,12 +121,13 @@
 //
 //   columns  The values of all samples of one tile and one chunk: a small share of what im2col
 //            would make. The forward holds them as [channel][tap][pixel], and the backward as
-//            [pixel][block][tap][lane].
+//            [pixel][block][tap][lane]. In product.h alone, a column is that of any matrix.
 //   packed   Said of the weight, or its gradient, in the order of the columns (conv_weight.h).
 //   depth    The length of the axis that a matrix product sums over.
 //   panel    The share of a product's result that is summed in registers.
 //   pair     Two bfloat16 values in the place of one float. Some processors multiply such pairs.
 //   tail     A few pixels past a tiny forward's last whole vector. They get plain dot products.
+//   volume   The input of a 3-D convolution. Its slices are its 2-D planes.
 //   tap copy A 3-D convolution arrives as a 2-D one with each tap twice, for the two slices around
 //            its sample. Both copies have the same weight, so their samples are added first.
 //
@@ -127,8 +135,10 @@
 // 5. HOW THE CONVOLUTION'S BACKWARD SHARES OUT ITS WORK
 //
 //   pixel part  A part of the run's output pixels.
-//   group part  A part of the offset groups.
-//   cut         A part of one group part's chunks, where threads outnumber the offset groups.
+//   group part  A part of the channels that splits neither an offset group nor a chunk. In spite of
+//               its name, it may split a weight group.
+//   cut         A part of one group part's chunks. There are several cuts only if each group part
+//               is a single offset group.
 //
 // An item is one pixel part of one cut of one group part. With 3 pixel parts, 2 group parts and
 // 2 cuts, the items are:
@@ -141,21 +151,25 @@
 //
 // Each gradient is a sum that several items add to, and each avoids a race in its own way:
 //
-//   The weight's sums over pixels. Each pixel part has its own packed gradient, and the stage
-//     unpack_weight adds them up.
-//   The offset's and mask's sum over an offset group's channels. Each cut has its own tensors, and
-//     Python adds them up.
-//   The input's sums over all samples that touch a pixel. Items side by side in the drawing have
-//     other blocks, and never meet. Items one above another may scatter to the same cells, and a
-//     gradient table for each would take too much memory. So they share one, as follows.
+//   The weight's gradient is a sum over output pixels. Each pixel part has its own packed gradient,
+//     and the stage unpack_weight adds them up.
+//   The offset's and the mask's gradients are sums over an offset group's channels. Each cut has
+//     its own tensors, and Python adds them up.
+//   The input's gradient is a sum over all samples that touch an input pixel. Items side by side in
+//     the drawing have different blocks, and never meet. Items one above another may have samples
+//     at the same cells, and a gradient table for each would take too much memory. So they share
+//     one, as follows.
 //
-//   owner     The one item that may write to a cell for the time being. Each item owns the cells
-//             nearest to the pixels that it is about to do, in its own blocks. The boundaries
-//             between owners move from round to round.
-//   deferred  A sample whose corners are not all its item's own. The item puts it on its list
-//             instead of scattering it. Offsets are mostly short, so few samples are deferred.
-//   round     A few tiles for each item, and then the lists are emptied. Rounds keep the lists
-//             small whatever the size of the image.
+//   round     Each item does its next tiles, at most job.round_tiles of them. Then the samples that
+//             were deferred are scattered. Rounds keep the lists small whatever the image's size.
+//   owner     The one item that may write to a cell of the gradient table during a round. An item
+//             owns one range of cell numbers, in its own blocks only. The range lies around the
+//             pixels that the item is about to do. It may end in the middle of a row, and it moves
+//             from round to round.
+//   deferred  A sample with a corner that its item does not own. The item scatters none of the four
+//             corners, and puts the sample on its list instead. Offsets are mostly short, so few
+//             samples are deferred.
+//   list      An item's deferred samples of one round, with an entry for each block of each.
 //
 // This is one round for the items 0, 4 and 8 above. The run's cells go from left to right.
 //
@@ -163,16 +177,25 @@
 //
 //                        |  owned by item 0  |  owned by item 4  |  owned by item 8  |
 //
-//   conv_backward scatters each sample at once (o), or defers it (x):
+//   conv_backward scatters each sample at once (o), or defers it (x). An x on a boundary has
+//   corners on both sides of it:
 //
 //     item 0's samples   |     o oo o o o    |  x                |                   |
 //     item 4's samples   |                x  |    o o oo o o     x                   |
 //     item 8's samples   |  x                |                   |    o oo o  o o    |
 //
 //   add_deferred finishes the x's. Each owner reads the lists of the items 0, 4 and 8 in that
-//   order, and adds to the corners that it owns. With a fixed order, sums repeat bit for bit.
+//   order, and adds to the corners that it owns.
 //
-// With one pixel part, each item owns all cells and nothing is deferred.
+// In a run's first round, each item clears the cells that it owns before it scatters. After the
+// last round, the stage unpack_table copies the gradient table to grad_input. Nothing else writes
+// to grad_input.
+//
+// The order of all additions is fixed, so a call repeats bit for bit on the same number of threads.
+// Another number of threads may give another plan, whose sums round differently.
+//
+// With one pixel part, each item owns all cells of its blocks and nothing is deferred. Rounds then
+// only keep each stage short, so that Python sees Ctrl-C.
 //
 //
 // 6. THE GATHER

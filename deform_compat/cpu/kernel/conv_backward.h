@@ -38,13 +38,15 @@ class ConvBackward {
   // Does the item's next tiles, from where its last round ended.
   void run(i64 item) {
     state_ = &ItemState<T>::of(job_, item);
+    // A finished item must empty its list too, or add_deferred would scatter it again.
     state_->begin_round();
     if (state_->is_finished) return;
     item_ = BackwardItem(job_, item);
     chunks_ = chunks_of(item_, job_, layout_);
     owned_cells_ = state_->owned_cells;
 
-    // Each cell has an owner in the first round, so together the items clear the whole table.
+    // Each cell has an owner, so together the items clear the whole gradient table. This happens
+    // only in the first round, since in that round every item does a tile or finishes.
     if (wants_grad_input() && state_->tiles_done == 0) clear_owned_cells();
     clear_dots();
 
@@ -83,7 +85,7 @@ class ConvBackward {
     read_grad_output(chunk);
     compute_columns_gradient(chunk);
     for (i64 span = 0; span < layout_.chunk_spans; ++span) run_span(chunk, span);
-    tile_.expect_chunk_after(chunk, chunks_, layout_);
+    tile_.expect_chunk_after(chunk, chunks_, layout_);  // The next products prefetch for it.
     if (wants_grad_weight()) add_weight_gradient(chunk);
   }
 
@@ -168,6 +170,7 @@ class ConvBackward {
     }
 
     // The dots add up over an offset group's channels, or over those of them that this cut has.
+    // A cut can end inside an offset group only where each chunk is a single span.
     const bool ends_offset_group =
         (first_channel + layout_.span_channels) % layout_.offset_group_channels == 0;
     const bool ends_cut = layout_.chunk_spans == 1 && chunk + 1 == chunks_.end;
@@ -201,9 +204,10 @@ class ConvBackward {
     });
   }
 
-  // The hot loop, over the samples of one span and one tap copy. The span begins `table_start`
-  // values into both tables, and at `columns` in the first pixel's row. The copy's samples begin at
-  // `first_sample`. Members are copied to locals, which need not be loaded again after each store.
+  // The hot loop, over the tile's samples for one span and one tap copy. The span begins
+  // `table_start` values into the table and the gradient table, and at `columns` in the first
+  // pixel's row. The tap copy begins at `first_sample` in tile_.samples. Members are copied to
+  // locals, which need not be loaded again after each store.
   template <int Lanes, bool Scatters, bool TakesDots, bool OneBlock, bool Thin>
   NOINLINE void visit_samples(i64 table_start, i64 first_sample, T* columns) const {
     using V = Vector<T, Lanes>;
@@ -212,6 +216,7 @@ class ConvBackward {
                            layout_.steps.block};
 
     // A load from a thin table brings the next cells too, whose NaN must not get into the dots.
+    // The blend may keep those lanes, since unpack_weight ignores what phase 3 makes of them.
     V lane_numbers{};
     for (int lane = 0; lane < Lanes; ++lane) lane_numbers[lane] = lane;
     const auto is_in_cell = lane_numbers < T(steps.right);
@@ -222,7 +227,8 @@ class ConvBackward {
 
     const T* table = static_cast<const T*>(job_.table) + table_start;
     T* const table_grads = Scatters ? grad_table() + table_start : nullptr;
-    // All four corners are owned if the top left one is among so many cells from the first.
+    // A sample's last corner lies cells_per_row + 1 cells after its top left one. So the item owns
+    // all four exactly if the top left one is among the first `safe_cells` cells that it owns.
     const uint32_t first_owned = owned_cells_.begin;
     const uint32_t safe_cells = larger(owned_cells_.size() - cells_per_row(job_) - 1, 0);
     T* const all_dots = dots_;
@@ -235,9 +241,10 @@ class ConvBackward {
       T* tap_column = columns + pixel * columns_step_;
       // This loop goes through the pixel's taps.
       for (i64 at = first_sample + pixel; at < end_sample; at += tile_pixels, tap_column += Lanes) {
-        // A cell before the first wraps around to a large number, so one test covers both ends.
+        // Below first_owned, the difference wraps to a large number. So one test covers both ends.
         const uint32_t cell = samples.cell[at];
         const bool is_owned = Scatters && __builtin_expect(cell - first_owned < safe_cells, 1);
+        // This must come before the loop below, which overwrites the gradient with the value.
         if (Scatters && !is_owned) defer(at, table_start, tap_column);
 
         const CornerWeights<T, Lanes> weights(samples, at);
@@ -262,6 +269,7 @@ class ConvBackward {
   }
 
   // Puts each block of a sample on the item's list, for the stage add_deferred to scatter.
+  // Only a sample outside its image lies at the image's first cell, and it is left out.
   NOINLINE void defer(i64 at, i64 table_start, const T* tap_column) const {
     const int32_t cell = tile_.samples.cell[at];
     const bool is_outside_image = uint32_t(cell) % uint32_t(cells_per_image(job_)) == 0;

@@ -1,4 +1,4 @@
-// Lets the backward's items share one gradient table without ever writing to the same cell.
+// Lets the backward's items share one gradient table by giving each cell one owner in each round.
 // README.h defines the words, and draws the items and a round in its section 5.
 //
 // _run_rounds in ../conv.py calls the functions in this order, which is also that of the file:
@@ -14,7 +14,8 @@
 #include "conv_layout.h"
 
 // Items are numbered as [pixel part][group part][cut]. So the items that have the same channels,
-// and could meet in the gradient table, are items_per_pixel_part apart.
+// and could meet in the gradient table, are items_per_pixel_part apart. In this file, "above" and
+// "below" mean such an item of the previous and of the next pixel part, as README.h draws them.
 INLINE i64 items_per_pixel_part(const ConvJob& job) { return job.group_parts * job.cuts; }
 INLINE i64 backward_items(const ConvJob& job) {
   return job.pixel_parts * items_per_pixel_part(job);
@@ -30,7 +31,8 @@ struct BackwardItem {
         cut(item % job.cuts) {}
 };
 
-// A group part is whole offset groups, or whole chunks if those are the larger.
+// A group part is made of whole units. A unit is one offset group, or one chunk if that is larger.
+// `unit` is its length in chunks.
 template <class T>
 INLINE Range chunks_of(const BackwardItem& item, const ConvJob& job, const ConvLayout<T>& layout) {
   const i64 unit = layout.offset_group_chunks();
@@ -47,14 +49,14 @@ INLINE i64 most_chunks_in_item(const ConvJob& job, const ConvLayout<T>& layout) 
   return divide_up(most_units * unit, job.cuts);
 }
 
-// An item begins no further tile in a round once its list is longer than this.
+// An item begins no further tile in a round once its list has more entries than this.
 constexpr i64 kDeferredInRound = 4096;
 
-// All that an owner needs to scatter one block of a deferred sample.
+// One entry of a list: all that an owner needs to scatter one block of a deferred sample.
 template <class T>
 struct DeferredSample {
   i64 top_left;  // as an index into the gradient table
-  T weight[4];   // of each corner
+  T weight[4];   // of each corner, times the mask
   T grad[kWide<T>];
 };
 
@@ -83,8 +85,9 @@ struct alignas(kLineBytes) ItemState {
     return sizeof(ItemState) + capacity(job) * (sizeof(int32_t) + sizeof(DeferredSample<T>));
   }
 
-  // A full list has room for one more tile, even if all of that is deferred. Pages that stay empty
-  // cost nothing. A multiple of 16 keeps the next item's state on a cache line of its own.
+  // A list that is not yet full has room for one more tile, even if all of that is deferred. So
+  // defer needs no test for room. Pages that stay empty cost nothing. A multiple of 16 keeps the
+  // next item's state on a cache line of its own.
   static i64 capacity(const ConvJob& job) {
     if (job.pixel_parts == 1 || !job.grad_table) return 0;
     const ConvLayout<T> layout(job);
@@ -127,7 +130,8 @@ INLINE i64 middle_pixel_of_round(const ConvJob& job, i64 item) {
   return part.pixels.begin + within_part;
 }
 
-// The cell that lies as far through its image as the output pixel does.
+// The cell that lies as far through its image as the output pixel does. This only estimates where
+// the pixel's samples lie. A poor estimate defers more of them, but loses none.
 INLINE i64 cell_near(const ConvJob& job, i64 output_pixel) {
   const i64 pixels = job.out_height * job.out_width;
   const i64 cells = cells_per_image(job);
@@ -137,6 +141,9 @@ INLINE i64 cell_near(const ConvJob& job, i64 output_pixel) {
 // Divides all cells among the items that have the same channels. Each boundary lies halfway between
 // the pixels that two neighbouring items are about to do, so it moves on with them from round to
 // round. A fixed boundary would defer much of a pixel part that is only a few rows high.
+//
+// The boundaries never decrease from one pixel part to the next, so each cell has exactly one
+// owner. An item that has finished its tiles still owns cells, and adds to them in add_deferred.
 template <class T>
 void assign_owners(const ConvJob& job) {
   for (i64 item = 0; item < backward_items(job); ++item) {
@@ -152,7 +159,8 @@ void assign_owners(const ConvJob& job) {
 }
 
 // Each item reads the lists of all items with its channels, its own too, and scatters to the
-// corners that it owns. A sample across a boundary is thus finished by several owners.
+// corners that it owns. A sample across a boundary is thus finished by several owners. `sender` is
+// the item that deferred the sample. The lists are only read here; begin_round empties them.
 template <class T>
 class AddDeferred {
  public:
@@ -200,8 +208,9 @@ class AddDeferred {
 };
 
 // Zero means that all items have finished. An item whose list fills up must stop early and wait
-// for the others. So the next round is at most twice as long as the last, and short enough to fill
-// each list to three quarters at the last round's rate.
+// for the others. To make that rare, the next round is at most twice as long as the last. It is
+// also so short that, at the last round's rate, no list gets more than three quarters full. But it
+// has at least one tile.
 template <class T>
 i64 tiles_in_next_round(const ConvJob& job) {
   i64 tiles = 2 * job.round_tiles;

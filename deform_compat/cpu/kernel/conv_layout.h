@@ -104,8 +104,9 @@ struct ConvLayout {
 template <class T>
 class PixelPart {
  public:
-  // Parts and tiles begin at multiples of a unit, so that only the run's last vector is partly
-  // empty. The unit is a whole panel of the product if that leaves the parts even enough.
+  // Parts and tiles begin at multiples of `unit_` pixels, so that only the run's last vector is
+  // partly empty. That is a panel's width if it divides a tile and leaves the parts even enough,
+  // and else one wide vector. A part may be empty, and then it has no tiles.
   PixelPart(const ConvJob& job, i64 part) {
     constexpr i64 panel = kPanelVectors * kWide<T>;
     const i64 total = job.images * job.out_height * job.out_width;

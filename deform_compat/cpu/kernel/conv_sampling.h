@@ -16,7 +16,9 @@ struct Samples {
   // Only the backward fills these.
   T *down, *right;  // the fractions of y and x
   T* mask;
-  T* has_value;  // 0 at a coordinate of exactly -1, where there is a slope but no value; else 1
+  // This is 0 for a sample on the edge that reads the image only for its slope. It is 1 for all
+  // others, even for those outside the image, which read zeros.
+  T* has_value;
 
   Samples(Scratch& scratch, i64 count) : cell(scratch.take<int32_t>(count)) {
     const i64 step = odd_lines<float>(count);
@@ -53,7 +55,7 @@ class Locator {
     const Wide<T> down = is_nan ? zero + T(__builtin_nan("")) : y.fraction;
     const Wide<T> right = x.fraction;
 
-    // This is cell_of(y, x), and `& inside` moves a sample outside the image to cell 0.
+    // This is cell_of(y, x), and `& inside` moves a sample outside the image to its first cell.
     const Indices<T> row = (y.pixel + kRowsAbove) & inside;
     store(samples_.cell + at, image_first_cell + row * cells_per_row_ + ((x.pixel + 1) & inside));
 
@@ -101,7 +103,8 @@ struct CornerWeights {
       weight[corner] = first[corner * step];
   }
 
-  // The sum starts at zero so that the compiler has one way to fuse it, wherever this is inlined.
+  // The sum starts at zero so that the compiler has only one way to fuse its multiplications and
+  // additions. It then rounds alike wherever this is inlined.
   INLINE Vector<T, Lanes> blend(const T* top_left, const TableSteps& steps) const {
     Vector<T, Lanes> sum{};
     UNROLL for (int corner = 0; corner < 4; ++corner) {
@@ -111,6 +114,7 @@ struct CornerWeights {
     return sum;
   }
 
+  // The additions are not atomic, so the caller must own all four corners.
   template <bool Thin>
   INLINE void scatter(Vector<T, Lanes> grad, T* top_left, const TableSteps& steps) const {
     UNROLL for (int corner = 0; corner < 4; ++corner) {

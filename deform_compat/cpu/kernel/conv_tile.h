@@ -63,6 +63,7 @@ class ConvTile {
       const T* offset_y = offsets.first + 2 * tap * offsets.step;
       const T* offset_x = offset_y + offsets.step;
       const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
+      // A second tap copy continues the window downwards, as in the call that Python was given.
       const int32_t tap_y = tap / job_.kernel_width * job_.dilation_y;
       const int32_t tap_x = tap % job_.kernel_width * job_.dilation_x;
       for (i64 pixel = 0; pixel < end; pixel += lanes) {

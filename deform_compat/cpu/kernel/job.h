@@ -10,7 +10,8 @@ struct Job {
   i64 first_item;  // where a stage goes on after a pause
 };
 
-// A tensor seen as [image][channel][pixel]. Either its channel_step or its pixel_step is 1.
+// A tensor seen as [image][channel][pixel]. Its channel_step or its pixel_step is 1, unless it has
+// only one channel.
 struct Maps : Stored {
   i64 image_step, channel_step, pixel_step;
 };
@@ -61,7 +62,7 @@ struct ConvJob : Job {
 
   // Buffers that Python allocates, in the sizes that kernel.cpp tells it.
   void* table;
-  void* grad_table;
+  void* grad_table;          // not initialised; conv_backward clears it in each run's first round
   void* packed_weight;       // null if the forward reads the weight as it is, or nothing needs it
   void* packed_grad_weight;  // one for each pixel part, zero at first
   void* item_states;         // backward only; see conv_deferred.h
