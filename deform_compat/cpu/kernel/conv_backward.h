@@ -228,9 +228,9 @@ class ConvBackward {
     const T* table = static_cast<const T*>(job_.table) + table_start;
     T* const table_grads = Scatters ? grad_table() + table_start : nullptr;
     // A sample's last corner lies cells_per_row + 1 cells after its top left one. So the item owns
-    // all four exactly if the top left one is among the first `safe_cells` cells that it owns.
+    // all four exactly if the top left one is among the first `owned_top_lefts` cells that it owns.
     const uint32_t first_owned = owned_cells_.begin;
-    const uint32_t safe_cells = larger(owned_cells_.size() - cells_per_row(job_) - 1, 0);
+    const uint32_t owned_top_lefts = larger(owned_cells_.size() - cells_per_row(job_) - 1, 0);
     T* const all_dots = dots_;
     const i64 blocks = OneBlock ? 1 : layout_.span_blocks;
     const i64 block_step = job_.taps * Lanes;  // in a row of the columns
@@ -243,7 +243,7 @@ class ConvBackward {
       for (i64 at = first_sample + pixel; at < end_sample; at += tile_pixels, tap_column += Lanes) {
         // Below first_owned, the difference wraps to a large number. So one test covers both ends.
         const uint32_t cell = samples.cell[at];
-        const bool is_owned = Scatters && __builtin_expect(cell - first_owned < safe_cells, 1);
+        const bool is_owned = Scatters && __builtin_expect(cell - first_owned < owned_top_lefts, 1);
         // This must come before the loop below, which overwrites the gradient with the value.
         if (Scatters && !is_owned) defer(at, table_start, tap_column);
 
@@ -277,14 +277,14 @@ class ConvBackward {
     state_->lowest_cell = smaller(state_->lowest_cell, cell);
     state_->highest_cell = larger(state_->highest_cell, cell);
     for (i64 block = 0; block < layout_.span_blocks; ++block) {
-      DeferredSample<T>& sample = state_->deferred_samples(list_capacity_)[state_->deferred];
-      state_->deferred_cells()[state_->deferred] = cell;
+      DeferredSample<T>& sample = state_->deferred_samples(list_capacity_)[state_->list_length];
+      state_->deferred_cells()[state_->list_length] = cell;
       sample.top_left = table_start + block * layout_.steps.block + cell * layout_.cell_lanes;
       UNROLL for (int corner = 0; corner < 4; ++corner)
         sample.weight[corner] = tile_.samples.weight[corner][at];
       const T* grad = tap_column + block * job_.taps * layout_.block_lanes;
       convert<T>(sample.grad, grad, layout_.cell_lanes);
-      ++state_->deferred;
+      ++state_->list_length;
     }
   }
 

@@ -32,21 +32,20 @@ struct BackwardItem {
 };
 
 // A group part is made of whole units. A unit is one offset group, or one chunk if that is larger.
-// `unit` is its length in chunks.
 template <class T>
 INLINE Range chunks_of(const BackwardItem& item, const ConvJob& job, const ConvLayout<T>& layout) {
-  const i64 unit = layout.offset_group_chunks();
-  const Range units = part_of(layout.chunks / unit, item.group_part, job.group_parts);
-  const Range cut = part_of(units.size() * unit, item.cut, job.cuts);
-  return {units.begin * unit + cut.begin, units.begin * unit + cut.end};
+  const i64 unit_chunks = layout.offset_group_chunks();
+  const Range units = part_of(layout.chunks / unit_chunks, item.group_part, job.group_parts);
+  const Range cut = part_of(units.size() * unit_chunks, item.cut, job.cuts);
+  return {units.begin * unit_chunks + cut.begin, units.begin * unit_chunks + cut.end};
 }
 
 // The most that chunks_of gives any item.
 template <class T>
 INLINE i64 most_chunks_in_item(const ConvJob& job, const ConvLayout<T>& layout) {
-  const i64 unit = layout.offset_group_chunks();
-  const i64 most_units = divide_up(layout.chunks / unit, job.group_parts);
-  return divide_up(most_units * unit, job.cuts);
+  const i64 unit_chunks = layout.offset_group_chunks();
+  const i64 most_units = divide_up(layout.chunks / unit_chunks, job.group_parts);
+  return divide_up(most_units * unit_chunks, job.cuts);
 }
 
 // An item begins no further tile in a round once its list has more entries than this.
@@ -74,7 +73,7 @@ struct alignas(kLineBytes) ItemState {
 
   // These count the latest round alone.
   i64 tiles_in_round;
-  i64 deferred;                   // the length of the list
+  i64 list_length;
   i64 lowest_cell, highest_cell;  // of the top left corners in the list
 
   static ItemState& of(const ConvJob& job, i64 item) {
@@ -102,12 +101,12 @@ struct alignas(kLineBytes) ItemState {
 
   void begin_round() {
     tiles_in_round = 0;
-    deferred = 0;
+    list_length = 0;
     lowest_cell = INT32_MAX;
     highest_cell = -1;
   }
 
-  bool is_list_full() const { return deferred > kDeferredInRound; }
+  bool is_list_full() const { return list_length > kDeferredInRound; }
 };
 
 template <class T>
@@ -168,7 +167,7 @@ class AddDeferred {
   static i64 items(const ConvJob& job) { return backward_items(job); }
 
   void run(i64 item) const {
-    const i64 next_below = items_per_pixel_part(job_);
+    const i64 item_step = items_per_pixel_part(job_);
     const i64 row_cells = cells_per_row(job_);
     const i64 capacity = ItemState<T>::capacity(job_);
     const i64 cell_lanes = ConvLayout<T>(job_).cell_lanes;
@@ -177,11 +176,11 @@ class AddDeferred {
     const auto all_miss = [&](i64 lowest, i64 highest) {
       return lowest >= owned.end || highest + row_cells + 1 < owned.begin;
     };
-    for (i64 sender = item % next_below; sender < items(job_); sender += next_below) {
+    for (i64 sender = item % item_step; sender < items(job_); sender += item_step) {
       ItemState<T>& state = ItemState<T>::of(job_, sender);
       if (all_miss(state.lowest_cell, state.highest_cell)) continue;
       const int32_t* cells = state.deferred_cells();
-      for (i64 at = 0; at < state.deferred; ++at) {
+      for (i64 at = 0; at < state.list_length; ++at) {
         if (all_miss(cells[at], cells[at])) continue;
         const DeferredSample<T>& sample = state.deferred_samples(capacity)[at];
         UNROLL for (int corner = 0; corner < 4; ++corner) {
@@ -218,8 +217,8 @@ i64 tiles_in_next_round(const ConvJob& job) {
   for (i64 item = 0; item < backward_items(job); ++item) {
     const ItemState<T>& state = ItemState<T>::of(job, item);
     if (!state.is_finished) all_finished = false;
-    if (state.deferred > 0) {
-      tiles = smaller(tiles, state.tiles_in_round * kDeferredInRound * 3 / 4 / state.deferred);
+    if (state.list_length > 0) {
+      tiles = smaller(tiles, state.tiles_in_round * kDeferredInRound * 3 / 4 / state.list_length);
     }
   }
   return all_finished ? 0 : larger(tiles, 1);

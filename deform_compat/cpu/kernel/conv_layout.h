@@ -104,29 +104,30 @@ struct ConvLayout {
 template <class T>
 class PixelPart {
  public:
-  // Parts and tiles begin at multiples of `unit_` pixels, so that only the run's last vector is
-  // partly empty. That is a panel's width if it divides a tile and leaves the parts even enough,
+  // Parts and tiles begin at multiples of `unit_pixels_` pixels, so that only the run's last vector
+  // is partly empty. That is a panel's width if it divides a tile and leaves the parts even enough,
   // and else one wide vector. A part may be empty, and then it has no tiles.
   PixelPart(const ConvJob& job, i64 part) {
     constexpr i64 panel = kPanelVectors * kWide<T>;
     const i64 total = job.images * job.out_height * job.out_width;
     const bool in_panels = job.tile_pixels % panel == 0 && total >= 8 * panel * job.pixel_parts;
-    unit_ = in_panels ? panel : kWide<T>;
-    units_ = part_of(divide_up(total, unit_), part, job.pixel_parts);
-    pixels = {smaller(units_.begin * unit_, total), smaller(units_.end * unit_, total)};
-    tiles = divide_up(units_.size() * unit_, job.tile_pixels);
+    unit_pixels_ = in_panels ? panel : kWide<T>;
+    units_ = part_of(divide_up(total, unit_pixels_), part, job.pixel_parts);
+    pixels = {smaller(units_.begin * unit_pixels_, total),
+              smaller(units_.end * unit_pixels_, total)};
+    tiles = divide_up(units_.size() * unit_pixels_, job.tile_pixels);
   }
 
   Range pixels_of_tile(i64 tile) const {
     const Range units = part_of(units_.size(), tile, tiles);
-    return {pixels.begin + units.begin * unit_,
-            smaller(pixels.begin + units.end * unit_, pixels.end)};
+    return {pixels.begin + units.begin * unit_pixels_,
+            smaller(pixels.begin + units.end * unit_pixels_, pixels.end)};
   }
 
   Range pixels;
   i64 tiles;
 
  private:
-  i64 unit_;
+  i64 unit_pixels_;
   Range units_;
 };
