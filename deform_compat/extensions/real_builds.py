@@ -3,11 +3,13 @@
 What is hooked: each entry point of a real build is replaced, in its module, by a wrapper.
 When: finder.py calls ``guard`` once the build has loaded, or at ``patch()`` if it had already.
 The undo: the finder's undo puts the build's own functions back. What has been learnt about the
-build is kept, so that a later ``patch()`` neither tries it nor warns again.
+build is kept, so that a later ``patch()`` neither tries it nor warns again. A build that was wrong
+keeps a thin wrapper on each backward, for the graphs whose forward we ran in its place.
 
 The wrapper gives a call to our entry point of the same name in three cases:
 
-- The build's results on that device were wrong in a trial. See build_trial.py.
+- The build's results on that device were wrong in a trial (build_trial.py). Each entry point is
+  tried once on each device, and only for gross faults. ``verify`` does not see the build's calls.
 - The build refuses the device or the dtype.
 - The call is a backward that must record a graph, which no real build does.
 
@@ -26,11 +28,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from deform_compat.process.import_hook import one_line, warn
 from deform_compat.process.modules import loaded, restore
 from deform_compat.settings import state
+
+if TYPE_CHECKING:
+    from deform_compat.extensions.entry_points.facts import Facts
 
 Function = Callable[..., object]
 
@@ -57,12 +62,17 @@ _builds: weakref.WeakKeyDictionary[ModuleType, Build] = weakref.WeakKeyDictionar
 
 def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
     """Wraps a real build's entry points. ``supplied`` is our stand-in for that module."""
-    for name, real in list(vars(module).items()):
-        if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(real):
-            wrapper = _build_of(module, supplied).guarded(name, real)
-            functools.update_wrapper(wrapper, real)
+    for name, found in list(vars(module).items()):
+        if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(found):
+            build = _build_of(module, supplied)
+            real = found.__wrapped__ if found is build.left_behind.get(name) else found  # type: ignore[union-attr]
+            wrapper = functools.update_wrapper(build.guarded(name, real), real)
             setattr(module, name, wrapper)
-            undo.callback(restore, module, name, wrapper, real)
+            undo.callback(_unguard, module, name, wrapper, real)
+
+
+def _unguard(module: ModuleType, name: str, wrapper: Function, real: Function) -> None:
+    restore(module, name, wrapper, _builds[module].after_the_undo(name, real))
 
 
 def is_guarded(function: object) -> bool:
@@ -97,6 +107,9 @@ class Build:
         self._refusals: set[_Refusal] = set()
         self._finished_trials: set[_Trial] = set()
         self._attempts: Counter[_Trial] = Counter()
+        # Autograd numbers its nodes. Those below this may have a forward of ours on a wrong device.
+        self._first_later_node = 0
+        self.left_behind: dict[str, Function] = {}  # The wrappers that outlast the undo, by name.
 
     def guarded(self, name: str, real: Function) -> Function:
         """The wrapper for one of its entry points."""
@@ -113,6 +126,8 @@ class Build:
             )
             ours = self._our(name) if is_ours else None
             if ours is not None:
+                if device in self._wrong_devices:
+                    self._mark_the_graph()
                 return ours(*arguments, **keywords)
             try:
                 return real(*arguments, **keywords)
@@ -129,6 +144,31 @@ class Build:
 
         _wrappers.add(wrapper)
         return wrapper
+
+    def after_the_undo(self, name: str, real: Function) -> Function:
+        """What the module gets back: its own function, unless that is a wrong build's backward.
+
+        Such a backward would silently spoil the gradients of a graph that is still pending.
+        """
+        if not self._wrong_devices or self._backward_facts(name) is None:
+            return real
+        from deform_compat.core.private import running_node
+
+        @functools.wraps(real)
+        def for_pending_graphs(*arguments: object, **keywords: object) -> object:
+            device = getattr(first_argument(arguments, keywords), "device", None)
+            node = running_node()
+            is_pending = node is not None and node._sequence_nr() < self._first_later_node
+            ours = self._our(name) if is_pending and device in self._wrong_devices else None
+            return (ours or real)(*arguments, **keywords)
+
+        self.left_behind[name] = for_pending_graphs
+        return for_pending_graphs
+
+    def _mark_the_graph(self) -> None:
+        from deform_compat.core.private import next_node_number
+
+        self._first_later_node = max(self._first_later_node, next_node_number())
 
     def _our(self, name: str) -> Function | None:
         if self._ours is None:
@@ -155,10 +195,11 @@ class Build:
             self._finished_trials.add(trial)
         if verdict.fault is None:
             return False
-        self._take_the_device(trial, verdict.fault)
+        self._distrust_on_device(trial, verdict.fault)
         return True
 
-    def _take_the_device(self, trial: _Trial, fault: str) -> None:
+    def _distrust_on_device(self, trial: _Trial, fault: str) -> None:
+        """It loses all its entry points there, since a build for another GPU is wrong in all."""
         name, device = trial
         if not self._wrong_devices:  # One warning is enough for a build.
             warn(
@@ -173,13 +214,18 @@ class Build:
         """Whether this is a backward under ``create_graph=True``, and ours can record that."""
         if not _is_differentiating_a_backward():
             return False
+        facts = self._backward_facts(name)
+        return facts is not None and facts.is_differentiable
+
+    def _backward_facts(self, name: str) -> Facts | None:
+        """What our entry point of that name declares, if it is a backward."""
         from deform_compat.extensions.entry_points.exposing import exposed_by
         from deform_compat.extensions.entry_points.facts import Kind
 
         exposed = exposed_by(self._our(name))
-        if exposed is None:
-            return False
-        return exposed.facts.kind is Kind.BACKWARD and exposed.facts.is_differentiable
+        if exposed is None or exposed.facts.kind is not Kind.BACKWARD:
+            return None
+        return exposed.facts
 
     def _note(self, name: str, device: object, why: str) -> None:
         notes = state.findings.setdefault(f"{self._name}.{name}", set())

@@ -58,6 +58,7 @@ These things are never undone:
                               on to torchvision while the patch is off.
     a rescued torchvision     It cannot be imported again, and graphs refer to its operator.
     supplied modules          The models that were built on them need them.
+    a wrong build's backward  It would spoil pending gradients. New graphs get the build's own.
     the exit handlers         They must outlive the ``patched()`` block that asked for them.
     our own modules           torch keeps what they registered (process/single_copy.py).
 """

@@ -211,6 +211,25 @@ def test_a_wrong_build_loses_its_calls_with_one_warning(build, way, spoil, said)
     assert said in line
 
 
+@pytest.mark.filterwarnings("ignore:deform_compat.*wrong results")
+def test_a_pending_backward_does_not_go_to_a_wrong_build_after_the_undo(build):
+    build.spoil_forward = build.spoil_backward = torch.zeros_like
+    ours, exact, later = [as_leaves(random_attention()) for _ in range(3)]
+    reference.expected_output(exact).sum().backward()
+    for _ in range(2):
+        deform_compat.patch(extensions=True)
+        output = attend(build, ours)
+        deform_compat.unpatch()
+    output.sum().backward()
+    torch.testing.assert_close(ours.locations.grad, exact.locations.grad, rtol=1e-4, atol=1e-4)
+
+    build.asked.clear()
+    attend(build, later).sum().backward()
+    assert [way for way, _ in build.asked] == ["forward", "backward"]
+    assert not hasattr(build.ms_deform_attn_forward, "__wrapped__")
+    assert not hasattr(build.ms_deform_attn_backward.__wrapped__, "__wrapped__")
+
+
 def test_an_empty_first_call_proves_nothing(build):
     build.spoil_forward = torch.zeros_like
     attend(build, random_attention(queries=0))
