@@ -8,7 +8,8 @@
     execute.py     Gets a decision, counts the call, runs it, and verifies it.
     decision.py    Lets autotune.py time the rivals, and then asks routing.py.
     routing.py     The first back end in line with no reason to decline.
-    autograd.py    Takes the backward to the forward's back end, if that can still run it.
+    autograd.py    Takes the backward to the forward's back end, if that can still run it. A
+                   backward that comes alone, from a graph or an extension's caller, is routed anew.
 
 repeats.py lets a call skip validation from its second time, and routing from its third.
 """

@@ -14,6 +14,9 @@ hooks, when, and how that is undone.
     build_trial.py   Finds out whether a real build gets an entry point wrong.
     version.py       Answers a query for the version of the supplied ``DCNv3``.
 
+The project's own autograd function around the extension is wrapped too: see
+rebinding/autograd_functions.py.
+
 A call then goes down through three levels.
 
     supplied/        The modules that an import gets, loaded under upstream's names.

@@ -1,4 +1,8 @@
-"""A convolution as the extensions ask for it: fast, and with no offset gradient at -1."""
+"""A convolution as the extensions ask for it.
+
+It always takes the quickest back end, whatever ``fast`` says, since there are no bits of
+torchvision's to keep. A sample at a coordinate of exactly -1 gives its offset no gradient.
+"""
 
 from __future__ import annotations
 
@@ -128,7 +132,7 @@ def _request(tensors: ConvTensors, layer: Layer, is_backward: bool) -> Request:
     check_limits(layer.operator, tensors, options)  # The next two steps may copy a tensor.
     if layer.allows_larger_maps:
         tensors = _cut_to_the_output(tensors, options)
-    if is_backward:  # Autocast may have been on in the forward alone.
+    if is_backward:  # It always casts, since it cannot tell whether its forward had autocast.
         tensors = cast(layer.operator, tensors, fast=True)
     return checked_request(layer.operator, tensors, options, layer.groups, layer.offset_groups)
 

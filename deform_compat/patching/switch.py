@@ -152,7 +152,7 @@ def unpatch() -> None:
     """Restores all that the patch replaced, or calls off an auto-patch that is still waiting.
 
     It takes no arguments, and is harmless if the patch is off. Inside a ``patched()`` block, it
-    holds until the block ends. A backward that is pending still runs on its forward's back end.
+    holds until the block ends. A backward that is pending still runs.
     Extensions that were supplied stay imported, since the models that were built on them need them.
 
     Example:

@@ -3,7 +3,7 @@
 We replace a kernel, never someone's own arithmetic, and in doubt their code runs. docs/own-code.md
 gives the rules for users. Nothing here runs unless ``fast`` or ``extensions`` is on.
 
-**1. Their code is found** (watch.py). ``patching/switch.py`` arms one watch for each of the two
+**1. Their code is found** (watch.py). ``patching/attachments.py`` arms a watch for each of the two
 settings. A watch looks at the modules that are loaded, and then waits on these hooks:
 
 - After an import. Before a module loads, its source is searched for the names that we know

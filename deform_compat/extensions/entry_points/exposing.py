@@ -60,8 +60,8 @@ def expose(function: Callable[..., _Result], module: str, name: str) -> Callable
     buffers = {*facts.results, *facts.tallies}
 
     def wrapper(*arguments: object, **keywords: object) -> object:
-        # The callback looks for the autograd function that is calling, within a few frames of the
-        # stack. So it is called from here, and from no deeper.
+        # rebinding/ sets this hook, to find the autograd function that is calling. It looks within
+        # a few frames of the stack, so it is called from here, and from no deeper.
         if is_a_forward and not is_compiling() and state.on_extension_forward:
             state.on_extension_forward()
         chosen, parameters = match(len(arguments), list(keywords))

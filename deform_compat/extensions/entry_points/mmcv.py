@@ -101,7 +101,7 @@ def deform_roi_pool_backward(
     pooling.aligned_backward(tensors, options, grad_output, grad_input, grad_offset)
 
 
-# The rest are not deformable operators, so a real build is trusted with them.
+# The rest are not deformable operators, so a real build's are not tried.
 
 
 @entry_point(Kind.FORWARD, results=("output",), is_compared=False)

@@ -1,6 +1,8 @@
 """mmcv's five calls for the convolution, which mmdet 1.x, BasicSR and detectron2 have too.
 
-They write their results into buffers. The plain ones give the width first, and ``d`` is the stride.
+Their results go into the caller's buffers. The gradients of the input, the weight and the bias are
+added to theirs, and the other results overwrite theirs. The calls without a mask give the width
+before the height, and their ``d`` is the stride.
 """
 
 import torch
