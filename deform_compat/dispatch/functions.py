@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch  # noqa: F401 - torch 2.1 looks up the scriptable twin's names in this module
 from torch import Tensor
 
+from deform_compat.core import old_torch
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.dispatch.library import define
 from deform_compat.dispatch.path import fx_leaf, run
 from deform_compat.native import scriptable, torchvision_op
@@ -26,6 +28,8 @@ from deform_compat.settings import state
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 FUNCTIONS: dict[Callable[..., Tensor], AnyOperator] = {}  # Each public function's operator.
+
+_run_hidden = hidden_from_dynamo(run)
 
 
 def public(operator: AnyOperator) -> Callable[[_Function], _Function]:
@@ -89,7 +93,12 @@ def deform_conv2d(
     if node is not None:
         return node
     options = ConvOptions(stride, padding, dilation, zero_edge=False, fast=state.settings.fast)
-    return run(CONV, ConvTensors(input, offset, weight, bias, mask), options)
+    tensors = ConvTensors(input, offset, weight, bias, mask)
+    if not old_torch.CAPTURES_WHOLE_GRAPHS and state.installed:
+        # That torch.compile breaks its graph at torchvision's operator in any case. It must do so
+        # here already, since with dynamic=True it fails inside validation.
+        return _run_hidden(CONV, tensors, options)
+    return run(CONV, tensors, options)
 
 
 @public(AGGREGATE)

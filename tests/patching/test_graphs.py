@@ -52,7 +52,7 @@ def test_traced(make, backend):
 def test_compiled_with_dynamic_shapes(make, backend):
     deform_compat.patch(backend=backend)
     model = make()
-    captured = compiled(model, dynamic=torch.__version__ >= "2.2")
+    captured = compiled(model, dynamic=True)
     assert_same_as_eager(model, captured, backend, image(2, 7, 9))
     with torch._dynamo.config.patch(error_on_recompile=torch.__version__ >= "2.2"):
         assert_same_as_eager(model, captured, backend, image(5, 8, 11))
