@@ -33,7 +33,7 @@ def measure_rivals(call: Call, backward_for: Wanted | None = None) -> bool:
     """Times the back ends that accept the call, if there are several and one has no time yet.
 
     ``backward_for`` has the wanted gradients of a backward that comes without its forward.
-    Gives False if every trial failed, as when memory is short. A later call should try again.
+    Gives False if every trial failed, as when memory is short, and a later call should try again.
     """
     if not timings.applies_to(call):
         return True
@@ -53,10 +53,7 @@ def measure_rivals(call: Call, backward_for: Wanted | None = None) -> bool:
             return True  # Another thread was first.
         with torch.no_grad(), autocast_off():
             times = _race(rivals, call, backward_for)
-        if min(times.values()) == math.inf:
-            return False
-        timings.record(call, backward_alone, times)
-    return True
+        return timings.record(call, backward_alone, times)
 
 
 def _untimed(names: Sequence[str], call: Call, backward_alone: bool) -> list[str]:

@@ -6,6 +6,7 @@ They last for the life of the process, so that a layer does not change its back 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 
 import torch
@@ -17,7 +18,11 @@ Times = dict[str, float]  # Milliseconds for each back end, shortest first. A fa
 # A trial stops once it has taken so many times the best so far, which noise could not explain.
 HOPELESS = 3
 
+# A race in which all fail may have met a passing shortage of memory. After so many, it stands.
+_MOST_FAILED_RACES = 4
+
 _times: dict[Hashable, Times] = {}
+_failed_races: Counter[Hashable] = Counter()
 revision = 0  # It rises after each change to the times.
 
 
@@ -34,13 +39,18 @@ def recorded_for(call: Call, backward_alone: bool) -> Times | None:
     return _times.get(_key_of(call, backward_alone)) if applies_to(call) else None
 
 
-def record(call: Call, backward_alone: bool, measured: Times) -> None:
-    """Adds to what is known of this kind of call."""
+def record(call: Call, backward_alone: bool, measured: Times) -> bool:
+    """Adds to what is known of this kind of call. Gives False if the race should be run again."""
     global revision
     key = _key_of(call, backward_alone)
+    if min(measured.values()) == math.inf:
+        _failed_races[key] += 1
+        if _failed_races[key] < _MOST_FAILED_RACES:
+            return False
     times = _times.get(key, {}) | measured
     _times[key] = {name: times[name] for name in sorted(times, key=lambda name: times[name])}
     revision += 1
+    return True
 
 
 def _key_of(call: Call, backward_alone: bool) -> Hashable:

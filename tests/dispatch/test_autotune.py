@@ -244,15 +244,21 @@ def _routes_are_remembered(monkeypatch):
 
 @pytest.mark.usefixtures("_routes_are_remembered")
 def test_a_call_is_timed_once_there_is_memory_for_a_trial(slow, monkeypatch):
-    def out_of_memory(*_):
-        raise MemoryError
-
     with monkeypatch.context() as short, ran_on("native", 3):
-        short.setattr(autotune, "_time", out_of_memory)
+        short.setattr(autotune, "_time", exhausted)
         for _ in range(3):
             run(layer())
     with ran_on("portable"):
         run(layer())
+
+
+def test_trials_that_keep_failing_are_given_up(slow, monkeypatch):
+    trials = []
+    monkeypatch.setattr(autotune, "_time", lambda *_: trials.append(1) or exhausted())
+    with ran_on("native", 10):
+        for _ in range(10):
+            run(layer())
+    assert len(trials) == 4 * len(["native", "portable"])
 
 
 @pytest.mark.usefixtures("_routes_are_remembered")

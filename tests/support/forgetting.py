@@ -12,3 +12,4 @@ def forget_probes():
 
 def forget_times():
     timings._times.clear()
+    timings._failed_races.clear()
