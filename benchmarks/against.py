@@ -75,7 +75,7 @@ def prepare(checkout: str, function_name: str, row: Row, file: str) -> None:
 def time_row(title: str, row: Row, workers: dict[str, ProcessPoolExecutor], file: str) -> None:
     from deform_compat.cli.benchmarking import baselines, contenders, layers
     from deform_compat.dispatch.functions import FUNCTIONS
-    from deform_compat.operators.base import by_name, converted
+    from deform_compat.operators.calls import by_name, converted
 
     operator = next(one for one in FUNCTIONS.values() if one.short_name == row.operator)
     chosen = {"2x3x3": layers.conv(1, 2, 2, 3, 3)} if row.tiny else layers.MODELS[row.operator]

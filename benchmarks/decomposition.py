@@ -17,7 +17,7 @@ import deform_compat
 from deform_compat.cli.benchmarking.baselines import BASELINES
 from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.dispatch.functions import FUNCTIONS
-from deform_compat.operators.base import by_name
+from deform_compat.operators.calls import by_name
 
 CONSTANTS = ("weight", "bias", "spatial_shapes")
 
@@ -53,7 +53,7 @@ def ratio(function, call, dynamo):
     if call.operator.short_name == "conv":
         theirs = task(layer, inputs.values(), 19, dynamo)
     else:
-        theirs = task(*BASELINES[call.operator.short_name][1](call), 18, dynamo)
+        theirs = task(*BASELINES[call.operator.short_name].make(call), 18, dynamo)
     if call.operator.short_name != "aggregate":  # whose baseline has another layout
         numpy.testing.assert_allclose(ours(), theirs(), atol=1e-3)
     rounds = [[timeit.timeit(run, number=1) for run in (ours, theirs)] for _ in range(5)]

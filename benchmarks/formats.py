@@ -7,7 +7,7 @@ import torch
 from deform_compat.cli.benchmarking.contenders import channels_last, contenders, task_of
 from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.cli.benchmarking.timing import time_tasks
-from deform_compat.operators.base import converted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall
 

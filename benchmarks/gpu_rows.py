@@ -23,9 +23,10 @@ from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.call import AttentionCall
-from deform_compat.operators.base import Call, plans
+from deform_compat.operators.base import Call
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.plans import plans
 
 OPERATORS = {"conv": CONV, "aggregate": AGGREGATE, "attention": ATTENTION}
 BATCHES = {"conv": 8, "aggregate": 64}  # Attention keeps each layer's own.

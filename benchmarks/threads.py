@@ -12,7 +12,7 @@ from memory import peak_rise
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.conv.samples import random_conv
 
 THREAD_COUNTS = (2, 16, 64)

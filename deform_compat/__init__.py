@@ -8,6 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from deform_compat import export as export
     from deform_compat import testing as testing
+    from deform_compat.dispatch.counts import stats
     from deform_compat.dispatch.explain import explain
     from deform_compat.dispatch.functions import (
         deform_aggregate,
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         deform_conv2d,
         deform_conv3d,
     )
-    from deform_compat.dispatch.counts import stats
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
 __version__ = "0.3.0"

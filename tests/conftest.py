@@ -8,7 +8,7 @@ os.environ.pop("DEFORM_COMPAT", None)
 
 import deform_compat
 from deform_compat.dispatch import repeats
-from deform_compat.operators.base import plans
+from deform_compat.operators.plans import plans
 from deform_compat.settings import state
 
 pytest_plugins = ["tests.support.stand_ins.plugin"]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.operators.base import AnyOperator, Call, Role, by_name, converted
+from deform_compat.operators.base import AnyOperator, Call, Role
+from deform_compat.operators.calls import by_name, converted
 
 NAN_OFFSETS = "NaN offsets"
 

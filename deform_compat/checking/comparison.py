@@ -16,7 +16,8 @@ from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.private import autocast_off
 from deform_compat.operators.backend import AnyBackend, Rounding, run_backward
-from deform_compat.operators.base import Call, Crop, converted, describe, differentiable, whole
+from deform_compat.operators.base import Call, Crop, whole
+from deform_compat.operators.calls import converted, describe, differentiable
 from deform_compat.operators.draw import Draw, random_grad
 
 _NEAR_OVERFLOW = 0.99  # Above this share of its largest value, a dtype may rightly overflow.
@@ -140,7 +141,7 @@ def measure(backend: AnyBackend, call: Call, backward: bool = True) -> list[Diff
         results = {"output": output}
         if grad is not None:
             results.update(run_backward(backend, call, grad, differentiable(call), kept))
-        return compare(backend.declared(call), results, grad, backend.rounding(call))
+        return compare(backend.with_own_edge_rule(call), results, grad, backend.rounding(call))
 
 
 def crop_grad(call: Call, crops: Sequence[Crop]) -> Tensor:

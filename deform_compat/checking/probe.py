@@ -9,10 +9,11 @@ import torch
 from deform_compat.checking.comparison import measure
 from deform_compat.core.device import device_named
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.core.torch_state import is_ordinary_eager, is_out_of_memory
+from deform_compat.core.errors import is_out_of_memory
+from deform_compat.core.tensor_kinds import is_ordinary_eager
 from deform_compat.operators.backend import AnyBackend, Backend
 from deform_compat.operators.base import Call, CallT, SampleOptions
-from deform_compat.process.import_hook import one_line, warn
+from deform_compat.process.failures import one_line, warn
 from deform_compat.process.locks import Lock
 
 # The last resort may be off by this much. A TPU, for one, multiplies float32 in bfloat16.
@@ -50,7 +51,7 @@ def probe(
     """
     question = (type(backend), device, key, backward)
     if question not in _verdicts:
-        if not is_ordinary_eager(()) or device_named(device.type).is_capturing():
+        if not is_ordinary_eager(()) or device_named(device.type).is_capturing_launches():
             if last_resort:
                 return []
             return [f"it has had no probe for {subject}, and none can run during graph capture"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from deform_compat.operators.backend import Backend, by_autograd
-from deform_compat.operators.base import Call, Gradients, Wanted, by_name, in_float64
+from deform_compat.operators.base import Call, Gradients, Wanted
+from deform_compat.operators.calls import by_name, in_float64
 
 Results = dict[str, Tensor]  # The "output", and each gradient under the name of its tensor.
 

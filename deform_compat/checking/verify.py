@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.comparison import Difference, compare, crop_grad, mismatch
-from deform_compat.core import torch_state
+from deform_compat.core import differentiation, tensor_kinds
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.operators.backend import AnyBackend, Backend, Kept, run_backward, run_forward
-from deform_compat.operators.base import Call, Wanted, by_name, converted, kind_of
+from deform_compat.operators.base import Call, Wanted
+from deform_compat.operators.calls import by_name, converted, kind_of
 from deform_compat.settings import state
 
 
@@ -51,9 +52,9 @@ def fail(problem: str) -> NoReturn:
 
 
 def can_be_checked(call: Call) -> bool:
-    if 0 in call.output_shape or device_of(call.input).is_capturing():
+    if 0 in call.output_shape or device_of(call.input).is_capturing_launches():
         return False
-    if not torch_state.is_ordinary_eager(call.tensors):
+    if not tensor_kinds.is_ordinary_eager(call.tensors):
         return False
     # Back ends may differ in how far a NaN spreads.
     return all(_is_finite(tensor.detach()) for tensor in by_name(call).values())
@@ -61,14 +62,14 @@ def can_be_checked(call: Call) -> bool:
 
 def check(backend: AnyBackend, call: Call, output: Tensor | None, wanted: Wanted) -> Outcome:
     """Compares as ``verify`` does, but neither raises nor remembers."""
-    with torch_state.transforms_suspended(), torch.no_grad(), autocast_off():
-        if not torch_state.is_ordinary_eager(()):
+    with differentiation.transforms_suspended(), torch.no_grad(), autocast_off():
+        if not tensor_kinds.is_ordinary_eager(()):
             return _NOT_CHECKED  # A tracer or a mode would record the steps that follow.
-        call = converted(call, torch_state.untransformed)
+        call = converted(call, differentiation.untransformed)
         if not can_be_checked(call):
             return _NOT_CHECKED
         if output is not None:
-            output = torch_state.untransformed(output)
+            output = differentiation.untransformed(output)
         differences = _differences(backend, call, output, wanted)
     problem = mismatch(f"the {backend.name} back end", call, differences)
     return Outcome(was_checked=True, problem=problem)
@@ -84,7 +85,7 @@ def _is_finite(tensor: Tensor) -> bool:
 def _differences(
     backend: AnyBackend, call: Call, output: Tensor | None, wanted: Wanted
 ) -> list[Difference]:
-    declared = backend.declared(call)
+    declared = backend.with_own_edge_rule(call)
     crops = call.operator.crops(declared)
     results = {} if output is None else {"output": output}
     grad = None

@@ -14,13 +14,13 @@ from deform_compat.checking.comparison import Difference, compare, measure
 from deform_compat.checking.probe import FailedProbe
 from deform_compat.cli.devices import why_it_cannot_hold
 from deform_compat.core.device import device_named
+from deform_compat.core.differentiation import needs_decomposition
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
-from deform_compat.core.torch_state import needs_decomposition
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import AnyBackend
 from deform_compat.operators.base import AnyOperator, Call
-from deform_compat.process.import_hook import import_failure, one_line
+from deform_compat.process.failures import import_failure, one_line
 
 
 @dataclass

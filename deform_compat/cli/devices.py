@@ -13,7 +13,7 @@ from deform_compat.core.device import Device, device_named
 from deform_compat.core.dtypes import dtype_name
 from deform_compat.core.private import private_device_type
 from deform_compat.names import DEVICES
-from deform_compat.process.import_hook import one_line
+from deform_compat.process.failures import one_line
 
 # From each device, such as "cuda:0", to the name of its hardware. That is "" if torch has none.
 Hardware = dict[str, str]

@@ -14,7 +14,7 @@ from deform_compat.cli import embedded
 from deform_compat.cli.versions import installed_version, installed_versions
 from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
 from deform_compat.patching import rescue
-from deform_compat.process.import_hook import import_failure
+from deform_compat.process.failures import import_failure
 from deform_compat.settings import environment, marker
 from deform_compat.settings.words import as_text
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.dtypes import FLOAT_DTYPES, HALF_DTYPES, dtype_name
-from deform_compat.core.torch_state import is_compiling, missing_bytes, untraced
+from deform_compat.core.tensor_kinds import missing_bytes
+from deform_compat.core.torch_state import is_compiling, untraced
 
 Sizes = tuple[int, ...]  # It has a number for each axis of an image.
 AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}  # For messages, by rank.

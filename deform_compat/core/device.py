@@ -109,7 +109,7 @@ class Device:
         """Waits for the work on the current stream, but not for other streams."""
         torch.zeros(1, device=device).cpu()
 
-    def is_capturing(self) -> bool:
+    def is_capturing_launches(self) -> bool:
         """Whether a graph of launches is being recorded, which a copy to the host would break."""
         module = self.module
         if not hasattr(module, "is_current_stream_capturing") or not module.is_initialized():

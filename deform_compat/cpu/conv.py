@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -23,8 +22,9 @@ from deform_compat.cpu.library import OUT_OF_MEMORY, Library, common_reasons, li
 from deform_compat.cpu.plan import Method, Plan, backward_plan, forward_plan
 from deform_compat.cpu.threads import pool_entry
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import Gradients, Wanted, by_shapes
+from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.plans import by_shapes
 
 Forward = Callable[[ConvCall], Tensor]
 
@@ -77,7 +77,7 @@ class CpuConv(Backend[ConvCall]):
         is_contiguous = all(tensor is None or tensor.is_contiguous() for tensor in call.tensors)
         if not is_contiguous or call.input.dtype != torch.float32 or self.tap_copies > 1:
             return None
-        return _short_forward(call, library(), torch.get_num_threads()) or None
+        return _short_forward(call, library(), torch.get_num_threads())
 
     def _forward(self, call: ConvCall) -> Tensor:
         kernel = library()
@@ -227,20 +227,20 @@ def _channel_sums(grad: Tensor) -> Tensor:
 
 
 @by_shapes
-def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | Literal[False]:
+def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | None:
     """A forward that enters the kernel only once, for a small call on contiguous float32 tensors.
 
     The result is remembered by the arguments, which is why the number of threads is among them.
-    False stands for "not short", since None would not be remembered.
+    It gives None for a call that is not short.
     """
     problem = problem_of(call)
     plan = forward_plan(problem)
     image_cycles = problem.pixels * problem.cycles_per_pixel + problem.cells * problem.channels
     if image_cycles * problem.batch >= _SHORT_FORWARD_CYCLES:
-        return False
+        return None
     # The kernel's short_forward packs no weight, and does one run.
     if plan.method != Method.COLUMNS or plan.run_images < problem.batch:
-        return False
+        return None
 
     job = new_job(call, problem, plan)
     load_run(job, call, WHOLE_BATCH)

@@ -11,7 +11,7 @@ from deform_compat.cuda.tiling import NO_SUMMATION, Specialization, Summation, g
 from deform_compat.cuda.window import TritonWindowBackend, call_sizes, pixel_tiles, tiny_window
 from deform_compat.operators.aggregate.call import AggregateCall, whole_scale
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.base import by_shapes
+from deform_compat.operators.plans import by_shapes
 
 _PROBE_SCALE = 0.75  # Every scale runs the same kernels.
 

@@ -16,7 +16,7 @@ from deform_compat.cuda.sums import Sampled, SampledNames
 from deform_compat.cuda.tiling import NO_SUMMATION, Specialization, Summation, gather_tiling
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.samples import Heads
-from deform_compat.operators.base import by_shapes
+from deform_compat.operators.plans import by_shapes
 
 if TYPE_CHECKING:
     from triton import JITFunction

@@ -52,7 +52,7 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         has_tf32 = call.input.is_cuda and not torch.version.hip
         return Rounding(products=has_tf32 and device_of(call.input).reduces_matmul())
 
-    def yields(self, call: ConvCall) -> bool:
+    def is_likely_slower(self, call: ConvCall) -> bool:
         return lacks_tensor_cores(call.input.device)
 
     def _arithmetic(self, call: ConvCall) -> Arithmetic:

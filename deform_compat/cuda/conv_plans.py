@@ -15,8 +15,8 @@ from deform_compat.cuda.tiling import (
     conv_tiling,
 )
 from deform_compat.cuda.window import call_sizes, pixel_tiles
-from deform_compat.operators.base import by_shapes
 from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.plans import by_shapes
 
 # The backward takes as many images at once as fit this, which is about a large GPU's L2 cache.
 _SCRATCH_BYTES = 32 * 2**20

@@ -27,7 +27,7 @@ class Cuda(Device):
 
     def conditions(self, like: torch.Tensor) -> _Conditions:
         return _Conditions(
-            is_capturing=self.is_capturing(),
+            is_capturing=self.is_capturing_launches(),
             reduces_matmul=self.reduces_matmul(),
             torchvision_may_run=not self.torchvision_faults(like.device),
         )
@@ -37,6 +37,6 @@ class Cuda(Device):
         if not old_torch.torchvision_ignores_streams() or not torch.cuda.is_initialized():
             return []
         is_side_stream = torch.cuda.current_stream(device) != torch.cuda.default_stream(device)
-        if is_side_stream or self.is_capturing():
+        if is_side_stream or self.is_capturing_launches():
             return ["torchvision before 0.29 launches only on the default stream"]
         return []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core import differentiation, tensor_kinds
 from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.dispatch.gradient_layout import all_laid_out
 from deform_compat.dispatch.graphs import RECORDER
@@ -24,7 +24,8 @@ from deform_compat.dispatch.routing import backend_for, choose
 from deform_compat.native import interop
 from deform_compat.native.torchvision_op import Operands
 from deform_compat.operators.backend import AnyBackend, Kept, run_forward
-from deform_compat.operators.base import Call, Gradients, Tensors, Wanted, without_tensors
+from deform_compat.operators.base import Call, Gradients, Tensors, Wanted
+from deform_compat.operators.calls import without_tensors
 from deform_compat.operators.conv.call import ConvCall
 
 _FOR_BACKEND_FORCED_AND_CALL = (None, None, None)  # The gradients of the first three arguments.
@@ -39,7 +40,7 @@ class Deformable(torch.autograd.Function):
     ) -> Tensor:
         """``tensors`` repeats the call's, since autograd does not look inside a record."""
         output, kept = run_forward(backend, call, keep=True)
-        if kept and torch_state.has_saved_tensor_hooks():
+        if kept and differentiation.has_saved_tensor_hooks():
             kept = ()  # A checkpoint may be recomputed on a path that does not have them.
         ctx.backend = backend
         ctx.forced = forced
@@ -94,7 +95,7 @@ def _gradients(
     """From the forward's back end, unless something has changed since that rules it out."""
     if is_beyond_kernels(grad):
         return batched_gradients(backend, call, grad, wanted)
-    if not torch_state.is_ordinary_eager((grad, *call.tensors)):
+    if not tensor_kinds.is_ordinary_eager((grad, *call.tensors)):
         backend = RECORDER
         kept = ()
     elif torch.are_deterministic_algorithms_enabled() and backend.reasons(call):

@@ -12,15 +12,16 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core import errors, tensor_kinds
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch import timings
 from deform_compat.dispatch.routing import accelerator_order, load_backend, reasons
 from deform_compat.dispatch.timings import Times
 from deform_compat.operators.backend import AnyBackend, Kept
-from deform_compat.operators.base import Call, Wanted, requiring_grad
-from deform_compat.process.import_hook import one_line, warn
+from deform_compat.operators.base import Call, Wanted
+from deform_compat.operators.calls import requiring_grad
+from deform_compat.process.failures import one_line, warn
 from deform_compat.process.locks import Lock
 
 Step = Callable[[], object]  # A forward or a backward.
@@ -63,10 +64,10 @@ def _untimed(names: Sequence[str], call: Call, backward_alone: bool) -> list[str
 
 def _can_time(call: Call) -> bool:
     """A trial needs real work to do, and must be free to wait for the device."""
-    if 0 in call.output_shape or not torch_state.is_ordinary_eager(call.tensors):
+    if 0 in call.output_shape or not tensor_kinds.is_ordinary_eager(call.tensors):
         return False
     device = device_of(call.input)
-    return not device.is_lazy and not device.is_capturing()
+    return not device.is_lazy and not device.is_capturing_launches()
 
 
 def _race(rivals: Sequence[str], call: Call, backward_for: Wanted | None) -> Times:
@@ -78,7 +79,7 @@ def _race(rivals: Sequence[str], call: Call, backward_for: Wanted | None) -> Tim
             times[name] = _milliseconds(_steps(backend, call, backward_for), call.input, limit)
         except Exception as error:
             times[name] = math.inf
-            if not torch_state.is_out_of_memory(error):
+            if not errors.is_out_of_memory(error):
                 warn(f"{name} failed in autotuning on {call.input.device}: {one_line(error)}")
     return times
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from deform_compat.dispatch.routing import choose, load_backend
 from deform_compat.operators.backend import AnyBackend, Backend, Rounding, run_backward
-from deform_compat.operators.base import Call, Gradients, Wanted, converted
+from deform_compat.operators.base import Call, Gradients, Wanted
+from deform_compat.operators.calls import converted
 
 
 class CpuFallback(Backend[Call]):

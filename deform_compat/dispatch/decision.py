@@ -28,5 +28,5 @@ def decide(call: Call, forced: str | None) -> Decision:
     route = choose(call, forced)
     log(call, route)
     # While a device records a graph of launches, no back end can be probed or timed.
-    is_final = is_measured and not device_of(call.input).is_capturing()
+    is_final = is_measured and not device_of(call.input).is_capturing_launches()
     return Decision(route, backend_for(route.backend, call, forced), is_final)

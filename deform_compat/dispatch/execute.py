@@ -11,12 +11,8 @@ from torch import Tensor
 
 from deform_compat.checking.verify import verify
 from deform_compat.core.private import is_profiling
-from deform_compat.core.torch_state import (
-    hidden_from_dynamo,
-    is_capturing,
-    traceable_autocast_off,
-    viewable,
-)
+from deform_compat.core.tensor_kinds import viewable
+from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
 from deform_compat.dispatch import autograd, higher_derivatives, reporting
 from deform_compat.dispatch.autotune import measure_rivals
 from deform_compat.dispatch.counts import count, log
@@ -24,7 +20,8 @@ from deform_compat.dispatch.decision import decide
 from deform_compat.dispatch.repeats import Repeat
 from deform_compat.dispatch.routing import backend_for, choose, choose_decomposition, load_backend
 from deform_compat.operators.backend import run_backward, run_forward
-from deform_compat.operators.base import Call, Gradients, Wanted, requiring_grad
+from deform_compat.operators.base import Call, Gradients, Wanted
+from deform_compat.operators.calls import requiring_grad
 from deform_compat.settings import state
 
 _is_off_the_record = ContextVar("is_off_the_record", default=False)

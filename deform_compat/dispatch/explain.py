@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deform_compat.core.torch_state import needs_decomposition
+from deform_compat.core.differentiation import needs_decomposition
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.request import Request, new_request

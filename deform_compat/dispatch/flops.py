@@ -13,7 +13,8 @@ from torch import Tensor
 from deform_compat.core import old_torch
 from deform_compat.native import torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD
-from deform_compat.operators.base import AnyOperator, Call, Role, Wanted, requiring_grad
+from deform_compat.operators.base import AnyOperator, Call, Role, Wanted
+from deform_compat.operators.calls import requiring_grad
 from deform_compat.operators.conv import CONV
 from deform_compat.process.import_hook import when_imported
 

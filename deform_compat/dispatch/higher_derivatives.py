@@ -11,21 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core import differentiation, tensor_kinds
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch.gradient_layout import all_laid_out
 from deform_compat.dispatch.reporting import run_reported_backward
 from deform_compat.operators.backend import AnyBackend, Kept
-from deform_compat.operators.base import (
-    Call,
-    Gradients,
-    Tensors,
-    Wanted,
-    by_name,
-    differentiable,
-    without_tensors,
-)
+from deform_compat.operators.base import Call, Gradients, Tensors, Wanted
+from deform_compat.operators.calls import by_name, differentiable, without_tensors
 
 _Value = TypeVar("_Value")
 
@@ -71,7 +64,7 @@ class _Gradients(torch.autograd.Function):
         }
         with torch.enable_grad():
             grad, *tensors = aliases(ctx.saved_tensors)
-            call = ctx.backend.declared(ctx.outline.with_tensors(tensors))
+            call = ctx.backend.with_own_edge_rule(ctx.outline.with_tensors(tensors))
             first_order = _traced_gradients(call, grad, used, keep_graph=True)
         arguments = {"backward": None, "grad": grad, **dict(zip(call.operator.names, tensors))}
         sources = {
@@ -86,10 +79,10 @@ class _Gradients(torch.autograd.Function):
 
 def is_beyond_kernels(grad: Tensor) -> bool:
     """Whether no kernel can read this gradient: it is batched, or in a lazy device's wrapper."""
-    if torch_state.is_batched(grad):
+    if tensor_kinds.is_batched(grad):
         return True
     is_wrapped = not grad.is_cpu and device_of(grad).wraps_tensors
-    return is_wrapped and torch_state.needs_decomposition([grad])
+    return is_wrapped and differentiation.needs_decomposition([grad])
 
 
 def batched_gradients(backend: AnyBackend, call: Call, grad: Tensor, wanted: Wanted) -> Gradients:
@@ -100,7 +93,7 @@ def batched_gradients(backend: AnyBackend, call: Call, grad: Tensor, wanted: Wan
             found = backend.batched_backward(call, grad)
         if found:
             return {name: found[name] for name in wanted}
-    return _traced_gradients(backend.declared(call), grad, wanted, keep_graph)
+    return _traced_gradients(backend.with_own_edge_rule(call), grad, wanted, keep_graph)
 
 
 def aliases(values: Iterable[_Value]) -> list[_Value | Tensor]:

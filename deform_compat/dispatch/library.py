@@ -14,7 +14,8 @@ from torch import Tensor
 
 from deform_compat.core import old_torch
 from deform_compat.core.arguments import check_like
-from deform_compat.core.torch_state import hidden_from_dynamo, materialised
+from deform_compat.core.tensor_kinds import materialised
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.dispatch import flops, gradient_layout, path
 from deform_compat.dispatch.execute import execute_backward
 from deform_compat.dispatch.request import make_request
@@ -52,7 +53,7 @@ def _parameters(operator: AnyOperator) -> str:
         f"Tensor? {name}" if name in operator.optional else f"Tensor {name}"
         for name in operator.names
     ]
-    options = [f"{kind} {name}" for name, kind in operator.options.items()]
+    options = [f"{kind} {name}" for name, kind in operator.option_schema.items()]
     return ", ".join([*tensors, *options])
 
 

@@ -10,7 +10,8 @@ from torch.fx import Proxy
 
 from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_like
-from deform_compat.core.torch_state import is_ordinary_eager, needs_decomposition
+from deform_compat.core.differentiation import needs_decomposition
+from deform_compat.core.tensor_kinds import is_ordinary_eager
 from deform_compat.dispatch import execute
 from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.execute import needs_grad
@@ -26,8 +27,8 @@ from deform_compat.operators.base import (
     OptionsT,
     TensorsT,
     Wanted,
-    input_of,
 )
+from deform_compat.operators.calls import input_of
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.report.verdict import note_reached
 

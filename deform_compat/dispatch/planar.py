@@ -29,11 +29,11 @@ class Planar(Backend[ConvCall]):
             return [f"it takes at most {most} rows in all of a volume's slices, got {rows}"]
         return self.backend.reasons(outline)
 
-    def yields(self, call: ConvCall) -> bool:
-        return self.backend.yields(call)
+    def is_likely_slower(self, call: ConvCall) -> bool:
+        return self.backend.is_likely_slower(call)
 
-    def declared(self, call: ConvCall) -> ConvCall:
-        return self.backend.declared(call)
+    def with_own_edge_rule(self, call: ConvCall) -> ConvCall:
+        return self.backend.with_own_edge_rule(call)
 
     def rounding(self, call: ConvCall) -> Rounding:
         return self.backend.rounding(call)
@@ -46,7 +46,7 @@ class Planar(Backend[ConvCall]):
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         form = planar_form(call)
-        planar_call = form.planar(reads_edge=not self.declared(call).zero_edge)
+        planar_call = form.planar(reads_edge=not self.with_own_edge_rule(call).zero_edge)
         planar_grad = grad.new_zeros(planar_call.output_shape)
         form.outputs(planar_grad).copy_(grad)
         needed = wanted

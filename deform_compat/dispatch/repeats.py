@@ -21,18 +21,12 @@ from typing import NamedTuple
 
 import torch
 
-from deform_compat.core import torch_state
+from deform_compat.core import tensor_kinds, torch_state
 from deform_compat.core.device import device_of
 from deform_compat.dispatch import timings
 from deform_compat.dispatch.decision import Decision, decide
-from deform_compat.operators.base import (
-    AnyOperator,
-    Call,
-    Options,
-    Tensors,
-    input_of,
-    without_tensors,
-)
+from deform_compat.operators.base import AnyOperator, Call, Options, Tensors
+from deform_compat.operators.calls import input_of, without_tensors
 from deform_compat.settings.state import Settings
 
 # A table that reaches its limit is emptied, which is simpler than to track the oldest entry.
@@ -111,7 +105,7 @@ def signature_of(
         # The options themselves would not do as a key: a list has no hash, and a stride of 1.0,
         # which is an error, equals a stride of 1.
         written_options = marshal.dumps(tuple(options), _MARSHAL_VERSION)  # type: ignore[arg-type]
-        return operator, is_autocast, written_options, *map(torch_state.traits, tensors)
+        return operator, is_autocast, written_options, *map(tensor_kinds.traits, tensors)
     except (AttributeError, RuntimeError, ValueError):
         return None  # Validation will say what is wrong, if anything is.
 
@@ -128,7 +122,7 @@ def remember(
     result_dtype: torch.dtype | None,
 ) -> None:
     """Keeps what validation made of a call, if it did no more to the tensors than to cast them."""
-    if signature is None or not torch_state.is_ordinary_eager(given):
+    if signature is None or not tensor_kinds.is_ordinary_eager(given):
         return
     if not all(_is_literal(option) for option in options):
         return

@@ -11,7 +11,8 @@ from deform_compat.core.dtypes import dtype_name
 from deform_compat.dispatch.graphs import RECORDER
 from deform_compat.dispatch.routing import Route, candidates, choose
 from deform_compat.operators.backend import AnyBackend, Kept, run_backward
-from deform_compat.operators.base import Call, Gradients, Wanted, joined_by_x, layer_of
+from deform_compat.operators.base import Call, Gradients, Wanted
+from deform_compat.operators.calls import joined_by_x, layer_of
 from deform_compat.report import clocks, ledger, process
 from deform_compat.settings import state
 
@@ -29,8 +30,8 @@ def start(call: Call, backend: str, route: Route | None, backward: bool) -> cloc
         if not ledger.layers:
             process.note_first_call(clocks.settle)
         layer = _entry_of(call, backend)
-        of_forwards, of_backwards = layer.tallies(shapes)
-        tally = of_backwards if backward else of_forwards
+        tallies = layer.tallies(shapes)
+        tally = tallies.backward if backward else tallies.forward
         tally.count(size)
     if layer.notes is None and route is not None:
         layer.notes = list(_notes(call, route))

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core import differentiation, tensor_kinds, torch_state
 from deform_compat.core.arguments import check_tensors
 from deform_compat.core.dtypes import HALF_DTYPES
-from deform_compat.core.torch_state import is_autocast_enabled, is_ordinary_eager
+from deform_compat.core.tensor_kinds import is_ordinary_eager
+from deform_compat.core.torch_state import is_autocast_enabled
 from deform_compat.dispatch import repeats
 from deform_compat.dispatch.repeats import Repeat
 from deform_compat.native import interop
@@ -22,8 +23,8 @@ from deform_compat.operators.base import (
     Operator,
     OptionsT,
     TensorsT,
-    input_of,
 )
+from deform_compat.operators.calls import input_of
 
 # Like autocast itself, ours leaves float64 and integers alone.
 _CAST_DTYPES = (torch.float32, *HALF_DTYPES)
@@ -89,11 +90,11 @@ def new_request(
     if not in_kernel and _is_autocast(operator, tensors, options):
         result_dtype = input_of(tensors).dtype
         tensors = cast(operator, tensors, operator.is_fast(options))
-    make_usable = torch_state.materialised if in_kernel else torch_state.viewable
+    make_usable = tensor_kinds.materialised if in_kernel else tensor_kinds.viewable
     usable = [None if tensor is None else make_usable(tensor) for tensor in tensors]
 
     # To Dynamo, comparing sizes would pin them. The operator in its graph compares them later.
-    if torch_state.is_dynamo_tracing() and not torch_state.needs_decomposition(usable):
+    if torch_state.is_dynamo_tracing() and not differentiation.needs_decomposition(usable):
         sizes = False
     tensors, options, epilogue = operator.normalize(operator.tensors_type(*usable), options)
     with torch_state.untraced():

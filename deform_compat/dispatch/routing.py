@@ -13,12 +13,13 @@ from dataclasses import dataclass
 
 from deform_compat import names
 from deform_compat.core.device import device_named
-from deform_compat.core.torch_state import is_unwrapped
+from deform_compat.core.tensor_kinds import is_unwrapped
 from deform_compat.dispatch import timings
 from deform_compat.dispatch.planar import Planar
 from deform_compat.dispatch.timings import Times
 from deform_compat.operators.backend import AnyBackend
-from deform_compat.operators.base import AnyOperator, Call, describe
+from deform_compat.operators.base import AnyOperator, Call
+from deform_compat.operators.calls import describe
 
 Declined = dict[str, list[str]]  # The reasons of each back end, by its name.
 
@@ -83,12 +84,12 @@ def _line(call: Call, forced: str | None, times: Times | None) -> Sequence[str]:
 
 
 def accelerator_order(call: Call) -> list[str]:
-    """The device's order. A kernel that yields goes behind the others, but ahead of portable."""
+    """The device's order. A kernel that is likely slower goes last, but for portable."""
 
     def rank(name: str) -> int:
         if name == "portable":
             return 2
-        return 1 if load_backend(call.operator, name).yields(call) else 0
+        return 1 if load_backend(call.operator, name).is_likely_slower(call) else 0
 
     return sorted(candidates(call.operator, call.input.device.type, call.fast), key=rank)
 
@@ -143,4 +144,4 @@ def backend_for(name: str, call: Call, forced: str | None) -> AnyBackend:
 
 
 def _module_name(operator: AnyOperator, name: str) -> str:
-    return f"deform_compat.{names.BACKENDS[name].format(operator.folder)}"
+    return f"deform_compat.{names.BACKENDS[name].format(operator.module_name)}"

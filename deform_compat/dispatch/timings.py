@@ -11,7 +11,8 @@ from collections.abc import Hashable
 
 import torch
 
-from deform_compat.operators.base import Call, layer_of
+from deform_compat.operators.base import Call
+from deform_compat.operators.calls import layer_of
 
 Times = dict[str, float]  # Milliseconds for each back end, shortest first. A failure is infinite.
 

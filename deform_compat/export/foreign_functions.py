@@ -18,7 +18,7 @@ from torch.autograd.function import Function, FunctionCtx
 from deform_compat.core.torch_state import hidden_from_dynamo, is_tracing
 from deform_compat.export.decomposition import is_forced
 from deform_compat.names import ENTRY_POINTS
-from deform_compat.process import modules
+from deform_compat.process import deformable_code, modules
 
 Apply = Callable[..., object]
 
@@ -29,8 +29,8 @@ _replacements: dict[int, Apply] = {}
 
 def open_all_to_tracers(undo: ExitStack) -> None:
     """Opens each autograd function that exists by now, and calls an extension that we supplied."""
-    for function, forward in modules.callers_of_extensions():
-        if modules.calls_ours(forward):
+    for function, forward in deformable_code.callers_of_extensions():
+        if deformable_code.calls_ours(forward):
             open_to_tracers(function, undo)
 
 
@@ -38,7 +38,7 @@ def open_to_tracers(function: type[Function], undo: ExitStack, off_cuda_only: bo
     """``off_cuda_only`` is for a function whose CUDA tensors go to a real build."""
     if "apply" in vars(function):
         return  # It is open already, or the project has an ``apply`` of its own.
-    if not modules.calls_an_entry_point(function, ENTRY_POINTS):
+    if not deformable_code.calls_an_entry_point(function, ENTRY_POINTS):
         return
     apply = function.apply
 

@@ -9,12 +9,8 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from deform_compat.core.arguments import as_int, check_like, check_rank, check_tensors
-from deform_compat.core.torch_state import (
-    is_dynamo_tracing,
-    is_ordinary_eager,
-    is_recording,
-    untraced,
-)
+from deform_compat.core.tensor_kinds import is_ordinary_eager
+from deform_compat.core.torch_state import is_dynamo_tracing, is_recording, untraced
 from deform_compat.dispatch.functions import attend, deform_attention
 from deform_compat.dispatch.gradient_layout import laid_out
 from deform_compat.dispatch.path import gradients

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core import tensor_kinds, torch_state
 from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch.execute import off_the_record
 from deform_compat.extensions.entry_points.exposing import exposed_by, usual_spelling
 from deform_compat.extensions.entry_points.facts import Facts
 from deform_compat.operators.draw import Draw
-from deform_compat.process.import_hook import one_line
+from deform_compat.process.failures import one_line
 
 # Relative, in root mean square. It is far above what TF32 or a few other slopes can cause.
 _GROSS_ERROR = 0.1
@@ -45,9 +45,9 @@ class _Call(NamedTuple):
 def can_run(arguments: Sequence[object], keywords: Mapping[str, object]) -> bool:
     """Whether the call has ordinary tensors, and no graph would record a trial."""
     tensors = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
-    if not tensors or not torch_state.is_ordinary_eager(tensors):
+    if not tensors or not tensor_kinds.is_ordinary_eager(tensors):
         return False
-    return not any(device_of(tensor).is_capturing() for tensor in tensors)
+    return not any(device_of(tensor).is_capturing_launches() for tensor in tensors)
 
 
 @torch_state.hidden_from_dynamo

@@ -16,7 +16,8 @@ from importlib.util import spec_from_file_location
 from types import ModuleType
 
 from deform_compat.names import COMMON
-from deform_compat.process.import_hook import one_line, warn, when_imported
+from deform_compat.process.failures import one_line, warn
+from deform_compat.process.import_hook import when_imported
 from deform_compat.process.modules import SUPPLIED, loaded, restore
 from deform_compat.settings import state
 

@@ -19,7 +19,8 @@ from deform_compat.core.arguments import (
     check_rank,
     check_tensors,
 )
-from deform_compat.core.torch_state import is_dynamo_tracing, trace_as, untraced, viewable
+from deform_compat.core.tensor_kinds import viewable
+from deform_compat.core.torch_state import is_dynamo_tracing, trace_as, untraced
 from deform_compat.dispatch import functions  # noqa: F401 - It defines the dispatcher operators.
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, check_limits, make_request

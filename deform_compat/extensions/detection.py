@@ -13,9 +13,10 @@ from deform_compat.core.arguments import (
     check_like,
     check_tensors,
 )
+from deform_compat.core.differentiation import own_autograd
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_dispatcher import dispatch_key
-from deform_compat.core.torch_state import is_compiling, private_autograd, untraced
+from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.extensions.roi_pooling.rois import check_rois
 from deform_compat.native import torchvision_op
 
@@ -90,7 +91,7 @@ def roi_pool_backward(
     grad_output: Tensor, input: Tensor, rois: Tensor, output_size: Sizes, spatial_scale: float
 ) -> Tensor:
     """It finds the maxima again, since the caller's places would become addresses unchecked."""
-    with private_autograd():
+    with own_autograd():
         leaf = input.detach().requires_grad_()
         output, _ = roi_pool_forward(leaf, rois, output_size, spatial_scale)
         (gradient,) = torch.autograd.grad(output, leaf, grad_output)

@@ -16,7 +16,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from deform_compat.process.import_hook import one_line, warn
+from deform_compat.process.failures import one_line, warn
 from deform_compat.settings import state
 
 # These come from a missing symbol or library, a failed just-in-time build, or a query about a GPU

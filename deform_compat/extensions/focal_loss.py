@@ -16,7 +16,8 @@ from torch.nn.functional import logsigmoid
 
 from deform_compat.core.arguments import check_dtypes, check_like, check_rank, check_tensors
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.core.torch_state import is_ordinary_eager, untraced
+from deform_compat.core.tensor_kinds import is_ordinary_eager
+from deform_compat.core.torch_state import untraced
 
 _TILE = 2**20  # The number of elements that are computed at once, which bounds the memory.
 _LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)  # Upstream's kernels floor each log here.

@@ -30,7 +30,7 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from deform_compat.process.import_hook import one_line, warn
+from deform_compat.process.failures import one_line, warn
 from deform_compat.process.modules import loaded, restore
 from deform_compat.settings import state
 

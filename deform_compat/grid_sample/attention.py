@@ -29,7 +29,7 @@ class GridSampleAttention(GridSampleBackend[AttentionCall]):
     probes = PROBES
 
     def reasons(self, call: AttentionCall) -> list[str]:
-        if not is_uploaded(call.spatial_shapes) and device_of(call.value).is_capturing():
+        if not is_uploaded(call.spatial_shapes) and device_of(call.value).is_capturing_launches():
             return ["it reads spatial_shapes, which a graph cannot capture unless they are a list"]
         return super().reasons(call)
 

@@ -64,7 +64,7 @@ class NativeConv(KeepingBackend[ConvCall]):
             return self if call.fast else _INEXACT
         return _INEXACT if too_long_for_float32(call) else self
 
-    def yields(self, call: ConvCall) -> bool:
+    def is_likely_slower(self, call: ConvCall) -> bool:
         return self._needs_float32(call)
 
     def rounding(self, call: ConvCall) -> Rounding:

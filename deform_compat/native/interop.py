@@ -10,7 +10,8 @@ from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.native import torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands
-from deform_compat.operators.base import AnyOperator, Gradients, Tensors, converted
+from deform_compat.operators.base import AnyOperator, Gradients, Tensors
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall, ConvTensors
 from deform_compat.operators.window import too_long_for_float32

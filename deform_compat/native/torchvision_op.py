@@ -11,7 +11,7 @@ from torch import Tensor
 from deform_compat.core.arguments import Sizes
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
-from deform_compat.process.import_hook import import_failure
+from deform_compat.process.failures import import_failure
 
 # The two operators' names in ``torch.ops.torchvision``.
 FORWARD = "deform_conv2d"

@@ -25,7 +25,8 @@ from torch import Tensor
 from deform_compat.core.cutting import ceil_div, even_slices
 from deform_compat.native.kernels import images_at_once
 from deform_compat.operators.backend import new_gradients
-from deform_compat.operators.base import Gradients, Place, Wanted, converted
+from deform_compat.operators.base import Gradients, Place, Wanted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.call import ConvCall
 
 Forward = Callable[[ConvCall], Tensor]

@@ -10,7 +10,8 @@ from deform_compat.checking.probe import probe
 from deform_compat.npu import precision
 from deform_compat.npu.probe_layer import ProbeLayer
 from deform_compat.operators.backend import Backend, Rounding
-from deform_compat.operators.base import CallT, converted
+from deform_compat.operators.base import CallT
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv import nonfinite
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.window import too_long_for_float32
@@ -72,7 +73,7 @@ class AscendConv(AscendBackend[ConvCall]):
             backward=call.training,
         )
 
-    def declared(self, call: ConvCall) -> ConvCall:
+    def with_own_edge_rule(self, call: ConvCall) -> ConvCall:
         """Huawei's kernel gives an offset no gradient at a coordinate of exactly -1."""
         return call._replace(zero_edge=True)
 

@@ -58,7 +58,7 @@ class NpuConv(AscendConv, KeepingBackend[ConvCall]):
         if _kernel_overhangs(call):
             reasons.append("the kernel is larger than the padded input")
         # Earlier chips compile this operator as it runs.
-        if device_of(call.input).is_capturing() and not _is_ascend_950(call.input.device):
+        if device_of(call.input).is_capturing_launches() and not _is_ascend_950(call.input.device):
             reasons.append("before Ascend 950, an NPU graph cannot capture it")
         return reasons
 

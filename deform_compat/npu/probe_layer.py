@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.operators.base import converted, joined_by_x
+from deform_compat.operators.calls import converted, joined_by_x
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.window import Window

@@ -11,17 +11,11 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import check_memory
+from deform_compat.core.differentiation import own_autograd
 from deform_compat.core.private import autocast_off, is_profiling
-from deform_compat.core.torch_state import is_autocast_enabled, private_autograd
-from deform_compat.operators.base import (
-    Call,
-    CallT,
-    Gradients,
-    Wanted,
-    by_name,
-    converted,
-    differentiable,
-)
+from deform_compat.core.torch_state import is_autocast_enabled
+from deform_compat.operators.base import Call, CallT, Gradients, Wanted
+from deform_compat.operators.calls import by_name, converted, differentiable
 
 Kept = Sequence[Tensor]  # By-products of a forward, which save its backward some work.
 
@@ -66,7 +60,7 @@ class Backend(ABC, Generic[CallT]):
         """The back end that takes this call when the user names this one in ``backend=``."""
         return self
 
-    def yields(self, call: CallT) -> bool:
+    def is_likely_slower(self, call: CallT) -> bool:
         """Whether another accelerator kernel is likely to be faster, where nothing is measured."""
         return False
 
@@ -100,7 +94,7 @@ class Backend(ABC, Generic[CallT]):
 
     # For whoever checks its results or differentiates them again.
 
-    def declared(self, call: CallT) -> CallT:
+    def with_own_edge_rule(self, call: CallT) -> CallT:
         """The call, under the rule for the slope at an image's edge that this back end follows."""
         return call
 
@@ -135,7 +129,7 @@ def by_autograd(forward: Callable[[CallT], Tensor], call: CallT, grad: Tensor) -
         # A tensor that was made in inference mode can join a graph only as a copy.
         return tensor.clone() if tensor.is_inference() else tensor.detach()
 
-    with private_autograd():
+    with own_autograd():
         call = converted(call, as_leaf)
         names = differentiable(call)
         leaves = [by_name(call)[name].requires_grad_() for name in names]

@@ -14,16 +14,14 @@ and asks ``operator.tensors_of(call)`` in place of ``call.tensors``.
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Optional, Protocol, TypeVar
 
 from torch import Tensor
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.core.dtypes import dtype_name
 
 Tensors = tuple[Optional[Tensor], ...]  # An optional tensor that is absent is None.
 Wanted = Collection[str]  # The names of the tensors whose gradients are asked for.
@@ -34,7 +32,6 @@ Place = tuple[slice, ...]  # The index of a part of a tensor.
 TensorsT = TypeVar("TensorsT", bound=Tensors)
 OptionsT = TypeVar("OptionsT", bound="Options")
 CallT = TypeVar("CallT", bound="Call")
-Plan = TypeVar("Plan")
 
 # Part of each dispatcher operator's name. dispatch/library.py says when it must rise.
 _REVISION = 2
@@ -107,7 +104,7 @@ class Operator(ABC, Generic[TensorsT, OptionsT, CallT]):
 
     # These tables list the fields of its records, in order.
     roles: ClassVar[dict[str, Role]]
-    options: ClassVar[dict[str, str]]  # Each option's type in a dispatcher schema.
+    option_schema: ClassVar[dict[str, str]]  # Each option's type in a dispatcher schema.
     optional: ClassVar[tuple[str, ...]] = ()  # The tensors that may be None.
 
     # The two factors of the products that ``flops`` counts, as the tensors that make up each.
@@ -136,12 +133,12 @@ class Operator(ABC, Generic[TensorsT, OptionsT, CallT]):
         self.options_type = options_type
         self.runs_on = runs_on
         # The name of the module that serves it in each back end's folder.
-        self.folder: str = self.short_name if runs_on is None else runs_on.short_name
+        self.module_name: str = (runs_on or self).short_name
         self.schema_name = f"{self.short_name}_v{_REVISION}"
 
         # Old releases of torch.compile can read these tuples, but not the tables above.
         self.names = tuple(self.roles)
-        self.option_names = tuple(self.options)
+        self.option_names = tuple(self.option_schema)
         self.data_names = tuple(name for name, role in self.roles.items() if role is Role.DATA)
         self.pixel_axes = tuple(self.axes_before_channels.get(name, 0) for name in self.names)
 
@@ -243,98 +240,6 @@ AnyOperator = Operator[Any, Any, Any]  # For code that serves them all.
 OPERATORS: dict[str, AnyOperator] = {}  # By name. Each operator adds itself.
 
 
-def input_of(tensors: Tensors) -> Tensor:
-    """Every operator's first tensor is the one that it samples, and is never optional."""
-    return tensors[0]  # type: ignore[return-value]
-
-
 def whole(call: Call) -> list[Crop]:
     """The call as its own single crop."""
     return [Crop(call, places={})]
-
-
-def by_name(call: Call) -> dict[str, Tensor]:
-    """The tensors that the call has."""
-    pairs = zip(call.operator.names, call.tensors)
-    return {name: tensor for name, tensor in pairs if tensor is not None}
-
-
-def converted(call: CallT, convert: Callable[[Tensor], Tensor]) -> CallT:
-    """The call with ``convert`` applied to each of its tensors."""
-    tensors = [None if tensor is None else convert(tensor) for tensor in call.tensors]
-    return call.with_tensors(tensors)
-
-
-def without_tensors(call: CallT) -> CallT:
-    """A call that can be stored without keeping memory alive. ``with_tensors`` completes it."""
-    return call.with_tensors([None] * len(call.operator.names))
-
-
-def in_float64(call: CallT) -> CallT:
-    """The call as the reference takes it."""
-
-    def exact(tensor: Tensor) -> Tensor:
-        on_cpu = tensor.cpu()  # This comes first, because some devices have no float64.
-        return on_cpu.double() if on_cpu.is_floating_point() else on_cpu
-
-    return converted(call, exact)
-
-
-def differentiable(call: Call) -> list[str]:
-    """The names of the tensors that can have a gradient."""
-    return [name for name in by_name(call) if call.operator.roles[name] is not Role.INDEX]
-
-
-def requiring_grad(call: Call) -> list[str]:
-    return [name for name, tensor in by_name(call).items() if tensor.requires_grad]
-
-
-def layer_of(call: Call) -> Hashable:
-    """What a layer's calls have in common, whatever their batch and image size."""
-    operator = call.operator
-    tensors = []
-    for name, tensor in by_name(call).items():
-        free = [axis % tensor.dim() for axis in operator.free_axes.get(name, ())]
-        fixed_sizes = [size for axis, size in enumerate(tensor.shape) if axis not in free]
-        tensors.append((name, tensor.dtype, *fixed_sizes))
-    return operator, *tensors, operator.options_of(call)
-
-
-def kind_of(call: Call) -> Hashable:
-    """What calls have in common when only the values and strides of their tensors differ."""
-    tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in by_name(call).items()]
-    return without_tensors(call), call.input.device, *tensors
-
-
-plans: dict[Hashable, Any] = {}
-_MOST_PLANS = 4096
-
-
-def by_shapes(plan: Callable[..., Plan]) -> Callable[..., Plan]:
-    """Remembers ``plan(call, *more)``, which may read only the call's shapes, options and dtype."""
-
-    @functools.wraps(plan)
-    def remembered(call: Call, *more: Hashable) -> Plan:
-        shapes = [None if tensor is None else tensor.shape for tensor in call.tensors]
-        key = (plan, call.input.dtype, without_tensors(call), *shapes, *more)
-        found: Plan | None = plans.get(key)
-        if found is None:
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            found = plan(call, *more)
-            plans[key] = found
-        return found
-
-    return remembered
-
-
-def describe(call: Call) -> str:
-    """One line with the device, dtype and shapes, for logs and errors."""
-    shapes = [f"{name} {joined_by_x(tensor.shape)}" for name, tensor in by_name(call).items()]
-    dtype = dtype_name(call.input.dtype)
-    return f"{call.operator.name} on {call.input.device}, {dtype} ({', '.join(shapes)})"
-
-
-def joined_by_x(sizes: Iterable[int]) -> str:
-    """Such as "3x3"."""
-    return "x".join(str(size) for size in sizes)

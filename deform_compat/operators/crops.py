@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from deform_compat.operators.base import Call, Crop, Place, by_name, in_float64, whole
+from deform_compat.operators.base import Call, Crop, Place, whole
+from deform_compat.operators.calls import by_name, in_float64
 from deform_compat.operators.window import WindowCall
 
 WHOLE_CALL_BUDGET = 1 << 18  # A call that samples no more values than this is not cut.

@@ -11,7 +11,8 @@ from typing import NamedTuple, Union
 import torch
 from torch import Tensor
 
-from deform_compat.operators.base import Call, by_name
+from deform_compat.operators.base import Call
+from deform_compat.operators.calls import by_name
 from deform_compat.operators.window import Window
 
 _Length = Union[Tensor, int]  # It is a tensor of one value if the graph leaves it free.

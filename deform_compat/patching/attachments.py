@@ -48,16 +48,14 @@ def wait_for_torchvision(then: Callable[[], None]) -> None:
     _waiting.callback(when_imported("torchvision", then))
 
 
-def stop_waiting() -> None:
-    _waiting.close()
-
-
 def attach_to_torchvision() -> None:
+    _waiting.close()
     _set(_take_over_the_operator, on=True)
     _take_the_functions_place(permanent=False)
 
 
 def detach_from_torchvision() -> None:
+    _waiting.close()
     _set(_take_over_the_operator, on=False)
     # This is done even if the patch was off already, since a mock may have put our function back.
     # If the module is not loaded, nothing was ever swapped, and loading it would import torch.

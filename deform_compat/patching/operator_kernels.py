@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from deform_compat.core import torch_dispatcher, torch_state
+from deform_compat.core import differentiation, tensor_kinds, torch_dispatcher, torch_state
 from deform_compat.core.arguments import check_like, check_tensors
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch import path
@@ -35,7 +35,7 @@ from deform_compat.dispatch.execute import execute_backward
 from deform_compat.dispatch.request import Request, cast, check_limits, make_request
 from deform_compat.native import interop, torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Arguments, Operands
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.settings import state
@@ -103,7 +103,7 @@ def _is_left_to_torchvisions_autograd(given: Arguments) -> bool:
     if not state.installed:
         return True
     # A captured graph must hold torchvision's formula, as Inductor's disk cache outlives the patch.
-    return torch_state.is_capturing() and not torch_state.needs_decomposition(given.operands)
+    return torch_state.is_capturing() and not differentiation.needs_decomposition(given.operands)
 
 
 def _forward(*arguments: Any) -> Tensor:
@@ -137,7 +137,7 @@ def _gradients(given: Arguments, grad: Tensor) -> Operands:
     is_bias_outside = call.bias is None
     call_grad = grad.to(call.input.dtype) if is_bias_outside else grad
     check_like("grad", call_grad, call.input, call.output_shape)
-    found = execute_backward(call, torch_state.materialised(call_grad), differentiable(call))
+    found = execute_backward(call, tensor_kinds.materialised(call_grad), differentiable(call))
 
     bias_grad = grad.sum(dim=(0, 2, 3)).to(given.bias.dtype) if is_bias_outside else found["bias"]
     if given.bias.dim() != 1:

@@ -13,7 +13,8 @@ import sys
 from contextlib import ExitStack
 from types import ModuleType
 
-from deform_compat.process.import_hook import Undo, warn, when_imported
+from deform_compat.process.failures import warn
+from deform_compat.process.import_hook import Undo, when_imported
 
 _EXTENSION = "torchvision.extension"
 _LIBRARY_CHECK = "_assert_has_ops"  # Each of torchvision's compiled operators calls this first.

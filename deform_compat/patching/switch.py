@@ -289,11 +289,11 @@ def _reconcile(wait: bool = False) -> None:
     try:
         attachments.update_watches(settings)
         if settings is None:
-            _uninstall()
+            attachments.detach_from_torchvision()
         elif wait:
             attachments.wait_for_torchvision(then=_finish_the_auto_patch)
         else:
-            _install()
+            attachments.attach_to_torchvision()
     except BaseException:
         if settings is not None and not state.installed:
             # The patch has failed, so ``is_patched()`` must say no. ``unpatch()`` would also switch
@@ -305,16 +305,6 @@ def _reconcile(wait: bool = False) -> None:
 def _finish_the_auto_patch() -> None:
     with _lock:  # The import hook calls this, on whichever thread imports torchvision.
         _reconcile()
-
-
-def _install() -> None:
-    attachments.stop_waiting()
-    attachments.attach_to_torchvision()
-
-
-def _uninstall() -> None:
-    attachments.stop_waiting()
-    attachments.detach_from_torchvision()
 
 
 def _is_reporting() -> bool:

@@ -16,9 +16,10 @@ from torch import Tensor
 from deform_compat.checking.probe import probe_samples
 from deform_compat.core.arguments import Sizes
 from deform_compat.core.device import device_of
-from deform_compat.core.torch_state import is_ordinary
+from deform_compat.core.tensor_kinds import is_ordinary
 from deform_compat.operators.backend import Backend, Rounding, new_gradients
-from deform_compat.operators.base import CallT, Gradients, Place, SampleOptions, Wanted, by_name
+from deform_compat.operators.base import CallT, Gradients, Place, SampleOptions, Wanted
+from deform_compat.operators.calls import by_name
 from deform_compat.operators.gather import Located
 from deform_compat.portable import sampler
 from deform_compat.portable.sampler import Slopes

@@ -18,6 +18,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from deform_compat.process.failures import warn
+
 if TYPE_CHECKING:
     from importlib.abc import Loader
     from importlib.metadata import Distribution, DistributionFinder
@@ -215,31 +217,3 @@ class _NotifyingLoader:
         if spec is not None and spec.loader is self:  # type: ignore[comparison-overlap]
             spec.loader = self._real
             module.__loader__ = self._real
-
-
-# For telling of a failure without causing one.
-
-
-def import_failure(module_name: str) -> str | None:
-    """Imports a module, and says why if that fails."""
-    try:
-        __import__(module_name)
-    except Exception as error:
-        return one_line(error)
-    return None
-
-
-def one_line(error: BaseException) -> str:
-    """The error's type, and the first line of its message."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
-
-
-def warn(message: str) -> None:
-    """A warning that cannot break the start-up or an import, even under ``-W error``."""
-    import warnings
-
-    try:
-        warnings.warn(f"deform_compat: {message}", RuntimeWarning, stacklevel=2)
-    except RuntimeWarning as warning:
-        print(f"RuntimeWarning: {warning}", file=sys.stderr)

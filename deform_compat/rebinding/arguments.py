@@ -12,7 +12,8 @@ from typing import Final, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import is_compiling, viewable
+from deform_compat.core.tensor_kinds import viewable
+from deform_compat.core.torch_state import is_compiling
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.request import Request, make_request
 from deform_compat.operators.attention import ATTENTION

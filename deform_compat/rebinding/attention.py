@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core import old_torch, torch_state
+from deform_compat.core import differentiation, old_torch, tensor_kinds, torch_state
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute
 from deform_compat.dispatch.request import Request
@@ -20,7 +20,7 @@ from deform_compat.dispatch.routing import serves
 from deform_compat.export.decomposition import is_forced
 from deform_compat.names import BACKENDS
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.process.import_hook import one_line
+from deform_compat.process.failures import one_line
 from deform_compat.rebinding import arguments, original
 from deform_compat.rebinding.arguments import CopyCall, Layout
 from deform_compat.rebinding.proof_lookup import form_finder
@@ -76,7 +76,7 @@ class _Replacement:
 
     def __call__(self, *values: object) -> object:
         is_traced = torch_state.is_dynamo_tracing()
-        may_be_recomputed = not is_traced and torch_state.has_saved_tensor_hooks()
+        may_be_recomputed = not is_traced and differentiation.has_saved_tensor_hooks()
         is_wanted = self._is_wanted()
         if may_be_recomputed:
             is_wanted = self._swap.history.decide(is_wanted)
@@ -142,11 +142,11 @@ def _doubt_about(call: CopyCall) -> str | None:
         return "its locations or weights have too few axes"
     if torch_state.is_exporting():
         return None if is_forced() else "it is being exported"
-    if torch_state.needs_decomposition(tensors):
+    if differentiation.needs_decomposition(tensors):
         return "under torch.func, or a lazy device's modes"
     if torch_state.is_dynamo_tracing():  # Dynamo cannot ask about a tensor's memory.
         return None
-    if not all(torch_state.is_ordinary(tensor) for tensor in tensors):
+    if not all(tensor_kinds.is_ordinary(tensor) for tensor in tensors):
         return "a tensor is a subclass or has no memory"
     return None
 

@@ -22,7 +22,7 @@ from torch.autograd.function import BackwardCFunction, Function
 from deform_compat.core import old_torch
 from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling
 from deform_compat.export import foreign_functions
-from deform_compat.process import modules
+from deform_compat.process import deformable_code, modules
 from deform_compat.rebinding import decorators, fallbacks, other_devices
 from deform_compat.rebinding.second_derivatives import SecondDerivatives
 from deform_compat.settings import state
@@ -44,7 +44,7 @@ def rebind(function: type[Function], undo: ExitStack) -> None:
     """Takes over a function whose own methods name an entry point of an extension."""
     if function in _rebound:
         return
-    theirs = modules.methods_of(function)
+    theirs = deformable_code.methods_of(function)
     try:
         copies = {
             role: decorators.with_innermost(method, other_devices.without_refusal)
@@ -64,7 +64,7 @@ def rebind(function: type[Function], undo: ExitStack) -> None:
         return
 
     _install(function, copies["forward"], copies.get("backward"), undo)
-    if modules.calls_ours(modules.unwrapped(theirs["forward"])):
+    if deformable_code.calls_ours(modules.unwrapped(theirs["forward"])):
         foreign_functions.open_to_tracers(function, undo)
     elif had_a_refusal:
         foreign_functions.open_to_tracers(function, undo, off_cuda_only=True)

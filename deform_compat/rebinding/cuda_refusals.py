@@ -30,6 +30,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from deform_compat.rebinding.control_flow import FILLERS, ControlFlow
+from deform_compat.rebinding.lookups import Lookup, lookups_in
 
 # The instructions of a condition have names that begin like this. Any other instruction may open a
 # loop or a block, which our jump must not leave.
@@ -50,13 +51,6 @@ _HAS_FLAG_SINCE = {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}
 _MOST_NAMES = 127  # With more, an index and its flag would not fit in one byte.
 _INSTRUCTION_BYTES = 2  # An opcode, and then its argument.
 _JUMP_UNIT_BYTES = 2 if sys.version_info >= (3, 10) else 1
-
-
-class Lookup(NamedTuple):
-    """A read of a global and of its attributes."""
-
-    step: int  # The step that loads the global.
-    path: tuple[str, ...]  # Such as ("_C", "deform_conv_forward").
 
 
 class _Branch(NamedTuple):
@@ -93,7 +87,8 @@ class Refusals:
             else:
                 self._outright.append(branch)
 
-    def __bool__(self) -> bool:
+    def are_removable(self) -> bool:
+        """Whether there are any, and the code has room for the edit."""
         if not self._outright and not self._partial:
             return False
         # ``removed`` may add a name for each of these lookups, and "device".
@@ -194,18 +189,3 @@ class _Editor:
 
     def edited_code(self) -> CodeType:
         return self._code.replace(co_code=bytes(self._bytes), co_names=tuple(self._names))
-
-
-def lookups_in(code: CodeType) -> list[Lookup]:
-    lookups: list[Lookup] = []
-    is_in_a_lookup = False
-    for step, instruction in enumerate(dis.get_instructions(code)):
-        if instruction.opname == "LOAD_GLOBAL":
-            lookups.append(Lookup(step, (instruction.argval,)))
-            is_in_a_lookup = True
-        elif is_in_a_lookup and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            so_far = lookups.pop()
-            lookups.append(Lookup(so_far.step, (*so_far.path, instruction.argval)))
-        elif instruction.opname != "EXTENDED_ARG":
-            is_in_a_lookup = False
-    return lookups

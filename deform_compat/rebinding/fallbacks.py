@@ -23,8 +23,8 @@ from typing import Any
 from torch import Tensor
 
 from deform_compat.core import torch_state
-from deform_compat.process import modules
-from deform_compat.process.import_hook import warn
+from deform_compat.process import deformable_code, modules
+from deform_compat.process.failures import warn
 from deform_compat.rebinding.arguments import SPATIAL_SHAPES, CopyCall
 from deform_compat.rebinding.outline import PackedOutline, outline_of, packed, unpacked
 from deform_compat.rebinding.proof.verdict import Prover
@@ -52,7 +52,7 @@ def guarded(forward: FunctionType) -> Callable[..., object]:
             check_fallbacks(values)
         return output
 
-    return on_our_extension if modules.calls_ours(body) else on_a_real_build
+    return on_our_extension if deformable_code.calls_ours(body) else on_a_real_build
 
 
 @torch_state.hidden_from_dynamo
@@ -68,7 +68,7 @@ def _checker_for(namespace: dict[str, Any]) -> Callable[[Sequence[object]], None
     @torch_state.constant_under_dynamo
     def find_edited_copy(outline: PackedOutline) -> tuple[str, str] | None:
         """The name of a copy that is not plain attention, and why it is not."""
-        for _, copy in modules.attention_copies(namespace):
+        for _, copy in deformable_code.attention_copies(namespace):
             if type(copy) is not FunctionType:
                 continue
             original = vars(copy).get("__wrapped__", copy)  # Under fast, the copy is a forwarder.

@@ -11,20 +11,13 @@ from torch import Tensor
 from deform_compat.checking import verify
 from deform_compat.checking.comparison import compare, crop_grad, mismatch, relative_error
 from deform_compat.checking.tolerances import tolerance
-from deform_compat.core import torch_state
+from deform_compat.core import differentiation, errors, torch_state
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import (
-    Call,
-    Crop,
-    Gradients,
-    by_name,
-    converted,
-    requiring_grad,
-    whole,
-)
+from deform_compat.operators.base import Call, Crop, Gradients, whole
+from deform_compat.operators.calls import by_name, converted, requiring_grad
 from deform_compat.process.modules import name_of
 from deform_compat.rebinding import arguments
 from deform_compat.rebinding.arguments import CopyCall, Layout
@@ -54,12 +47,12 @@ def check(
         return
     if not verify.can_be_checked(call):
         return
-    with torch_state.transforms_suspended(), torch_state.private_autograd():
+    with differentiation.transforms_suspended(), differentiation.own_autograd():
         try:
             problem = _problem(original, their_call, layout, call, output, with_gradients)
         except RuntimeError as error:
             lacks_a_kernel = isinstance(error, NotImplementedError)
-            if not lacks_a_kernel and not torch_state.is_out_of_memory(error):
+            if not lacks_a_kernel and not errors.is_out_of_memory(error):
                 raise
             problem = None  # Their code cannot run on this device, or needs more memory than ours.
     if problem and state.observer:

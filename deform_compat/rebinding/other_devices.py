@@ -19,8 +19,9 @@ from deform_compat.extensions import finder, real_builds
 from deform_compat.extensions.entry_points.exposing import exposed_by
 from deform_compat.extensions.real_builds import Function
 from deform_compat.names import COMMON, ENTRY_POINTS
-from deform_compat.process import modules
-from deform_compat.rebinding.cuda_refusals import Lookup, Refusals, lookups_in
+from deform_compat.process import deformable_code, modules
+from deform_compat.rebinding.cuda_refusals import Refusals
+from deform_compat.rebinding.lookups import Lookup, lookups_in
 
 Path = Sequence[str]  # A global and its attributes, such as ("_C", "deform_conv_forward").
 Namespace = dict[str, object]  # A module's globals.
@@ -36,7 +37,7 @@ class MustRefuseError(Exception):
 def without_refusal(method: FunctionType) -> FunctionType:
     """A copy of the method, or the method itself if it refuses nothing."""
     refusals = Refusals(method.__code__)
-    if not refusals:
+    if not refusals.are_removable():
         return method
     detours = _detours_for(method, refusals.lookups_on_cuda_alone())
     names = {lookup: f"_deform_compat_detour_{next(_detour_numbers)}" for lookup in detours}
@@ -52,7 +53,7 @@ def without_refusal(method: FunctionType) -> FunctionType:
 
 def may_reach_us(method: FunctionType) -> bool:
     """Whether it calls a supplied extension, or a real build whose deformable calls we may take."""
-    if modules.calls_ours(method):
+    if deformable_code.calls_ours(method):
         return True
     return any(
         real_builds.is_guarded(_resolved(lookup.path, method.__globals__))
@@ -77,7 +78,7 @@ def _detours_for(method: FunctionType, on_cuda_alone: Sequence[Lookup]) -> dict[
                 raise MustRefuseError(f"`{dotted}` may pass its tensors on to a real build")
         elif _is_compiled_elsewhere(found):
             raise MustRefuseError(f"it calls `{dotted}`, which we lack")
-    if not calls_an_extension and not modules.calls_ours(method):
+    if not calls_an_extension and not deformable_code.calls_ours(method):
         raise MustRefuseError(f"we cannot tell what its {method.__name__} needs CUDA for")
     return detours
 
@@ -127,7 +128,7 @@ def _by_device(
 
 
 def _names_an_entry_point(path: Path) -> bool:
-    return modules.is_entry_point(path[-1], ENTRY_POINTS)
+    return deformable_code.is_entry_point(path[-1], ENTRY_POINTS)
 
 
 def _resolved(path: Path, namespace: Namespace) -> object:

@@ -23,9 +23,9 @@ from torch.autograd.function import once_differentiable
 
 from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.names import OTHER_ENTRY_POINTS
-from deform_compat.process import modules
+from deform_compat.process import deformable_code, modules
 from deform_compat.rebinding import decorators
-from deform_compat.rebinding.cuda_refusals import lookups_in
+from deform_compat.rebinding.lookups import lookups_in
 
 _NAMES_THAT_CUT_A_GRAPH = {
     "detach",
@@ -145,7 +145,7 @@ def _reason_in(backward: CodeType) -> str | None:
         cutting_names.add("float")
     if cutting_names:
         return f"its backward uses `{min(cutting_names)}`"
-    if any(modules.is_entry_point(name, OTHER_ENTRY_POINTS) for name in backward.co_names):
+    if any(deformable_code.is_entry_point(name, OTHER_ENTRY_POINTS) for name in backward.co_names):
         return "this operator has only first derivatives"
     return None
 

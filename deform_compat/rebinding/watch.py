@@ -14,8 +14,9 @@ from types import FunctionType
 from typing import Any
 
 from deform_compat.names import ENTRY_POINTS, OTHER_ENTRY_POINTS
-from deform_compat.process import modules
-from deform_compat.process.import_hook import supply, warn, when_imported, whenever_matched
+from deform_compat.process import deformable_code, modules
+from deform_compat.process.failures import warn
+from deform_compat.process.import_hook import supply, when_imported, whenever_matched
 from deform_compat.rebinding import hooks, sources
 from deform_compat.settings import state
 
@@ -123,7 +124,7 @@ class _AttentionWatch(_Watch):
             self.safely(namespace.get("__name__"), partial(self.look_at_module, namespace))
 
     def look_at_module(self, namespace: Namespace) -> None:
-        for name, function in modules.attention_copies(namespace):
+        for name, function in deformable_code.attention_copies(namespace):
             from deform_compat.rebinding import attention
 
             attention.rebind(name, function, self.undo)
@@ -148,7 +149,7 @@ class _AutogradFunctionWatch(_Watch):
 
     def look_at_module(self, namespace: Namespace) -> None:
         # Python lists the subclasses of autograd.Function, so no module needs to be searched.
-        self._rebind(modules.autograd_functions())
+        self._rebind(deformable_code.autograd_functions())
 
     def look_at_class(self, new_class: type, namespace: Namespace) -> None:
         self._rebind([new_class])
@@ -156,7 +157,7 @@ class _AutogradFunctionWatch(_Watch):
     def _rebind(self, functions: Sequence[type]) -> None:
         entry_points = (*ENTRY_POINTS, *OTHER_ENTRY_POINTS)
         for function in functions:
-            if modules.calls_an_entry_point(function, entry_points):
+            if deformable_code.calls_an_entry_point(function, entry_points):
                 from deform_compat.rebinding import autograd_functions
 
                 autograd_functions.rebind(function, self.undo)

@@ -48,7 +48,7 @@ def start(tally: Tally, size: int, like: Tensor) -> Stop | None:
     Returns the function that stops the clock, or None if the call goes untimed.
     """
     descriptor = device_of(like)
-    if descriptor.is_lazy or descriptor.is_capturing():
+    if descriptor.is_lazy or descriptor.is_capturing_launches():
         return None
     if descriptor.has_events and hasattr(descriptor.module, "Event"):
         return _start_with_events(tally, size, descriptor, like.device)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 
 from deform_compat.names import SUPPLY, foreign
-from deform_compat.process import modules
+from deform_compat.process import deformable_code, modules
 from deform_compat.settings import state
 from deform_compat.settings.state import Settings
 
@@ -28,11 +28,11 @@ def _search_loaded_code(settings: Settings) -> Iterator[tuple[str, str]]:
         package = sys.modules.get(name.rpartition(".")[0])
         if modules.is_supplied(module) and not modules.is_supplied(package):
             yield name, "supplied"
-        for copy_name, _copy in modules.attention_copies(modules.globals_of(module)):
+        for copy_name, _copy in deformable_code.attention_copies(modules.globals_of(module)):
             yield copy_name, why_attention_was_left
     if not settings.extensions:
-        for function, forward in modules.callers_of_extensions():
-            if not modules.calls_ours(forward):
+        for function, forward in deformable_code.callers_of_extensions():
+            if not deformable_code.calls_ours(forward):
                 yield modules.name_of(function), "left: `extensions` is off"
 
 

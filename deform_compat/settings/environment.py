@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from deform_compat.process.import_hook import warn
+from deform_compat.process.failures import warn
 from deform_compat.settings import marker
 from deform_compat.settings.words import Words
 

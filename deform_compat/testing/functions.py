@@ -13,7 +13,8 @@ from deform_compat.dispatch.explain import read_call
 from deform_compat.dispatch.higher_derivatives import aliases
 from deform_compat.dispatch.request import Request
 from deform_compat.dispatch.routing import choose, load_backend
-from deform_compat.operators.base import Call, by_name, whole
+from deform_compat.operators.base import Call, whole
+from deform_compat.operators.calls import by_name
 from deform_compat.settings import state
 
 
@@ -105,7 +106,7 @@ def _problem_with(
     uncast = {
         name: _with_axes_of(tensor.detach(), validated.get(name)) for name, tensor in given.items()
     }
-    call = backend.declared(call)._replace(**uncast)
+    call = backend.with_own_edge_rule(call)._replace(**uncast)
 
     data_dtypes = [tensor.dtype for name, tensor in given.items() if name in operator.data_names]
     if output.dtype not in data_dtypes:

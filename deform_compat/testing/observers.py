@@ -14,7 +14,8 @@ from deform_compat.checking import verify
 from deform_compat.checking.tolerances import kink_distance, model_tolerance
 from deform_compat.dispatch.routing import choose
 from deform_compat.operators.backend import AnyBackend, Rounding
-from deform_compat.operators.base import Call, Wanted, differentiable
+from deform_compat.operators.base import Call, Wanted
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.conv import CONV
 from deform_compat.process.modules import frames_from
 from deform_compat.settings.state import Observer

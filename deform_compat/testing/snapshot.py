@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deform_compat.core import torch_state
+from deform_compat.core import tensor_kinds
 from deform_compat.core.device import device_named
 from deform_compat.core.private import function_modes_off
 from deform_compat.testing.reachable import attributes_of, has_own_state, reachable, slots_of
@@ -88,7 +88,7 @@ def _data_of(tensor: Tensor) -> Tensor:
 def _can_be_copied(data: Tensor) -> bool:
     if data.layout != torch.strided or data.is_nested or data.is_quantized:
         return False
-    return torch_state.is_ordinary(data) and not torch_state.missing_bytes(data)
+    return tensor_kinds.is_ordinary(data) and not tensor_kinds.missing_bytes(data)
 
 
 def _restore_tensor(tensor: Tensor, kept_class: type[Tensor], values: Tensor) -> None:

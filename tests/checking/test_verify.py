@@ -126,7 +126,7 @@ def test_a_call_that_cannot_be_checked_leaves_its_shape_to_the_next(monkeypatch)
     call = random_conv()
     run(call._replace(offset=call.offset * math.nan))
     with monkeypatch.context() as context:
-        context.setattr(Device, "is_capturing", lambda _: True)
+        context.setattr(Device, "is_capturing_launches", lambda _: True)
         run(call)
     with pytest.raises(AssertionError):
         run(call)

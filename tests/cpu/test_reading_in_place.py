@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.operators.base import converted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import ran_on, run
 from tests.support.memory import peak_bytes

@@ -5,7 +5,7 @@ import torch
 
 import deform_compat
 from deform_compat.cpu.conv import CpuConv
-from deform_compat.operators.base import converted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import assert_close_to, assert_same_bits, ran_on, run
 

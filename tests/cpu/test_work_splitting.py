@@ -13,7 +13,7 @@ from deform_compat.cpu import conv, gather, plan, threads
 from deform_compat.cpu.conv_job import problem_of
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.base import converted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.planar import planar_form
 from deform_compat.operators.conv.samples import random_conv

@@ -6,7 +6,6 @@ So Triton specialises and compiles just as it would on the GPU, and only skips t
 
 import argparse
 import re
-import subprocess
 import tempfile
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -22,9 +21,10 @@ from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import CASES, random_attention
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import Draw
+from tests.support.processes import run_program
 
 LAYERS = {
     "256": {"in_channels": 256, "out_channels": 256},
@@ -159,7 +159,7 @@ def resources(kernel):
         binary.write(kernel.asm["cubin"])
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        usage = run_program(*command).stdout
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     matrix = re.search(r"\b(wgmma|mma|tcgen05)\.(mma_async|sync|mma)\b", kernel.asm["ptx"])
     return Resources(

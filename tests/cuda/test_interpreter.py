@@ -19,7 +19,7 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.call import AttentionTensors
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import input_of
+from deform_compat.operators.calls import input_of
 from deform_compat.operators.conv import CONV1D, CONV3D
 from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
@@ -39,7 +39,8 @@ from tests.support.forgetting import forget_probes
 from tests.support.parity.suite import Conv3dParity
 from tests.support.processes import run_code
 
-pytestmark = needs_triton
+# Triton reads the variable as it is imported, so one process cannot both interpret and compile.
+pytestmark = [needs_triton, pytest.mark.other_process(env={"TRITON_INTERPRET": "1"})]
 TINY = {"batch": 1, "size": 3, "kernel": 1, "padding": 0}
 each_operator = pytest.mark.parametrize("random_call", [random_conv, random_aggregate])
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deform_compat.cuda import attention, conv, conv_plans, launch, requirements
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.conv.samples import random_conv
 
 if problem := requirements.triton_problem():

@@ -18,7 +18,7 @@ from deform_compat.dispatch import routing
 from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.base import converted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.support import deterministic_mode, needs_triton
 from tests.support.calls import run
@@ -159,7 +159,7 @@ def test_a_remembered_route_is_not_taken_under_other_conditions(monkeypatch):
     device = device_named("cuda")
     like = fake().input
     seen = {device.conditions(like)}
-    for name in ("is_capturing", "reduces_matmul", "torchvision_faults"):
+    for name in ("is_capturing_launches", "reduces_matmul", "torchvision_faults"):
         monkeypatch.setattr(device, name, lambda *_: True)
         seen.add(device.conditions(like))
     assert len(seen) == 4
@@ -278,7 +278,7 @@ def test_a_failure_to_compile_is_a_reason_and_one_warning(monkeypatch):
 def test_a_first_call_during_graph_capture_is_declined_for_now(monkeypatch):
     monkeypatch.setattr(backend.TritonBackend, "_probe_call", lambda *_: pytest.fail("it probed"))
     with monkeypatch.context() as capturing:
-        capturing.setattr(Device, "is_capturing", lambda _: True)
+        capturing.setattr(Device, "is_capturing_launches", lambda _: True)
         assert "during graph capture" in routing.reasons("triton", random_conv())[0]
     with pytest.raises(pytest.fail.Exception, match="it probed"):
         routing.reasons("triton", random_conv())

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
-from deform_compat.operators.base import Role, converted
+from deform_compat.operators.base import Role
+from deform_compat.operators.calls import converted
 from deform_compat.operators.draw import random_grad
 from tests.dispatch import entries
 from tests.dispatch.entries import DECOMPOSED, ROUTED, ROUTED_FORWARD, SAVED

@@ -25,7 +25,7 @@ class Gadget(Device):
 """
 AGGREGATE = """
 import torch
-from deform_compat.core.torch_state import private_autograd
+from deform_compat.core.torch_state import own_autograd
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import by_name, converted
 
@@ -39,7 +39,7 @@ class ToyAggregate(Backend):
         return call.operator.decomposition(call)
 
     def backward(self, call, grad, wanted):
-        with private_autograd():
+        with own_autograd():
             call = converted(call, lambda tensor: tensor.detach().requires_grad_())
             found = torch.autograd.grad(self.forward(call), call.tensors, grad)
         return dict(zip(by_name(call), found))

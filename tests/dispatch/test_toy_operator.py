@@ -54,7 +54,7 @@ class PickCall(NamedTuple):
 class Pick(Operator):
     name = short_name = "pick"
     roles = {"rows": Role.DATA, "index": Role.INDEX, "share": Role.COORDINATE}  # noqa: RUF012
-    options = {"power": "int"}  # noqa: RUF012
+    option_schema = {"power": "int"}  # noqa: RUF012
 
     def validate(self, tensors, options, sizes=True):
         rows, index, share = tensors

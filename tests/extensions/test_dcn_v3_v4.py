@@ -5,7 +5,7 @@ import torch
 
 from deform_compat.checking import reference
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.base import in_float64
+from deform_compat.operators.calls import in_float64
 from deform_compat.operators.draw import random_grad
 from tests.extensions.helpers import (
     UNEQUAL,

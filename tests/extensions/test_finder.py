@@ -4,7 +4,6 @@ import importlib
 import importlib.metadata
 import importlib.util
 import shutil
-import subprocess
 import sys
 import sysconfig
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, SourceFileLoader
@@ -13,7 +12,7 @@ import pytest
 
 import deform_compat
 from deform_compat.extensions import finder
-from tests.support.processes import run_code
+from tests.support.processes import run_code, run_program
 
 NAMES = ["dcn_v2", "_ext", "DCNv3", "DCNv4"]
 LIBRARY = EXTENSION_SUFFIXES[0]
@@ -85,7 +84,7 @@ def test_a_working_library_wins(supplied, install):
         "PyMODINIT_FUNC PyInit_DCNv3(void) { return PyModule_Create(&module); }\n",
     )
     headers, library = sysconfig.get_paths()["include"], install(f"DCNv3{LIBRARY}")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-I{headers}", source, "-o", library], check=True)
+    run_program("cc", "-shared", "-fPIC", f"-I{headers}", source, "-o", library)
     module = supplied("DCNv3")
     assert (module.__doc__, type(module.__loader__)) == ("the real one", ExtensionFileLoader)
     with pytest.raises(importlib.metadata.PackageNotFoundError):

@@ -14,7 +14,7 @@ from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
 from deform_compat.native.torchvision_op import arguments_of
 from deform_compat.operators.aggregate.samples import random_aggregate
-from deform_compat.operators.base import in_float64
+from deform_compat.operators.calls import in_float64
 from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad

@@ -14,7 +14,7 @@ from deform_compat.checking.reference import expected_output
 from deform_compat.export import lower
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.base import by_name, differentiable
+from deform_compat.operators.calls import by_name, differentiable
 from deform_compat.operators.conv import CONV, CONV1D, CONV3D
 from tests.dispatch import entries
 from tests.export.models import needs_jit

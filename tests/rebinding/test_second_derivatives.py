@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import deform_compat
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.conv.samples import random_conv
 from tests.extensions.helpers import geometry, packed, with_zero_edge
 from tests.extensions.test_real_builds import ATTENTION_BUILD

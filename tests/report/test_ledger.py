@@ -68,7 +68,7 @@ def test_untimed_calls_go_by_their_size_and_not_by_the_first_call():
 
 
 def test_a_call_in_a_captured_stream_is_counted_but_not_timed(monkeypatch):
-    monkeypatch.setattr(Device, "is_capturing", lambda _: True)
+    monkeypatch.setattr(Device, "is_capturing_launches", lambda _: True)
     assert reporting.start(random_conv(device="meta"), "triton", None, backward=False) is None
     assert [(r["calls"], r["forward"], r["backward"]) for r in rows(report())] == [("1", "?", "-")]
     assert report().startswith("1 deformable call\n")

@@ -3,7 +3,7 @@
 import pytest
 
 import deform_compat
-from deform_compat.patching import switch
+from deform_compat.patching import attachments, switch
 from deform_compat.report import process, verdict
 from deform_compat.settings import demands, state
 from deform_compat.settings.words import Words
@@ -84,7 +84,7 @@ def test_a_patch_that_fails_leaves_strict_to_fail_the_process(start_under, monke
     def fails():
         raise RuntimeError("no kernels")
 
-    monkeypatch.setattr(switch, "_install", fails)
+    monkeypatch.setattr(attachments, "attach_to_torchvision", fails)
     with pytest.warns(RuntimeWarning, match="could not patch torchvision"):
         start_under("strict")
     assert not deform_compat.is_patched()

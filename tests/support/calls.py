@@ -11,7 +11,7 @@ from deform_compat.checking import reference
 from deform_compat.checking.comparison import compare
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import differentiable
+from deform_compat.operators.calls import differentiable
 from deform_compat.operators.draw import random_grad
 
 EXACT = Rounding()
@@ -88,7 +88,11 @@ def assert_matches_reference(call, backend, function=None, grad=None, wanted=Non
         assert (gradient is not None) == (tensor is not None and want)
     implementation = load_backend(call.operator, backend)
     assert_close_to(
-        implementation.declared(call), output, grad, gradients, implementation.rounding(call)
+        implementation.with_own_edge_rule(call),
+        output,
+        grad,
+        gradients,
+        implementation.rounding(call),
     )
     return output, gradients
 

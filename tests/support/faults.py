@@ -33,7 +33,7 @@ def _swap_axes(monkeypatch, operator, backend):
     name, forward = operator.names[1 + (operator.short_name == "attention")], target.forward
 
     def swapped(call):
-        pairs, axis = getattr(call, name), 1 if operator.folder == "conv" else -1
+        pairs, axis = getattr(call, name), 1 if operator.module_name == "conv" else -1
         rank = max(getattr(operator, "rank", 2), 3 * (operator.short_name == "conv1d"))
         flipped = pairs.movedim(axis, -1).unflatten(-1, (-1, rank)).flip(-1).flatten(-2)
         return forward(call._replace(**{name: flipped.movedim(-1, axis)}))

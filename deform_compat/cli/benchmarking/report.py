@@ -19,7 +19,8 @@ from deform_compat.cli.benchmarking.layers import Layers
 from deform_compat.cli.benchmarking.timing import Task, Timing, time_tasks
 from deform_compat.core.device import device_named
 from deform_compat.core.dtypes import dtype_name
-from deform_compat.operators.base import AnyOperator, Call, converted
+from deform_compat.operators.base import AnyOperator, Call
+from deform_compat.operators.calls import converted
 
 # The two kinds of pass.
 FORWARD = "forward"

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from deform_compat.cli.benchmarking import layers
 from deform_compat.cli.benchmarking.layers import Layer, Layers
 from deform_compat.operators.aggregate import AGGREGATE
-from deform_compat.operators.base import AnyOperator, joined_by_x
+from deform_compat.operators.base import AnyOperator
+from deform_compat.operators.calls import joined_by_x
 from deform_compat.operators.conv import CONV, Conv
 
 # Beside --shape, these describe the user's own layer.

@@ -11,7 +11,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
-from deform_compat.core.torch_state import is_compiling, viewable
+from deform_compat.core.tensor_kinds import viewable
+from deform_compat.core.torch_state import is_compiling
 from deform_compat.extensions.entry_points.facts import FACTS, EntryPoint, Facts, Kind, Table
 from deform_compat.settings import state
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import check_like, check_tensors
-from deform_compat.core.torch_state import hidden_from_dynamo, private_autograd, viewable
+from deform_compat.core.differentiation import own_autograd
+from deform_compat.core.tensor_kinds import viewable
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.extensions.roi_pooling import bins
 from deform_compat.extensions.roi_pooling.layout import Layout, PoolTensors
 
@@ -42,7 +44,7 @@ def forward(lay_out: LayOut, tensors: PoolTensors) -> Pooled:
 def backward(lay_out: LayOut, tensors: PoolTensors, grad_output: Tensor) -> PoolGradients:
     """bins.py gives the gradients of the layout, and autograd takes them back to the tensors."""
     _check(tensors)
-    with private_autograd():
+    with own_autograd():
         input = _as_leaf(tensors.input)
         offset = None if tensors.offset is None else _as_leaf(tensors.offset)
         layout = lay_out(PoolTensors(input, tensors.rois, offset))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from deform_compat.core.arguments import MOST_POINTS, Sizes, as_int, check_dtypes, check_rank
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.core.torch_state import is_ordinary_eager, untraced
+from deform_compat.core.tensor_kinds import is_ordinary_eager
+from deform_compat.core.torch_state import untraced
 
 _MOST_COORDINATE = 2**30  # In the maps' pixels.
 _MOST_SAMPLES = 2**26  # In one box. That is one for each pixel of 8192 x 8192.

@@ -17,8 +17,9 @@ from deform_compat.operators.aggregate.call import (
 )
 from deform_compat.operators.aggregate.decomposition import decomposition
 from deform_compat.operators.aggregate.reference import reference, tap_positions
-from deform_compat.operators.base import Crop, Operator, Role, in_float64
+from deform_compat.operators.base import Crop, Operator, Role
 from deform_compat.operators.bilinear import near_whole_pixels
+from deform_compat.operators.calls import in_float64
 from deform_compat.operators.crops import window_crops
 
 _IMAGE_AXES = {0: "batch", 1: "height", 2: "width"}
@@ -29,7 +30,7 @@ class Aggregate(Operator[AggregateTensors, AggregateOptions, AggregateCall]):
     name = "deform_aggregate"
     short_name = "aggregate"
     roles: ClassVar = {"input": Role.DATA, "offset": Role.COORDINATE, "mask": Role.COORDINATE}
-    options: ClassVar = {
+    option_schema: ClassVar = {
         "kernel_size": "int[]",
         "stride": "int[]",
         "padding": "int[]",

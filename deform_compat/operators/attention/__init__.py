@@ -19,7 +19,8 @@ from deform_compat.operators.attention.call import (
 from deform_compat.operators.attention.decomposition import decomposition
 from deform_compat.operators.attention.normalize import normalize
 from deform_compat.operators.attention.reference import level_positions, reference
-from deform_compat.operators.base import Crop, Operator, Role, in_float64, whole
+from deform_compat.operators.base import Crop, Operator, Role, whole
+from deform_compat.operators.calls import in_float64
 
 _PIXEL_AXES = {0: "batch", 1: "pixels"}
 _QUERY_AXES = {0: "batch", 1: "queries"}
@@ -35,7 +36,7 @@ class Attention(Operator[AttentionTensors, AttentionOptions, AttentionCall]):
         "locations": Role.COORDINATE,
         "weights": Role.COORDINATE,
     }
-    options: ClassVar = {"points": "int[]", "skips_nan": "bool"}
+    option_schema: ClassVar = {"points": "int[]", "skips_nan": "bool"}
     factors = ({"value", "locations"}, {"weights"})
     free_axes: ClassVar = {"value": _PIXEL_AXES, "locations": _QUERY_AXES, "weights": _QUERY_AXES}
     axes_before_channels: ClassVar = {"value": 1, "locations": 1, "weights": 1}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core import torch_state
+from deform_compat.core import differentiation, tensor_kinds, torch_state
 from deform_compat.core.arguments import MOST_POINTS, ArgumentTypeError, Sizes, as_int, check_rank
 from deform_compat.core.device import device_of
 
@@ -64,12 +64,12 @@ def _count_pixels(levels: Iterable[Sizes]) -> int:
 
 def check_once(shapes: Tensor, value: Tensor) -> None:
     """On an accelerator, only the first call with so many levels and pixels waits to be checked."""
-    if torch_state.is_capturing() or not torch_state.is_ordinary(shapes):
+    if torch_state.is_capturing() or not tensor_kinds.is_ordinary(shapes):
         return
     kind = _Checked(shapes.device, levels=shapes.shape[0], pixels=value.shape[1])
-    if not shapes.is_cpu and (kind in _checked or device_of(shapes).is_capturing()):
+    if not shapes.is_cpu and (kind in _checked or device_of(shapes).is_capturing_launches()):
         return
-    with torch_state.transforms_suspended():
+    with differentiation.transforms_suspended():
         read_levels(shapes, value)
     if len(_checked) >= _MOST_REMEMBERED:
         _checked.clear()
@@ -116,10 +116,10 @@ def _in_graph(shapes: Sequence[Sequence[int]], value: Tensor) -> Tensor:
 
 def _is_free_to_read(shapes: Tensor) -> bool:
     """Whether it holds integers in the CPU's memory, and no tracer would miss the read."""
-    is_ordinary = torch_state.is_ordinary_eager((shapes,))
+    is_ordinary = tensor_kinds.is_ordinary_eager((shapes,))
     if not is_ordinary or not shapes.is_cpu or shapes.is_floating_point():
         return False
-    return shapes.layout == torch.strided and not torch_state.missing_bytes(shapes)
+    return shapes.layout == torch.strided and not tensor_kinds.missing_bytes(shapes)
 
 
 def _is_pair(level: object) -> bool:

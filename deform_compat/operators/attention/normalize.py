@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import MOST_POINTS, ArgumentTypeError, as_int, check_rank
-from deform_compat.core.torch_state import is_recording, untraced, viewable
+from deform_compat.core.tensor_kinds import viewable
+from deform_compat.core.torch_state import is_recording, untraced
 from deform_compat.operators.attention.call import AttentionOptions, AttentionTensors
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.torch_state import transforms_suspended, untransformed
+from deform_compat.core.differentiation import transforms_suspended, untransformed
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.levels import read_levels
 from deform_compat.operators.bilinear import bilinear

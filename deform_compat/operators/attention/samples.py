@@ -15,7 +15,8 @@ from deform_compat.operators.attention.call import (
     AttentionTensors,
     validate,
 )
-from deform_compat.operators.base import SampleOptions, converted
+from deform_compat.operators.base import SampleOptions
+from deform_compat.operators.calls import converted
 from deform_compat.operators.draw import Draw
 
 CASES: dict[str, SampleOptions] = {

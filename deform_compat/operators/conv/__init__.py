@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.operators.base import Crop, Operator, Role, SampleOptions, in_float64
+from deform_compat.operators.base import Crop, Operator, Role, SampleOptions
 from deform_compat.operators.bilinear import near_whole_pixels
+from deform_compat.operators.calls import in_float64
 from deform_compat.operators.conv import samples
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors, validate
 from deform_compat.operators.conv.decomposition import decomposition
@@ -44,7 +45,7 @@ class Conv(Operator[ConvTensors, ConvOptions, ConvCall]):
         "bias": Role.DATA,
         "mask": Role.COORDINATE,
     }
-    options: ClassVar = {
+    option_schema: ClassVar = {
         "stride": "SymInt[]",
         "padding": "SymInt[]",
         "dilation": "SymInt[]",

@@ -4,7 +4,7 @@ import pytest
 
 import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
-from deform_compat.operators.base import by_name, differentiable
+from deform_compat.operators.calls import by_name, differentiable
 from deform_compat.operators.draw import random_grad
 from tests.portable.real_devices import DEVICE, on_device
 from tests.support.calls import assert_close_to, ran_on, run

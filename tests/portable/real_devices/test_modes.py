@@ -12,7 +12,7 @@ import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import Rounding
-from deform_compat.operators.base import converted
+from deform_compat.operators.calls import converted
 from deform_compat.operators.conv import CONV
 from deform_compat.operators.draw import random_grad
 from tests.dispatch.entries import Model

@@ -17,7 +17,7 @@ from deform_compat.dispatch.functions import attend
 from deform_compat.dispatch.routing import load_backend, reasons
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.base import converted, differentiable
+from deform_compat.operators.calls import converted, differentiable
 from deform_compat.operators.conv import CONV1D, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
@@ -197,7 +197,9 @@ class ConvParity(_WindowParity):
             assert relative_error(actual[0], expected[0]) <= allowed
             for index, (ours, stock) in enumerate(zip(actual[1], expected[1])):
                 is_offset = index == 1
-                if stock is not None and not (is_offset and backend.declared(call).zero_edge):
+                if stock is not None and not (
+                    is_offset and backend.with_own_edge_rule(call).zero_edge
+                ):
                     ignore = (
                         call.operator.kinks(call, kink_distance(call, rounding))["offset"]
                         if is_offset
