@@ -43,9 +43,8 @@ def kink_distance(call: Call, rounding: Rounding) -> float:
 def _largest_coordinate(call: Call, rounding: Rounding) -> float:
     """The largest, in pixels, that the back end holds in a float."""
     extent = float(call.operator.extent(call))
-    # Only the calls with a sliding window have one image. Attention's extent covers its levels.
-    image_size = getattr(call, "image_size", None) if rounding.positions else None
-    if image_size is None:
+    image_size = call.operator.image_size(call)
+    if not image_size or not rounding.positions:
         return extent
     *sides_above, width = image_size
     rows = math.prod(sides_above)  # A volume runs as one image, with its slices one below another.

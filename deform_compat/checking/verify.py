@@ -32,8 +32,7 @@ def verify(backend: AnyBackend, call: Call, output: Tensor | None, wanted: Wante
 
     A shape stays new until it passes, so a call that cannot be checked leaves it to the next.
     """
-    # The key is text, because the symbolic sizes of a call that is being traced cannot be hashed.
-    key = str((backend.name, kind_of(call), output is None, tuple(wanted)))
+    key = (backend.name, kind_of(call), output is None, tuple(wanted))
     if key in state.dealt_with:
         return
     outcome = check(backend, call, output, wanted)

@@ -213,6 +213,10 @@ class Operator(ABC, Generic[TensorsT, OptionsT, CallT]):
         """The sides of its sliding window, if it has one."""
         return ()
 
+    def image_size(self, call: CallT) -> Sizes:
+        """The sides of the image that its window slides over, if it has one."""
+        return ()
+
     # For checking a back end.
 
     @abstractmethod

@@ -62,10 +62,13 @@ def layer_of(call: Call) -> Hashable:
     return operator, *tensors, operator.options_of(call)
 
 
-def kind_of(call: Call) -> Hashable:
-    """What calls have in common when only the values and strides of their tensors differ."""
+def kind_of(call: Call) -> str:
+    """What calls have in common when only the values and strides of their tensors differ.
+
+    It is text, because the symbolic sizes of a call that is being traced cannot be hashed.
+    """
     tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in by_name(call).items()]
-    return without_tensors(call), call.input.device, *tensors
+    return str((without_tensors(call), call.input.device, tensors))
 
 
 def describe(call: Call) -> str:

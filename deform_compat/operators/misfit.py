@@ -46,6 +46,7 @@ def nan_unless_sizes_fit(output: Tensor, call: Call, window: Window | None = Non
         return output
     failures = torch.cat(failed).to(output.dtype).sum()
     # The NaN is the root of a negative number, since quantisers fail on a graph that holds one.
+    # A unary minus would be one more operator for converters to know. They have subtraction.
     zero_or_nan = (0 - failures).sqrt()
     return output + zero_or_nan
 

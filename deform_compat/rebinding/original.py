@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType
 
 import torch
@@ -17,7 +17,7 @@ from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.backend import Rounding
 from deform_compat.operators.base import Call, Crop, Gradients, whole
-from deform_compat.operators.calls import by_name, converted, requiring_grad
+from deform_compat.operators.calls import converted, kind_of, requiring_grad
 from deform_compat.process.modules import name_of
 from deform_compat.rebinding import arguments
 from deform_compat.rebinding.arguments import CopyCall, Layout
@@ -40,7 +40,7 @@ def check(
     """
     assert isinstance(call, AttentionCall)
     with_gradients = torch.is_grad_enabled() and bool(requiring_grad(call))
-    key = (original, _shapes_and_types(call), with_gradients)
+    key = (original, kind_of(call), with_gradients)
     is_for_verify = state.settings.verify and key not in state.dealt_with
     is_for_observer = state.observer is not None and state.observer.is_checking
     if not is_for_verify and not is_for_observer:
@@ -60,10 +60,6 @@ def check(
     if problem and is_for_verify:
         verify.fail(problem)
     state.dealt_with.add(key)
-
-
-def _shapes_and_types(call: AttentionCall) -> Hashable:
-    return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in by_name(call).values())
 
 
 def _problem(

@@ -24,7 +24,7 @@ from tests.support.processes import run_python, slow
 def check(monkeypatch, capsys):
     """Runs it on few cases, and gives the exit status, the document and the progress."""
     monkeypatch.setattr(check_rows, "FLOAT_DTYPES", (torch.float32,))
-    own = {f: one for f, one in FUNCTIONS.items() if one.folder == one.short_name}
+    own = {f: one for f, one in FUNCTIONS.items() if one.runs_on is None}
     monkeypatch.setattr(check_rows, "FUNCTIONS", own)  # the others fail with the convolution
     for operator in own.values():
         monkeypatch.setattr(operator, "cases", {"wide image": operator.cases["wide image"]})

@@ -25,9 +25,9 @@ class Gadget(Device):
 """
 AGGREGATE = """
 import torch
-from deform_compat.core.torch_state import own_autograd
+from deform_compat.core.differentiation import own_autograd
 from deform_compat.operators.backend import Backend
-from deform_compat.operators.base import by_name, converted
+from deform_compat.operators.calls import by_name, converted
 
 class ToyAggregate(Backend):
     name = "toy"

@@ -97,8 +97,10 @@ def test_deterministic_training_takes_portable():
 
 def test_portable_takes_it_if_that_is_quicker(monkeypatch):
     backend = load_backend(ATTENTION, "grid_sample")
-    maps = backend.maps
-    monkeypatch.setattr(backend, "maps", lambda call: device.clock.advance(10_000) or maps(call))
+    operands = backend.operands
+    monkeypatch.setattr(
+        backend, "operands", lambda call: device.clock.advance(10_000) or operands(call)
+    )
     assert_matches_reference(random_attention(device="gadget"), "portable")
 
 

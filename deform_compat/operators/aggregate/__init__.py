@@ -79,6 +79,9 @@ class Aggregate(Operator[AggregateTensors, AggregateOptions, AggregateCall]):
     def kernel_size(self, call: AggregateCall) -> Sizes:
         return call.window.kernel
 
+    def image_size(self, call: AggregateCall) -> Sizes:
+        return call.image_size
+
     def sample(self, **options: Any) -> AggregateCall:
         return samples.random_aggregate(**options)
 

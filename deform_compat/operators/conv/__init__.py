@@ -108,6 +108,9 @@ class Conv(Operator[ConvTensors, ConvOptions, ConvCall]):
     def kernel_size(self, call: ConvCall) -> Sizes:
         return call.window.kernel
 
+    def image_size(self, call: ConvCall) -> Sizes:
+        return call.image_size
+
     def sample(self, **options: Any) -> ConvCall:
         return samples.random_conv(rank=self.rank, **options)
 
