@@ -57,17 +57,6 @@ class Deformable(torch.autograd.Function):
         return *_FOR_BACKEND_FORCED_AND_CALL, *all_laid_out(call, found)
 
 
-# ``Deformable.apply`` begins with checks for torch.func, which an ordinary call does not need and
-# a tiny one feels. This is the C++ function that it goes on to.
-_apply_unchecked = super(torch.autograd.Function, Deformable).apply  # type: ignore[misc]
-
-
-def forward_with_graph(backend: AnyBackend, forced: str | None, call: Call) -> Tensor:
-    """For a call on ordinary tensors."""
-    output: Tensor = _apply_unchecked(backend, forced, call, *call.tensors)
-    return output
-
-
 def _save(ctx: Any, call: Call, tensors: Tensors, kept: Kept) -> None:
     """Tensors go through ``save_for_backward``, so that autograd's hooks and checks see them."""
     ctx.outline = without_tensors(call)

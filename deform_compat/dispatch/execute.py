@@ -13,7 +13,8 @@ from deform_compat.checking.verify import verify
 from deform_compat.core.private import is_profiling
 from deform_compat.core.tensor_kinds import viewable
 from deform_compat.core.torch_state import hidden_from_dynamo, is_capturing, traceable_autocast_off
-from deform_compat.dispatch import autograd, higher_derivatives, reporting
+from deform_compat.dispatch import higher_derivatives, reporting
+from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.autotune import measure_rivals
 from deform_compat.dispatch.counts import count, log
 from deform_compat.dispatch.decision import decide
@@ -51,7 +52,7 @@ def execute(call: Call, training: bool = False, repeat: Repeat | None = None) ->
 
     stop_clock = reporting.start(call, route.backend, route, backward=False)
     if training:
-        output = autograd.forward_with_graph(backend, forced, call)
+        output = Deformable.apply(backend, forced, call, *call.tensors)
     elif decision.prepared is not None and not is_profiling():  # A profile would not show it.
         output = decision.prepared(call)
     else:

@@ -65,7 +65,7 @@ def _pixels_last(gradient: Tensor, pixel_axes: int) -> Tensor:
     first_channel_axis = 1 + pixel_axes
     pixels = gradient.shape[1:first_channel_axis].numel()
     channels = gradient.shape[first_channel_axis:].numel()
-    matrix = gradient.reshape(pixels, channels)  # torch transposes a matrix fastest.
+    matrix = gradient.reshape(pixels, channels)  # This suits any number of axes.
     return matrix.t().contiguous().t().view(gradient.shape)
 
 

@@ -103,7 +103,7 @@ def signature_of(
         device_type = "cpu" if input.is_cpu else input.device.type  # ``device`` is slow to read.
         is_autocast = not in_kernel and torch_state.is_autocast_enabled(device_type)
         # The options themselves would not do as a key: a list has no hash, and a stride of 1.0,
-        # which is an error, equals a stride of 1.
+        # which is an error, equals a stride of 1. marshal is quicker than a walk through them.
         written_options = marshal.dumps(tuple(options), _MARSHAL_VERSION)  # type: ignore[arg-type]
         return operator, is_autocast, written_options, *map(tensor_kinds.traits, tensors)
     except (AttributeError, RuntimeError, ValueError):

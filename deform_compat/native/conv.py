@@ -180,8 +180,7 @@ def _at_storage_start(call: ConvCall) -> ConvCall:
 def _forward(call: ConvCall) -> Tensor:
     if call.bias is None and call.input.is_cpu:
         zeros = _zero_bias(call.weight.size(0), call.input.dtype)
-        # This is quicker than ``_replace``.
-        call = call.with_tensors((call.input, call.offset, call.weight, zeros, call.mask))
+        call = call._replace(bias=zeros)
     key = dispatch_key(device_of(call.input).type)
     output: Tensor = torchvision_op.run(FORWARD, key, *arguments_of(call))
     return output

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.arguments import Sizes
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.process.failures import import_failure
@@ -72,15 +71,10 @@ class Arguments(NamedTuple):
         mask = self.mask if self.use_mask else None
         return ConvTensors(self.input, self.offset, self.weight, self.bias, mask)
 
-    @property
-    def window(self) -> tuple[Sizes, Sizes, Sizes]:
+    def options(self, fast: bool) -> ConvOptions:
         stride = (self.stride_h, self.stride_w)
         padding = (self.pad_h, self.pad_w)
         dilation = (self.dilation_h, self.dilation_w)
-        return stride, padding, dilation
-
-    def options(self, fast: bool) -> ConvOptions:
-        stride, padding, dilation = self.window
         return ConvOptions(stride, padding, dilation, zero_edge=False, fast=fast)
 
 

@@ -60,6 +60,8 @@ def test_a_whole_deformable_detr_against_the_reference(transformers, monkeypatch
         embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4]
     )
     sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_queries": 5}
+    if int(transformers.__version__.partition(".")[0]) < 5:  # its default backbone is timm's
+        sizes |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     config = transformers.DeformableDetrConfig(
         backbone_config=backbone, encoder_layers=2, decoder_layers=1, **sizes
     )

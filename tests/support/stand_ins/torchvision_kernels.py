@@ -70,7 +70,9 @@ def _with_nan_samples(given, nan):
     offset = given.offset.masked_fill(nan, 1e6)
     pairs = given.offset.unflatten(1, (given.offset_groups, *given.weight.shape[2:], 2))
     spoilt = pairs.isnan().any(dim=4)
-    for axis, (stride, padding, dilation) in enumerate(zip(*given.window)):
+    options = given.options(fast=False)
+    steps = zip(options.stride, options.padding, options.dilation)
+    for axis, (stride, padding, dilation) in enumerate(steps):
         taps = torch.arange(pairs.shape[2 + axis]).view(-1, *[1] * (3 - axis))
         pixels = torch.arange(pairs.shape[5 + axis]).view(-1, *[1] * (1 - axis))
         position = pairs.select(4, axis) + taps * dilation + pixels * stride - padding
