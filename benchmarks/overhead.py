@@ -5,6 +5,7 @@ Each contender has a process of its own, since a patch leaves its kernels regist
 
 import argparse
 import multiprocessing
+import random
 import statistics
 import sys
 import timeit
@@ -44,13 +45,15 @@ def main() -> None:
     checkouts = [str(Path(__file__).resolve().parents[1]), *parser.parse_args().checkouts]
     context = multiprocessing.get_context("spawn")
     workers = [ProcessPoolExecutor(1, context, start, (path,)) for path in (None, *checkouts)]
+    order = random.Random(0)
     for early in (False, True):
         for training in (False, True):
-            rounds = [
-                [worker.submit(microseconds, training, early).result() for worker in workers]
-                for _ in range(ROUNDS)
-            ]
-            stock, *patched = map(statistics.median, zip(*rounds))
+            times = {worker: [] for worker in workers}
+            for _ in range(ROUNDS):
+                # A worker's time depends on which one ran before it, so the order varies.
+                for worker in order.sample(workers, len(workers)):
+                    times[worker].append(worker.submit(microseconds, training, early).result())
+            stock, *patched = map(statistics.median, times.values())
             name = "a name imported before patch()" if early else "torchvision.ops.deform_conv2d"
             added = ", ".join(f"{time - stock:.0f}" for time in patched)
             print(f"{name}, {'with' if training else 'no'} grad: stock {stock:.0f}, added {added}")
