@@ -8,7 +8,7 @@ import torch
 from deform_compat.cli.benchmarking import layers, timing
 from deform_compat.cli.benchmarking.contenders import contenders, task_of
 from deform_compat.cli.main import main
-from deform_compat.cpu.conv import CpuConv
+from deform_compat.cpu.conv import BACKEND
 from deform_compat.operators.aggregate import AGGREGATE
 
 
@@ -56,13 +56,13 @@ def test_bad_options_get_a_clear_error(capsys, options, message):
 
 
 def test_channels_last_reaches_the_kernel(monkeypatch):
-    seen, forward = set(), CpuConv.forward
+    seen, forward = set(), BACKEND.forward
 
-    def noting(self, call):
+    def noting(call):
         seen.update(t.stride(1) for t in (call.input, call.offset, call.weight, call.mask))
-        return forward(self, call)
+        return forward(call)
 
-    monkeypatch.setattr(CpuConv, "forward", noting)
+    monkeypatch.setattr(BACKEND, "forward", noting)
     assert main(["bench", "--device=cpu", "--shape=1x8x6x7", "--channels-last"]) == 0
     assert seen == {1}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import deform_compat
-from deform_compat.cpu.conv import CpuConv
+from deform_compat.cpu.conv import BACKEND, CpuConv
 from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import assert_close_to, assert_same_bits, ran_on, run
@@ -28,7 +28,7 @@ def test_it_reads_each_calls_own_tensors(call, monkeypatch):
     first = run(call)
     kept = first.clone()
     monkeypatch.delattr(CpuConv, "_forward")
-    monkeypatch.delattr(CpuConv, "prepared")
+    monkeypatch.setattr(BACKEND, "prepared", None)
     assert_right(random_conv(seed=1))
     assert_same_bits(first, kept)
 
@@ -64,9 +64,9 @@ def test_the_profiler_sees_it(call):
 
 
 def test_it_follows_the_number_of_threads(call, monkeypatch, use_threads):
-    seen, prepared = [], CpuConv.prepared
+    seen, prepared = [], BACKEND.prepared
     monkeypatch.setattr(
-        CpuConv, "prepared", lambda *given: seen.append(torch.get_num_threads()) or prepared(*given)
+        BACKEND, "prepared", lambda *given: seen.append(torch.get_num_threads()) or prepared(*given)
     )
     for threads in (5, 5, 7):
         use_threads(threads)
