@@ -28,6 +28,7 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 # zig would take minutes to build MinGW's start-up code, which only constructors of globals need.
 _WINDOWS_LINK = [
     *("-nostdlib", "-Wl,--no-entry", "-lkernel32"),
+    "-rtlib=compiler-rt",  # It has the stack probe that Windows needs for a frame of over 4 KiB.
     *(
         f"-lapi-ms-win-crt-{part}-l1-1-0"
         for part in ("heap", "math", "private", "runtime", "string")
