@@ -87,7 +87,7 @@ def time_row(title: str, row: Row, workers: dict[str, ProcessPoolExecutor], file
     for name, options in chosen.items():
         call = operator.sample(**options, dtype=row.dtype)
         call = converted(call, contenders.channels_last) if row.channels_last else call
-        named = dict(zip(operator.option_names, operator.options_of(call)))
+        named = operator.options_of(call)._asdict()
         public = {k: v for k, v in named.items() if k not in ("zero_edge", "fast", "skips_nan")}
         torch.save(by_name(call) | public, file)
         for checkout, worker in workers.items():

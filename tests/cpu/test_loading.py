@@ -122,9 +122,9 @@ def test_a_sound_kernel_passes_its_probe_unnoticed(untested, operator, dtype):
 @pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
 def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
     probed = operator.runs_on or operator
-    backend = type(load_backend(probed, "cpu"))
+    backend = load_backend(probed, "cpu")
     forward = backend.forward
-    monkeypatch.setattr(backend, "forward", lambda self, call: 1.01 * forward(self, call))
+    monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
     with pytest.warns(RuntimeWarning, match=f"failed its probe for {probed.name} in float32"):
         assert_matches_reference(operator.sample(), "portable")
 

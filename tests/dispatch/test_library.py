@@ -6,6 +6,7 @@ import torch
 import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.native import torchvision_op
+from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.conv import CONV, CONV1D, CONV3D
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import as_leaves, has_gradient
@@ -19,6 +20,8 @@ LAYERS += [
     pytest.param(operator, {"mask": False, "bias": False}, id=f"bare {operator.short_name}")
     for operator in (CONV, CONV1D, CONV3D)
 ]
+_UNUSUAL = {"kernel": (3, 5), "stride": (2, 1), "offset_scale": 1.5, "remove_center": True}
+LAYERS.append(pytest.param(AGGREGATE, _UNUSUAL, id="unusual aggregate"))
 
 
 def assert_passes_opcheck(overload, arguments):
