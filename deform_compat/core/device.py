@@ -139,6 +139,10 @@ def device_named(type: str) -> Device:
     return descriptor
 
 
-def device_of(tensor: torch.Tensor) -> Device:
+def device_type_of(tensor: torch.Tensor) -> str:
     # tensor.device is slow enough to matter in a tiny call on a CPU.
-    return device_named("cpu" if tensor.is_cpu else tensor.device.type)
+    return "cpu" if tensor.is_cpu else tensor.device.type
+
+
+def device_of(tensor: torch.Tensor) -> Device:
+    return device_named(device_type_of(tensor))

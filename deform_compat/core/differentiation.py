@@ -14,12 +14,8 @@ from torch.autograd import forward_ad
 
 from deform_compat.core import old_torch, private
 from deform_compat.core.device import device_named, device_of
-from deform_compat.core.old_torch import (
-    constant_under_dynamo,
-    is_dynamo_tracing,
-)
 from deform_compat.core.tensor_kinds import is_unwrapped
-from deform_compat.core.torch_state import is_recording
+from deform_compat.core.torch_state import constant_under_dynamo, is_dynamo_tracing, is_recording
 
 
 def needs_decomposition(tensors: Sequence[Tensor | None]) -> bool:

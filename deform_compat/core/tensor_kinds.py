@@ -14,19 +14,13 @@ from torch import Tensor
 
 from deform_compat.core import old_torch, private
 from deform_compat.core.device import device_of
-from deform_compat.core.old_torch import (
-    is_compiling,
-)
-from deform_compat.core.torch_state import is_recording
+from deform_compat.core.torch_state import is_compiling, is_recording
 
 _Value = TypeVar("_Value")
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
-
 _PYTHON = private.parse_key("Python")
-
 _LEGACY_BATCHED = private.parse_key("Batched")
-
 _FUNCTIONALIZE = private.parse_key("Functionalize")
 
 

@@ -104,6 +104,7 @@ def _job(shape: Shape, inputs: Inputs, run: Run) -> GatherJob:
 
 
 def _forward_run(job: GatherJob, dtype: torch.dtype, output: Tensor | None) -> None:
+    """A function of its own, so that the job and its copies are freed when it returns."""
     job.point_at(output=output)
     library().run("gather_sums", job, dtype)
 

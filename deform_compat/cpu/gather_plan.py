@@ -13,9 +13,9 @@ import torch
 
 from deform_compat.core.cutting import ceil_div
 from deform_compat.cpu.jobs import GatherJob
+from deform_compat.cpu.threads import PARTS_PER_THREAD
 
 _LONGEST_ITEM = 1 << 30  # In multiplications. That is a fraction of a second, so Ctrl-C is seen.
-_PARTS_PER_THREAD = 8  # With several parts each, a slow core holds nobody up.
 _QUERIES_IN_BUNDLE = 16  # As in kernel/gather.h.
 
 
@@ -122,7 +122,7 @@ def planned_job(shape: Shape, images: int, threads: int) -> GatherJob:
 def _query_parts(shape: Shape, images: int, threads: int, least_parts: int) -> int:
     parts = least_parts
     if threads > 1:
-        parts = max(parts, ceil_div(_PARTS_PER_THREAD * threads, images))
+        parts = max(parts, ceil_div(PARTS_PER_THREAD * threads, images))
     return min(parts, ceil_div(shape.queries, _QUERIES_IN_BUNDLE))
 
 

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from deform_compat.core.cutting import ceil_div
+from deform_compat.cpu.threads import PARTS_PER_THREAD
 
 # These are tuned for 32 KiB of first-level and at least 512 KiB of second-level cache.
 _BEST_CHUNK_VALUES = 288  # A chunk's channels times the taps.
@@ -17,7 +18,6 @@ _TILE_BYTES = 384  # One value for each pixel of a tile.
 _RUN_BYTES = 4 << 20  # The table of a run, unless one image needs more.
 _MOST_IMAGES_FOR_THREADS = 32  # A run may outgrow _RUN_BYTES up to here, to keep threads busy.
 
-_PARTS_PER_THREAD = 8  # With several parts each, a slow core holds nobody up.
 _LONGEST_ITEM = 1 << 27  # In cycles. That is a fraction of a second, so that Ctrl-C is seen.
 _TINY_CALL_PIXELS = 128
 _LEAST_OUTPUTS_IN_PART = 8
@@ -126,7 +126,7 @@ def _share_forward(problem: Problem, plan: Plan) -> Plan:
     tiles = ceil_div(pixels, plan.tile_pixels)
     if tiles >= threads:
         # A thread gets several parts if each then has four tiles, or if one would take too long.
-        for_balance = max(min(tiles // (4 * threads), _PARTS_PER_THREAD), 1)
+        for_balance = max(min(tiles // (4 * threads), PARTS_PER_THREAD), 1)
         least_parts = min(int(pixels * problem.cycles_per_pixel // _LONGEST_ITEM), tiles)
         parts_per_thread = max(for_balance, ceil_div(least_parts, threads))
         return plan._replace(pixel_parts=threads * parts_per_thread)
@@ -321,7 +321,7 @@ def _run_images(problem: Problem, chunk_channels: int, tile_pixels: int) -> int:
     lanes = problem.channels // chunk_channels * _chunk_lanes(problem, chunk_channels)
     within_budget = _RUN_BYTES // (lanes * problem.cells * problem.value_bytes)
     # Small images are taken together, until there is a tile for each part.
-    for_threads = ceil_div(problem.threads * _PARTS_PER_THREAD * tile_pixels, problem.pixels)
+    for_threads = ceil_div(problem.threads * PARTS_PER_THREAD * tile_pixels, problem.pixels)
     most = max(within_budget, min(for_threads, _MOST_IMAGES_FOR_THREADS), 1)
     most = min(most, (2**31 - 1) // problem.cells)  # The kernel numbers its cells in 32 bits.
     runs = ceil_div(problem.batch, most)

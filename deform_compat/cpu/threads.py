@@ -12,6 +12,7 @@ import torch
 
 _FIRST_PROCESS = os.getpid()
 _WORK_PER_THREAD = 1 << 17  # Fewer multiplications than this are done before a thread has woken.
+PARTS_PER_THREAD = 8  # With several parts each, a slow core holds nobody up.
 
 _FLAGS_FIELD = 6  # In /proc/PID/stat, counted from the field after the program's name.
 _FORKED_WITHOUT_EXEC = 0x40

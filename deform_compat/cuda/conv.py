@@ -45,7 +45,7 @@ class _Backward(NamedTuple):
 
 class TritonConv(TritonWindowBackend[ConvCall]):
     def layer(self, call: ConvCall) -> Specialization:
-        return conv_plans.layer_of(call, self._arithmetic(call))
+        return conv_plans.specialization_of(call, self._arithmetic(call))
 
     def rounding(self, call: ConvCall) -> Rounding:
         # Most AMD GPUs have no TF32, and Triton refuses to compile it for them.

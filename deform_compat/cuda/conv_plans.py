@@ -39,7 +39,7 @@ class WeightPlan(NamedTuple):
     gradient_shape: Sizes  # [O, kh, kw, C / groups], after an axis of copies in deterministic mode.
 
 
-def layer_of(
+def specialization_of(
     call: ConvCall, arithmetic: Arithmetic, summation: Summation = NO_SUMMATION
 ) -> Specialization:
     return Specialization(
@@ -59,7 +59,7 @@ def forward_plan(call: ConvCall, arithmetic: Arithmetic) -> ForwardPlan:
     """A call with too few tiles to fill the GPU is cut over its taps, and then over its blocks."""
     from deform_compat.cuda.kernels.conv import conv_forward  # This imports Triton.
 
-    tiling = conv_tiling("conv_forward", layer_of(call, arithmetic))
+    tiling = conv_tiling("conv_forward", specialization_of(call, arithmetic))
     tiles = pixel_tiles(call, tiling) * tiling.bundles * tiling.output_tiles
     if tiling.taps * tiling.blocks <= _SHORT_LOOP:
         tap_parts = block_parts = 1
@@ -80,7 +80,7 @@ def backward_launch(call: ConvCall, arithmetic: Arithmetic, summation: Summation
     """For the gradients of the input, the offset and the mask."""
     from deform_compat.cuda.kernels.conv import conv_backward
 
-    tiling = conv_tiling("conv_backward", layer_of(call, arithmetic, summation))
+    tiling = conv_tiling("conv_backward", specialization_of(call, arithmetic, summation))
     tiles = pixel_tiles(call, tiling) * tiling.bundles * tiling.blocks
     tap_parts = _parts_that_fill_gpu(tiles, steps=tiling.taps)
     return Launch(
@@ -96,7 +96,7 @@ def backward_launch(call: ConvCall, arithmetic: Arithmetic, summation: Summation
 def weight_plan(call: ConvCall, arithmetic: Arithmetic, summation: Summation) -> WeightPlan:
     from deform_compat.cuda.kernels.conv import conv_weight_gradient
 
-    tiling = conv_tiling("conv_weight_gradient", layer_of(call, arithmetic, summation))
+    tiling = conv_tiling("conv_weight_gradient", specialization_of(call, arithmetic, summation))
     weight_tiles = tiling.taps * tiling.output_tiles * tiling.blocks * tiling.bundles
     enough_per_tile = ceil_div(_WEIGHT_GRADIENT_PROGRAMS, weight_tiles)
     programs_per_tile = min(enough_per_tile, pixel_tiles(call, tiling))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deform_compat.core.device import device_of
 from deform_compat.dispatch.autotune import measure_rivals
 from deform_compat.dispatch.counts import log
 from deform_compat.dispatch.routing import Route, backend_for, choose
@@ -18,7 +17,7 @@ from deform_compat.operators.base import Call
 class Decision(NamedTuple):
     route: Route
     backend: AnyBackend
-    is_final: bool  # False if a trial has been put off, so that a later call may go elsewhere.
+    is_measured: bool  # False if the trials failed, and a later call is to repeat them.
     prepared: Callable[[Call], Tensor] | None = None  # See ``Backend.prepared``.
 
 
@@ -27,6 +26,4 @@ def decide(call: Call, forced: str | None) -> Decision:
     is_measured = True if forced else measure_rivals(call)
     route = choose(call, forced)
     log(call, route)
-    # While a device records a graph of launches, no back end can be probed or timed.
-    is_final = is_measured and not device_of(call.input).is_capturing_launches()
-    return Decision(route, backend_for(route.backend, call, forced), is_final)
+    return Decision(route, backend_for(route.backend, call, forced), is_measured)

@@ -32,6 +32,11 @@ def laid_out(gradient: Tensor, tensor: Tensor, pixel_axes: int) -> Tensor:
     return _pixels_last(gradient, pixel_axes) if _is_at_risk(tensor, pixel_axes) else gradient
 
 
+def laid_out_like(gradient: Tensor, tensor: Tensor, pixel_axes: int) -> Tensor:
+    """``laid_out``, for a gradient that must first get its tensor's shape and dtype."""
+    return laid_out(gradient.reshape(tensor.shape).to(tensor.dtype), tensor, pixel_axes)
+
+
 def all_laid_out(call: Call, found: Gradients) -> Tensors:
     """For autograd: a gradient or None for each of the call's tensors, in their order."""
     operator = call.operator

@@ -9,8 +9,8 @@ The rule for staleness is that each key holds everything that its entry depends 
 has to be withdrawn: after a change, the key is different and the lookup misses. Whoever makes
 validation or routing depend on something new must add it to the key.
 
-A decision that is not final is not remembered. Nor is one on a device that does not list its
-``conditions``. Only the CPU and CUDA list theirs.
+A decision is not remembered while a trial that could change it has been put off. Nor is one on a
+device that does not list its ``conditions``. Only the CPU and CUDA list theirs.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import NamedTuple
 import torch
 
 from deform_compat.core import tensor_kinds, torch_state
-from deform_compat.core.device import device_of
+from deform_compat.core.device import device_of, device_type_of
 from deform_compat.dispatch import timings
 from deform_compat.dispatch.decision import Decision, decide
 from deform_compat.operators.base import AnyOperator, Call, Options, Tensors
@@ -69,7 +69,8 @@ class Repeat:
 
     def decision(self, call: Call, settings: Settings, forced: str | None) -> Decision:
         """What ``decide`` gives, with the back end's quicker forward for such calls."""
-        conditions = device_of(call.input).conditions(call.input)
+        device = device_of(call.input)
+        conditions = device.conditions(call.input)
         if conditions is None:  # We do not know what the routes of this device depend on.
             return decide(call, forced)
         mode = torch.get_deterministic_debug_mode()
@@ -81,7 +82,8 @@ class Repeat:
             return remembered
 
         decision = decide(call, forced)
-        if not decision.is_final:
+        # While a device records a graph of launches, no back end can be probed or timed.
+        if not decision.is_measured or device.is_capturing_launches():
             return decision
         if not call.training and 0 not in call.output_shape:
             decision = decision._replace(prepared=decision.backend.prepared(call))
@@ -99,8 +101,7 @@ def signature_of(
 ) -> Hashable | None:
     """All that validation can see of a call, or None if the arguments are too unusual to tell."""
     try:
-        input = input_of(tensors)
-        device_type = "cpu" if input.is_cpu else input.device.type  # ``device`` is slow to read.
+        device_type = device_type_of(input_of(tensors))
         is_autocast = not in_kernel and torch_state.is_autocast_enabled(device_type)
         # The options themselves would not do as a key: a list has no hash, and a stride of 1.0,
         # which is an error, equals a stride of 1. marshal is quicker than a walk through them.
@@ -146,6 +147,6 @@ def forget() -> None:
 
 def _is_literal(option: object) -> bool:
     """marshal takes NumPy's values too, but writes their memory without its type or shape."""
-    if isinstance(option, (tuple, list)) and type(option) in (tuple, list):
+    if type(option) is tuple or type(option) is list:
         return all(_is_literal(item) for item in option)
     return option is None or type(option) in (int, float, bool, str)

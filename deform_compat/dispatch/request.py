@@ -61,7 +61,14 @@ def make_request(
     signature = repeats.signature_of(operator, tensors, options, in_kernel)
     repeat = repeats.recall(signature)
     if repeat is not None:
-        return Request(operator, repeat.call_on(tensors), True, repeat.result_dtype, None, repeat)
+        return Request(
+            operator,
+            repeat.call_on(tensors),
+            is_ordinary=True,
+            result_dtype=repeat.result_dtype,
+            epilogue=None,
+            repeat=repeat,
+        )
     request = new_request(operator, tensors, options, in_kernel)
     if request.epilogue is None:
         repeats.remember(signature, tensors, options, request.call, request.result_dtype)

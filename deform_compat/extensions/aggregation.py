@@ -9,12 +9,17 @@ from torch.fx import Proxy
 from deform_compat.core.arguments import as_int, as_sizes, check_rank, check_tensors
 from deform_compat.core.torch_state import is_dynamo_tracing, untraced
 from deform_compat.dispatch.functions import deform_aggregate
-from deform_compat.dispatch.gradient_layout import laid_out
+from deform_compat.dispatch.gradient_layout import laid_out_like
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, make_request
 from deform_compat.extensions.softmax import logit_gradient, softmax
 from deform_compat.operators.aggregate import AGGREGATE
-from deform_compat.operators.aggregate.call import AggregateOptions, AggregateTensors, check_limits
+from deform_compat.operators.aggregate.call import (
+    AggregateOptions,
+    AggregateTensors,
+    check_limits,
+    count_taps,
+)
 from deform_compat.operators.base import Gradients
 from deform_compat.operators.window import Window
 
@@ -41,9 +46,9 @@ def backward(
     options = _checked_options(input, layer)
     found = _gradients(AggregateTensors(input, _flat(offset), _flat(mask)), options, grad_output)
     return [
-        _like(found["input"], input),
-        _like(found["offset"], offset),
-        _like(found["mask"], mask),
+        laid_out_like(found["input"], input, pixel_axes=2),
+        laid_out_like(found["offset"], offset, pixel_axes=2),
+        laid_out_like(found["mask"], mask, pixel_axes=2),
     ]
 
 
@@ -70,7 +75,10 @@ def packed_backward(
         grad_mask = logit_gradient(tensors.mask.unflatten(3, by_group), grad_mask)
     joined = torch.cat([grad_offset.to(grad_mask.dtype), grad_mask], dim=4).flatten(3)
     grad_packed = torch.nn.functional.pad(joined, (0, packed.shape[3] - joined.shape[3]))
-    return [_like(found["input"], input), _like(grad_packed, packed)]
+    return [
+        laid_out_like(found["input"], input, pixel_axes=2),
+        laid_out_like(grad_packed, packed, pixel_axes=2),
+    ]
 
 
 def _aggregate(tensors: AggregateTensors, options: AggregateOptions) -> Tensor:
@@ -95,11 +103,6 @@ def _gradients(
     check_tensors(AGGREGATE.names, tensors)
     tensors = cast(AGGREGATE, tensors, fast=True)  # Autocast may have been on in the forward alone.
     return gradients(make_request(AGGREGATE, tensors, options), grad_output, AGGREGATE.names)
-
-
-def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
-    """The gradient in its tensor's shape and dtype, and in a layout that is safe to hand on."""
-    return laid_out(gradient.reshape(tensor.shape).to(tensor.dtype), tensor, pixel_axes=2)
 
 
 def _checked_options(input: Tensor, layer: Layer) -> AggregateOptions:
@@ -144,8 +147,8 @@ def _flat(tensor: Tensor) -> Tensor:
 def _unpack(
     input: Tensor, packed: Tensor, options: AggregateOptions, applies_softmax: bool
 ) -> AggregateTensors:
-    height, width = as_sizes("kernel", options.kernel_size, minimum=1)
-    taps = height * width - 1 if options.remove_center else height * width
+    kernel = as_sizes("kernel", options.kernel_size, minimum=1)
+    taps = count_taps(kernel, options.remove_center)
     if not isinstance(packed, Proxy):  # torch.fx knows no shapes.
         _check_packed(packed, options.groups, taps)
     shape = (packed.shape[0], packed.shape[1], packed.shape[2], options.groups, 3 * taps)

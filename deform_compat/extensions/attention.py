@@ -12,7 +12,7 @@ from deform_compat.core.arguments import as_int, check_like, check_rank, check_t
 from deform_compat.core.tensor_kinds import is_ordinary_eager
 from deform_compat.core.torch_state import is_dynamo_tracing, is_recording, untraced
 from deform_compat.dispatch.functions import attend, deform_attention
-from deform_compat.dispatch.gradient_layout import laid_out
+from deform_compat.dispatch.gradient_layout import laid_out, laid_out_like
 from deform_compat.dispatch.path import gradients
 from deform_compat.dispatch.request import cast, check_limits, make_request
 from deform_compat.extensions.softmax import logit_gradient, softmax
@@ -45,9 +45,8 @@ class AttentionGradients(NamedTuple):
 
 def forward(levels: Levels, samples: Samples, skips_nan: bool = True) -> Tensor:
     """``AttentionOptions`` describes ``skips_nan``."""
-    if isinstance(
-        levels.value, Proxy
-    ):  # torch.fx knows no shapes, and records the public function.
+    # torch.fx knows no shapes, and records the public function.
+    if isinstance(levels.value, Proxy):
         return deform_attention(levels.value, levels.shapes, samples.locations, samples.weights)
     value, shapes, locations, weights = _checked_tensors(levels, samples)
     return attend(value, shapes, locations, weights, points=None, skips_nan=skips_nan)
@@ -58,9 +57,9 @@ def backward(
 ) -> AttentionGradients:
     found = _gradients(_checked_tensors(levels, samples), grad_output, skips_nan)
     return AttentionGradients(
-        value=_like(found["value"], levels.value),
-        locations=_like(found["locations"], samples.locations),
-        weights=_like(found["weights"], samples.weights),
+        value=laid_out_like(found["value"], levels.value, pixel_axes=1),
+        locations=laid_out_like(found["locations"], samples.locations, pixel_axes=1),
+        weights=laid_out_like(found["weights"], samples.weights, pixel_axes=1),
     )
 
 
@@ -102,11 +101,6 @@ def packed_backward(
 def _gradients(tensors: AttentionTensors, grad_output: Tensor, skips_nan: bool) -> Gradients:
     request = make_request(ATTENTION, tensors, AttentionOptions(points=None, skips_nan=skips_nan))
     return gradients(request, grad_output, ("value", "locations", "weights"))
-
-
-def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
-    """The gradient in its tensor's shape and dtype, and in a layout that is safe to hand on."""
-    return laid_out(gradient.reshape(tensor.shape).to(tensor.dtype), tensor, pixel_axes=1)
 
 
 def _take_the_layout(buffer: Tensor, gradient: Tensor) -> None:

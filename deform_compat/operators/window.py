@@ -41,7 +41,10 @@ class Window(NamedTuple):
     dilation: Sizes
 
     def output_size(self, *size: int) -> Sizes:
-        return tuple([self._output_length(length, axis) for axis, length in enumerate(size)])
+        spans = self.spans()
+        return tuple(
+            [self._output_length(length, spans[axis], axis) for axis, length in enumerate(size)]
+        )
 
     def spans(self) -> Sizes:
         """For each axis, the distance from the kernel's first tap to its last."""
@@ -50,9 +53,9 @@ class Window(NamedTuple):
     def longest_dilated_side(self) -> int:
         return max([side * step for side, step in zip(self.kernel, self.dilation)])
 
-    def _output_length(self, length: int, axis: int) -> int:
+    def _output_length(self, length: int, span: int, axis: int) -> int:
         stride = self.stride[axis]
-        room = length + 2 * self.padding[axis] - self.spans()[axis] - 1  # The window slides so far.
+        room = length + 2 * self.padding[axis] - span - 1  # The window slides so far.
         if room >= 0:
             return room // stride + 1
         # The C++ division in torchvision and the extensions rounds towards zero. So a kernel that

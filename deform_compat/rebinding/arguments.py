@@ -92,11 +92,6 @@ def tensors_of(call: CopyCall) -> list[Tensor]:
     return [*parts_of_value(call), call.locations, call.weights]
 
 
-def device_type_of(tensor: Tensor) -> str:
-    # Asking is_cpu is quicker than making a torch.device.
-    return "cpu" if tensor.is_cpu else tensor.device.type
-
-
 def arranged(call: CopyCall, layout: Layout) -> Arranged:
     if not isinstance(call.value, Tensor):  # The layout is BY_LEVEL.
         value = torch.cat([level.permute(0, 3, 1, 2) for level in call.value], dim=1)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import differentiation, old_torch, tensor_kinds, torch_state
+from deform_compat.core.device import device_type_of
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
 from deform_compat.dispatch.path import compute
 from deform_compat.dispatch.request import Request
@@ -159,7 +160,7 @@ def _without_numbers(message: str) -> str:
 def _in_their_dtype(output: Tensor, call: CopyCall) -> Tensor:
     """Their dtype is that of ``grid_sample``'s result times the weights."""
     value = arguments.parts_of_value(call)[0]
-    if torch_state.is_autocast_enabled(arguments.device_type_of(value)):
+    if torch_state.is_autocast_enabled(device_type_of(value)):
         dtype = torch.promote_types(value.dtype, torch.float32)
     else:
         dtype = torch.promote_types(value.dtype, call.weights.dtype)

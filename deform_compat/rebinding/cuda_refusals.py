@@ -71,7 +71,7 @@ class _PartialRefusal(NamedTuple):
 
 
 class Refusals:
-    """The refusals in one function's code. It is true if there are some that can be removed."""
+    """The refusals in one function's code."""
 
     def __init__(self, code: CodeType) -> None:
         self._code = code

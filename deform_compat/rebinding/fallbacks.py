@@ -18,13 +18,13 @@ import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
 from types import CodeType, FrameType, FunctionType
-from typing import Any
 
 from torch import Tensor
 
 from deform_compat.core import torch_state
 from deform_compat.process import deformable_code, modules
 from deform_compat.process.failures import warn
+from deform_compat.process.modules import Namespace
 from deform_compat.rebinding.arguments import SPATIAL_SHAPES, CopyCall
 from deform_compat.rebinding.outline import PackedOutline, outline_of, packed, unpacked
 from deform_compat.rebinding.proof.verdict import Prover
@@ -60,7 +60,7 @@ def _our_call_counts() -> dict[str, int]:
     return dict(state.counts)
 
 
-def _checker_for(namespace: dict[str, Any]) -> Callable[[Sequence[object]], None]:
+def _checker_for(namespace: Namespace) -> Callable[[Sequence[object]], None]:
     """Makes a function that checks the copies of attention in these globals against one call."""
     # The code is a part of the key, because a notebook's reload gives a function new code.
     provers: dict[tuple[FunctionType, CodeType], Prover] = {}

@@ -13,18 +13,18 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 
 from deform_compat.extensions import finder, real_builds
 from deform_compat.extensions.entry_points.exposing import exposed_by
 from deform_compat.extensions.real_builds import Function
 from deform_compat.names import COMMON, ENTRY_POINTS
 from deform_compat.process import deformable_code, modules
+from deform_compat.process.modules import Namespace, is_module
 from deform_compat.rebinding.cuda_refusals import Refusals
 from deform_compat.rebinding.lookups import Lookup, lookups_in
 
 Path = Sequence[str]  # A global and its attributes, such as ("_C", "deform_conv_forward").
-Namespace = dict[str, object]  # A module's globals.
 
 _HARMLESS_PACKAGES = ("builtins", "math", "time", "torch")  # Their compiled code needs no GPU.
 _detour_numbers = itertools.count()
@@ -147,7 +147,7 @@ def _is_python(path: Path, namespace: Namespace) -> bool:
     """
     for length in range(1, len(path)):
         owner = _resolved(path[:length], namespace)
-        if owner is not None and not issubclass(type(owner), ModuleType):
+        if owner is not None and not is_module(owner):
             return True
     found = _resolved(path, namespace)
     if found is None or real_builds.is_guarded(found):

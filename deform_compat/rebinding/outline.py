@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from deform_compat.core.device import device_type_of
 from deform_compat.core.torch_state import is_autocast_enabled
 from deform_compat.rebinding import arguments
 from deform_compat.rebinding.arguments import POINTS, SHAPES, VALUE, CopyCall
@@ -69,7 +70,7 @@ def outline_of(call: CopyCall, defaults: Mapping[str, object]) -> Outline:
             options.append(Option(name, defaults[name]))
         else:
             unknowns.append(name)
-    device_type = arguments.device_type_of(call.locations)
+    device_type = device_type_of(call.locations)
     return Outline(
         location_axes=_plain_numbers(call.locations.shape[3:]),
         weight_axes=_plain_numbers(call.weights.shape[3:]),

@@ -11,17 +11,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 from deform_compat.names import ENTRY_POINTS, OTHER_ENTRY_POINTS
 from deform_compat.process import deformable_code, modules
 from deform_compat.process.failures import warn
-from deform_compat.process.import_hook import supply, when_imported, whenever_matched
+from deform_compat.process.import_hook import Undo, supply, when_imported, whenever_matched
+from deform_compat.process.modules import Namespace
 from deform_compat.rebinding import hooks, sources
 from deform_compat.settings import state
-
-Namespace = dict[str, Any]  # The globals of someone's module.
-Undo = Callable[[], None]
 
 _armed: list[_Watch] = []
 

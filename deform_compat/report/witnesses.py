@@ -30,6 +30,7 @@ def create() -> str:
 
 
 def own_was_removed() -> bool:
+    """A process that has no witness yet gets one now, so the answer is no."""
     return not os.path.exists(create())
 
 

@@ -15,7 +15,6 @@ from deform_compat.names import BACKENDS
 from deform_compat.native import interop
 from deform_compat.operators.backend import run_forward
 from deform_compat.operators.base import Call
-from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvCall
 
 
@@ -28,7 +27,11 @@ def contenders(call: Call, backward: bool) -> dict[str, Contender]:
     baseline = BASELINES[call.operator.short_name]
     found = {baseline.label: baseline.make(call)}
     for name in _accepting_backends(call):
-        if name == "native" and isinstance(call, ConvCall) and call.operator is CONV:
+        if (
+            name == "native"
+            and isinstance(call, ConvCall)
+            and interop.is_torchvisions(call.operator)
+        ):
             found["stock"] = Contender(functools.partial(_run_torchvision, call), call.tensors)
         else:
             label = f"our {name}" if name == baseline.label else name
@@ -47,9 +50,8 @@ def _accepting_backends(call: Call) -> list[str]:
 def _run_torchvision(call: ConvCall, *tensors: Tensor) -> Tensor:
     call = call.with_tensors(tensors)
     if call.input.dtype == torch.bfloat16:
-        return interop.exported(
-            call
-        )  # torchvision has no bfloat16 kernel, so this goes by float32.
+        # torchvision has no bfloat16 kernel, so this goes by float32.
+        return interop.exported(call)
     return interop.call_operator(call)
 
 

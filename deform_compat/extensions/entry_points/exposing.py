@@ -7,6 +7,7 @@ they are closures and not objects, and why ``inspect`` does not bind the calls.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
@@ -37,6 +38,8 @@ _EXPOSED = "deform_compat_entry_point"  # The attribute in which a wrapper keeps
 # From a call's number of positional arguments and its keywords, to the function for that call and
 # the parameter that each argument is for. It raises a TypeError if the call fits no signature.
 Match = Callable[[int, Sequence[str]], tuple[EntryPoint, list[str]]]
+# Each supplied module exposes the same functions again, and reading a signature is slow.
+_signature_of = functools.cache(inspect.signature)
 
 
 class Exposed(NamedTuple):
@@ -77,7 +80,7 @@ def expose(function: Callable[..., _Result], module: str, name: str) -> Callable
     wrapper.__qualname__ = name
     wrapper.__doc__ = function.__doc__
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)  # torch.compile caches by code.
-    vars(wrapper)["__signature__"] = inspect.signature(function)  # For help().
+    vars(wrapper)["__signature__"] = _signature_of(function)  # For help().
     vars(wrapper)[_EXPOSED] = Exposed(facts, match)
     return cast("Callable[..., _Result]", wrapper)  # A fork returns what the function does.
 
@@ -140,9 +143,9 @@ def _binder(function: EntryPoint) -> Callable[[int, Sequence[str]], list[str] | 
 
 
 def _parameters_of(function: EntryPoint) -> list[str]:
-    return list(inspect.signature(function).parameters)
+    return list(_signature_of(function).parameters)
 
 
 def _required_by(function: EntryPoint) -> set[str]:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = _signature_of(function).parameters.values()
     return {parameter.name for parameter in parameters if parameter.default is parameter.empty}

@@ -77,6 +77,7 @@ class _Average(torch.autograd.Function):
         """``table`` and ``first`` come again beside ``bins``, so that autograd sees them."""
         ctx.save_for_backward(table, first)
         ctx.other_fields = bins._asdict()
+        # These two go through save_for_backward alone, so that autograd can check and free them.
         del ctx.other_fields["table"], ctx.other_fields["first"]
         totals = table.new_zeros(len(first), table.shape[1])
         counts = _counts(bins)

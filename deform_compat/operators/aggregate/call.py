@@ -75,7 +75,7 @@ class AggregateCall(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return count_taps(self.window, self.remove_center)
+        return count_taps(self.window.kernel, self.remove_center)
 
     @property
     def image_size(self) -> Sizes:
@@ -90,8 +90,8 @@ class AggregateCall(NamedTuple):
         return (self.input.shape[0], *self.output_size, self.input.shape[3])
 
 
-def count_taps(window: Window, remove_center: bool) -> int:
-    height, width = window.kernel
+def count_taps(kernel: Sizes, remove_center: bool) -> int:
+    height, width = kernel
     return height * width - 1 if remove_center else height * width
 
 
@@ -126,7 +126,7 @@ def validate(
     check_dtypes(("input", "offset", "mask"), tensors)
     groups = as_int("groups", options.groups, minimum=1)
     offset_scale = _as_scale(options.offset_scale)
-    taps = count_taps(window, options.remove_center)
+    taps = count_taps(window.kernel, options.remove_center)
     if taps == 0:
         raise RuntimeError("remove_center leaves a 1x1 kernel with no taps")
     if input.shape[3] % groups:

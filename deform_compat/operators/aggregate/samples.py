@@ -35,7 +35,7 @@ def random_aggregate(
     like = window.Sample(**common)
     frame, image_size, output_size = like.geometry()
     draw = Draw(like.seed, like.device)
-    samples = groups * count_taps(frame, remove_center)
+    samples = groups * count_taps(frame.kernel, remove_center)
     offset_dtype = like.offset_dtype or like.dtype
     tensors = AggregateTensors(
         input=draw((like.batch, *image_size, channels), like.dtype),

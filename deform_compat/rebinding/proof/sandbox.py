@@ -13,17 +13,15 @@ import dis
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple, SupportsInt
 
 import torch
 
-from deform_compat.process.modules import code_inside, reader
+from deform_compat.process.modules import Namespace, code_inside, is_module, reader
 from deform_compat.rebinding.proof import functions
 from deform_compat.rebinding.proof.opaque import Opaque, UnprovedError
 from deform_compat.rebinding.proof.sizes import Length, Size
-
-Namespace = dict[str, Any]  # The real globals of one of their functions.
 
 _STORES = "it stores something outside the function"
 _CATCHES = "it has a `try` or a `with`"  # Either could swallow the error that ends the proof.
@@ -114,7 +112,7 @@ class Sandbox:
         again = reader(path, namespace)
         found = again()
         # Data other than a dtype ends the proof whatever its value is, so it needs no watching.
-        if callable(found) or issubclass(type(found), ModuleType):
+        if callable(found) or is_module(found):
             self.names_read.append(Read(again, found))
         return self._admit(found, path, namespace)
 
