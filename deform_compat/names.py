@@ -131,6 +131,14 @@ ENTRY_POINTS = (
     "dcnv4_forward",
     "dcnv4_backward",
 )
+# An extension is deformable if one of these is in the name of a function that it binds.
+DEFORMABLE_FUNCTIONS = (
+    *ENTRY_POINTS,
+    "deform_psroi",
+    "deform_roi",
+    "dcn_v2_psroi",
+    "def_roi_align",
+)
 # We supply these entry points too, with first derivatives only.
 OTHER_ENTRY_POINTS = ("roi_pool", "roi_align", "sigmoid_focal")
 

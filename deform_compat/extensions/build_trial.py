@@ -19,7 +19,7 @@ from deform_compat.core.device import device_of
 from deform_compat.core.private import autocast_off
 from deform_compat.dispatch.execute import off_the_record
 from deform_compat.extensions.entry_points.exposing import exposed_by, usual_spelling
-from deform_compat.extensions.entry_points.facts import Facts
+from deform_compat.extensions.entry_points.facts import FACTS, Facts
 from deform_compat.operators.draw import Draw
 from deform_compat.process.failures import one_line
 
@@ -64,13 +64,14 @@ def judge(
     has_run = False
     try:
         with torch.no_grad(), autocast_off():
-            _, parameters = exposed.match(len(arguments), list(keywords))
+            chosen, parameters = exposed.match(len(arguments), list(keywords))
+            facts = FACTS[chosen]
             given = dict(zip(parameters, (*arguments, *keywords.values())))
-            call = _Call(_randomised(given, exposed.facts), list(keywords))
-            theirs = _results(real, call, exposed.facts)
+            call = _Call(_randomised(given, facts), list(keywords))
+            theirs = _results(real, call, facts)
             has_run = True
             with off_the_record():
-                expected = _results(ours, call, exposed.facts)
+                expected = _results(ours, call, facts)
             return _compare(theirs, expected)
     except Exception as error:
         # If the build did not check its launch, CUDA reports the failure at our next one.

@@ -73,6 +73,6 @@ def _can_stand_in(bound: set[str]) -> bool:
     """Whether the build binds something, and we have all that it binds."""
     if not any("deform" in name or "dcn" in name for name in bound):
         return False  # An unrelated build is spared the import of our operators.
-    from deform_compat.extensions.entry_points import common
+    from deform_compat.extensions.entry_points import catalogue
 
-    return bound <= common.BY_NAME.keys()
+    return bound <= {name for table in catalogue.DEFORMABLE for name in table}

@@ -1,12 +1,13 @@
 """How a call is matched to an entry point's signature, and what the entry points declare."""
 
 import inspect
+import itertools
 import pickle
 
 import pytest
 import torch
 
-from deform_compat.extensions.entry_points import common, d3d, dcn, dcnv4, maskrcnn_benchmark, mmcv
+from deform_compat.extensions.entry_points import catalogue, maskrcnn_benchmark, mmcv
 from deform_compat.extensions.entry_points.facts import FACTS, Kind, entry_point
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
@@ -27,10 +28,13 @@ USUAL = (
 )
 
 
-@pytest.mark.parametrize("module", [common, d3d, dcn, dcnv4, maskrcnn_benchmark, mmcv])
-def test_the_declared_facts_agree_with_upstreams_names(module):
-    for name, function in module.BY_NAME.items():
+@pytest.mark.parametrize("table", [*catalogue.DEFORMABLE, maskrcnn_benchmark.BY_NAME, mmcv.BY_NAME])
+def test_the_declared_facts_agree_with_upstreams_names(table):
+    for name, function in table.items():
         facts = FACTS[function]
+        if "forward" not in name and "backward" not in name:
+            assert facts.kind is Kind.PLAIN, name
+            continue
         assert facts.kind is (Kind.FORWARD if "forward" in name else Kind.BACKWARD), name
         buffers = {
             parameter
@@ -38,6 +42,20 @@ def test_the_declared_facts_agree_with_upstreams_names(module):
             if parameter == "output" or parameter.startswith("grad")
         }
         assert set(facts.results) == buffers - {"grad_output", "gradOutput"}, name
+
+
+def lengths_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    required = sum(parameter.default is parameter.empty for parameter in parameters)
+    return set(range(required, len(parameters) + 1))
+
+
+def test_no_call_fits_two_signatures_of_one_name():
+    for first, second in itertools.combinations(catalogue.DEFORMABLE, 2):
+        for name in first.keys() & second.keys():
+            if first[name] is not second[name]:
+                assert not lengths_of(first[name]) & lengths_of(second[name]), name
+                assert FACTS[first[name]].is_compared == FACTS[second[name]].is_compared, name
 
 
 def test_a_fact_must_name_a_parameter():
@@ -82,7 +100,8 @@ def test_a_call_that_fits_no_signature_says_what_is_expected(supplied, positiona
     with pytest.raises(TypeError) as caught:
         forward(*[None] * positional, **dict.fromkeys(keywords))
     assert str(caught.value) == (
-        f"ms_deform_attn_forward got {positional + len(keywords)} arguments, expected value "
-        "value_spatial_shapes value_level_start_index? sampling_locations attention_weights "
-        "im2col_step"
+        f"ms_deform_attn_forward got {positional + len(keywords)} arguments, expected\n"
+        "  value value_spatial_shapes value_level_start_index sampling_locations attention_weights "
+        "im2col_step\n"
+        "  value value_spatial_shapes sampling_locations attention_weights im2col_step"
     )

@@ -10,6 +10,7 @@ from deform_compat.extensions.attention import Levels, Samples
 from deform_compat.extensions.entry_points.facts import Kind, Table, entry_point
 
 
+@entry_point(Kind.FORWARD, locations=("sampling_locations",))
 def forward_without_starts(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -21,7 +22,7 @@ def forward_without_starts(
     return attention.forward(levels, Samples(sampling_locations, attention_weights))
 
 
-@entry_point(Kind.FORWARD, locations=("sampling_locations",), fork=forward_without_starts)
+@entry_point(Kind.FORWARD, locations=("sampling_locations",))
 def ms_deform_attn_forward(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -34,6 +35,7 @@ def ms_deform_attn_forward(
     return attention.forward(levels, Samples(sampling_locations, attention_weights))
 
 
+@entry_point(Kind.BACKWARD, locations=("sampling_locations",))
 def backward_without_starts(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -47,7 +49,7 @@ def backward_without_starts(
     return [found.value, found.locations, found.weights]
 
 
-@entry_point(Kind.BACKWARD, locations=("sampling_locations",), fork=backward_without_starts)
+@entry_point(Kind.BACKWARD, locations=("sampling_locations",))
 def ms_deform_attn_backward(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -65,4 +67,8 @@ def ms_deform_attn_backward(
 BY_NAME: Table = {
     "ms_deform_attn_forward": ms_deform_attn_forward,
     "ms_deform_attn_backward": ms_deform_attn_backward,
+}
+WITHOUT_STARTS: Table = {
+    "ms_deform_attn_forward": forward_without_starts,
+    "ms_deform_attn_backward": backward_without_starts,
 }

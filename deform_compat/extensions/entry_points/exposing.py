@@ -45,23 +45,37 @@ _signature_of = functools.cache(inspect.signature)
 class Exposed(NamedTuple):
     """What others may ask of a wrapper."""
 
-    facts: Facts
+    facts: Facts  # Those of its first signature. All have one kind, but their parameters differ.
     match: Match
 
 
-def expose_all(namespace: dict[str, object], table: Table) -> None:
-    """Adds each of the table's entry points to a supplied module's ``globals()``."""
+def expose_all(namespace: dict[str, object], *tables: Table) -> None:
+    """Adds the tables' entry points to a supplied module's ``globals()``."""
     module = str(namespace["__name__"])
-    for name, function in table.items():
-        namespace[name] = expose(function, module, name)
+    by_name: dict[str, list[EntryPoint]] = {}
+    for table in tables:
+        for name, function in table.items():
+            signatures = by_name.setdefault(name, [])
+            if function not in signatures:
+                signatures.append(function)
+    for name, (function, *others) in by_name.items():
+        namespace[name] = expose(function, module, name, others) if function in FACTS else function
 
 
-def expose(function: Callable[..., _Result], module: str, name: str) -> Callable[..., _Result]:
-    """A wrapper that belongs to that module under that name, as pickle and rebinding/ expect."""
+def expose(
+    function: Callable[..., _Result], module: str, name: str, others: Sequence[EntryPoint] = ()
+) -> Callable[..., _Result]:
+    """A wrapper that belongs to that module under that name, as pickle and rebinding/ expect.
+
+    ``others`` are the functions for the other signatures that the name has upstream.
+    """
     facts = FACTS[function]
-    match = _matcher(function, facts.fork, name)
+    functions = [function, *others]
+    match = _matcher(functions, name)
     is_a_forward = facts.kind is Kind.FORWARD
-    buffers = {*facts.results, *facts.tallies}
+    buffers: set[str] = set()
+    for each in functions:
+        buffers.update(FACTS[each].results, FACTS[each].tallies)
 
     def wrapper(*arguments: object, **keywords: object) -> object:
         # rebinding/ sets this hook, to find the autograd function that is calling. It looks within
@@ -82,7 +96,7 @@ def expose(function: Callable[..., _Result], module: str, name: str) -> Callable
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)  # torch.compile caches by code.
     vars(wrapper)["__signature__"] = _signature_of(function)  # For help().
     vars(wrapper)[_EXPOSED] = Exposed(facts, match)
-    return cast("Callable[..., _Result]", wrapper)  # A fork returns what the function does.
+    return cast("Callable[..., _Result]", wrapper)
 
 
 def exposed_by(wrapper: object) -> Exposed | None:
@@ -95,32 +109,26 @@ def usual_spelling(parameter: str) -> str:
     return _USUAL_SPELLINGS.get(parameter, parameter)
 
 
-def _matcher(function: EntryPoint, fork: EntryPoint | None, name: str) -> Match:
-    """A fork's signature differs in its length, so the number of arguments tells the two apart."""
-    shortest = fork or function
-    bind = _binder(function)
-    bind_fork = _binder(shortest)
-    fork_length = len(_parameters_of(shortest))
-    # The error marks each parameter that may be left out.
-    required = _required_by(shortest)
-    expected = " ".join(
-        parameter if parameter in required else f"{parameter}?"
-        for parameter in _parameters_of(function)
-    )
+def _matcher(functions: Sequence[EntryPoint], name: str) -> Match:
+    """The signatures of one name differ in their lengths, so a call fits one of them at most."""
+    binders = [_binder(function) for function in functions]
+    known = "".join(f"\n  {_described(function)}" for function in functions)
 
     def match(positional: int, keywords: Sequence[str]) -> tuple[EntryPoint, list[str]]:
-        count = positional + len(keywords)
-        if fork is not None and count == fork_length:
-            chosen = fork
-            parameters = bind_fork(positional, keywords)
-        else:
-            chosen = function
+        for function, bind in zip(functions, binders):
             parameters = bind(positional, keywords)
-        if parameters is None:
-            raise TypeError(f"{name} got {count} arguments, expected {expected}")
-        return chosen, parameters
+            if parameters is not None:
+                return function, parameters
+        count = positional + len(keywords)
+        raise TypeError(f"{name} got {count} arguments, expected{known}")
 
     return match
+
+
+def _described(function: EntryPoint) -> str:
+    """A question mark follows each parameter that may be left out."""
+    required = _required_by(function)
+    return " ".join(name if name in required else f"{name}?" for name in _parameters_of(function))
 
 
 def _binder(function: EntryPoint) -> Callable[[int, Sequence[str]], list[str] | None]:

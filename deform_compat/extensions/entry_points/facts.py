@@ -17,6 +17,7 @@ class Kind(enum.Enum):
     FORWARD = enum.auto()  # The forward of someone's autograd function calls it.
     BACKWARD = enum.auto()  # The backward of that function calls it.
     APPLY = enum.auto()  # It replaces a whole autograd function.
+    PLAIN = enum.auto()  # It has no gradient, so any code may call it.
 
 
 class Facts(NamedTuple):
@@ -29,7 +30,6 @@ class Facts(NamedTuple):
     boxes: tuple[str, ...]
     is_compared: bool
     is_differentiable: bool
-    fork: EntryPoint | None
 
 
 FACTS: dict[EntryPoint, Facts] = {}
@@ -44,7 +44,6 @@ def entry_point(
     boxes: tuple[str, ...] = (),
     is_compared: bool = True,
     is_differentiable: bool = True,
-    fork: EntryPoint | None = None,
 ) -> Callable[[_EntryPointT], _EntryPointT]:
     """Records a function's facts in ``FACTS``, and leaves the function as it is.
 
@@ -56,9 +55,8 @@ def entry_point(
         boxes: the parameters that hold boxes, for which random numbers will not do.
         is_compared: whether a real build must agree with it, or else lose its calls.
         is_differentiable: for a backward, whether autograd can differentiate it in turn.
-        fork: the function for a fork of the project that has this name with fewer parameters.
     """
-    facts = Facts(kind, results, tallies, locations, boxes, is_compared, is_differentiable, fork)
+    facts = Facts(kind, results, tallies, locations, boxes, is_compared, is_differentiable)
 
     def record(function: _EntryPointT) -> _EntryPointT:
         parameters = inspect.signature(function).parameters

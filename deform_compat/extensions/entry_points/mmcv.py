@@ -21,6 +21,11 @@ from deform_compat.extensions.roi_pooling.layout import PoolTensors
 _AVERAGE = 1  # The value of ``pool_mode`` that stands for "avg".
 
 
+@entry_point(
+    Kind.BACKWARD,
+    results=("grad_value", "grad_sampling_loc", "grad_attn_weight"),
+    locations=("sampling_locations",),
+)
 def attention_backward_without_starts(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -32,7 +37,6 @@ def attention_backward_without_starts(
     grad_attn_weight: Tensor,
     im2col_step: int,
 ) -> None:
-    """The forward is Deformable-DETR's, which takes a call without the starts. So this does too."""
     levels = Levels(value, value_spatial_shapes, starts=None)
     samples = Samples(sampling_locations, attention_weights)
     buffers = AttentionGradients(grad_value, grad_sampling_loc, grad_attn_weight)
@@ -43,7 +47,6 @@ def attention_backward_without_starts(
     Kind.BACKWARD,
     results=("grad_value", "grad_sampling_loc", "grad_attn_weight"),
     locations=("sampling_locations",),
-    fork=attention_backward_without_starts,
 )
 def ms_deform_attn_backward(
     value: Tensor,
@@ -168,12 +171,19 @@ def _check_pool_mode(pool_mode: int) -> None:
         raise unsupported("mmcv's roi_align with pool_mode='max'")
 
 
-BY_NAME: Table = {
+DEFORMABLE: Table = {
     **mmcv_convolution.BY_NAME,
     "ms_deform_attn_forward": deformable_detr.ms_deform_attn_forward,
     "ms_deform_attn_backward": ms_deform_attn_backward,
     "deform_roi_pool_forward": deform_roi_pool_forward,
     "deform_roi_pool_backward": deform_roi_pool_backward,
+}
+WITHOUT_STARTS: Table = {
+    "ms_deform_attn_forward": deformable_detr.forward_without_starts,
+    "ms_deform_attn_backward": attention_backward_without_starts,
+}
+BY_NAME: Table = {
+    **DEFORMABLE,
     "sigmoid_focal_loss_forward": sigmoid_focal_loss_forward,
     "sigmoid_focal_loss_backward": sigmoid_focal_loss_backward,
     "roi_align_forward": roi_align_forward,

@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from deform_compat.extensions import version
-from deform_compat.extensions.entry_points import common
+from deform_compat.extensions.entry_points import catalogue
 from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.process.import_hook import when_imported
 
@@ -11,7 +11,7 @@ from deform_compat.process.import_hook import when_imported
 if __name__ == "DCNv3":
     when_imported("pkg_resources", version.announce)
 
-expose_all(globals(), common.BY_NAME)
+expose_all(globals(), *catalogue.DEFORMABLE)
 
 
 def __getattr__(name: str) -> NoReturn:

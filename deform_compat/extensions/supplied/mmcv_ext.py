@@ -8,7 +8,7 @@ from deform_compat.extensions.entry_points import mmcv
 from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.extensions.refusals import refusing
 
-expose_all(globals(), mmcv.BY_NAME)
+expose_all(globals(), mmcv.BY_NAME, mmcv.WITHOUT_STARTS)
 
 
 def get_compiler_version() -> str:

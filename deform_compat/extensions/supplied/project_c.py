@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from deform_compat.extensions import detection
-from deform_compat.extensions.entry_points import common, maskrcnn_benchmark
+from deform_compat.extensions.entry_points import catalogue, maskrcnn_benchmark
 from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.extensions.refusals import refusing
 
-expose_all(globals(), common.BY_NAME)
+expose_all(globals(), *catalogue.DEFORMABLE)
 expose_all(globals(), maskrcnn_benchmark.BY_NAME)
 
 
