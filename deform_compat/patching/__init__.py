@@ -36,7 +36,8 @@ all that those settings attach to the process. This is the story, in order of ti
 8.  Extensions, if ``extensions`` is on (extensions/finder.py and builds.py). The import of a known
     compiled extension gets our stand-in if the real one is missing or does not load. So does a
     build through ``torch.utils.cpp_extension.load`` that fails. A real one that loads is guarded
-    against calls that it refuses. extensions/__init__.py has the detail.
+    against calls that it refuses. A few names that torchvision has removed are supplied too
+    (extensions/removed_names.py). extensions/__init__.py has the detail.
 
 9.  Rebinding (rebinding/watch.py). With ``fast``, we take over copies of attention that prove to be
     plain. With ``extensions``, we wrap the autograd functions that call an extension. Both are

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from deform_compat.extensions import builds, finder
+from deform_compat.extensions import builds, finder, removed_names
 from deform_compat.names import OUTLAST, foreign
 from deform_compat.patching import rescue
 from deform_compat.process.import_hook import Undo, when_imported, whenever_matched
@@ -35,6 +35,7 @@ def update_watches(settings: Settings | None) -> None:
     fast = settings is not None and settings.fast
     _set(finder.arm, on=extensions)  # It supplies missing extensions, and guards real ones.
     _set(builds.arm, on=extensions)  # It stands in for an extension whose build fails.
+    _set(removed_names.arm, on=extensions)  # It supplies names that torchvision has removed.
     _set(watch.arm_reader, on=extensions or fast)  # It picks the imports that the next two look at.
     _set(watch.arm_for_extensions, on=extensions)  # It rebinds autograd functions.
     _set(watch.arm_for_fast, on=fast)  # It rebinds copies of attention.
