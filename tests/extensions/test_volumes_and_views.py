@@ -1,11 +1,15 @@
 """D3D and Sparse4D's extension, each under a caller laid out like its project's."""
 
+import warnings
+
 import pytest
 import torch
 from torch.nn import functional
 
+import deform_compat
 from deform_compat.operators.conv import CONV3D
 from deform_compat.operators.draw import random_grad
+from tests.extensions.helpers import needs_jit, wrapped
 from tests.support.calls import as_leaves, assert_close_to, ran_on
 from tests.support.memory import peak_bytes
 
@@ -94,6 +98,126 @@ def test_sparse4d_skips_a_nan_weight_outside_but_not_a_nan_location(ext):
     assert spoilt.nonzero().tolist() == [[1, 2]]
 
 
+def v2_views(points=5, channels=8):
+    """The layout of Sparse4D v2 and GaussianFormer: three cameras that share two levels."""
+    shapes = torch.tensor([[4, 6], [2, 3]], dtype=torch.int32)
+    starts = torch.tensor([0, 24], dtype=torch.int32)
+    locations = torch.rand(2, points, 3, 2) * 1.4 - 0.2
+    locations[0, :3, 0, 0] = torch.tensor([0.0, 1.0, 0.001])
+    features = torch.randn(2, 3, 30, channels)
+    return [features, shapes, starts, locations, torch.randn(2, points, 3, 2, 4)]
+
+
+def v2_by_grid_sample(features, shapes, starts, locations, weights):
+    inside = ((locations > 0) & (locations < 1)).all(3, keepdim=True)
+    grid = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unsqueeze(2)
+    total = 0
+    for level, ((height, width), start) in enumerate(zip(shapes.tolist(), starts.tolist())):
+        pixels = features[:, :, start : start + height * width].flatten(0, 1)
+        images = pixels.mT.unflatten(2, (height, width))
+        samples = functional.grid_sample(images, grid, align_corners=False)
+        samples = samples.view(2, 3, 4, -1, locations.shape[1])
+        total += torch.einsum("ncgdp,npcg->npgd", samples, weights[:, :, :, level] * inside)
+    return total.flatten(2)
+
+
+each_layout = pytest.mark.parametrize(
+    ("make", "formula"), [(views, by_grid_sample), (v2_views, v2_by_grid_sample)], ids=["v3", "v2"]
+)
+
+
+def floats(given):
+    return [tensor for tensor in given if tensor.is_floating_point()]
+
+
+def as_its_project_calls(ext):
+    def backward(grad, *given):
+        features, locations, weights = (torch.zeros_like(given[index]) for index in (0, 3, 4))
+        ext.deformable_aggregation_backward(*given, grad.contiguous(), features, locations, weights)
+        return features, None, None, locations, weights
+
+    return wrapped(ext.deformable_aggregation_forward, backward).apply
+
+
+def assert_trains_like(function, formula, given):
+    leaves = [tensor.requires_grad_() for tensor in floats(given)]
+    found, expected = function(*given), formula(*given)
+    torch.testing.assert_close(found, expected)
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(*[torch.autograd.grad(y, leaves, grad) for y in (found, expected)])
+
+
+def test_sparse4d_v2_and_gaussianformer_get_a_result_for_each_point(ext):
+    with ran_on("cpu"):
+        assert_trains_like(as_its_project_calls(ext), v2_by_grid_sample, v2_views())
+
+
+@each_layout
+def test_sparse4d_adds_to_its_buffers_whatever_their_strides(ext, make, formula):
+    given = make()
+    leaves = [tensor.requires_grad_() for tensor in floats(given)]
+    output = formula(*given)
+    grad = torch.randn_like(output)
+    expected = [gradient + 1 for gradient in torch.autograd.grad(output, leaves, grad)]
+    buffers = [torch.ones(leaf.transpose(1, 2).shape).transpose(1, 2) for leaf in leaves]
+    with torch.no_grad():
+        ext.deformable_aggregation_backward(*given, grad, *buffers)
+    torch.testing.assert_close(buffers, expected)
+
+
+def test_sparse4d_v2_skips_a_nan_location_and_its_weights(ext):
+    *_, locations, weights = given = v2_views()
+    locations[1, 2, 0] = torch.tensor([2.0, 0.5])
+    expected = v2_by_grid_sample(*given)
+    locations[1, 2, 0, 0], weights[1, 2, 0] = torch.nan, torch.nan
+    torch.testing.assert_close(ext.deformable_aggregation_forward(*given), expected)
+
+    buffers = [torch.zeros_like(tensor) for tensor in floats(given)]
+    ext.deformable_aggregation_backward(*given, torch.ones_like(expected), *buffers)
+    assert all(buffer.isfinite().all() for buffer in buffers)
+    assert not buffers[1][1, 2, 0].any()
+    assert not buffers[2][1, 2, 0].any()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its Dynamo breaks at a named tuple")
+@each_layout
+def test_sparse4d_compiles_to_one_graph(ext, make, formula):
+    compiled = torch.compile(as_its_project_calls(ext), backend="aot_eager", fullgraph=True)
+    assert_trains_like(compiled, formula, make())
+
+
+@needs_jit
+@each_layout
+def test_a_trace_of_sparse4d_takes_more_points(ext, make, formula):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        traced = torch.jit.trace(lambda *given: ext.deformable_aggregation_forward(*given), make())
+    given = make(7)
+    torch.testing.assert_close(traced(*given), formula(*given))
+
+
+@each_layout
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_real_build_of_sparse4d_is_tried(plant, supplied, make, formula, is_right):
+    source = "def deformable_aggregation_forward(*given): return kernel(*given)"
+    build = supplied(plant("deformable_aggregation_ext.py", source))
+    build.kernel = lambda *given: formula(*given) * is_right
+    given = make()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.testing.assert_close(build.deformable_aggregation_forward(*given), formula(*given))
+    assert any("all zeros" in str(warning.message) for warning in caught) is not is_right
+    assert (deform_compat.stats() == {}) is is_right
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_sparse4d_refuses_a_mixture_of_the_layouts(ext, index):
+    given = views()
+    given[index] = v2_views()[index]
+    with pytest.raises(RuntimeError, match=r"no layout that we know. Sparse4D v3 .* Sparse4D v2"):
+        ext.deformable_aggregation_forward(*given)
+
+
 @pytest.mark.parametrize("index", range(5))
 def test_sparse4d_refuses_shapes_that_do_not_fit(ext, index):
     given = views()
@@ -102,7 +226,17 @@ def test_sparse4d_refuses_shapes_that_do_not_fit(ext, index):
         ext.deformable_aggregation_forward(*given)
 
 
-def test_sparse4d_copies_no_features(ext):
-    given = views(anchors=200, channels=1024)
+@pytest.mark.parametrize("index", range(5))
+def test_sparse4d_v2_refuses_any_axis_that_is_one_short(ext, index):
+    for axis, length in enumerate(v2_views()[index].shape):
+        given = v2_views()
+        given[index] = given[index].narrow(axis, 0, length - 1)
+        with pytest.raises(RuntimeError, match=r"do not fit|90 pixels, but value has 87"):
+            ext.deformable_aggregation_forward(*given)
+
+
+@pytest.mark.parametrize("make", [views, v2_views], ids=["v3", "v2"])
+def test_sparse4d_copies_no_features(ext, make):
+    given = make(200, channels=1024)
     output = ext.deformable_aggregation_forward(*given)
     assert peak_bytes(lambda: ext.deformable_aggregation_forward(*given)) < 1.3 * output.nbytes

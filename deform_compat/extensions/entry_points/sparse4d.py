@@ -1,4 +1,4 @@
-"""``deformable_aggregation_ext``, the extension of Sparse4D and SparseDrive."""
+"""``deformable_aggregation_ext``, the extension of Sparse4D, SparseDrive and GaussianFormer."""
 
 from torch import Tensor
 
