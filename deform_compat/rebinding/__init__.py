@@ -25,11 +25,12 @@ replacement
 - under ``verify``, runs their code too, and compares the results (original.py).
 
 **3. Under ``extensions``, an autograd function gets new methods** (autograd_functions.py). Its
-``forward`` and ``backward`` become wrappers around copies of themselves, so its own arithmetic
-still runs, inside its own decorators (decorators.py). Four things differ:
+``forward`` and ``backward`` become wrappers around copies of themselves (editing.py), so its own
+arithmetic still runs, inside its own decorators (decorators.py). Five things differ:
 
 - The copies do not refuse tensors that are off CUDA (cuda_refusals.py, on control_flow.py). Such
   tensors go to our extension, and never to a real build (other_devices.py).
+- They take a batch that ``im2col_step`` does not divide (any_batch.py).
 - A second derivative is right or is an error, and is not dropped (second_derivatives.py).
 - The forward raises if the layer would then fall back on an edited copy of attention, so that our
   extension does not hide the edit (fallbacks.py).

@@ -1,7 +1,7 @@
 """Takes over someone's autograd function around an extension. Its own forward and backward run.
 
-Until the undo, its methods lose their refusal of other devices than CUDA, and its second
-derivatives are either right or an error.
+Until the undo, its methods lose their refusal of other devices than CUDA, they take any batch,
+and its second derivatives are either right or an error.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from deform_compat.core import old_torch
 from deform_compat.core.torch_state import hidden_from_dynamo, is_compiling
 from deform_compat.export import foreign_functions
 from deform_compat.process import deformable_code, modules
-from deform_compat.rebinding import decorators, fallbacks, other_devices
+from deform_compat.rebinding import any_batch, decorators, fallbacks, other_devices
 from deform_compat.rebinding.second_derivatives import SecondDerivatives
 from deform_compat.settings import state
 
@@ -63,6 +63,10 @@ def rebind(function: type[Function], undo: ExitStack) -> None:
     elif not any(other_devices.may_reach_us(body) for body in their_bodies):
         return
 
+    copies = {
+        role: decorators.with_innermost(method, any_batch.with_a_dividing_step)
+        for role, method in copies.items()
+    }
     _install(function, copies["forward"], copies.get("backward"), undo)
     if deformable_code.calls_ours(modules.unwrapped(theirs["forward"])):
         foreign_functions.open_to_tracers(function, undo)

@@ -23,13 +23,12 @@ of an instruction.
 
 from __future__ import annotations
 
-import dis
-import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import NamedTuple
 
 from deform_compat.rebinding.control_flow import FILLERS, ControlFlow
+from deform_compat.rebinding.editing import Editor, has_room_for
 from deform_compat.rebinding.lookups import Lookup, lookups_in
 
 # The instructions of a condition have names that begin like this. Any other instruction may open a
@@ -46,11 +45,6 @@ _CONDITION_PREFIXES = (
     "PUSH_NULL",
     *FILLERS,
 )
-# From these releases on, the lowest bit of the argument is a flag, and the name's index follows.
-_HAS_FLAG_SINCE = {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}
-_MOST_NAMES = 127  # With more, an index and its flag would not fit in one byte.
-_INSTRUCTION_BYTES = 2  # An opcode, and then its argument.
-_JUMP_UNIT_BYTES = 2 if sys.version_info >= (3, 10) else 1
 
 
 class _Branch(NamedTuple):
@@ -92,7 +86,7 @@ class Refusals:
         if not self._outright and not self._partial:
             return False
         # ``removed`` may add a name for each of these lookups, and "device".
-        return len(self._code.co_names) + len(self.lookups_on_cuda_alone()) < _MOST_NAMES
+        return has_room_for(self._code, new_names=len(self.lookups_on_cuda_alone()) + 1)
 
     def lookups_on_cuda_alone(self) -> list[Lookup]:
         """The lookups that only CUDA tensors reach, which the refusals may be there to protect."""
@@ -101,7 +95,7 @@ class Refusals:
 
     def removed(self, new_globals: Mapping[Lookup, str]) -> CodeType:
         """The code without its refusals. Each of these lookups starts from its new global."""
-        editor = _Editor(self._code, self._flow)
+        editor = Editor(self._code, self._flow)
         for branch in self._outright:
             editor.change_name(branch.load, "device")
         for lookup, name in new_globals.items():
@@ -154,38 +148,3 @@ def _branches_on_is_cuda(flow: ControlFlow) -> Iterator[_Branch]:
             yield _Branch(load, jump, on_cuda=flow.target_of(jump), off_cuda=jump + 1)
         elif opname.startswith("POP_JUMP") and opname.endswith("IF_FALSE"):
             yield _Branch(load, jump, on_cuda=jump + 1, off_cuda=flow.target_of(jump))
-
-
-class _Editor:
-    """Edits a copy of a function's bytecode, and moves no instruction."""
-
-    def __init__(self, code: CodeType, flow: ControlFlow) -> None:
-        self._code = code
-        self._instructions = flow.instructions
-        self._bytes = bytearray(code.co_code)
-        self._names = list(code.co_names)
-
-    def change_name(self, step: int, name: str) -> None:
-        """Makes an instruction load another global or attribute."""
-        instruction = self._instructions[step]
-        if name not in self._names:
-            self._names.append(name)
-        change = self._names.index(name) - self._names.index(instruction.argval)
-        if sys.version_info >= _HAS_FLAG_SINCE[instruction.opname]:
-            change *= 2
-        argument_offset = instruction.offset + 1
-        self._bytes[argument_offset] += change
-
-    def overwrite_with_jump(self, first: int, last: int, target: int) -> None:
-        """The steps from ``first`` to ``last`` become a forward jump, and then ``NOP``s."""
-        start = self._instructions[first].offset
-        stop = self._instructions[last].offset + _INSTRUCTION_BYTES
-        after_jump = start + 2 * _INSTRUCTION_BYTES  # A jump counts from its own end.
-        distance = (self._instructions[target].offset - after_jump) // _JUMP_UNIT_BYTES
-        high_byte, low_byte = divmod(distance, 256)
-        jump = [dis.opmap["EXTENDED_ARG"], high_byte, dis.opmap["JUMP_FORWARD"], low_byte]
-        padding = [dis.opmap["NOP"], 0] * ((stop - after_jump) // _INSTRUCTION_BYTES)
-        self._bytes[start:stop] = jump + padding
-
-    def edited_code(self) -> CodeType:
-        return self._code.replace(co_code=bytes(self._bytes), co_names=tuple(self._names))

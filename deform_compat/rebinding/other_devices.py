@@ -10,8 +10,6 @@ copy reads in place of the extension's name. That global is removed when the cop
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 
@@ -21,13 +19,13 @@ from deform_compat.extensions.real_builds import Function
 from deform_compat.names import COMMON, ENTRY_POINTS
 from deform_compat.process import deformable_code, modules
 from deform_compat.process.modules import Namespace, is_module
+from deform_compat.rebinding import editing
 from deform_compat.rebinding.cuda_refusals import Refusals
 from deform_compat.rebinding.lookups import Lookup, lookups_in
 
 Path = Sequence[str]  # A global and its attributes, such as ("_C", "deform_conv_forward").
 
 _HARMLESS_PACKAGES = ("builtins", "math", "time", "torch")  # Their compiled code needs no GPU.
-_detour_numbers = itertools.count()
 
 
 class MustRefuseError(Exception):
@@ -40,15 +38,9 @@ def without_refusal(method: FunctionType) -> FunctionType:
     if not refusals.are_removable():
         return method
     detours = _detours_for(method, refusals.lookups_on_cuda_alone())
-    names = {lookup: f"_deform_compat_detour_{next(_detour_numbers)}" for lookup in detours}
-    copy = modules.copy_of(method, method.__closure__)
-    copy.__code__ = refusals.removed(names)
-    namespace = method.__globals__
-    for lookup, name in names.items():
-        namespace[name] = detours[lookup]
-        # The undo would be too soon, since a graph may still run the copy after that.
-        weakref.finalize(copy, namespace.pop, name, None)
-    return copy
+    names = {lookup: editing.new_global_name() for lookup in detours}
+    new_globals = {names[lookup]: detour for lookup, detour in detours.items()}
+    return editing.copy_with(method, refusals.removed(names), new_globals)
 
 
 def may_reach_us(method: FunctionType) -> bool:

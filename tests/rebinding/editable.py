@@ -60,7 +60,8 @@ class Convolution(torch.autograd.Function):
         {forward}
         ctx.save_for_backward(input, offset, weight)
         ctx.window = (3, 3, 1, 1, 1, 1, 1, 1, 1, 1)
-        output, none = input.new_empty(len(input), len(weight), *offset.shape[2:]), torch.empty(0)
+        output = input.new_empty(input.shape[0], len(weight), *offset.shape[2:])
+        none = torch.empty(0)
         {ext}deform_conv_forward_cuda(input, weight, offset, output, none, none, *ctx.window, 1)
         {after}
         return output
