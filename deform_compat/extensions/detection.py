@@ -1,5 +1,6 @@
 """Detectors' ``nms``, RoIAlign and RoIPool, on torchvision's kernels."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.extensions.roi_pooling.rois import check_rois
 from deform_compat.native import torchvision_op
 
-_MOST_ELEMENTS = 2**31 - 1  # torchvision indexes with an int.
+MOST_ELEMENTS = 2**31 - 1  # torchvision indexes with an int.
+_FLOAT32_DIGITS = 24  # In binary.
 
 
 class RoiAlign(NamedTuple):
@@ -32,30 +34,67 @@ class RoiAlign(NamedTuple):
     aligned: bool
 
 
-def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    """The kept indices, best first. ``offset`` is added to each box's width and height."""
+def nms(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int, is_inclusive: bool = False
+) -> Tensor:
+    """The kept indices, best first.
+
+    Args:
+        offset: what is added to each box's width and height.
+        is_inclusive: whether an overlap that equals the threshold suppresses too.
+    """
     import torchvision
 
-    check_tensors(("boxes", "scores"), (boxes, scores))
-    with untraced():
-        if boxes.shape[1:] != (4,) or scores.shape != boxes.shape[:1]:
-            raise RuntimeError(
-                f"boxes and scores have shapes {tuple(boxes.shape)} and {tuple(scores.shape)}, "
-                f"expected [count, 4] and [count]"
-            )
-    corners, scores = _for_torchvision("nms", boxes, scores)
+    check_scored_boxes(boxes, scores)
+    corners, scores = for_torchvision("nms", boxes, scores)
     if offset:
         corners = torch.cat([corners[:, :2], corners[:, 2:] + offset], dim=1)
-    kept: Tensor = torchvision.ops.nms(corners, scores, iou_threshold)
+    threshold = as_float32(iou_threshold)
+    if is_inclusive:
+        # Only the CPU's kernel compares in float64, where the next lower number is told apart.
+        corners, scores = corners.cpu(), scores.cpu()
+        threshold = math.nextafter(threshold, -math.inf)
+    kept: Tensor = torchvision.ops.nms(corners, scores, threshold)
     return kept.to(boxes.device)
+
+
+def roi_align(input: Tensor, rois: Tensor, options: RoiAlign) -> Tensor:
+    _check_rois(input, rois, options)
+    output = input.new_empty((rois.shape[0], input.shape[1], *options.output_size))
+    roi_align_forward(input, rois, options, output)
+    return output
+
+
+def roi_align_gradient(
+    grad_output: Tensor, rois: Tensor, options: RoiAlign, shape: Sizes
+) -> Tensor:
+    """The gradient of an input that has this shape."""
+    check_tensors(("grad_output",), (grad_output,))
+    grad_input = grad_output.new_zeros(shape)
+    roi_align_backward(grad_output, rois, options, grad_input)
+    return grad_input
+
+
+def with_last_pixels(maps: Tensor, rois: Tensor, options: RoiAlign) -> tuple[Tensor, RoiAlign]:
+    """The boxes and the options with which torchvision computes mmdet's first RoIAlign.
+
+    There a box includes its last pixel, and has no least size. torchvision drops the least size
+    only for aligned boxes, which it moves back by half a pixel. So they are moved forward here.
+    """
+    _check_rois(maps, rois, options)
+    rois = rois.to(working_dtype(rois.dtype))
+    starts = rois[:, 1:3] * options.spatial_scale
+    ends = torch.maximum((rois[:, 3:] + 1) * options.spatial_scale, starts)
+    moved = torch.cat([rois[:, :1], starts + 0.5, ends + 0.5], dim=1)
+    return moved, RoiAlign(options.output_size, 1.0, options.sampling_ratio, aligned=True)
 
 
 def roi_align_forward(input: Tensor, rois: Tensor, options: RoiAlign, output: Tensor) -> None:
     """Overwrites ``output``."""
     import torchvision
 
-    _check_roi_align(input, rois, output, options, maps_name="input", pooled_name="output")
-    input, rois = _for_torchvision("roi_align", input, rois)
+    check_pooling(input, rois, output, options)
+    input, rois = for_torchvision("roi_align", input, rois)
     size, scale, ratio, aligned = options
     output.copy_(torchvision.ops.roi_align(input, rois, size, scale, ratio, aligned))
 
@@ -64,10 +103,8 @@ def roi_align_backward(
     grad_output: Tensor, rois: Tensor, options: RoiAlign, grad_input: Tensor
 ) -> None:
     """Adds to ``grad_input``."""
-    _check_roi_align(
-        grad_input, rois, grad_output, options, maps_name="grad_input", pooled_name="grad_output"
-    )
-    grad_output, rois = _for_torchvision("_roi_align_backward", grad_output, rois)
+    check_pooling(grad_input, rois, grad_output, options, "grad_input", "grad_output")
+    grad_output, rois = for_torchvision("_roi_align_backward", grad_output, rois)
     size, scale, ratio, aligned = options
     gradient = torch.ops.torchvision._roi_align_backward(
         grad_output, rois, scale, *size, *grad_input.shape, ratio, aligned
@@ -79,10 +116,8 @@ def roi_pool_forward(
     input: Tensor, rois: Tensor, output_size: Sizes, spatial_scale: float
 ) -> tuple[Tensor, Tensor]:
     """Each bin's maximum, and the place of that maximum."""
-    output_size = checked_output_size(output_size)
-    check_tensors(("input", "rois"), (input, rois))
-    check_rois(input, rois, output_size, spatial_scale, ratio=1)
-    maps, rois = _for_torchvision("roi_pool", input, rois)
+    output_size = _check_rois(input, rois, RoiAlign(output_size, spatial_scale, 1, aligned=False))
+    maps, rois = for_torchvision("roi_pool", input, rois)
     output, places = torch.ops.torchvision.roi_pool(maps, rois, spatial_scale, *output_size)
     return output.to(input), places.to(input.device)
 
@@ -98,32 +133,61 @@ def roi_pool_backward(
         return gradient
 
 
-def checked_output_size(size: Sizes) -> Sizes:
-    return as_sizes("the output size", size, minimum=1, maximum=MOST_POINTS)
+def check_scored_boxes(boxes: Tensor, scores: Tensor) -> None:
+    check_tensors(("boxes", "scores"), (boxes, scores))
+    with untraced():
+        if boxes.shape[1:] != (4,) or scores.shape != boxes.shape[:1]:
+            raise RuntimeError(
+                f"boxes and scores have shapes {tuple(boxes.shape)} and {tuple(scores.shape)}, "
+                f"expected [count, 4] and [count]"
+            )
 
 
-def _check_roi_align(
-    maps: Tensor, rois: Tensor, pooled: Tensor, options: RoiAlign, maps_name: str, pooled_name: str
+def check_pooling(
+    maps: Tensor,
+    rois: Tensor,
+    pooled: Tensor,
+    options: RoiAlign,
+    maps_name: str = "input",
+    pooled_name: str = "output",
 ) -> None:
     """``maps`` is the input or its gradient, and ``pooled`` is the output or its gradient."""
     names = (maps_name, "rois", pooled_name)
     tensors = (maps, rois, pooled)
     check_tensors(names, tensors)
-    with untraced():
-        size = checked_output_size(options.output_size)
-    # mmcv refuses a reversed box only on a CPU.
-    is_ordered = bool(options.aligned) and rois.is_cpu
-    check_rois(maps, rois, size, options.spatial_scale, options.sampling_ratio, ordered=is_ordered)
+    size = _check_rois(maps, rois, options)
     with untraced():
         check_like(pooled_name, pooled, maps, (rois.shape[0], maps.shape[1], *size))
         for name, tensor in zip(names, tensors):
-            as_int(f"the number of elements in {name}", tensor.numel(), 0, _MOST_ELEMENTS)
+            as_int(f"the number of elements in {name}", tensor.numel(), 0, MOST_ELEMENTS)
 
 
-def _for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both in one dtype of float32 or better, and on the CPU if their device lacks the kernel."""
     dtype = working_dtype(torch.promote_types(first.dtype, second.dtype))
     device = first.device
     if not is_compiling() and not torchvision_op.has_kernel(operator, dispatch_key(device.type)):
         device = torch.device("cpu")
     return first.to(device, dtype), second.to(device, dtype)
+
+
+def as_float32(number: float) -> float:
+    """Upstream's thresholds are float32, so an overlap of 3 / 10 does not exceed one of 0.3.
+
+    ``torch.compile`` folds this arithmetic, where a NumPy scalar would break its graph.
+    """
+    if not math.isfinite(number):
+        return float(number)
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(round(fraction * 2**_FLOAT32_DIGITS), exponent - _FLOAT32_DIGITS)
+
+
+def _check_rois(maps: Tensor, rois: Tensor, options: RoiAlign) -> Sizes:
+    """It gives the output size, in plain integers."""
+    check_tensors(("input", "rois"), (maps, rois))
+    with untraced():
+        size = as_sizes("the output size", options.output_size, minimum=1, maximum=MOST_POINTS)
+    # mmcv refuses a reversed box only on a CPU.
+    is_ordered = bool(options.aligned) and rois.is_cpu
+    check_rois(maps, rois, size, options.spatial_scale, options.sampling_ratio, ordered=is_ordered)
+    return size

@@ -20,10 +20,11 @@ from deform_compat.core.tensor_kinds import is_ordinary_eager
 from deform_compat.core.torch_state import untraced
 
 _TILE = 2**20  # The number of elements that are computed at once, which bounds the memory.
-_LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)  # Upstream's kernels floor each log here.
+_LOG_FLOOR = math.log(torch.finfo(torch.float32).tiny)  # Upstream's kernels floor a log here.
 
-# From the input, each element's sign and gamma. The sign is 1 in the target's column, or else -1.
-_Formula = Callable[[Tensor, Tensor, float], Tensor]
+# From each element's margin, its sign, the log of its chance of being right, and gamma. The sign is
+# 1 in the target's column, or else -1.
+_Formula = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 class FocalLoss(NamedTuple):
@@ -32,6 +33,18 @@ class FocalLoss(NamedTuple):
     weight: Tensor | None  # [classes]. The weight of a row's target scales the row.
     gamma: float
     alpha: float
+    floors_every_log: bool = True  # Otherwise only the log in the target's column has a floor.
+
+
+class LabelledLoss(NamedTuple):
+    """The form of maskrcnn-benchmark and mmdet. A negative label marks a row to be ignored."""
+
+    input: Tensor  # [rows, classes]
+    labels: Tensor  # [rows]
+    classes: int
+    gamma: float
+    alpha: float
+    first_label: int  # The label of the first column.
 
 
 def forward_into_buffer(loss: FocalLoss, output: Tensor) -> None:
@@ -48,25 +61,46 @@ def backward_into_buffer(loss: FocalLoss, grad_input: Tensor) -> None:
     _fill(grad_input, _slope, loss)
 
 
-def _value(input: Tensor, sign: Tensor, gamma: float) -> Tensor:
-    margin = sign * input
-    chance_of_wrong = torch.sigmoid(-margin)
-    return -chance_of_wrong.pow(gamma) * _log_chance_of_right(margin)
+def labelled_forward(loss: LabelledLoss) -> Tensor:
+    by_column = _by_column(loss)
+    output = torch.empty_like(loss.input)
+    forward_into_buffer(by_column, output)
+    return output.masked_fill_(loss.labels[:, None] < 0, 0)
 
 
-def _slope(input: Tensor, sign: Tensor, gamma: float) -> Tensor:
-    margin = sign * input
+def labelled_backward(loss: LabelledLoss, grad_output: Tensor) -> Tensor:
+    by_column = _by_column(loss)
+    check_like("grad_output", grad_output, loss.input)
+    slopes = torch.empty_like(loss.input)
+    backward_into_buffer(by_column, slopes)
+    return slopes.masked_fill_(loss.labels[:, None] < 0, 0).mul_(grad_output)
+
+
+def _by_column(loss: LabelledLoss) -> FocalLoss:
+    input, labels, classes, gamma, alpha, first_label = loss
+    check_tensors(("input", "target"), (input, labels))
+    check_rank("input", input, "[rows, classes]")
+    if labels.is_floating_point():
+        raise RuntimeError(f"target must hold integers, got {labels.dtype}")
+    with untraced():
+        if classes != input.shape[1]:
+            raise RuntimeError(f"input has {input.shape[1]} classes, but num_classes is {classes}")
+    return FocalLoss(input, labels.long() - first_label, None, gamma, alpha, floors_every_log=False)
+
+
+def _value(margin: Tensor, sign: Tensor, log_chance_of_right: Tensor, gamma: float) -> Tensor:
     chance_of_wrong = torch.sigmoid(-margin)
-    from_the_power = gamma * torch.sigmoid(margin) * _log_chance_of_right(margin)
+    return -chance_of_wrong.pow(gamma) * log_chance_of_right
+
+
+def _slope(margin: Tensor, sign: Tensor, log_chance_of_right: Tensor, gamma: float) -> Tensor:
+    chance_of_wrong = torch.sigmoid(-margin)
+    from_the_power = gamma * torch.sigmoid(margin) * log_chance_of_right
     return sign * chance_of_wrong.pow(gamma) * (from_the_power - chance_of_wrong)
 
 
-def _log_chance_of_right(margin: Tensor) -> Tensor:
-    return logsigmoid(margin).clamp(min=_LOG_FLOOR)
-
-
 def _fill(result: Tensor, formula: _Formula, loss: FocalLoss) -> None:
-    input, target, weight, gamma, alpha = loss
+    input, target, weight, gamma, alpha, floors_every_log = loss
     dtype = working_dtype(input.dtype)
     classes = torch.arange(input.shape[1], device=input.device)
     rows_per_tile = max(_TILE // max(input.shape[1], 1), 1)
@@ -77,7 +111,11 @@ def _fill(result: Tensor, formula: _Formula, loss: FocalLoss) -> None:
         share = one_hot * alpha + (1 - one_hot) * (1 - alpha)
         if weight is not None:
             share = share * weight[target[rows], None]
-        result[rows] = share * formula(input[rows].to(dtype), sign, gamma)
+        margin = sign * input[rows].to(dtype)
+        log = logsigmoid(margin)
+        floored = log.clamp(min=_LOG_FLOOR)
+        log = floored if floors_every_log else torch.where(sign > 0, floored, log)
+        result[rows] = share * formula(margin, sign, log, gamma)
 
 
 def _check(loss: FocalLoss) -> None:

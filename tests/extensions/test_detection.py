@@ -62,11 +62,6 @@ def test_roi_align_and_its_gradient(ops, sampling_ratio, aligned, dtype):
     torch.testing.assert_close(input.grad, exact.grad.to(dtype))
 
 
-def test_max_pooling_is_refused_by_name(ops):
-    with pytest.raises(NotImplementedError, match="pool_mode='max'"):
-        ops.RoIAlign(2, pool_mode="max")(torch.rand(2, 3, 8, 8), ROIS)
-
-
 @pytest.mark.parametrize(
     ("column", "value"), [(0, 2), (0, -1), (2, torch.nan), (3, torch.inf), (3, 0)]
 )

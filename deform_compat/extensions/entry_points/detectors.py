@@ -1,9 +1,187 @@
-"""What a detector needs around its deformable layers."""
+"""What a detector needs around its deformable layers: NMS, RoIAlign, RoIPool and the focal loss.
 
-from deform_compat.extensions.entry_points import maskrcnn_benchmark
-from deform_compat.extensions.entry_points.facts import Table
+Their names say little. Many operators are bound as ``forward``, and ``nms(dets, threshold)`` has
+three meanings in mmdet alone. So a function is offered only if it is bound to the C++ function
+that we know, and the kernels have the expressions that set its variant apart. A function that no
+variant claims is left out, and raises when called.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from deform_compat.extensions.entry_points import compiling_info
+from deform_compat.extensions.entry_points import maskrcnn_benchmark as maskrcnn
+from deform_compat.extensions.entry_points import mmdet_detection as mmdet
+from deform_compat.extensions.entry_points.facts import EntryPoint, Table
 from deform_compat.extensions.sources.bindings import Bindings
 
 
+class Clue(NamedTuple):
+    """The code has ``lead``, and ``rest`` follows it everywhere. White space does not count."""
+
+    lead: str
+    rest: str = ""
+
+
+class Bound(NamedTuple):
+    name: str  # In Python.
+    theirs: str  # In C++.
+    ours: EntryPoint
+
+
+class Variant(NamedTuple):
+    functions: list[Bound]
+    clues: list[Clue]
+    paths: str = ""  # The clues are looked for in the files whose paths have this.
+    file: str = ""  # The source that binds it, where extensions that differ share a folder.
+
+
+_CPU_OVERLAP = [Clue("xx2 - xx1", ")"), Clue("ovr =", "inter / (iarea + areas[")]
+_CPU_OVERLAP_PLUS_1 = [Clue("xx2 - xx1", "+ 1)"), Clue("ovr =", "inter / (iarea + areas[")]
+_CPU_PAST = Clue("inter); if (ovr > threshold) suppressed")
+_CPU_AT_OR_PAST = Clue("inter); if (ovr >= threshold) suppressed")
+_CUDA_PAST = [Clue("return interS", "/ (Sa + Sb - interS);"), Clue(") > nms_overlap_thresh)")]
+_CUDA_NMS = [Clue("max(right - left", ","), Clue("return order_t.index("), *_CUDA_PAST]
+_CUDA_NMS_PLUS_1 = [Clue("max(right - left", "+ 1,"), Clue("}).sort(0, false)"), *_CUDA_PAST]
+_DECAYS = [Clue("(ovr > threshold) weight = 1 - ovr;"), Clue("exp(-(ovr * ovr) / sigma);")]
+_CYTHON_DECAYS = [
+    Clue("max(tx1, x1)", "+ 1)"),
+    Clue("if ov > iou_thr: weight = 1 - ov"),
+    Clue("exp(-(ov * ov) / sigma)"),
+]
+_GAUSSIAN_DECAY = Clue("exp(-std::pow(ovr, 2.0) / sigma); if (s[j] < threshold)")
+_ALIGN = [
+    Clue("roi_end_w = offset_bottom_rois[3]", "* spatial_scale;"),
+    Clue("max(roi_end_w - roi_start_w", ", (T)1.)"),
+]
+_ALIGN_V1 = [
+    Clue("roi_end_w = (offset_bottom_rois[3]", "+ 1) * spatial_scale;"),
+    Clue("roi_width = fmaxf(", "(scalar_t)roi_end_w - roi_start_w, 0.)"),
+]
+_ALIGN_V2 = [
+    Clue("offset = aligned", "? (T)0.5 : (T)0.0;"),
+    Clue("roi_end_w = offset_bottom_rois[3]", "* spatial_scale - offset;"),
+]
+_POOL_ROUNDED = [
+    Clue("roi_end_w =", "round(offset_bottom_rois[3] * spatial_scale);"),
+    Clue("max(roi_end_w - roi_start_w", "+ 1, 1)"),
+]
+_POOL_UNROUNDED = [
+    Clue("roi_x2 =", "(offset_rois[3] + 1) * spatial_scale;"),
+    Clue("bin_x1 = floor("),
+]
+_FOCAL_TERMS = [Clue("+= -c1", "* term1 * zp;"), Clue("+= -c2", "* term2 * zn;")]
+_LABELS_FROM_1 = [Clue("c1 =", "(t == (d + 1));"), Clue("c2 =", "(t >= 0 &"), *_FOCAL_TERMS]
+_LABELS_FROM_0 = [Clue("c1 =", "(t == d);"), Clue("c2 =", "(t >= 0 &"), *_FOCAL_TERMS]
+
+
+def _both_ways(name: str, theirs: str, forward: EntryPoint, backward: EntryPoint) -> list[Bound]:
+    """A forward and its backward. The braces in each name stand for the direction."""
+    return [
+        Bound(name.format("forward"), theirs.format("forward"), forward),
+        Bound(name.format("backward"), theirs.format("backward"), backward),
+    ]
+
+
+_V1 = (mmdet.roi_align_forward_v1, mmdet.roi_align_backward_v1)
+_V2 = (mmdet.roi_align_forward_v2, mmdet.roi_align_backward_v2)
+_POOL = (mmdet.roi_pool_forward, mmdet.roi_pool_backward)
+_FOCAL_FROM_0 = (mmdet.focal_loss_forward_since_2, mmdet.focal_loss_backward_since_2)
+_FOCAL_FROM_1 = (maskrcnn.sigmoid_focalloss_forward, maskrcnn.sigmoid_focalloss_backward)
+_BENCHMARKS_ALIGN = (maskrcnn.roi_align_forward, maskrcnn.roi_align_backward)
+_BENCHMARKS_POOL = (maskrcnn.roi_pool_forward, maskrcnn.roi_pool_backward)
+
+VARIANTS = [
+    # maskrcnn-benchmark, and its forks FCOS, GLIP and AdelaiDet.
+    Variant(
+        [Bound("nms", "nms", maskrcnn.nms)],
+        [Clue("nms_cpu(dets, scores,"), *_CPU_OVERLAP_PLUS_1, _CPU_AT_OR_PAST, *_CUDA_NMS_PLUS_1],
+        paths="nms",
+    ),
+    Variant([Bound("ml_nms", "ml_nms", maskrcnn.ml_nms)], _CUDA_NMS_PLUS_1, paths="ml_nms"),
+    Variant(
+        [Bound("soft_nms", "soft_nms", maskrcnn.soft_nms)],
+        [*_CPU_OVERLAP_PLUS_1, _GAUSSIAN_DECAY],
+        paths="soft_nms",
+    ),
+    Variant(_both_ways("roi_align_{}", "ROIAlign_{}", *_BENCHMARKS_ALIGN), _ALIGN, "ROIAlign_"),
+    Variant(_both_ways("roi_pool_{}", "ROIPool_{}", *_BENCHMARKS_POOL), _POOL_ROUNDED, "ROIPool_"),
+    Variant(
+        _both_ways("sigmoid_focalloss_{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_1),
+        _LABELS_FROM_1,
+        paths="SigmoidFocalLoss",
+    ),
+    # mmdet 1.x.
+    Variant(
+        [Bound("nms", "nms", mmdet.nms_cpu)],
+        [*_CPU_OVERLAP_PLUS_1, _CPU_AT_OR_PAST, Clue("return at::nonzero(")],
+        paths="nms_cpu.cpp",
+        file="nms_cpu.cpp",
+    ),
+    Variant(
+        [Bound("nms", "nms", mmdet.nms_cuda)],
+        _CUDA_NMS_PLUS_1,
+        paths="nms_kernel",
+        file="nms_cuda.cpp",
+    ),
+    Variant([Bound("soft_nms_cpu", "", mmdet.soft_nms_cython)], _CYTHON_DECAYS, "soft_nms_cpu.pyx"),
+    Variant(
+        [Bound("soft_nms", "soft_nms", mmdet.soft_nms)],
+        [*_CPU_OVERLAP_PLUS_1, *_DECAYS],
+        paths="nms_cpu.cpp",
+    ),
+    Variant(_both_ways("{}", "roi_align_{}_cuda", *_V1), _ALIGN_V1),
+    Variant(_both_ways("{}_v1", "ROIAlign_{}V1", *_V1), _ALIGN_V1),
+    Variant(_both_ways("{}_v2", "ROIAlign_{}V2", *_V2), _ALIGN_V2),
+    Variant(_both_ways("{}", "roi_pooling_{}_cuda", *_POOL), _POOL_UNROUNDED),
+    Variant(_both_ways("{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_1), _LABELS_FROM_1),
+    # mmdet 2.0, and its fork vedadet. RoIAlign is as before.
+    Variant(
+        [Bound("nms", "nms", mmdet.nms_since_2)],
+        [*_CPU_OVERLAP, _CPU_PAST, Clue("return keep_t.narrow("), *_CUDA_NMS],
+        file="nms_ext.cpp",
+    ),
+    Variant(
+        [Bound("soft_nms", "soft_nms", mmdet.soft_nms_since_2)],
+        [*_CPU_OVERLAP, *_DECAYS],
+        paths="nms_cpu.cpp",
+    ),
+    Variant(_both_ways("{}", "roi_pooling_{}", *_POOL), _POOL_UNROUNDED),
+    Variant(_both_ways("{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_0), _LABELS_FROM_0),
+]
+
+# With no sources, one of these names shows that an extension is of maskrcnn-benchmark's family.
+_FAMILY_NAMES = ("sigmoid_focalloss_forward", "bezier_align_forward")
+
+
 def tables_for(bindings: Bindings) -> list[Table]:
-    return [maskrcnn_benchmark.BY_NAME] if "sigmoid_focalloss_forward" in bindings.functions else []
+    """Ours for those of its functions whose arithmetic the evidence settles."""
+    tables = [
+        {bound.name: bound.ours for bound in variant.functions}
+        for variant in VARIANTS
+        if _is_shown_by(bindings, variant)
+    ]
+    if any(name in bindings.functions for name in _FAMILY_NAMES) and not bindings.code():
+        tables.append(maskrcnn.BY_NAME)
+    if "get_compiling_cuda_version" in bindings.functions:
+        tables.append(compiling_info.BY_NAME)
+    return tables
+
+
+def _is_shown_by(bindings: Bindings, variant: Variant) -> bool:
+    if any(bindings.functions.get(bound.name) != bound.theirs for bound in variant.functions):
+        return False
+    if variant.file and [file.name for file in bindings.files] != [variant.file]:
+        return False
+    code = _without_spaces(bindings.code(variant.paths))
+    return all(_holds(clue, code) for clue in variant.clues)
+
+
+def _holds(clue: Clue, code: str) -> bool:
+    leads = code.count(_without_spaces(clue.lead))
+    return leads > 0 and code.count(_without_spaces(clue.lead + clue.rest)) == leads
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())

@@ -1,4 +1,4 @@
-"""The RoI operators and the focal loss in maskrcnn-benchmark's ``_C``. They return their results.
+"""NMS, the RoI operators and the focal loss in the ``_C`` of maskrcnn-benchmark and its forks.
 
 They are not deformable operators, so a real build is trusted with them.
 """
@@ -6,10 +6,47 @@ They are not deformable operators, so a real build is trusted with them.
 import torch
 from torch import Tensor
 
-from deform_compat.extensions import detection, focal_loss
+from deform_compat.core.arguments import check_tensors
+from deform_compat.extensions import detection, focal_loss, soft_suppression
 from deform_compat.extensions.detection import RoiAlign
 from deform_compat.extensions.entry_points.facts import Kind, Table, entry_point
-from deform_compat.extensions.focal_loss import FocalLoss
+from deform_compat.extensions.focal_loss import LabelledLoss
+from deform_compat.extensions.soft_suppression import Decay, SoftNms
+
+
+@entry_point(Kind.PLAIN, is_compared=False)
+def nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    """The kept indices, in ascending order. A box includes its last pixel.
+
+    An overlap at the threshold suppresses in upstream's kernel for the CPU, and not in the other.
+    """
+    detection.check_scored_boxes(dets, scores)
+    kept = detection.nms(dets, scores, threshold, offset=1, is_inclusive=dets.is_cpu)
+    return kept.sort().values
+
+
+@entry_point(Kind.PLAIN, is_compared=False)
+def ml_nms(dets: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """``nms`` within each label. Upstream has only a kernel for CUDA."""
+    detection.check_scored_boxes(dets, scores)
+    check_tensors(("dets", "labels"), (dets, labels))
+    if labels.shape != scores.shape:
+        raise RuntimeError(
+            f"labels has shape {tuple(labels.shape)}, expected {tuple(scores.shape)}"
+        )
+    kept = [labels.new_zeros(0, dtype=torch.int64)]  # ``cat`` needs a tensor, even with no boxes.
+    for label in labels.unique():
+        chosen = (labels == label).nonzero().flatten()
+        kept.append(chosen[detection.nms(dets[chosen], scores[chosen], threshold, offset=1)])
+    return torch.cat(kept).sort().values
+
+
+@entry_point(Kind.PLAIN, is_compared=False)
+def soft_nms(dets: Tensor, scores: Tensor, threshold: float, sigma: float) -> tuple[Tensor, Tensor]:
+    """GLIP's. It gives the kept indices and their new scores, and its threshold is on the score."""
+    options = SoftNms(Decay.GAUSSIAN, iou_threshold=0, sigma=sigma, min_score=threshold, offset=1)
+    kept = soft_suppression.suppress(dets, scores, options)
+    return kept.indices, kept.scores.to(scores.dtype)
 
 
 @entry_point(Kind.FORWARD, is_compared=False)
@@ -22,10 +59,8 @@ def roi_align_forward(
     sampling_ratio: int,
 ) -> Tensor:
     size = (aligned_height, aligned_width)
-    output = input.new_empty((len(rois), input.shape[1], *detection.checked_output_size(size)))
     options = RoiAlign(size, spatial_scale, sampling_ratio, aligned=False)
-    detection.roi_align_forward(input, rois, options, output)
-    return output
+    return detection.roi_align(input, rois, options)
 
 
 @entry_point(Kind.BACKWARD, is_compared=False, is_differentiable=False)
@@ -42,10 +77,9 @@ def roi_align_backward(
     sampling_ratio: int,
 ) -> Tensor:
     size = (aligned_height, aligned_width)
-    grad_input = grad_output.new_zeros((batch, channels, height, width))
     options = RoiAlign(size, spatial_scale, sampling_ratio, aligned=False)
-    detection.roi_align_backward(grad_output, rois, options, grad_input)
-    return grad_input
+    shape = (batch, channels, height, width)
+    return detection.roi_align_gradient(grad_output, rois, options, shape)
 
 
 @entry_point(Kind.FORWARD, is_compared=False)
@@ -77,31 +111,23 @@ def roi_pool_backward(
 def sigmoid_focalloss_forward(
     input: Tensor, target: Tensor, classes: int, gamma: float, alpha: float
 ) -> Tensor:
-    output = torch.empty_like(input)
-    focal_loss.forward_into_buffer(_focal_loss(input, target, gamma, alpha), output)
-    return _zero_the_ignored_rows(output, target)
+    """The classes begin at 1, and 0 is the background."""
+    loss = LabelledLoss(input, target, classes, gamma, alpha, first_label=1)
+    return focal_loss.labelled_forward(loss)
 
 
 @entry_point(Kind.BACKWARD, is_compared=False, is_differentiable=False)
 def sigmoid_focalloss_backward(
     input: Tensor, target: Tensor, grad_output: Tensor, classes: int, gamma: float, alpha: float
 ) -> Tensor:
-    slopes = torch.empty_like(input)
-    focal_loss.backward_into_buffer(_focal_loss(input, target, gamma, alpha), slopes)
-    return _zero_the_ignored_rows(slopes, target).mul_(grad_output)
+    loss = LabelledLoss(input, target, classes, gamma, alpha, first_label=1)
+    return focal_loss.labelled_backward(loss, grad_output)
 
 
-def _focal_loss(input: Tensor, target: Tensor, gamma: float, alpha: float) -> FocalLoss:
-    """This project's classes begin at 1, and 0 is the background."""
-    return FocalLoss(input, target.long() - 1, weight=None, gamma=gamma, alpha=alpha)
-
-
-def _zero_the_ignored_rows(result: Tensor, target: Tensor) -> Tensor:
-    """A negative class marks a row to be ignored."""
-    return result.masked_fill_((target.long() < 0).unsqueeze(1), 0)
-
-
+# These mean the same in the whole family. ``soft_nms`` is one fork's own.
 BY_NAME: Table = {
+    "nms": nms,
+    "ml_nms": ml_nms,
     "roi_align_forward": roi_align_forward,
     "roi_align_backward": roi_align_backward,
     "roi_pool_forward": roi_pool_forward,

@@ -1,24 +1,34 @@
 """``mmcv._ext``: the deformable operators, and the others that common detectors call.
 
-All but attention's forward write their results into buffers. mmcv_convolution.py has the
-convolution.
+Most write their results into buffers. mmcv_convolution.py has the convolution.
 """
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from deform_compat.extensions import attention, detection, focal_loss, pooling
+from deform_compat.core.arguments import check_like
+from deform_compat.extensions import (
+    attention,
+    detection,
+    focal_loss,
+    pooling,
+    roi_maxima,
+    soft_suppression,
+)
 from deform_compat.extensions.attention import AttentionGradients, Levels, Samples
 from deform_compat.extensions.detection import RoiAlign
-from deform_compat.extensions.entry_points import deformable_detr, mmcv_convolution
+from deform_compat.extensions.entry_points import compiling_info, deformable_detr, mmcv_convolution
 from deform_compat.extensions.entry_points.facts import Kind, Table, entry_point
 from deform_compat.extensions.focal_loss import FocalLoss
-from deform_compat.extensions.refusals import unsupported
+from deform_compat.extensions.roi_maxima import Places
 from deform_compat.extensions.roi_pooling.aligned import Aligned
 from deform_compat.extensions.roi_pooling.layout import PoolTensors
+from deform_compat.extensions.soft_suppression import SoftNms
 
-_AVERAGE = 1  # The value of ``pool_mode`` that stands for "avg".
+# The values of ``pool_mode``.
+_MAXIMUM = 0
+_AVERAGE = 1
 
 
 @entry_point(
@@ -123,7 +133,7 @@ def sigmoid_focal_loss_backward(
     focal_loss.backward_into_buffer(loss, grad_input)
 
 
-@entry_point(Kind.FORWARD, results=("output",), is_compared=False)
+@entry_point(Kind.FORWARD, results=("output",), tallies=("argmax_y", "argmax_x"), is_compared=False)
 def roi_align_forward(
     input: Tensor,
     rois: Tensor,
@@ -137,9 +147,11 @@ def roi_align_forward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    _check_pool_mode(pool_mode)
     options = RoiAlign((aligned_height, aligned_width), spatial_scale, sampling_ratio, aligned)
-    detection.roi_align_forward(input, rois, options, output)
+    if _is_maximum(pool_mode):
+        roi_maxima.align_forward(input, rois, options, output, Places(argmax_y, argmax_x))
+    else:
+        detection.roi_align_forward(input, rois, options, output)
 
 
 @entry_point(Kind.BACKWARD, results=("grad_input",), is_compared=False, is_differentiable=False)
@@ -156,9 +168,66 @@ def roi_align_backward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    _check_pool_mode(pool_mode)
     options = RoiAlign((aligned_height, aligned_width), spatial_scale, sampling_ratio, aligned)
-    detection.roi_align_backward(grad_output, rois, options, grad_input)
+    if _is_maximum(pool_mode):
+        places = Places(argmax_y, argmax_x)
+        roi_maxima.align_backward(grad_output, rois, options, places, grad_input)
+    else:
+        detection.roi_align_backward(grad_output, rois, options, grad_input)
+
+
+@entry_point(Kind.FORWARD, results=("output",), tallies=("argmax",), is_compared=False)
+def roi_pool_forward(
+    input: Tensor,
+    rois: Tensor,
+    output: Tensor,
+    argmax: Tensor,
+    pooled_height: int,
+    pooled_width: int,
+    spatial_scale: float,
+) -> None:
+    size = (pooled_height, pooled_width)
+    roi_maxima.pool_forward(input, rois, size, spatial_scale, output, argmax)
+
+
+@entry_point(Kind.BACKWARD, results=("grad_input",), is_compared=False, is_differentiable=False)
+def roi_pool_backward(
+    grad_output: Tensor,
+    rois: Tensor,
+    argmax: Tensor,
+    grad_input: Tensor,
+    pooled_height: int,
+    pooled_width: int,
+    spatial_scale: float,
+) -> None:
+    roi_maxima.pool_backward(grad_output, rois, argmax, grad_input)
+
+
+@entry_point(Kind.PLAIN, is_compared=False)
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    """The kept indices, best first."""
+    return detection.nms(boxes, scores, iou_threshold, offset)
+
+
+@entry_point(Kind.PLAIN, results=("dets",), is_compared=False)
+def softnms(
+    boxes: Tensor,
+    scores: Tensor,
+    dets: Tensor,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    method: int,
+    offset: int,
+) -> Tensor:
+    """The kept indices, best first. Their boxes and new scores go to the top of ``dets``."""
+    detection.check_scored_boxes(boxes, scores)
+    check_like("dets", dets, boxes, (boxes.shape[0], 5))
+    options = SoftNms(method, iou_threshold, sigma, min_score, offset, is_inclusive=True)
+    kept = soft_suppression.suppress(boxes, scores, options)
+    dets[: len(kept.indices), :4] = boxes.detach()[kept.indices]
+    dets[: len(kept.indices), 4] = kept.scores
+    return kept.indices
 
 
 def _unless_empty(tensor: Tensor) -> Tensor | None:
@@ -166,9 +235,10 @@ def _unless_empty(tensor: Tensor) -> Tensor | None:
     return None if getattr(tensor, "shape", None) == (0,) else tensor
 
 
-def _check_pool_mode(pool_mode: int) -> None:
-    if pool_mode != _AVERAGE:
-        raise unsupported("mmcv's roi_align with pool_mode='max'")
+def _is_maximum(pool_mode: int) -> bool:
+    if pool_mode not in (_MAXIMUM, _AVERAGE):
+        raise RuntimeError(f"pool_mode must be 0 (max) or 1 (avg), got {pool_mode!r}")
+    return pool_mode == _MAXIMUM
 
 
 DEFORMABLE: Table = {
@@ -188,4 +258,9 @@ BY_NAME: Table = {
     "sigmoid_focal_loss_backward": sigmoid_focal_loss_backward,
     "roi_align_forward": roi_align_forward,
     "roi_align_backward": roi_align_backward,
+    "roi_pool_forward": roi_pool_forward,
+    "roi_pool_backward": roi_pool_backward,
+    "nms": nms,
+    "softnms": softnms,
+    **compiling_info.BY_NAME,
 }

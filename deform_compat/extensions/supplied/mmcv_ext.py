@@ -3,21 +3,11 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from deform_compat.extensions.detection import nms as nms
 from deform_compat.extensions.entry_points import mmcv
 from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.extensions.refusals import refusing
 
 expose_all(globals(), mmcv.BY_NAME, mmcv.WITHOUT_STARTS)
-
-
-def get_compiler_version() -> str:
-    """mmcv's ``collect_env`` calls this function and the next."""
-    return "none (deform_compat supplies mmcv._ext)"
-
-
-def get_compiling_cuda_version() -> str:
-    return "not available"
 
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:
