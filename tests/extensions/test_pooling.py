@@ -123,6 +123,43 @@ def test_dcnv2s(supplied, classes, groups, parts):
     torch.testing.assert_close([output, *gradients], wanted)
 
 
+# By pooled size, the bins for which upstream's compiled kernel reads the part before their own.
+EARLY_BINS = {
+    torch.float32: {7: [], 11: [], 22: [13], 23: [7, 14], 26: [], 29: [15], 37: [3, 6, 12, 24]},
+    torch.float64: {7: [], 11: [], 22: [15], 23: [13], 26: [15], 29: [], 37: []},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+@pytest.mark.parametrize("size", EARLY_BINS[torch.float32])
+def test_a_bin_reads_the_part_that_upstream_rounds_it_to(supplied, size, dtype):
+    early = EARLY_BINS[torch.promote_types(dtype, torch.float32)][size]
+    parts = torch.tensor([index - (index in early) for index in range(size)])
+    # A part's offset is its column and its row, in pixels. So are the values of the two channels.
+    ramp = torch.arange(128, dtype=dtype).expand(128, 128)
+    input = torch.stack([ramp, ramp.T])[None]
+    offset = input[:, :, :size, :size].clone().requires_grad_()
+    rois = torch.tensor([[0, 1, 1, size, size]], dtype=dtype)
+    pool = supplied("dcn_v2").dcn_v2_pooling
+    output = pool(input, rois, offset, 1.0, size, 2, False, 1, size, 1, 1 / size)
+    along_a_side = (0.5 + torch.arange(size) + parts).to(dtype).expand(size, size)
+    torch.testing.assert_close(output[0], torch.stack([along_a_side, along_a_side.T]))
+
+    (gradient,) = torch.autograd.grad(output.sum(), offset)
+    readers = parts.bincount(minlength=size).to(dtype)
+    torch.testing.assert_close(gradient[0], readers.outer(readers).expand(2, -1, -1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("size", [22, 23])
+def test_a_bin_reads_its_own_group_at_those_sizes(supplied, size, dtype):
+    numbers = torch.arange(size**2, dtype=dtype)
+    input = numbers.view(1, -1, 1, 1).repeat(1, 1, 2, 2)
+    rois = torch.tensor([[0, 0, 0, 1, 1]], dtype=dtype)
+    output = supplied("dcn_v2").dcn_v2_pooling(input, rois, input.new(), 1.0, size, 1, True, size)
+    torch.testing.assert_close(output.flatten(), numbers)
+
+
 def test_dcnpooling_starts_as_half_a_pooling(supplied):
     module, input = supplied("dcn_v2"), torch.randn(2, 4, 8, 11)
     layer = module.DCNPooling(0.5, 3, 4, False, trans_std=0.1, deform_fc_dim=8)

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import MOST_POINTS, as_int
-from deform_compat.core.dtypes import working_dtype
+from deform_compat.core.dtypes import dtype_name, working_dtype
 from deform_compat.extensions.roi_pooling.bins import EdgeRule
 from deform_compat.extensions.roi_pooling.layout import (
     Layout,
@@ -61,7 +62,7 @@ def lay_out(options: PositionSensitive, tensors: PoolTensors) -> Layout:
     classes = 1
     if offset is not None:
         classes = _count_classes(offset, len(rois), parts, options.output_dim)
-        part_y, part_x = (indices * parts // size).unbind(2)
+        part_y, part_x = _part_of_each_bin(size, parts, first)[indices].unbind(2)
         by_bin = offset[: len(rois), :, part_y, part_x].to(first.dtype)
         shifts = by_bin.unflatten(1, (classes, 2)).flip(2).movedim(2, 4)
         first = first + shifts * options.trans_std * box_size
@@ -69,6 +70,7 @@ def lay_out(options: PositionSensitive, tensors: PoolTensors) -> Layout:
     # The maps are numbered by image, class, the group's row and the group's column.
     image = rois[:, 0].long().view(-1, 1)
     image_and_class = image * classes + torch.arange(classes, device=input.device)
+    # Here upstream multiplies before it divides, so its floats agree with these integers.
     group_y, group_x = (indices * groups // size).unbind(2)
     places = Places(
         first=first,
@@ -77,6 +79,17 @@ def lay_out(options: PositionSensitive, tensors: PoolTensors) -> Layout:
         map=(image_and_class[:, :, None, None] * groups + group_y) * groups + group_x,
     )
     return make_layout(input, places, sets=groups**2, rule=_RULE)
+
+
+def _part_of_each_bin(size: int, parts: int, coordinates: Tensor) -> Tensor:
+    """Along one side. It is rounded as upstream rounds it, since trained weights depend on that.
+
+    Upstream divides first, in floats, so a bin at the start of a part may get the part before. In
+    float32, 13 / 22 * 22 is below 13. NumPy does this, since a device may divide less exactly.
+    """
+    bins = np.arange(size, dtype=dtype_name(coordinates.dtype))
+    part = np.floor(bins / size * parts).astype(np.int64)
+    return coordinates.new_tensor(part.tolist(), dtype=torch.int64)
 
 
 def _rounded_as_in_c(values: Tensor) -> Tensor:
