@@ -29,7 +29,8 @@ replacement
 arithmetic still runs, inside its own decorators (decorators.py). Five things differ:
 
 - The copies do not refuse tensors that are off CUDA (cuda_refusals.py, on control_flow.py). Such
-  tensors go to our extension, and never to a real build (other_devices.py).
+  tensors go to our extension, and never to a real build (other_devices.py). A refusal stays if it
+  protects an operator that a supplied module lacks (supplied_calls.py).
 - They take a batch that ``im2col_step`` does not divide (any_batch.py).
 - A second derivative is right or is an error, and is not dropped (second_derivatives.py).
 - The forward raises if the layer would then fall back on an edited copy of attention, so that our

@@ -41,7 +41,7 @@ class _Wrappers(NamedTuple):
 
 @hidden_from_dynamo
 def rebind(function: type[Function], undo: ExitStack) -> None:
-    """Takes over a function whose own methods name an entry point of an extension."""
+    """Takes over a function whose own methods call an entry point of an extension."""
     if function in _rebound:
         return
     theirs = deformable_code.methods_of(function)

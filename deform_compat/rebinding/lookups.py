@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dis
+from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
+
+from deform_compat.process import modules
+from deform_compat.process.modules import Namespace
+
+Path = Sequence[str]  # A global and its attributes, such as ("_C", "deform_conv_forward").
 
 
 class Lookup(NamedTuple):
     """A read of a global and of its attributes."""
 
     step: int  # The step that loads the global.
-    path: tuple[str, ...]  # Such as ("_C", "deform_conv_forward").
+    path: tuple[str, ...]
 
 
 def lookups_in(code: CodeType) -> list[Lookup]:
@@ -27,3 +33,11 @@ def lookups_in(code: CodeType) -> list[Lookup]:
         elif instruction.opname != "EXTENDED_ARG":
             is_in_a_lookup = False
     return lookups
+
+
+def resolved(path: Path, namespace: Namespace) -> object:
+    """What the path leads to, or None. It goes through modules alone, so nothing is run."""
+    found = namespace.get(path[0])
+    for attribute in path[1:]:
+        found = modules.globals_of(found).get(attribute)
+    return found

@@ -19,11 +19,9 @@ from deform_compat.extensions.real_builds import Function
 from deform_compat.names import COMMON, ENTRY_POINTS
 from deform_compat.process import deformable_code, modules
 from deform_compat.process.modules import Namespace, is_module
-from deform_compat.rebinding import editing
+from deform_compat.rebinding import editing, supplied_calls
 from deform_compat.rebinding.cuda_refusals import Refusals
-from deform_compat.rebinding.lookups import Lookup, lookups_in
-
-Path = Sequence[str]  # A global and its attributes, such as ("_C", "deform_conv_forward").
+from deform_compat.rebinding.lookups import Lookup, Path, lookups_in, resolved
 
 _HARMLESS_PACKAGES = ("builtins", "math", "time", "torch")  # Their compiled code needs no GPU.
 
@@ -48,7 +46,7 @@ def may_reach_us(method: FunctionType) -> bool:
     if deformable_code.calls_ours(method):
         return True
     return any(
-        real_builds.is_guarded(_resolved(lookup.path, method.__globals__))
+        real_builds.is_guarded(resolved(lookup.path, method.__globals__))
         for lookup in lookups_in(method.__code__)
         if _names_an_entry_point(lookup.path)
     )
@@ -60,14 +58,18 @@ def _detours_for(method: FunctionType, on_cuda_alone: Sequence[Lookup]) -> dict[
     detours = {}
     calls_an_extension = False
     for lookup in on_cuda_alone:
-        found = _resolved(lookup.path, namespace)
+        found = resolved(lookup.path, namespace)
         dotted = ".".join(lookup.path)
+        if supplied_calls.is_lacking(lookup.path, namespace):
+            raise MustRefuseError(f"it calls `{dotted}`, which we lack")
         if _names_an_entry_point(lookup.path):
             calls_an_extension = True
             if not _is_python(lookup.path, namespace):
                 detours[lookup] = _detour(lookup.path, namespace)
             elif exposed_by(found) is None and real_builds.is_any_loaded():
                 raise MustRefuseError(f"`{dotted}` may pass its tensors on to a real build")
+        elif real_builds.is_guarded(found):
+            raise MustRefuseError(f"`{dotted}` may pass its tensors on to a real build")
         elif _is_compiled_elsewhere(found):
             raise MustRefuseError(f"it calls `{dotted}`, which we lack")
     if not calls_an_extension and not deformable_code.calls_ours(method):
@@ -123,14 +125,6 @@ def _names_an_entry_point(path: Path) -> bool:
     return deformable_code.is_entry_point(path[-1], ENTRY_POINTS)
 
 
-def _resolved(path: Path, namespace: Namespace) -> object:
-    """What the path leads to, or None. It goes through modules alone, so nothing is run."""
-    found = namespace.get(path[0])
-    for attribute in path[1:]:
-        found = modules.globals_of(found).get(attribute)
-    return found
-
-
 def _is_python(path: Path, namespace: Namespace) -> bool:
     """Whether the path leads to Python code, which must run as it is.
 
@@ -138,10 +132,10 @@ def _is_python(path: Path, namespace: Namespace) -> bool:
     arithmetic of its own. A real build is not, and neither is a name whose import failed.
     """
     for length in range(1, len(path)):
-        owner = _resolved(path[:length], namespace)
+        owner = resolved(path[:length], namespace)
         if owner is not None and not is_module(owner):
             return True
-    found = _resolved(path, namespace)
+    found = resolved(path, namespace)
     if found is None or real_builds.is_guarded(found):
         return False
     is_an_operator = type(found).__module__.startswith("torch.")  # It comes from ``torch.ops``.

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import is_dataclass
-from types import CodeType, FunctionType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -24,7 +24,7 @@ from torch.autograd.function import once_differentiable
 from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.names import OTHER_ENTRY_POINTS
 from deform_compat.process import deformable_code, modules
-from deform_compat.rebinding import decorators
+from deform_compat.rebinding import decorators, supplied_calls
 from deform_compat.rebinding.lookups import lookups_in
 
 _NAMES_THAT_CUT_A_GRAPH = {
@@ -37,6 +37,7 @@ _NAMES_THAT_CUT_A_GRAPH = {
     "no_grad",
     "set_grad_enabled",
 }
+_FIRST_ORDER = "this operator has only first derivatives"
 _NO_GRAPH = "its backward records no graph"
 _KEEPS_A_RESULT = (
     "its forward keeps a tensor that it computed or converted, and that has no history. "
@@ -58,7 +59,7 @@ class SecondDerivatives:
         self._name = name
         self._backward = backward
         self._unmarked_backward = decorators.without(once_differentiable, backward)
-        self._reason_in_backward = _reason_in(modules.unwrapped(backward).__code__)
+        self._reason_in_backward = _reason_in(modules.unwrapped(backward))
 
     @hidden_from_dynamo
     def after_forward(self, ctx: Any, arguments: Sequence[object]) -> None:
@@ -136,17 +137,20 @@ def _behind_a_barrier(result: object, obstacle: _Obstacle, grads: Sequence[Tenso
     return _Barrier.apply(obstacle.message, result, obstacle.anchor, *grads)
 
 
-def _reason_in(backward: CodeType) -> str | None:
-    """Why a backward with this code can never be differentiated, or None."""
-    cutting_names = _NAMES_THAT_CUT_A_GRAPH.intersection(backward.co_names)
+def _reason_in(backward: FunctionType) -> str | None:
+    """Why this backward can never be differentiated, or None."""
+    code = backward.__code__
+    cutting_names = _NAMES_THAT_CUT_A_GRAPH.intersection(code.co_names)
     # The built-in ``float(tensor)`` cuts the graph, and the method ``tensor.float()`` does not.
-    globals_read = {lookup.path[0] for lookup in lookups_in(backward)}
+    globals_read = {lookup.path[0] for lookup in lookups_in(code)}
     if "float" in globals_read:
         cutting_names.add("float")
     if cutting_names:
         return f"its backward uses `{min(cutting_names)}`"
-    if any(deformable_code.is_entry_point(name, OTHER_ENTRY_POINTS) for name in backward.co_names):
-        return "this operator has only first derivatives"
+    if any(deformable_code.is_entry_point(name, OTHER_ENTRY_POINTS) for name in code.co_names):
+        return _FIRST_ORDER
+    if supplied_calls.reaches_a_first_order_backward(backward):
+        return _FIRST_ORDER
     return None
 
 

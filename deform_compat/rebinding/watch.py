@@ -152,9 +152,8 @@ class _AutogradFunctionWatch(_Watch):
         self._rebind([new_class])
 
     def _rebind(self, functions: Sequence[type]) -> None:
-        entry_points = (*ENTRY_POINTS, *OTHER_ENTRY_POINTS)
         for function in functions:
-            if deformable_code.calls_an_entry_point(function, entry_points):
+            if _calls_an_extension(function):
                 from deform_compat.rebinding import autograd_functions
 
                 autograd_functions.rebind(function, self.undo)
@@ -166,6 +165,17 @@ class _AutogradFunctionWatch(_Watch):
         from deform_compat.rebinding import autograd_functions
 
         autograd_functions.rebind_the_caller(self.undo)
+
+
+def _calls_an_extension(function: type) -> bool:
+    if deformable_code.calls_an_entry_point(function, (*ENTRY_POINTS, *OTHER_ENTRY_POINTS)):
+        return True
+    forward = modules.unwrapped(deformable_code.methods_of(function).get("forward"))
+    if forward is None or not deformable_code.calls_ours(forward):
+        return False
+    from deform_compat.rebinding import supplied_calls
+
+    return supplied_calls.calls_a_forward(forward)
 
 
 def _globals_of_its_methods(new_class: type) -> Namespace | None:
