@@ -8,7 +8,7 @@ only names.py. Installed ``.pth`` files call ``start``, so that function must ke
 import os
 import sys
 
-from deform_compat.names import FOREIGN, OFF, WATCH, WORDS, Foreign
+from deform_compat.names import EXTENSION_ENDINGS, FOREIGN, OFF, WATCH, WORDS, Foreign
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,12 +107,13 @@ class _Alarm:
         if not _waiting:
             return None
         last_part = name.rpartition(".")[2]
-        if name not in WAKERS and last_part not in WAKERS:
+        if name not in WAKERS and last_part not in WAKERS and not name.endswith(EXTENSION_ENDINGS):
             return None
         earlier_finders = list(sys.meta_path)
         wake()
+        in_front = sys.meta_path[: sys.meta_path.index(self)] if self in sys.meta_path else []
         # Waking puts finders at the front of sys.meta_path, which this import has already passed.
-        new_finders = [finder for finder in sys.meta_path if finder not in earlier_finders]
+        new_finders = [finder for finder in in_front if finder not in earlier_finders]
         for finder in new_finders:
             spec = finder.find_spec(name, path, target)
             if spec is not None:

@@ -46,6 +46,9 @@ WATCH = "watch"  # We only need to be awake when it loads.
 
 # The file in extensions/supplied/ that stands in for most extensions.
 COMMON = "common.py"
+# The names of most compiled extensions end like this. Their imports wake the auto-patch too.
+EXTENSION_ENDINGS = ("_C", "_ext", "_cuda", "_cpu", "_gpu")
+PIP_INSTALL = "pip._internal.commands.install"  # The module that ``pip install`` loads.
 
 
 class Foreign:
@@ -72,6 +75,8 @@ class Foreign:
         return self.in_any_package and name.endswith(f".{self.ending}")
 
 
+# An extension is known by its sources: see extensions/rule.py. The ones to supply that are listed
+# here are imported where no sources are to be found, or need some Python of ours too.
 FOREIGN = (
     Foreign(SUPPLY, "mmcv._ext", ours="mmcv_ext.py"),
     Foreign(SUPPLY, "dcn_v2", ours="dcn_v2.py"),
@@ -79,23 +84,20 @@ FOREIGN = (
     Foreign(SUPPLY, "*.DCNv2", ours="dcn_v2_folder/__init__.py"),
     Foreign(SUPPLY, "*.DCNv2.dcn_v2", ours="dcn_v2.py"),
     Foreign(SUPPLY, "*.DCNv2._ext"),
-    Foreign(SUPPLY, "DCN", ours="dcn.py", proof=b"deform_conv_forward"),
+    Foreign(SUPPLY, "DCN", proof=b"deform_conv_forward"),
     Foreign(SUPPLY, "*.deform_conv_ext"),
     Foreign(SUPPLY, "*.deform_conv_cuda"),
     Foreign(SUPPLY, "*.deform_conv_cpu"),
     Foreign(SUPPLY, "*.deform_pool_ext"),
     Foreign(SUPPLY, "*.deform_pool_cuda"),
     Foreign(SUPPLY, "*.deform_pool_cpu"),
-    Foreign(SUPPLY, "D3D", ours="d3d.py", proof=b"deform_conv_forward"),
+    Foreign(SUPPLY, "D3D", proof=b"deform_conv_forward"),
     Foreign(SUPPLY, "*.deformable_aggregation_ext"),
     Foreign(SUPPLY, "DCNv3"),
     Foreign(SUPPLY, "DCNv4", ours="dcnv4/__init__.py"),
     Foreign(SUPPLY, "*.DCNv4.ext", ours="dcnv4/ext.py"),
     Foreign(SUPPLY, "MultiScaleDeformableAttention"),
     Foreign(SUPPLY, "*.groundingdino._C"),
-    Foreign(SUPPLY, "detrex._C"),
-    Foreign(SUPPLY, "*.adet._C", ours="project_c.py"),
-    Foreign(SUPPLY, "*.maskrcnn_benchmark._C", ours="project_c.py"),
     Foreign(OUTLAST, "torchvision_npu"),
     Foreign(WATCH, "torch"),
     Foreign(WATCH, "torchvision"),
@@ -103,6 +105,7 @@ FOREIGN = (
     Foreign(WATCH, "pkg_resources"),
     Foreign(WATCH, "importlib.metadata"),
     Foreign(WATCH, "importlib_metadata"),
+    Foreign(WATCH, PIP_INSTALL),
 )
 
 # The names under which projects keep attention in plain PyTorch: a function's, or "Class.method".
@@ -141,6 +144,11 @@ DEFORMABLE_FUNCTIONS = (
 )
 # We supply these entry points too, with first derivatives only.
 OTHER_ENTRY_POINTS = ("roi_pool", "roi_align", "sigmoid_focal")
+
+
+def row_for(module_name: str) -> "Foreign | None":
+    """The row of ``FOREIGN`` under which that module is supplied."""
+    return next((row for row in foreign(SUPPLY) if row.matches(module_name)), None)
 
 
 def foreign(action: str) -> "list[Foreign]":

@@ -109,10 +109,11 @@ def _auto_patch() -> Iterator[str]:
 
 
 def _extensions() -> Iterator[str]:
-    from deform_compat.extensions import finder
+    from deform_compat.extensions import finder, rule
 
     for name, status in finder.status().items():
         yield f"{name}: {status}"
+    yield from rule.status(Path.cwd())
     yield f"In any module, under extensions: autograd functions that call {', '.join(ENTRY_POINTS)}"
     yield f"In any module, under fast: {', '.join(ATTENTION_COPIES)}"
 

@@ -1,7 +1,7 @@
 """Loads an installed extension, and the supplied module in its place if that fails.
 
 What is hooked: the loader in the real module's spec is replaced by a ``FallbackLoader``.
-When: finder.py does that for each import of a known name that is installed.
+When: finder.py does that for each import of an installed module that we may be able to supply.
 The undo: the real loader goes back before the module runs, so a module that loads bears no trace.
 One that fails is emptied and filled with our stand-in, and stays so after ``unpatch()``.
 """
@@ -26,12 +26,18 @@ _LOAD_ERRORS = (ImportError, OSError, RuntimeError, AssertionError)
 
 class FallbackLoader(Loader):
     def __init__(
-        self, real: ModuleSpec, supplied: ModuleSpec, on_real: Callable[[str], None]
+        self,
+        real: ModuleSpec,
+        stand_in: Callable[[], ModuleSpec | None],
+        on_real: Callable[[str], None],
     ) -> None:
-        """``on_real`` is called with the module's name if the real one loads."""
+        """``on_real`` is called with the module's name if the real one loads.
+
+        If not, ``stand_in`` gives our module's spec, or None to let the import fail.
+        """
         self._real = real
         self._real_loader = real.loader
-        self._supplied = supplied
+        self._stand_in = stand_in
         self._on_real = on_real
         self._error_in_creation: Exception | None = None
 
@@ -62,12 +68,15 @@ class FallbackLoader(Loader):
         if error is None:
             self._on_real(self._real.name)
             return
+        supplied = self._stand_in()
+        if supplied is None:
+            raise error
         warn(
             f"{self._real.name} at {self._real.origin} failed to load "
             f"({type(error).__name__}: {error}), so a stand-in takes its place."
         )
         state.findings[self._real.name] = {f"supplied, since it did not load ({one_line(error)})"}
-        self._run_ours(module)
+        self._run_ours(module, supplied)
 
     def _run_the_real_one(self, module: ModuleType) -> Exception | None:
         """Returns an error that calls for our stand-in, and raises any other."""
@@ -81,15 +90,15 @@ class FallbackLoader(Loader):
             return error
         return None
 
-    def _run_ours(self, module: ModuleType) -> None:
+    def _run_ours(self, module: ModuleType, supplied: ModuleSpec) -> None:
         """The import already holds this module object, so ours must run in it."""
         for name in list(sys.modules):
             if name.startswith(f"{self._real.name}."):  # This part of a package did load.
                 del sys.modules[name]
         vars(module).clear()
-        vars(module).update(vars(module_from_spec(self._supplied)))
-        assert self._supplied.loader is not None
-        self._supplied.loader.exec_module(module)
+        vars(module).update(vars(module_from_spec(supplied)))
+        assert supplied.loader is not None
+        supplied.loader.exec_module(module)
 
 
 def _refuse_legacy_functions(module: ModuleType) -> None:

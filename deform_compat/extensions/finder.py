@@ -1,7 +1,8 @@
 """Supplies a compiled extension's module when the real one is absent or fails to load.
 
-What is hooked: the import of each name that ``names.FOREIGN`` marks ``SUPPLY``. A real build that
-loads, or has loaded, is handed to real_builds.py. Queries for DCNv3's version go to version.py.
+What is hooked: the import of each name that ``names.FOREIGN`` marks ``SUPPLY``. Any other
+extension is left to unlisted.py. A real build that loads, or has loaded, is handed to
+real_builds.py. Queries for DCNv3's version go to version.py.
 When: ``patch(extensions=True)`` calls ``arm``. The auto-patch may do that before torch is imported,
 so this module imports little until a name matches.
 The undo: the function that ``arm`` returns ends all of that. The modules that were supplied stay
@@ -15,18 +16,17 @@ from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 
-from deform_compat.extensions import namesakes
-from deform_compat.names import SUPPLY, foreign
-from deform_compat.process.import_hook import find_elsewhere, supply, when_imported
-from deform_compat.process.modules import SUPPLIED, is_supplied
+from deform_compat.extensions import namesakes, unlisted
+from deform_compat.names import COMMON, SUPPLY, foreign, row_for
+from deform_compat.process.import_hook import find_elsewhere, supply, supply_last, when_imported
+from deform_compat.process.modules import SUPPLIED, globals_of, is_supplied, loaded
 from deform_compat.settings import state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
 
-_ROWS = foreign(SUPPLY)
-_ENDINGS = tuple(row.ending for row in _ROWS)
+_ENDINGS = tuple(row.ending for row in foreign(SUPPLY))
 _DISTRIBUTIONS = {"mmcv": "mmcv-lite"}  # What to install, where it is not the package's own name.
 
 
@@ -36,6 +36,9 @@ def arm() -> Callable[[], None]:
     undo.callback(_withdraw_dcnv3)
     supplier = _Supplier(undo)
     undo.callback(supply(supplier))
+    last_resort = unlisted.LastResort()
+    last_resort.invalidate_caches()
+    undo.callback(supply_last(last_resort))
     undo.callback(when_imported("pkg_resources", _announce_dcnv3))
     for name in tuple(sys.modules):
         if isinstance(name, str):  # Programs put all sorts of keys there.
@@ -62,10 +65,10 @@ class _Supplier:
     def find_spec(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
         supplied = _supplied_spec(name)
         if supplied is None:
-            return None
+            return self._spec_of_an_unlisted_library(name, path)
         real = _find_real(name, path)
         if real is None:
-            return None if namesakes.is_meant_as_a_class(name) else supplied
+            return None if namesakes.is_meant_as_a_class(name) else _with_sources(supplied, path)
         if namesakes.is_unrelated(real):
             return None
         if real.origin is None:  # It is a bare folder, such as a clone. Its files stay importable.
@@ -73,9 +76,25 @@ class _Supplier:
             their_folders = real.submodule_search_locations or []
             supplied.submodule_search_locations = [*our_folders, *their_folders]
             return supplied
+        return self._with_a_fallback(real, lambda: _with_sources(supplied, path))
+
+    def _spec_of_an_unlisted_library(
+        self, name: str, path: "Sequence[str] | None"
+    ) -> "ModuleSpec | None":
+        # Code that has not imported torch cannot be loading one of torch's extensions.
+        if not unlisted.has_a_usual_name(name) or "torch" not in sys.modules:
+            return None
+        real = _find_real(name, path)
+        if real is None or not unlisted.is_a_candidate(name, real.origin):
+            return None
+        return self._with_a_fallback(real, lambda: unlisted.spec_for_a_broken_library(real, path))
+
+    def _with_a_fallback(
+        self, real: ModuleSpec, stand_in: "Callable[[], ModuleSpec | None]"
+    ) -> ModuleSpec:
         from deform_compat.extensions.fallback import FallbackLoader
 
-        real.loader = FallbackLoader(real, supplied, on_real=self.guard_if_real)
+        real.loader = FallbackLoader(real, stand_in, on_real=self.guard_if_real)
         return real
 
     def find_distributions(
@@ -90,22 +109,33 @@ class _Supplier:
 
     def guard_if_real(self, name: str) -> None:
         """If the loaded module of that name is a real build, its entry points get wrappers."""
-        supplied = _supplied_spec(name)
         module = sys.modules.get(name)
-        if supplied is None or module is None or is_supplied(module):
+        if module is None or is_supplied(module):
             return
-        from deform_compat.extensions import real_builds
+        supplied = _supplied_spec(name)
+        if supplied is not None:
+            from deform_compat.extensions import real_builds
 
-        real_builds.guard(module, supplied, self._undo)
+            real_builds.guard(module, lambda: vars(loaded(supplied)), self._undo)
+        elif unlisted.is_a_candidate(name, globals_of(module).get("__file__")):
+            unlisted.guard_if_deformable(module, self._undo)
 
 
 def _supplied_spec(name: str) -> "ModuleSpec | None":
     if not name.endswith(_ENDINGS):  # Every import comes here, and nearly all leave at once.
         return None
-    for row in _ROWS:
-        if row.matches(name):
-            return spec_from_file_location(name, os.path.join(SUPPLIED, *row.ours.split("/")))
-    return None
+    row = row_for(name)
+    if row is None:
+        return None
+    return spec_from_file_location(name, os.path.join(SUPPLIED, *row.ours.split("/")))
+
+
+def _with_sources(supplied: ModuleSpec, path: "Sequence[str] | None") -> ModuleSpec:
+    """A listed extension needs no sources. If it has some, they may bind more than we have."""
+    if supplied.origin != os.path.join(SUPPLIED, COMMON):
+        return supplied
+    found = unlisted.sources_of(supplied.name, path)
+    return supplied if found is None else unlisted.spec_with(supplied.name, found.bindings)
 
 
 def _is_ours(spec: ModuleSpec) -> bool:

@@ -26,18 +26,18 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from deform_compat.process.failures import one_line, warn
-from deform_compat.process.modules import loaded, restore
+from deform_compat.process.modules import restore
 from deform_compat.settings import state
 
 if TYPE_CHECKING:
     from deform_compat.extensions.entry_points.facts import Facts
 
 Function = Callable[..., object]
+LoadOurs = Callable[[], Mapping[str, Function]]  # It gives our entry points by name.
 
 # In a call that mixes devices, one of these matches too. Our entry point then raises its own error.
 _REFUSAL = re.compile(
@@ -60,11 +60,11 @@ _wrappers: weakref.WeakSet[Function] = weakref.WeakSet()
 _builds: weakref.WeakKeyDictionary[ModuleType, Build] = weakref.WeakKeyDictionary()
 
 
-def guard(module: ModuleType, supplied: ModuleSpec, undo: ExitStack) -> None:
-    """Wraps a real build's entry points. ``supplied`` is our stand-in for that module."""
+def guard(module: ModuleType, load_ours: LoadOurs, undo: ExitStack) -> None:
+    """Wraps a real build's entry points."""
     for name, found in list(vars(module).items()):
         if _ENTRY_POINT.fullmatch(name) and inspect.isroutine(found):
-            build = _build_of(module, supplied)
+            build = _build_of(module, load_ours)
             real = found.__wrapped__ if found is build.left_behind.get(name) else found  # type: ignore[union-attr]
             wrapper = functools.update_wrapper(build.guarded(name, real), real)
             setattr(module, name, wrapper)
@@ -98,8 +98,8 @@ class _Refusal(NamedTuple):
 class Build:
     """What is known of one real build, for the life of the process."""
 
-    def __init__(self, name: str, load_ours: Callable[[], Mapping[str, Function]]) -> None:
-        """``load_ours`` gives our entry points by name. It is called when they are first needed."""
+    def __init__(self, name: str, load_ours: LoadOurs) -> None:
+        """``load_ours`` is called when our entry points are first needed."""
         self._name = name
         self._load_ours = load_ours
         self._ours: Mapping[str, Function] | None = None
@@ -239,9 +239,9 @@ def first_argument(arguments: Sequence[object], keywords: Mapping[str, object]) 
     return next(iter(keywords.values()), None)
 
 
-def _build_of(module: ModuleType, supplied: ModuleSpec) -> Build:
+def _build_of(module: ModuleType, load_ours: LoadOurs) -> Build:
     if module not in _builds:
-        _builds[module] = Build(module.__name__, load_ours=lambda: vars(loaded(supplied)))
+        _builds[module] = Build(module.__name__, load_ours)
     return _builds[module]
 
 

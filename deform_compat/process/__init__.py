@@ -1,6 +1,7 @@
 """Plumbing that is shared with the whole process. Nothing here imports torch.
 
-import_hook.py       The one import finder. It calls back after an import, and supplies modules.
+import_hook.py       The import hook. It calls back after an import, and supplies modules.
+importers.py         Finds the code that is importing a module.
 modules.py           Looks into other people's modules, functions and classes.
 deformable_code.py   Recognises copies of attention, and autograd functions around an extension.
 failures.py          Tells of a failure without causing one.

@@ -1,12 +1,13 @@
-"""The one import finder, through which the package learns of other people's imports.
+"""The import hook, through which the package learns of other people's imports.
 
-It offers two things. Each returns a function that undoes it.
+It offers three things. Each returns a function that undoes it.
 
-    a watch      ``when_imported`` and ``whenever_matched`` call back right after a module has run
-    a supplier   ``supply`` lets an object answer an import before Python's own finders do
+    a watch         ``when_imported`` and ``whenever_matched`` call back once a module has run
+    a supplier      ``supply`` lets an object answer an import before Python's own finders do
+    a last resort   ``supply_last`` lets an object answer an import that no finder has answered
 
-The finder joins ``sys.meta_path`` at first use, and stays. With no watch and no supplier, it finds
-nothing and changes nothing.
+Its two finders join ``sys.meta_path`` at first use, one at each end, and stay. With no watch and no
+supplier, they find nothing and change nothing.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from itertools import takewhile
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -28,7 +30,7 @@ Undo = Callable[[], None]
 
 
 class Supplier(Protocol):
-    """It may also have a finder's ``find_distributions``, to answer ``importlib.metadata``."""
+    """It may also have a finder's ``find_distributions`` or ``invalidate_caches``."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, /) -> ModuleSpec | None: ...
 
@@ -42,6 +44,7 @@ class _Search(NamedTuple):
 
 _watches: list[_Watch] = []
 _suppliers: list[Supplier] = []
+_last_resorts: list[Supplier] = []
 _searches: set[_Search] = set()
 
 
@@ -90,17 +93,31 @@ def supply(supplier: Supplier) -> Undo:
     return lambda: _suppliers.remove(supplier)
 
 
+def supply_last(supplier: Supplier) -> Undo:
+    """Has each import that would fail ask ``supplier``. One that succeeds pays nothing for that."""
+    _last_resorts.append(supplier)
+    if _LAST_FINDER not in sys.meta_path:
+        sys.meta_path.append(_LAST_FINDER)
+    return lambda: _last_resorts.remove(supplier)
+
+
 def find_elsewhere(
     name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
 ) -> ModuleSpec | None:
-    """What the import would find without our finder."""
-    # Skipping our finder in the loop would not do, since another package's finder may ask it too.
+    """What the import would find without our finders."""
+    return _find_with(tuple(sys.meta_path), name, path, target)
+
+
+def _find_with(
+    finders: Sequence[object], name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> ModuleSpec | None:
+    # Skipping our finders in the loop would not do, since another package's finder may ask them.
     search = _Search(get_ident(), name)
     _searches.add(search)
     try:
-        for finder in tuple(sys.meta_path):
+        for finder in finders:
             if hasattr(finder, "find_spec"):  # A finder from before Python 3.4 has none.
-                spec = finder.find_spec(name, path, target)
+                spec: ModuleSpec | None = finder.find_spec(name, path, target)
                 if spec is not None:
                     return spec
     finally:
@@ -154,7 +171,7 @@ class _Finder:
     ) -> ModuleSpec | None:
         if _Search(get_ident(), name) in _searches:
             return None
-        spec = _ask_suppliers(name, path)
+        spec = _ask(_suppliers, name, path)
         if not _watches_of(name):  # This comes second, since a supplier may change the answer.
             return spec
         if spec is None:
@@ -176,8 +193,29 @@ class _Finder:
 _FINDER = _Finder()
 
 
-def _ask_suppliers(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    for supplier in tuple(_suppliers):
+class _LastFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not _last_resorts or _Search(get_ident(), name) in _searches:
+            return None
+        # Other finders may have joined the list after this one, and their answers come first.
+        later_finders = list(takewhile(lambda finder: finder is not self, reversed(sys.meta_path)))
+        if _find_with(later_finders, name, path, target) is not None:
+            return None
+        return _ask(_last_resorts, name, path)
+
+    def invalidate_caches(self) -> None:
+        for supplier in tuple(_last_resorts):
+            if hasattr(supplier, "invalidate_caches"):
+                supplier.invalidate_caches()
+
+
+_LAST_FINDER = _LastFinder()
+
+
+def _ask(suppliers: Sequence[Supplier], name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    for supplier in tuple(suppliers):
         spec = supplier.find_spec(name, path)
         if spec is not None:
             return spec

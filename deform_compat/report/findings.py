@@ -1,9 +1,10 @@
 """What became of other people's modules and functions in this process, and what to try."""
 
+import re
 import sys
 from collections.abc import Iterator
 
-from deform_compat.names import SUPPLY, foreign
+from deform_compat.names import EXTENSION_ENDINGS, row_for
 from deform_compat.process import deformable_code, modules
 from deform_compat.settings import state
 from deform_compat.settings.state import Settings
@@ -53,10 +54,17 @@ def advice(settings: Settings) -> list[str]:
 
 def after_a_crash(settings: Settings, crash: BaseException) -> list[str]:
     """The model may never have run, so the only advice is for a crash that we can cure."""
-    if isinstance(crash, ImportError) and not settings.extensions and _can_supply(crash.name):
-        return [f"Try `extensions`, which supplies {crash.name}.", *lines(settings)]
-    return lines(settings)
+    hint = None
+    if isinstance(crash, ImportError) and not settings.extensions:
+        hint = _hint_for(crash)
+    return lines(settings) if hint is None else [hint, *lines(settings)]
 
 
-def _can_supply(module_name: "str | None") -> bool:
-    return module_name is not None and any(row.matches(module_name) for row in foreign(SUPPLY))
+def _hint_for(crash: ImportError) -> "str | None":
+    if crash.name is not None and row_for(crash.name) is not None:
+        return f"Try `extensions`, which supplies {crash.name}."
+    # After ``from package import _C``, only the message has the missing name.
+    for name in re.findall(r"'([\w.]+)'", str(crash)):
+        if name.endswith(EXTENSION_ENDINGS):
+            return f"Try `extensions`, which supplies {name} if its project has deformable kernels."
+    return None

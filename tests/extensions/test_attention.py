@@ -36,15 +36,14 @@ def test_the_original_extension(supplied, dtype, with_starts):
     assert_agrees(lambda call: through(ext, call, with_starts), random_attention(dtype=dtype))
 
 
-@pytest.mark.parametrize("package", ["groundingdino", "grounding_dino.groundingdino", "detrex"])
-def test_an_extension_inside_its_package(plant, supplied, package):
+@pytest.mark.parametrize("package", ["groundingdino", "grounding_dino.groundingdino"])
+def test_groundingdinos_extension_needs_no_sources(plant, supplied, package):
     plant(package.replace(".", "/") + "/__init__.py")
     ext = supplied(plant(package.replace(".", "/") + "/layer.py", f"from {package} import _C"))._C
     assert_agrees(lambda call: through(ext, call), CALL)
-    assert callable(ext.dcnv3_forward)  # detrex has that too
 
 
-def test_another_packages_c_is_not_supplied(plant, supplied):
+def test_another_packages_c_is_not_supplied_without_its_sources(plant, supplied):
     plant("detectron2/__init__.py")
     with pytest.raises(ModuleNotFoundError):
         supplied("detectron2._C")

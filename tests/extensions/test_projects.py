@@ -6,7 +6,6 @@ import pytest
 import torch
 import torchvision
 
-import deform_compat
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
@@ -18,6 +17,7 @@ from tests.extensions.helpers import (
     window_scalars,
     wrapped,
 )
+from tests.extensions.trees import binding
 from tests.support.calls import as_leaves, assert_same_bits, ran_on
 
 LEGACY = """
@@ -161,6 +161,10 @@ def test_the_pooling_beside_it(plant, supplied, build):
 @pytest.fixture(params=["adet", "maskrcnn_benchmark"])
 def project_c(request, plant, supplied):
     plant(f"{request.param}/__init__.py")
+    names = ["nms", "ml_nms", "bezier_align_forward", "modulated_deform_conv_backward"]
+    for operator in ("roi_align", "roi_pool", "sigmoid_focalloss", "ms_deform_attn"):
+        names += [f"{operator}_forward", f"{operator}_backward"]
+    plant(f"{request.param}/csrc/vision.cpp", binding(*names))
     return supplied(plant(f"{request.param}/layers.py", f"from {request.param} import _C"))._C
 
 
@@ -171,8 +175,10 @@ def test_a_projects_own_c_has_our_operators_and_refuses_the_rest(project_c):
         output = project_c.ms_deform_attn_forward(*call[:2], torch.tensor([0, 63, 83]), *nested, 64)
     assert_close_to_reference(call, output, None, ())
     assert callable(project_c.modulated_deform_conv_backward)
-    with pytest.raises(NotImplementedError, match="operator soft_nms needs the real compiled"):
-        project_c.soft_nms()
+    with pytest.raises(
+        NotImplementedError, match="operator bezier_align_forward needs the real compiled"
+    ):
+        project_c.bezier_align_forward()
 
 
 @pytest.mark.parametrize("name", ["roi_align", "roi_pool"])
@@ -201,37 +207,3 @@ def test_its_nms_and_focal_loss(project_c):
     torch.testing.assert_close(
         (loss, slope), (expected, *torch.autograd.grad(expected, logits, grad))
     )
-
-
-@pytest.fixture
-def build(tmp_path, monkeypatch):
-    """Builds a source that binds these names, on a machine whose compiler fails."""
-    monkeypatch.setenv("SETUPTOOLS_USE_DISTUTILS", "stdlib")  # another test may have loaded that
-    from torch.utils import cpp_extension
-
-    def fail(*arguments, **options):
-        raise RuntimeError("no nvcc")
-
-    def build(*names, encoding="utf-8"):
-        source = "".join(f'm.def(\r\n  "{name}", &f);  // é\n' for name in names)
-        (tmp_path / "ext.cpp").write_text(source, encoding=encoding)
-        return cpp_extension.load("deform_conv", sources=[tmp_path / "ext.cpp", "absent.cu"])
-
-    monkeypatch.setattr(cpp_extension, "load", fail)
-    deform_compat.patch(extensions=True)
-    yield build
-    deform_compat.unpatch()
-    assert cpp_extension.load is fail
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
-def test_a_known_extension_that_fails_to_build_at_import_is_ours(build, encoding):
-    with pytest.warns(RuntimeWarning, match=r"failed to build \(RuntimeError: no nvcc\)"):
-        ext = build("deform_conv_forward_cpu", "deform_conv_backward_input", encoding=encoding)
-    assert callable(ext.deform_conv_forward_cpu)
-
-
-@pytest.mark.parametrize("names", [(), ("fused_bias_act",), ("deform_conv_forward", "their_own")])
-def test_any_other_build_keeps_its_error(build, names):
-    with pytest.raises(RuntimeError, match="no nvcc"):
-        build(*names)

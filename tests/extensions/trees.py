@@ -34,6 +34,12 @@ def planted(folder):
         sys.modules.update(hidden)
 
 
+def binding(*names, module="TORCH_EXTENSION_NAME"):
+    """An extension's C++ source that binds these names, and cannot be compiled."""
+    lines = "".join(f'  m.def("{name}", &{name}, "{name}");\n' for name in names)
+    return f"#error unbuildable\nPYBIND11_MODULE({module}, m) {{\n{lines}}}\n"
+
+
 # Every copy of attention comes down to this.
 _SAMPLING = """
 import torch

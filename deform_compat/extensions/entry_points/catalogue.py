@@ -1,5 +1,7 @@
 """Every entry point that we have, for an extension that is known by the names that it binds."""
 
+from __future__ import annotations
+
 from deform_compat.extensions.entry_points import (
     d3d,
     dcn,
@@ -14,8 +16,11 @@ from deform_compat.extensions.entry_points import (
     mmdet,
     sparse4d,
 )
+from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.extensions.entry_points.facts import Table
+from deform_compat.extensions.refusals import refusing
 from deform_compat.extensions.sources.bindings import Bindings
+from deform_compat.names import row_for
 
 
 def _with_names_for_each_build(table: Table) -> Table:
@@ -49,6 +54,19 @@ DEFORMABLE: list[Table] = [
     dcnv3.BY_NAME,
     dcnv4.BY_NAME,
 ]
+
+
+def fill(namespace: dict[str, object], bindings: Bindings | None) -> None:
+    """Gives a supplied module its functions. ``bindings`` is None if its sources are unknown."""
+    module = str(namespace["__name__"])
+    # A module that is listed by name may serve several projects, or one that has lost its sources.
+    tables = list(DEFORMABLE) if bindings is None or row_for(module) is not None else []
+    if bindings is not None:
+        tables += tables_for(bindings)
+        for name in missing_from(bindings):
+            if not name.startswith("_"):
+                namespace[name] = refusing(module, name)
+    expose_all(namespace, *tables)
 
 
 def tables_for(bindings: Bindings) -> list[Table]:

@@ -51,15 +51,21 @@ class Exposed(NamedTuple):
 
 def expose_all(namespace: dict[str, object], *tables: Table) -> None:
     """Adds the tables' entry points to a supplied module's ``globals()``."""
-    module = str(namespace["__name__"])
+    namespace.update(exposed(str(namespace["__name__"]), *tables))
+
+
+def exposed(module: str, *tables: Table) -> Table:
+    """A wrapper for each name in the tables. Anything but an entry point is left as it is."""
     by_name: dict[str, list[EntryPoint]] = {}
     for table in tables:
         for name, function in table.items():
             signatures = by_name.setdefault(name, [])
             if function not in signatures:
                 signatures.append(function)
-    for name, (function, *others) in by_name.items():
-        namespace[name] = expose(function, module, name, others) if function in FACTS else function
+    return {
+        name: expose(function, module, name, others) if function in FACTS else function
+        for name, (function, *others) in by_name.items()
+    }
 
 
 def expose(
@@ -101,8 +107,8 @@ def expose(
 
 def exposed_by(wrapper: object) -> Exposed | None:
     """The entry point behind a function that ``expose`` made. For anything else, it is None."""
-    exposed = getattr(wrapper, _EXPOSED, None)
-    return exposed if isinstance(exposed, Exposed) else None
+    found = getattr(wrapper, _EXPOSED, None)
+    return found if isinstance(found, Exposed) else None
 
 
 def usual_spelling(parameter: str) -> str:

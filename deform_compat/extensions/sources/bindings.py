@@ -19,6 +19,9 @@ _CLASS = re.compile(r'\bclass_<[^;"]{0,200}>\s*\w*\s*\(\s*\w+\s*,\s*"(\w+)"')
 # Such a block has ``m.def`` too, but its names go to ``torch.ops`` and not into the module.
 _TORCH_LIBRARY = re.compile(r"\bTORCH_LIBRARY\w*\s*\([^{}]*\{[^}]*\}")
 _CYTHON_FUNCTION = re.compile(r"^def +(\w+)", re.MULTILINE)
+# A library holds each bound name as a string of C. Only these kinds of name matter to us.
+_STRING_IN_A_LIBRARY = re.compile(rb"\0([a-z][a-z0-9_]{2,80})(?=\0)")
+_FUNCTION_IN_A_LIBRARY = re.compile(r"\w+_(for|back)ward\w*|\w*nms")
 
 
 class Bindings(NamedTuple):
@@ -54,6 +57,20 @@ def bound_in(files: Iterable[Path]) -> Bindings:
             functions.update(found)
             binding_files.append(file)
     return Bindings(functions, tuple(binding_files))
+
+
+def bound_in_library(library: Path) -> Bindings:
+    """What a compiled library may bind. It can list too much, since it cannot be loaded to ask."""
+    try:
+        strings = _STRING_IN_A_LIBRARY.findall(library.read_bytes())
+    except OSError:
+        return Bindings({})
+    names = []
+    for string in strings:
+        # A linker stores "deform_conv_forward" only as the end of "modulated_deform_conv_forward".
+        words = string.decode().split("_")
+        names += ["_".join(words[start:]) for start in range(len(words))]
+    return Bindings({name: "" for name in names if _FUNCTION_IN_A_LIBRARY.fullmatch(name)})
 
 
 def module_defined_by(file: Path) -> str | None:

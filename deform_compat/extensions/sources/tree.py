@@ -8,6 +8,7 @@ from pathlib import Path
 
 MOST_ENTRIES = 20_000  # One search looks at this many files and folders in all.
 MOST_ENTRIES_IN_A_FOLDER = 1_000  # A folder with more holds data, so the rest are passed over.
+MOST_SOURCES = 2_000
 MOST_BYTES = 1 << 20  # This much of each file is read.
 
 _SUFFIXES = (".cpp", ".cc", ".cxx", ".cu", ".pyx", ".h", ".hpp", ".cuh")
@@ -29,7 +30,7 @@ def sources_in(folder: Path) -> list[Path]:
                 pending.append(entry.path)
             elif entry.name.endswith(_SUFFIXES):
                 found.append(Path(entry.path))
-    return found
+    return found[:MOST_SOURCES]
 
 
 def text_of(file: Path) -> str:

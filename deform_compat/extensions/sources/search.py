@@ -1,0 +1,96 @@
+"""Finds the sources of a module that an import did not find.
+
+Few sources name their module, since most leave that to the build. So a source belongs to a module
+on the first of these grounds that holds. Where two fit equally well, neither is taken.
+
+1. The source has the module's name: ``nms_cpu.cpp`` for ``nms_cpu``.
+2. It binds a function that the importing file takes from the module.
+3. The importing file takes nothing, and the module's name is one that builds give to such a source:
+   ``_C`` or ``_ext`` for ``vision.cpp``, and ``iou3d_nms_cuda`` for ``iou3d_nms_api.cpp``.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from deform_compat.extensions.sources import python_files, tree
+from deform_compat.extensions.sources.bindings import Bindings, bound_in, module_defined_by
+from deform_compat.names import EXTENSION_ENDINGS
+
+_NAMED_BY_THE_BUILD = "TORCH_EXTENSION_NAME"
+
+
+class Source(NamedTuple):
+    """A file that defines a module."""
+
+    file: Path
+    module: str  # The name that it gives to its module.
+
+    def bindings(self) -> Bindings:
+        """The only module in a folder may leave some of its ``m.def`` lines to other files."""
+        folder = self.file.parent
+        is_alone = len(modules_below(folder)) == 1 and self.file.suffix != ".pyx"
+        others = tree.sources_in(folder) if is_alone else []
+        return bound_in(dict.fromkeys([self.file, *others]))
+
+
+@functools.cache  # A program may try the same import at every step.
+def modules_below(folder: Path) -> tuple[Source, ...]:
+    found = []
+    for file in tree.sources_in(folder):
+        module = module_defined_by(file)
+        if module is not None:
+            found.append(Source(file, module))
+    return tuple(found)
+
+
+def project_around(folder: Path, package: str) -> Path:
+    """The folder of the outermost package, or the one above if that has a ``setup.py``.
+
+    ``folder`` is that of ``package``, whose name is empty for a script or a top-level module.
+    """
+    for _ in range(package.count(".")):
+        folder = folder.parent
+    if package and os.path.isfile(folder.parent / "setup.py"):
+        return folder.parent
+    return folder
+
+
+def bindings_of(module_name: str, folder: Path, near: Path, importer: FrameType) -> Bindings | None:
+    """What the module's sources bind, if they lie below ``folder``. The ``near`` ones win."""
+    sources = modules_below(folder)
+    if not sources:
+        return None
+    name = module_name.rpartition(".")[2]
+    unnamed = [source for source in sources if source.module == _NAMED_BY_THE_BUILD]
+    fitting = [source for source in sources if source.module == name]
+    fitting += [source for source in unnamed if source.file.stem == name]
+    if not fitting:
+        used = python_files.functions_used(importer, module_name)
+        if used:
+            fitting = [source for source in unnamed if used & source.bindings().functions.keys()]
+        else:
+            fitting = [source for source in unnamed if _may_be_built_from(name, source.file.stem)]
+    nearest = _nearest(fitting, near)
+    return None if nearest is None else nearest.bindings()
+
+
+def _may_be_built_from(name: str, stem: str) -> bool:
+    if not name.endswith(EXTENSION_ENDINGS) or stem.endswith(EXTENSION_ENDINGS):
+        return False  # A source such as ``nms_cpu.cpp`` belongs to the module of its own name.
+    subject = name.rpartition("_")[0]  # It is empty for ``_C`` and ``_ext``.
+    return stem.startswith(subject)
+
+
+def _nearest(sources: Sequence[Source], folder: Path) -> Source | None:
+    def distance(source: Source) -> int:
+        return len(Path(os.path.relpath(source.file, folder)).parts)
+
+    ranked = sorted(sources, key=distance)
+    is_a_tie = len(ranked) > 1 and distance(ranked[0]) == distance(ranked[1])
+    return None if not ranked or is_a_tie else ranked[0]

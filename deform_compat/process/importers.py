@@ -1,0 +1,45 @@
+"""Finds the code that is importing a module at this moment."""
+
+from __future__ import annotations
+
+import sys
+from types import CodeType, FrameType
+
+from deform_compat.names import DEFORMABLE_FUNCTIONS
+from deform_compat.process.modules import code_inside, frames_from
+
+_MACHINERY = ("importlib", "_frozen_importlib", "deform_compat")
+# Huawei's two have deformable kernels with contracts of their own, which npu/ calls.
+_NEVER_TOUCHED = {"deform_compat", "numpy", "scipy", "sympy", "torch", "torchvision", "triton"}
+_NEVER_TOUCHED |= {"torch_npu", "mx_driving"}
+_NEVER_TOUCHED |= getattr(sys, "stdlib_module_names", set())  # Python 3.9 has no such list.
+
+
+def is_never_touched(module_name: str) -> bool:
+    """Whether the module belongs to a package that has nothing for us to supply or take over."""
+    package = module_name.partition(".")[0]
+    return package in _NEVER_TOUCHED
+
+
+def nearest() -> FrameType | None:
+    """The nearest frame that is neither ours nor the import system's."""
+    for frame in frames_from(sys._getframe()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _MACHINERY:
+            return frame
+    return None
+
+
+def names_a_deformable_function(frame: FrameType) -> bool:
+    """Whether its code does, or that of the classes and functions which it defines."""
+    if is_never_touched(str(frame.f_globals.get("__name__"))):
+        return False
+    names = " ".join(_names_in(frame.f_code))
+    return any(part in names for part in DEFORMABLE_FUNCTIONS)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    names = list(code.co_names)
+    for inner in code_inside(code):
+        names += _names_in(inner)
+    return names
