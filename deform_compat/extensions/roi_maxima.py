@@ -86,8 +86,11 @@ def align_forward(
     (rows, columns), scale, ratio, aligned = options
     corners = rois[:, 1:] * scale - (0.5 if aligned else 0.0)
     sides = corners[:, 2:] - corners[:, :2]
-    bin_sides = (sides if aligned else sides.clamp(min=1)) / sides.new_tensor((columns, rows))
-    grids = bin_sides.ceil() if ratio <= 0 else torch.full_like(bin_sides, ratio)
+    if not aligned:
+        sides = sides.clamp(min=1)
+    grids = (sides / sides.new_tensor((columns, rows))).ceil()
+    if ratio > 0:
+        grids.fill_(ratio)
     lowest = torch.finfo(output.dtype).min
     output.fill_(_LOWEST_ON_A_CPU if output.is_cpu else lowest)
     places.y.fill_(_NOWHERE)
@@ -99,11 +102,9 @@ def align_forward(
         as_int("the number of samples in a box", maps.shape[1] * math.prod(size), 0, MOST_ELEMENTS)
         samples = torchvision.ops.roi_align(maps, rois[box : box + 1], size, scale, 1, aligned)
         maxima, found = max_pool2d(samples[0], (down, across), return_indices=True)
-        row = (found // size[1]).to(maps.dtype)
-        column = (found % size[1]).to(maps.dtype)
         output[box] = maxima
-        places.y[box] = corners[box, 1] + (row + 0.5) * bin_sides[box, 1] / down
-        places.x[box] = corners[box, 0] + (column + 0.5) * bin_sides[box, 0] / across
+        places.y[box] = _sample_at(found // size[1], corners[box, 1], sides[box, 1] / size[0])
+        places.x[box] = _sample_at(found % size[1], corners[box, 0], sides[box, 0] / size[1])
 
 
 def align_backward(
@@ -125,6 +126,11 @@ def align_backward(
             share = grad * row_share * column_share
             gradient.index_put_((image, channel, row, column), share, accumulate=True)
     grad_input.add_(gradient)
+
+
+def _sample_at(number: Tensor, start: Tensor, step: Tensor) -> Tensor:
+    """It is summed in torchvision's order, so that both agree on whether it is off the map."""
+    return start + number * step + 0.5 * step
 
 
 def _neighbours(coordinate: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
