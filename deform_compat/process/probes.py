@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
+import warnings
 from types import FrameType
 
 from deform_compat.process.modules import frames_from
@@ -41,7 +42,9 @@ def _copes_with_a_missing_name(frame: FrameType) -> bool:
     """Each release of Python compiles ``try`` in its own way, so this reads the source."""
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
     try:
-        tree = ast.parse(source)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python has warned of the file's faults already.
+            tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return False
     return _is_caught(tree, frame.f_lineno, by_an_outer_try=False)
