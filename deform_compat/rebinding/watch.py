@@ -140,20 +140,24 @@ class _AutogradFunctionWatch(_Watch):
         return function_class
 
     def start(self) -> None:
-        self.on_module("__main__")  # Any one module will do: see look_at_module.
+        self.safely("the loaded code", lambda: self._rebind(deformable_code.autograd_functions()))
         state.on_extension_forward = self._on_extension_forward
         self.undo.callback(setattr, state, "on_extension_forward", None)
 
     def look_at_module(self, namespace: Namespace) -> None:
         # Python lists the subclasses of autograd.Function, so no module needs to be searched.
-        self._rebind(deformable_code.autograd_functions())
+        # Another module's function may have waited for an extension that this one has imported.
+        for function in deformable_code.autograd_functions():
+            is_its_own = function.__module__ == namespace.get("__name__")
+            if is_its_own or _names_an_entry_point(function):
+                self._rebind([function])
 
     def look_at_class(self, new_class: type, namespace: Namespace) -> None:
         self._rebind([new_class])
 
     def _rebind(self, functions: Sequence[type]) -> None:
         for function in functions:
-            if _calls_an_extension(function):
+            if _names_an_entry_point(function) or _calls_a_supplied_forward(function):
                 from deform_compat.rebinding import autograd_functions
 
                 autograd_functions.rebind(function, self.undo)
@@ -167,9 +171,12 @@ class _AutogradFunctionWatch(_Watch):
         autograd_functions.rebind_the_caller(self.undo)
 
 
-def _calls_an_extension(function: type) -> bool:
-    if deformable_code.calls_an_entry_point(function, (*ENTRY_POINTS, *OTHER_ENTRY_POINTS)):
-        return True
+def _names_an_entry_point(function: type) -> bool:
+    return deformable_code.calls_an_entry_point(function, (*ENTRY_POINTS, *OTHER_ENTRY_POINTS))
+
+
+def _calls_a_supplied_forward(function: type) -> bool:
+    """This test is the slower one, so it is not repeated for every function after each import."""
     forward = modules.unwrapped(deformable_code.methods_of(function).get("forward"))
     if forward is None or not deformable_code.calls_ours(forward):
         return False

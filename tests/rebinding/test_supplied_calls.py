@@ -103,6 +103,12 @@ def test_it_runs_off_cuda_with_its_edit_until_the_undo(load, maps, form, patch_f
         with_gradient(net.align(maps, ROIS), maps)
 
 
+def test_so_it_does_in_a_module_that_is_looked_at_only_once_it_has_loaded(load, maps):
+    net = load(f"{FORWARDS['else']}  # A deform_conv is mentioned.")
+    expected = 2 * torchvision.ops.roi_align(maps, ROIS, 2, sampling_ratio=2)
+    torch.testing.assert_close(net.align(maps, ROIS), expected)
+
+
 @pytest.mark.parametrize("name", ["ext.lacking", "lacking", "ext.made_when_asked"])
 def test_a_refusal_that_also_protects_what_we_lack_stays(load, maps, name):
     net = load(f"assert maps.is_cuda, 'theirs'; {CALL}; {name}(output)")
