@@ -15,6 +15,7 @@ from torch.nn.functional import max_pool2d
 from deform_compat.core.arguments import Sizes, as_int, check_like, check_tensors
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.tensor_kinds import is_ordinary_eager
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.extensions.detection import (
     MOST_ELEMENTS,
     RoiAlign,
@@ -69,6 +70,7 @@ def pool_backward(grad_output: Tensor, rois: Tensor, argmax: Tensor, grad_input:
     grad_input.add_(gradient.to(grad_input.device))
 
 
+@hidden_from_dynamo  # It would compile the loop again for each box's number of samples.
 def align_forward(
     input: Tensor, rois: Tensor, options: RoiAlign, output: Tensor, places: Places
 ) -> None:

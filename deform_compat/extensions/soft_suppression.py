@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
+from deform_compat.core.torch_state import hidden_from_dynamo
 from deform_compat.extensions.detection import as_float32, check_scored_boxes
 
 
@@ -39,6 +40,7 @@ class Kept(NamedTuple):
     scores: Tensor  # As they are after the decay.
 
 
+@hidden_from_dynamo  # It would trace the loop, and compile its steps again for each length.
 def suppress(boxes: Tensor, scores: Tensor, options: SoftNms) -> Kept:
     """Takes the best box, lowers the scores of the rest by their overlap with it, and repeats."""
     check_scored_boxes(boxes, scores)

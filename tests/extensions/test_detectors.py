@@ -12,6 +12,7 @@ from deform_compat.extensions.entry_points import catalogue
 from deform_compat.extensions.entry_points.exposing import expose_all
 from deform_compat.extensions.sources.bindings import Bindings, bound_in
 
+MODULE = "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"
 # The sources here have only the expressions that tell the variants apart.
 OVERLAP = "w = xx2 - xx1 + 1); ovr = inter / (iarea + areas[j] - inter);"
 CPU_NMS = f"{OVERLAP} if (ovr >= threshold)\n suppressed; return at::nonzero(kept);"
@@ -92,6 +93,26 @@ def test_one_signature_of_nms_has_three_meanings(extension):
     assert kept == [[[1, 2], [1, 2]], [[1, 2], [0, 1, 2]], [[2, 1, 0], [2, 1, 0]]]
     assert since_2(DETS, 0.3).tolist() == [2, 1]
     assert on_cpu(DETS[:0], 0.5).tolist() == []
+
+
+def test_a_detector_imports_its_nms_and_focal_loss_beside_a_deformable_extension(plant, supplied):
+    plant("kit/__init__.py")
+    plant("kit/dcn/__init__.py", "from . import deform_conv_ext")
+    plant("kit/dcn/src/deform_conv_ext.cpp", MODULE + binds(deform_conv_forward="forward"))
+    plant("kit/nms/__init__.py", "from . import nms_cpu, nms_cuda")
+    plant("kit/nms/src/nms_cpu.cpp", CPU_NMS + MODULE + binds(nms="nms", turned="nms_rotated"))
+    plant("kit/nms/src/nms_cuda.cpp", MODULE + binds(nms="nms"))
+    plant("kit/nms/src/nms_kernel.cu", CUDA_NMS)
+    plant("kit/loss/__init__.py", "from . import loss_ext")
+    plant("kit/loss/src/loss_ext.cpp", MODULE + both_ways("SigmoidFocalLoss_{}"))
+    plant("kit/loss/src/cuda/loss.cu", FOCAL.format("d"))
+    nms = supplied("kit.nms")
+    assert nms.nms_cpu.nms(DETS, 0.5).tolist() == [1, 2]
+    assert nms.nms_cuda.nms(DETS, 0.5).tolist() == [0, 1, 2]
+    with pytest.raises(NotImplementedError, match="turned"):
+        nms.nms_cpu.turned(DETS, 0.5)
+    loss = supplied("kit.loss").loss_ext.forward(torch.zeros(1, 2), torch.tensor([0]), 2, 2.0, 0.25)
+    torch.testing.assert_close(loss, torch.tensor([[0.25, 0.75]]) * math.log(2) / 4)
 
 
 def test_the_threshold_is_a_float32(extension):

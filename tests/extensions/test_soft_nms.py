@@ -72,6 +72,18 @@ def test_thousands_of_boxes_in_classes(ops):
     torch.testing.assert_close(dets[:, 4], torch.tensor([0.9, 0.6, 0.4]).repeat_interleave(1000))
 
 
+def test_torch_compile_leaves_the_loop_alone(ext):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    softnms = torch.compile(ext.softnms, backend=backend)
+    assert softnms(BOXES, SCORES, torch.empty(3, 5), 0.3, 0.5, 0.001, 1, 0).tolist() == [0, 2, 1]
+    assert not any("argmax" in code for code in graphs)
+
+
 @pytest.mark.parametrize(
     ("rows", "sigma", "method", "message"),
     [(2, 0.5, 1, "dets has shape"), (3, 0, 2, "sigma must be"), (3, 0.5, 3, "method must be")],
