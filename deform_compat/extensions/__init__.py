@@ -15,6 +15,7 @@ hooks, when, and how that is undone.
     real_builds.py   A real build loads. It keeps each call that it neither refuses nor gets wrong.
     build_trial.py   Finds out whether a real build gets an entry point wrong.
     version.py       Answers a query for the version of the supplied ``DCNv3``.
+    removed_names.py Supplies names that torchvision has removed, with empty_tensors.py.
 
 An extension is known by the names that its sources bind. sources/ reads those, and rule.py decides
 from them whether we supply it.

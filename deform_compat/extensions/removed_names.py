@@ -56,7 +56,7 @@ class _RenamedModules:
             return None
         from deform_compat.process import probes
 
-        if probes.is_probing_a_module(sys._getframe()):
+        if probes.is_probing_a_module():
             return None
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 

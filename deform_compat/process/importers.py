@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from deform_compat.names import DEFORMABLE_FUNCTIONS
 from deform_compat.process.modules import code_inside, frames_from
 
-_MACHINERY = ("importlib", "_frozen_importlib", "deform_compat")
+_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "deform_compat")
 # Huawei's two have deformable kernels with contracts of their own, which npu/ calls.
 _NEVER_TOUCHED = {"deform_compat", "numpy", "scipy", "sympy", "torch", "torchvision", "triton"}
 _NEVER_TOUCHED |= {"torch_npu", "mx_driving"}
@@ -23,11 +23,12 @@ def is_never_touched(module_name: str) -> bool:
 
 def nearest() -> FrameType | None:
     """The nearest frame that is neither ours nor the import system's."""
-    for frame in frames_from(sys._getframe()):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _MACHINERY:
-            return frame
-    return None
+    return next((frame for frame in frames_from(sys._getframe()) if not is_machinery(frame)), None)
+
+
+def is_machinery(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _MACHINERY
 
 
 def names_a_deformable_function(frame: FrameType) -> bool:

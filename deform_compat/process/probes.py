@@ -4,68 +4,69 @@ from __future__ import annotations
 
 import ast
 import dis
-import linecache
-import warnings
+import sys
+from collections.abc import Iterable
 from types import FrameType
 
+from deform_compat.process import importers, syntax
 from deform_compat.process.modules import frames_from
 
-_NOT_THE_PROGRAM = ("deform_compat", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 _READS = ("IMPORT_NAME", "IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
-_CATCH_A_MISSING_NAME = {
-    "AttributeError",
-    "BaseException",
-    "Exception",
-    "ImportError",
-    "ModuleNotFoundError",
-}
 
 
-def is_probing_a_module(innermost: FrameType) -> bool:
+def is_probing_a_module() -> bool:
     """Whether the import under way is a call of ``find_spec``, or has a ``try`` of its own."""
-    for frame in frames_from(innermost):
-        module_name = str(frame.f_globals.get("__name__"))
-        if module_name == "importlib.util":
-            return True
-        if module_name.partition(".")[0] not in _NOT_THE_PROGRAM:
-            return _copes_with_a_missing_name(frame)
-    return False
+    if is_in_find_spec():
+        return True
+    importer = importers.nearest()
+    return importer is not None and goes_on_after(importer, [ModuleNotFoundError])
 
 
 def is_probing_an_attribute(reader: FrameType) -> bool:
     """Whether the frame reads it through a call, such as ``hasattr``, or inside a ``try``."""
     opname = dis.opname[reader.f_code.co_code[reader.f_lasti]]
-    return opname not in _READS or _copes_with_a_missing_name(reader)
+    return opname not in _READS or goes_on_after(reader, [AttributeError, ImportError])
 
 
-def _copes_with_a_missing_name(frame: FrameType) -> bool:
-    """Each release of Python compiles ``try`` in its own way, so this reads the source."""
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has warned of the file's faults already.
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return False
-    return _is_caught(tree, frame.f_lineno, by_an_outer_try=False)
+def is_in_find_spec() -> bool:
+    """Whether the module is only asked for. The packages that ``find_spec`` imports are needed."""
+    for frame in frames_from(sys._getframe()):
+        if frame.f_globals.get("__name__") == "importlib.util":
+            return True
+        if frame.f_code.co_name == "_find_and_load" or not importers.is_machinery(frame):
+            return False
+    return False
 
 
-def _is_caught(node: ast.AST, line: int, by_an_outer_try: bool) -> bool:
-    """Goes down through the statements that hold the line."""
-    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-        by_an_outer_try = False  # A ``try`` around a definition does not cover the calls.
+def goes_on_after(frame: FrameType, errors: Iterable[type[Exception]]) -> bool:
+    """Whether the frame would catch one of these errors at its present line, and not stop.
+
+    Each release of Python compiles ``try`` in its own way, so this reads the source.
+    """
+    caught_as = {kind.__name__ for error in errors for kind in error.__mro__}
+    is_caught = False
+    node: ast.AST = syntax.parsed(frame.f_code.co_filename)
+    while (child := _child_at(node, frame.f_lineno)) is not None:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            is_caught = False  # A ``try`` around a definition does not cover the calls.
+        elif isinstance(node, (ast.Try, ast.With)) and child in node.body:
+            is_caught = is_caught or _swallows(node, caught_as)
+        node = child
+    return is_caught
+
+
+def _child_at(node: ast.AST, line: int) -> ast.AST | None:
     for child in ast.iter_child_nodes(node):
         if getattr(child, "lineno", 0) <= line <= getattr(child, "end_lineno", -1):
-            if isinstance(node, ast.Try) and child in node.body:
-                by_an_outer_try = by_an_outer_try or any(map(_carries_on, node.handlers))
-            return _is_caught(child, line, by_an_outer_try)
-    return by_an_outer_try
+            return child
+    return None
 
 
-def _carries_on(handler: ast.ExceptHandler) -> bool:
-    if isinstance(handler.body[-1], ast.Raise):
-        return False
-    if handler.type is None:
-        return True
-    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)}
-    return not caught.isdisjoint(_CATCH_A_MISSING_NAME)
+def _swallows(block: ast.Try | ast.With, caught_as: set[str]) -> bool:
+    if isinstance(block, ast.With):
+        contexts = [syntax.names_in(item.context_expr) for item in block.items]
+        return any("suppress" in names and names & caught_as for names in contexts)
+    for handler in block.handlers:
+        if handler.type is None or syntax.names_in(handler.type) & caught_as:
+            return not syntax.always_stops(handler.body)  # Only the first that fits would run.
+    return False

@@ -5,19 +5,16 @@ Only such a module gets a watched loader. All others load as they would without 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
+from deform_compat.process.importers import is_never_touched
 
 # A method is listed as "Class.method", and only the name of its class is sure to be in the source.
 _KNOWN_NAMES = {name.partition(".")[0].encode() for name in (*ATTENTION_COPIES, *ENTRY_POINTS)}
 # Each known name contains one of these, so two searches rule out almost every file.
 _COMMON_PARTS = (b"eform", b"dcn")
-
-_SKIPPED_PACKAGES = {"deform_compat", "numpy", "scipy", "sympy", "torch", "torchvision", "triton"}
-_SKIPPED_PACKAGES |= getattr(sys, "stdlib_module_names", set())  # Python 3.9 has no such list.
 
 _flags: dict[str, bool] = {}  # For each module that was read, whether it has a known name.
 
@@ -26,14 +23,8 @@ class SourceReader:
     """A finder that finds nothing. It reads each module that is about to be imported."""
 
     def find_spec(self, name: str, path: Sequence[str] | None) -> None:
-        if not is_skipped(name):
+        if not is_never_touched(name):
             _flags[name] = has_a_known_name(PathFinder.find_spec(name, path))
-
-
-def is_skipped(module_name: str) -> bool:
-    """Whether the module belongs to a package that has nothing for us to take over."""
-    package = module_name.partition(".")[0]
-    return package in _SKIPPED_PACKAGES
 
 
 def is_flagged(module_name: str) -> bool:

@@ -13,7 +13,7 @@ from functools import partial
 from types import FunctionType
 
 from deform_compat.names import ENTRY_POINTS, OTHER_ENTRY_POINTS
-from deform_compat.process import deformable_code, modules
+from deform_compat.process import deformable_code, importers, modules
 from deform_compat.process.failures import warn
 from deform_compat.process.import_hook import Undo, supply, when_imported, whenever_matched
 from deform_compat.process.modules import Namespace
@@ -89,7 +89,7 @@ class _Watch:
         if namespace is None:
             return
         module_name = str(namespace.get("__name__"))
-        if sources.is_skipped(module_name):
+        if importers.is_never_touched(module_name):
             return
         if sources.is_flagged(module_name) and hooks.is_loading(namespace.get("__spec__")):
             return  # The whole module will be looked at when it has loaded.
