@@ -10,8 +10,8 @@ all that those settings attach to the process. This is the story, in order of ti
     functions does the same. A program that calls ``patch()`` itself needs none of this.
 
 2.  The import hook (process/import_hook.py). We never import a library just to patch it, except
-    that ``patch()`` imports torchvision. Each later step that concerns a module asks this one
-    finder for a callback right after that module has run, or at once if it has run already. A
+    that ``patch()`` imports torchvision. Each later step that concerns a module asks this
+    hook for a callback right after that module has run, or at once if it has run already. A
     failure in such a callback is a warning, and the import succeeds.
 
 3.  The switch (switch.py). ``patch()`` imports torchvision if the program has not, so steps 4 to 9
@@ -33,11 +33,12 @@ all that those settings attach to the process. This is the story, in order of ti
 7.  The exporters (export/hooks.py). The ONNX exporters and Torch-TensorRT each learn of the
     operators when the program loads them. export/__init__.py has the detail.
 
-8.  Extensions, if ``extensions`` is on (extensions/finder.py and builds.py). The import of a known
-    compiled extension gets our stand-in if the real one is missing or does not load. So does a
-    build through ``torch.utils.cpp_extension.load`` that fails. A real one that loads is guarded
-    against calls that it refuses. A few names that torchvision has removed are supplied too
-    (extensions/removed_names.py). extensions/__init__.py has the detail.
+8.  Extensions, if ``extensions`` is on (extensions/finder.py and builds.py). The import of a
+    compiled extension that we know, by its name or its sources, gets our stand-in if the real one
+    is missing or does not load. So does a failed ``torch.utils.cpp_extension.load``, and a
+    ``setup.py`` goes on without it. A real one that loads is guarded against calls that it refuses.
+    A few names that torchvision has removed are supplied too (extensions/removed_names.py).
+    extensions/__init__.py has the detail.
 
 9.  Rebinding (rebinding/watch.py). With ``fast``, we take over copies of attention that prove to be
     plain. With ``extensions``, we wrap the autograd functions that call an extension. Both are
@@ -53,7 +54,7 @@ all that those settings attach to the process. This is the story, in order of ti
 
 These things are never undone:
 
-    the two import finders    Removing one would make an import on another thread skip a finder.
+    the import finders        Removing one would make an import on another thread skip a finder.
                               They find nothing while the patch is off.
     the operator's kernels    Removing one crashes any thread that is inside it. They pass each call
                               on to torchvision while the patch is off.
