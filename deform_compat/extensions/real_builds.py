@@ -42,6 +42,7 @@ LoadOurs = Callable[[], Mapping[str, Function]]  # It gives our entry points by 
 # In a call that mixes devices, one of these matches too. Our entry point then raises its own error.
 _REFUSAL = re.compile(
     r"not (implement(ed)?|supported) on (the )?cpu"
+    r"|cpu version not implemented"
     r"|not compiled with gpu support"
     r"|implementation for device \S+ not found"
     r"|must be a (cuda|cpu) tensor"
@@ -52,7 +53,7 @@ _REFUSAL = re.compile(
 # The names of a build's functions that get a wrapper. Loading our module to ask for its names would
 # import torch and most of this package, in a program that may never call one.
 _ENTRY_POINT = re.compile(
-    r"nms|(\w*deform|dcn|roi_align_(?!rotated)|sigmoid_focal)\w*(for|back)ward\w*"
+    r"(ml_)?nms|(\w*deform|dcn|roi_align_(?!rotated)|roi_pool|sigmoid_focal)\w*(for|back)ward\w*"
 )
 _MOST_TRIALS = 4  # A bad or an empty call proves nothing, so the next one is tried too.
 

@@ -115,6 +115,16 @@ def test_a_detector_imports_its_nms_and_focal_loss_beside_a_deformable_extension
     torch.testing.assert_close(loss, torch.tensor([[0.25, 0.75]]) * math.log(2) / 4)
 
 
+def test_without_any_kernel_the_names_decide(extension):
+    nms = '#include <torch/extension.h>\nm.def("nms", &f, "non-maximum suppression");'
+    files = ("1/nms_cpu.cpp", "2/nms_cuda.cpp", "3/nms_ext.cpp")
+    kept = [extension({file: nms}).nms(DETS, 0.5).tolist() for file in files]
+    assert kept == [[1, 2], [0, 1, 2], [2, 1, 0]]
+    of_the_family = extension({"4/vision.cpp": nms + binds(deform_conv_forward="f")})
+    assert of_the_family.nms(DETS[:, :4], DETS[:, 4], 0.5).tolist() == [1, 2]
+    assert not hasattr(extension({"5/poly_nms.cpp": nms}), "nms")
+
+
 def test_the_threshold_is_a_float32(extension):
     nms = extension({"nms_ext.cpp": binds(nms="nms"), **NMS_2}).nms
     three_tenths = torch.tensor([[0, 0, 10, 1, 0.9], [0, 0, 3, 1, 0.8]])
@@ -243,8 +253,8 @@ def test_what_a_training_script_logs_of_the_build(extension):
 
 
 UNSETTLED = {
-    "no kernel": {"nms_cuda.cpp": binds(nms="nms")},
-    "a kernel in a comment": {"nms_cpu.cpp": f"/* {CPU_NMS} */" + binds(nms="nms")},
+    "a kernel of their own": {"nms_cuda.cpp": "area = w * h;" + binds(nms="nms")},
+    "a kernel in a comment": {"nms_cpu.cpp": f"/* {CPU_NMS} */ area = w * h;" + binds(nms="nms")},
     "another overlap": {
         "nms_cpu.cpp": CPU_NMS.replace("inter);", "inter) - far;") + binds(nms="nms")
     },

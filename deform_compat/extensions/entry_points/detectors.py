@@ -3,11 +3,13 @@
 Their names say little. Many operators are bound as ``forward``, and ``nms(dets, threshold)`` has
 three meanings in mmdet alone. So a function is offered only if it is bound to the C++ function
 that we know, and the kernels have the expressions that set its variant apart. A function that no
-variant claims is left out, and raises when called.
+variant claims is left out, and raises when called. Only where the sources have no arithmetic at all
+do the names decide.
 """
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from deform_compat.extensions.entry_points import compiling_info
@@ -84,6 +86,10 @@ def _both_ways(name: str, theirs: str, forward: EntryPoint, backward: EntryPoint
     ]
 
 
+def _named(name: str, forward: EntryPoint, backward: EntryPoint) -> Table:
+    return {name.format("forward"): forward, name.format("backward"): backward}
+
+
 _V1 = (mmdet.roi_align_forward_v1, mmdet.roi_align_backward_v1)
 _V2 = (mmdet.roi_align_forward_v2, mmdet.roi_align_backward_v2)
 _POOL = (mmdet.roi_pool_forward, mmdet.roi_pool_backward)
@@ -151,22 +157,45 @@ VARIANTS = [
     Variant(_both_ways("{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_0), _LABELS_FROM_0),
 ]
 
-# With no sources, one of these names shows that an extension is of maskrcnn-benchmark's family.
-_FAMILY_NAMES = ("sigmoid_focalloss_forward", "bezier_align_forward")
+# Without its kernels, an extension of mmdet is known by the name of the file that binds it.
+_BY_FILE: dict[str, Table] = {
+    "nms_cpu": {"nms": mmdet.nms_cpu, "soft_nms": mmdet.soft_nms},
+    "nms_cuda": {"nms": mmdet.nms_cuda},
+    "nms_ext": {"nms": mmdet.nms_since_2, "soft_nms": mmdet.soft_nms_since_2},
+    "soft_nms_cpu": {"soft_nms_cpu": mmdet.soft_nms_cython},
+    "roi_align_cuda": {**_named("{}", *_V1), **_named("{}_v1", *_V1), **_named("{}_v2", *_V2)},
+    "roi_pool_cuda": _named("{}", *_POOL),
+    "sigmoid_focal_loss": _named("{}", *_FOCAL_FROM_1),
+    "sigmoid_focal_loss_cuda": _named("{}", *_FOCAL_FROM_1),
+    "sigmoid_focal_loss_ext": _named("{}", *_FOCAL_FROM_0),
+}
+# In a library, one of these names shows that the extension is of maskrcnn-benchmark's family.
+_FAMILY_NAMES = ("sigmoid_focalloss_forward", "bezier_align_forward", "ml_nms")
+_DIRECTIVE_OR_STRING = re.compile(r'^\s*#.*|"[^"\n]*"', re.MULTILINE)
 
 
 def tables_for(bindings: Bindings) -> list[Table]:
     """Ours for those of its functions whose arithmetic the evidence settles."""
-    tables = [
-        {bound.name: bound.ours for bound in variant.functions}
-        for variant in VARIANTS
-        if _is_shown_by(bindings, variant)
-    ]
-    if any(name in bindings.functions for name in _FAMILY_NAMES) and not bindings.code():
-        tables.append(maskrcnn.BY_NAME)
+    if re.search(r"[-+*/]", _DIRECTIVE_OR_STRING.sub("", bindings.code())):
+        tables = [
+            {bound.name: bound.ours for bound in variant.functions}
+            for variant in VARIANTS
+            if _is_shown_by(bindings, variant)
+        ]
+    else:
+        tables = _by_names_alone(bindings)
     if "get_compiling_cuda_version" in bindings.functions:
         tables.append(compiling_info.BY_NAME)
     return tables
+
+
+def _by_names_alone(bindings: Bindings) -> list[Table]:
+    if not bindings.files:
+        is_of_the_family = any(name in bindings.functions for name in _FAMILY_NAMES)
+        return [maskrcnn.BY_NAME] if is_of_the_family else []
+    if bindings.is_deformable():
+        return [maskrcnn.BY_NAME, {"soft_nms": maskrcnn.soft_nms}]
+    return [_BY_FILE[file.stem] for file in bindings.files if file.stem in _BY_FILE]
 
 
 def _is_shown_by(bindings: Bindings, variant: Variant) -> bool:

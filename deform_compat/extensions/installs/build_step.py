@@ -18,6 +18,7 @@ from setuptools import Extension  # type: ignore[import-untyped]
 
 from deform_compat.extensions import rule
 from deform_compat.extensions.installs import notices
+from deform_compat.extensions.sources import tree
 from deform_compat.extensions.sources.bindings import Bindings, bound_in, module_defined_by
 from deform_compat.process.failures import one_line
 from deform_compat.process.modules import restore_in_class
@@ -105,12 +106,17 @@ def _install_the_sources(command: Command, extension: Extension) -> None:
     if not package:  # The sources of a top-level module are looked for beside its importer.
         return
     folder = Path(command.build_lib, *package.split("."), f"{name}.sources")
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in _files_of(extension):
-        if file.is_file():
-            # The file that defines the module takes its name, which is how it will be found.
-            stem = file.stem if module_defined_by(file) is None else name
-            shutil.copyfile(file, folder / f"{stem}{file.suffix}")
+    for main in _files_of(extension):
+        if module_defined_by(main) is None:
+            continue
+        # The file that defines the module takes its name, which is how it will be found.
+        copies = {main: folder / f"{name}{main.suffix}"}
+        for file in tree.sources_in(main.parent):  # The kernels tell some variants apart.
+            if module_defined_by(file) is None:
+                copies[file] = folder / file.relative_to(main.parent)
+        for file, target in copies.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
 
 
 def _notice(failure: _Failure) -> str:
