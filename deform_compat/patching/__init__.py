@@ -42,8 +42,8 @@ all that those settings attach to the process. This is the story, in order of ti
 
 9.  Rebinding (rebinding/watch.py). With ``fast``, we take over copies of attention that prove to be
     plain. With ``extensions``, we wrap the autograd functions that call an extension. Both are
-    looked for in loaded modules, after each import, and in each new subclass of ``nn.Module`` and
-    ``autograd.Function``. rebinding/__init__.py has the detail.
+    looked for in loaded code, and in each new subclass of ``nn.Module`` and ``autograd.Function``.
+    Copies of attention are also looked for after imports. rebinding/__init__.py has the detail.
 
 10. The undo (attachments.py). After ``unpatch()``, at the end of a ``patched()`` block, and when a
     later ``patch()`` drops a setting, each attachment that is no longer wanted is taken off. If

@@ -36,7 +36,6 @@ def update_watches(settings: Settings | None) -> None:
     _set(finder.arm, on=extensions)  # It supplies missing extensions, and guards real ones.
     _set(builds.arm, on=extensions)  # It stands in for an extension whose build fails.
     _set(removed_names.arm, on=extensions)  # It supplies names that torchvision has removed.
-    _set(watch.arm_reader, on=extensions or fast)  # It picks the imports that the next two look at.
     _set(watch.arm_for_extensions, on=extensions)  # It rebinds autograd functions.
     _set(watch.arm_for_fast, on=fast)  # It rebinds copies of attention.
     watch.look_at_the_script()

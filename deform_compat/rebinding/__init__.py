@@ -6,10 +6,11 @@ gives the rules for users. Nothing here runs unless ``fast`` or ``extensions`` i
 **1. Their code is found** (watch.py). ``patching/attachments.py`` arms a watch for each of the two
 settings. A watch looks at the modules that are loaded, and then waits on these hooks:
 
-- After an import. Before a module loads, its source is searched for the names that we know
-  (sources.py). A module that has none loads untouched.
+- Under ``fast``, after an import. Before a module loads, its source is searched for the names that
+  we know (sources.py). A module that has none loads untouched.
 - When a class is defined. ``nn.Module`` or ``autograd.Function`` gets an ``__init_subclass__``
-  (hooks.py). That finds the code of scripts and notebooks, which is never imported.
+  (hooks.py). That finds the code of scripts and notebooks, which is never imported. An autograd
+  function in a module is looked at once that module has loaded.
 - At each ``patch()``, which looks at the script again.
 - Under ``extensions``, in each forward of an extension that we supply. That finds an autograd
   function that reaches the extension through a helper.

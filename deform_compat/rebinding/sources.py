@@ -1,4 +1,4 @@
-"""Tells from a module's source, before it loads, whether it may hold code that we take over.
+"""Tells from a module's source, before it loads, whether it may hold a copy of attention.
 
 Only such a module gets a watched loader. All others load as they would without us.
 """
@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
-from deform_compat.names import ATTENTION_COPIES, ENTRY_POINTS
+from deform_compat.names import ATTENTION_COPIES
 from deform_compat.process.importers import is_never_touched
 
 # A method is listed as "Class.method", and only the name of its class is sure to be in the source.
-_KNOWN_NAMES = {name.partition(".")[0].encode() for name in (*ATTENTION_COPIES, *ENTRY_POINTS)}
-# Each known name contains one of these, so two searches rule out almost every file.
-_COMMON_PARTS = (b"eform", b"dcn")
+_KNOWN_NAMES = {name.partition(".")[0].encode() for name in ATTENTION_COPIES}
+_COMMON_PART = b"eform"  # Each known name contains it, so one search rules out almost every file.
 
 _flags: dict[str, bool] = {}  # For each module that was read, whether it has a known name.
 
@@ -40,6 +39,6 @@ def has_a_known_name(spec: ModuleSpec | None) -> bool:
             source = file.read()
     except OSError:
         return False
-    if not any(part in source for part in _COMMON_PARTS):
+    if _COMMON_PART not in source:
         return False
     return any(name in source for name in _KNOWN_NAMES)

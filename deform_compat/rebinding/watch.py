@@ -23,11 +23,6 @@ from deform_compat.settings import state
 _armed: list[_Watch] = []
 
 
-def arm_reader() -> Undo:
-    """Starts to read the source of each module that is imported. Both watches need that."""
-    return supply(sources.SourceReader())
-
-
 def arm_for_fast() -> Undo:
     return _AttentionWatch().arm()
 
@@ -53,7 +48,7 @@ class _Watch:
         raise NotImplementedError
 
     def start(self) -> None:
-        """Looks at the code that was loaded before this watch was armed."""
+        """Adds its own hooks, and looks at the code that was loaded before it was armed."""
         raise NotImplementedError
 
     def look_at_module(self, namespace: Namespace) -> None:
@@ -65,10 +60,8 @@ class _Watch:
 
     def arm(self) -> Undo:
         _armed.append(self)
-        self.undo.callback(whenever_matched(sources.is_flagged, self.on_module))
         self.undo.callback(when_imported("torch", self._watch_new_classes))
         self.start()
-        self._watch_unfinished_imports()
         return self._disarm
 
     def on_module(self, name: str) -> None:
@@ -91,18 +84,10 @@ class _Watch:
         module_name = str(namespace.get("__name__"))
         if importers.is_never_touched(module_name):
             return
-        if sources.is_flagged(module_name) and hooks.is_loading(namespace.get("__spec__")):
-            return  # The whole module will be looked at when it has loaded.
         self.safely(module_name, partial(self.look_at_class, new_class, namespace))
 
     def _watch_new_classes(self) -> None:
         hooks.after_subclassing(self.base_class(), self._on_class, self.undo)
-
-    def _watch_unfinished_imports(self) -> None:
-        for namespace in modules.all_globals():
-            spec = namespace.get("__spec__")
-            if spec is not None and hooks.is_loading(spec) and sources.has_a_known_name(spec):
-                hooks.after_loading(spec, self.on_module)
 
     def _disarm(self) -> None:
         _armed.remove(self)
@@ -117,8 +102,14 @@ class _AttentionWatch(_Watch):
         return layer_class
 
     def start(self) -> None:
+        # A module may have a copy and no class, so only its source can tell that it needs a look.
+        self.undo.callback(supply(sources.SourceReader()))
+        self.undo.callback(whenever_matched(sources.is_flagged, self.on_module))
         for namespace in modules.all_globals():
             self.safely(namespace.get("__name__"), partial(self.look_at_module, namespace))
+            spec = namespace.get("__spec__")
+            if spec is not None and hooks.is_loading(spec) and sources.has_a_known_name(spec):
+                hooks.after_loading(spec, self.on_module)
 
     def look_at_module(self, namespace: Namespace) -> None:
         for name, function in deformable_code.attention_copies(namespace):
@@ -127,6 +118,9 @@ class _AttentionWatch(_Watch):
             attention.rebind(name, function, self.undo)
 
     def look_at_class(self, new_class: type, namespace: Namespace) -> None:
+        is_flagged = sources.is_flagged(str(namespace.get("__name__")))
+        if is_flagged and hooks.is_loading(namespace.get("__spec__")):
+            return  # The whole module will be looked at when it has loaded.
         self.look_at_module(namespace)
         # The class may have a copy as its method, and is not among the globals yet.
         self.look_at_module({new_class.__name__: new_class})
@@ -140,6 +134,11 @@ class _AutogradFunctionWatch(_Watch):
         return function_class
 
     def start(self) -> None:
+        specs = [namespace.get("__spec__") for namespace in modules.all_globals()]
+        # One of these has called ``patch()``, and may run a model before it has finished loading.
+        self._already_loading = {
+            spec.name for spec in specs if spec is not None and hooks.is_loading(spec)
+        }
         self.safely("the loaded code", lambda: self._rebind(deformable_code.autograd_functions()))
         state.on_extension_forward = self._on_extension_forward
         self.undo.callback(setattr, state, "on_extension_forward", None)
@@ -153,6 +152,12 @@ class _AutogradFunctionWatch(_Watch):
                 self._rebind([function])
 
     def look_at_class(self, new_class: type, namespace: Namespace) -> None:
+        spec = namespace.get("__spec__")
+        if spec is not None and hooks.is_loading(spec) and _names_an_entry_point(new_class):
+            # The rest of the module may import the extension, or give ``apply`` a name.
+            hooks.after_loading(spec, self.on_module)
+            if spec.name not in self._already_loading:
+                return
         self._rebind([new_class])
 
     def _rebind(self, functions: Sequence[type]) -> None:

@@ -307,3 +307,10 @@ def test_compiling_it_is_no_error_on_any_release(load):
     torch._dynamo.reset()
     compiled = torch.compile(lambda *given: module.convolve(*given), backend="eager")
     torch.testing.assert_close(compiled(*as_leaves(CALL)[:3]), module.convolve(*CALL[:3]))
+
+
+def test_a_module_that_patches_can_run_its_function_as_it_loads(plant):
+    imports = "import deform_compat; deform_compat.patch(extensions=True); import deform_conv_cuda"
+    run = "output = convolve(torch.ones(1,1,1,1), torch.zeros(1,18,1,1), torch.ones(1,1,3,3))"
+    module = import_module(plant("job.py", autograd_function(imports=imports) + run))
+    assert module.output.item() == 1
