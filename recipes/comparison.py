@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import runpy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -52,6 +53,11 @@ def clone(name: str) -> Path | None:
     return path
 
 
+def import_as(script: str) -> None:
+    """Runs a project's own script as far as its ``__main__`` block, which covers its imports."""
+    runpy.run_path(script)
+
+
 def image(height: int = 64, width: int = 96, batch: int = 1) -> Tensor:
     return torch.randn(batch, 3, height, width)
 
@@ -67,6 +73,14 @@ def awakened(model: nn.Module) -> nn.Module:
     return model
 
 
+def switched_on(model: nn.Module) -> nn.Module:
+    """mmdet's ResNet starts each block's last norm at zero, which hides its deformable layer."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("bn3.weight", "gn3.weight")):
+            nn.init.constant_(parameter, 0.3)
+    return model
+
+
 def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm())
 
@@ -77,6 +91,7 @@ def compare(
     run: Callable[[], object],
     *reference: AbstractContextManager[object],
     counted: bool = True,
+    offset_layers: str = "offset",
 ) -> None:
     """Reports one row.
 
@@ -84,9 +99,10 @@ def compare(
         run: runs the model, and gives tensors in any nesting.
         reference: these put upstream's own form in our place, for the run without the patch.
         counted: whether a back end must have run. Pooling has none.
+        offset_layers: a part of the name of each layer that predicts offsets.
     """
     model.eval()
-    offsets = [parameter for name, parameter in model.named_parameters() if "offset" in name]
+    offsets = [parameter for name, parameter in model.named_parameters() if offset_layers in name]
     with torch.no_grad():
         unmoved = _output(run)
     _scatter(offsets)

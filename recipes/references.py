@@ -7,6 +7,7 @@ which the tensors imply.
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from unittest import mock
@@ -106,6 +107,12 @@ def for_mmcv() -> list[Replacement]:
         mock.patch("mmcv.ops.deform_conv.deform_conv2d", conv),
         mock.patch("mmcv.ops.modulated_deform_conv.modulated_deform_conv2d", modulated_conv),
     ]
+
+
+def for_mmdet_1(package: str) -> Replacement:
+    """For mmdet 1.x, and for a copy of its operators in another package."""
+    layers = sys.modules[f"{package}.ops.dcn.deform_conv"]
+    return mock.patch.multiple(layers, deform_conv=conv, modulated_deform_conv=modulated_conv)
 
 
 def for_attention(function: type, pytorch_form: Callable[..., Tensor]) -> Replacement:

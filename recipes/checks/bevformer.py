@@ -1,44 +1,58 @@
+import copy
 from unittest import mock
 
 import numpy as np
-import projects.mmdet3d_plugin.bevformer.modules  # noqa: F401 - it registers them
 import torch
 from mmcv import Config
-from mmdet.models import build_backbone, build_neck
-from mmdet.models.utils import build_transformer
+from mmdet3d.core import LiDARInstance3DBoxes
+from mmdet3d.models import build_model
+from projects.mmdet3d_plugin.bevformer.modules import decoder
 from projects.mmdet3d_plugin.bevformer.modules import spatial_cross_attention as spatial
 from projects.mmdet3d_plugin.bevformer.modules import temporal_self_attention as temporal
 
-from recipes.comparison import compare, image
+from recipes.cameras import projections
+from recipes.comparison import compare, import_as, require
 from recipes.references import for_mmcv
 
-config = Config.fromfile("projects/configs/bevformer/bevformer_base.py").model
-backbone = torch.nn.Sequential(build_backbone(config.img_backbone), build_neck(config.img_neck))
-input = image()
-compare("backbone and neck", backbone, lambda: backbone(input), *for_mmcv())
+FRAMES = torch.randn(1, 2, 6, 3, 64, 96)
+META = {
+    "can_bus": np.full(18, 0.1),
+    "lidar2img": list(projections(96, 64).numpy()),
+    "img_shape": [(64, 96, 3)] * 6,
+    "box_type_3d": LiDARInstance3DBoxes,
+    "scene_token": "a scene",
+    "prev_bev_exists": True,
+}
+CAR = LiDARInstance3DBoxes(torch.tensor([[10, 2, -1, 4, 2, 1.5, 0.3, 1, 0]]), box_dim=9)
 
 
-def camera(angle):
-    """From the car's frame to the pixels of a 96 x 64 image."""
-    ahead = [np.cos(angle), np.sin(angle), 0, 0]
-    right = [np.sin(angle), -np.cos(angle), 0, 0]
-    lens = [[48, 0, 48, 0], [0, 48, 32, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
-    return np.array(lens) @ np.array([right, [0, 0, -1, 0], ahead, [0, 0, 0, 1]])
+def build(name, **head):
+    config = Config.fromfile(f"projects/configs/bevformer/{name}.py").model
+    config.pretrained = None  # That would be a download.
+    config.use_grid_mask = False  # This augmentation calls .cuda().
+    config.pts_bbox_head.update(head)
+    model = build_model(config)
+    model.pts_bbox_head.init_weights()
+    return model
 
 
-transformer = build_transformer(config.pts_bbox_head.transformer)
-transformer.init_weights()
-cameras = [camera(index * np.pi / 3) for index in range(6)]
-meta = {"can_bus": np.full(18, 0.1), "lidar2img": cameras, "img_shape": [(64, 96, 3)] * 6}
-maps = [torch.randn(1, 6, 256, 8 >> level, 12 >> level) for level in range(4)]
-queries = torch.randn(80, 256)
-places = torch.randn(1, 256, 8, 10)
-earlier = torch.randn(1, 80, 256)
+def head_outputs():
+    """The second frame attends to the first one's map."""
+    earlier = None
+    for frame in FRAMES.unbind(1):
+        maps = model.extract_feat(frame.clone())
+        found = model.pts_bbox_head(maps, [META], earlier)
+        earlier = found["bev_embed"].detach().clone()
+    return found
 
 
-def encode():
-    options = {"bev_pos": places, "prev_bev": earlier.clone(), "img_metas": [meta]}
-    return transformer.get_bev_features(maps, queries, 8, 10, **options)
+def losses():
+    return model.train()(
+        img=FRAMES.clone(),
+        img_metas=[[META, META]],
+        gt_bboxes_3d=[CAR],
+        gt_labels_3d=[torch.tensor([0])],
+    )
 
 
 def as_on_cuda(value, shapes, locations, weights):
@@ -48,12 +62,24 @@ def as_on_cuda(value, shapes, locations, weights):
     return function.apply(value, shapes, pixels.cumsum(0) - pixels, locations, weights, 64)
 
 
-def calling(function, module):
-    return mock.patch.object(module, "multi_scale_deformable_attn_pytorch", function)
+def calling(function):
+    name = "multi_scale_deformable_attn_pytorch"
+    return [mock.patch.object(module, name, function) for module in (spatial, temporal, decoder)]
 
 
-compare("encoder", transformer, encode)
-pytorch_form = spatial.multi_scale_deformable_attn_pytorch
-reference = [calling(pytorch_form, spatial), calling(pytorch_form, temporal)]
-with calling(as_on_cuda, spatial), calling(as_on_cuda, temporal):
-    compare("encoder, through mmcv._ext", transformer, encode, *reference)
+import_as("tools/test.py")
+model = build("bevformer_tiny")
+compare("bevformer_tiny on two frames", model, head_outputs)
+compare("its losses", model, losses)
+with torch.no_grad():
+    frame = FRAMES[:, 0].clone()
+    (found,) = model.eval()(return_loss=False, img=[frame], img_metas=[[copy.deepcopy(META)]])
+boxes = found["pts_bbox"]["boxes_3d"].tensor
+require(len(boxes) > 0 and boxes.isfinite().all(), f"it predicts {len(boxes)} boxes")
+
+# Its map is cut from 200 x 200, for speed. Its backbone has deformable convolutions.
+model = build("bevformer_base", bev_h=8, bev_w=10)
+reference = [*for_mmcv(), *calling(spatial.multi_scale_deformable_attn_pytorch)]
+in_spatial, in_temporal, in_decoder = calling(as_on_cuda)
+with in_spatial, in_temporal, in_decoder:
+    compare("bevformer_base, through mmcv._ext", model, head_outputs, *reference)

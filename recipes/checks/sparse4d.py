@@ -5,8 +5,8 @@ import torch
 from mmcv.cnn.bricks.registry import PLUGIN_LAYERS
 from projects.mmdet3d_plugin.models.blocks import DeformableFeatureAggregation
 from projects.mmdet3d_plugin.ops import feature_maps_format
-from torch.nn import functional
 
+from recipes.cameras import feature_maps, projections
 from recipes.comparison import compare, report
 
 
@@ -22,22 +22,10 @@ class Points(torch.nn.Module):
         return anchor.unsqueeze(2) + self.offset(feature).unflatten(2, (-1, 3))
 
 
-def camera(turn):
-    """The projection of one of six cameras in a ring."""
-    angle = torch.tensor(turn * torch.pi / 3)
-    ahead = torch.tensor([angle.cos(), angle.sin(), 0, 0])
-    right = torch.tensor([angle.sin(), -angle.cos(), 0, 0])
-    down = torch.tensor([0.0, 0, -1, 0])
-    return torch.stack([0.8 * right + ahead / 2, 2 * down + ahead / 2, ahead, torch.eye(4)[3]])
-
-
 layer = DeformableFeatureAggregation(kps_generator={"type": "Points"}, use_deformable_func=True)
-# The PyTorch form also counts points up to half a pixel outside, so the borders are zero.
-maps = [torch.randn(1, 6, 256, (64 >> level) - 2, (176 >> level) - 2) for level in range(4)]
-maps = [functional.pad(level, (1, 1, 1, 1)) for level in maps]
+maps = feature_maps(256)
 joined = feature_maps_format(maps)
-cameras = torch.stack([camera(turn) for turn in range(6)])
-metas = {"projection_mat": cameras[None]}
+metas = {"projection_mat": projections()[None]}
 feature = torch.randn(1, 900, 256)
 anchors = torch.randn(1, 900, 3) * torch.tensor([20, 20, 1])
 

@@ -11,8 +11,19 @@ from recipes.__main__ import main, run
 def test_each_recipe_has_a_check_and_each_check_a_recipe():
     checks = {path.stem for path in (manual.ROOT / "recipes" / "checks").glob("[!_]*.py")}
     assert {recipe.check for recipe in manual.recipes()} == checks
-    commands = {recipe.name: recipe.commands for recipe in manual.recipes()}["CenterTrack"]
-    assert [line.split()[0][:6] for line in commands.splitlines()] == ["cd", "sed", "DEFORM"]
+    commands = {recipe.name: recipe.commands for recipe in manual.recipes()}["FCOS"]
+    first_words = [line.split()[0][:6] for line in commands.splitlines()]
+    assert first_words == ["cd", "pip", "DEFORM", "sed", "sed", "DEFORM"]
+
+
+def test_no_recipe_edits_a_clone_for_a_cause_that_we_remove():
+    editing = {
+        recipe.name
+        for recipe in manual.recipes()
+        for line in recipe.commands.splitlines()
+        if line.startswith(("sed ", "echo "))
+    }
+    assert editing == {"FCOS"}  # Its edits are for changes in torch itself.
 
 
 def test_a_missing_clone_is_a_row(tmp_path, capsys):
