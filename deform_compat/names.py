@@ -48,7 +48,7 @@ WATCH = "watch"  # We only need to be awake when it loads.
 COMMON = "common.py"
 # The names of most compiled extensions end like this. Their imports wake the auto-patch too.
 EXTENSION_ENDINGS = ("_C", "_ext", "_cuda", "_cpu", "_gpu")
-PIP_INSTALL = "pip._internal.commands.install"  # The module that ``pip install`` loads.
+PIP_BUILDER = "pip._internal.wheel_builder"  # ``pip install`` and ``pip wheel`` load this module.
 
 
 class Foreign:
@@ -105,7 +105,7 @@ FOREIGN = (
     Foreign(WATCH, "pkg_resources"),
     Foreign(WATCH, "importlib.metadata"),
     Foreign(WATCH, "importlib_metadata"),
-    Foreign(WATCH, PIP_INSTALL),
+    Foreign(WATCH, PIP_BUILDER),
 )
 
 # The names under which projects keep attention in plain PyTorch: a function's, or "Class.method".

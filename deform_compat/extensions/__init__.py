@@ -29,7 +29,6 @@ A call then goes down through three levels.
     entry_points/    Ordinary functions with upstream's signatures. Each packs its arguments.
     one file for each operator, with a typed function for each direction:
         convolution.py, attention.py, multi_view.py, aggregation.py   These go on to dispatch/.
-        pooling.py with roi_pooling/, roi_maxima.py, focal_loss.py    These are pure PyTorch.
-        detection.py                                                  This calls torchvision.
-        soft_suppression.py                                           This is NumPy.
+        pooling.py with roi_pooling/                                  This is pure PyTorch.
+        detection/                                                    NMS, RoIAlign and their kin.
 """

@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from deform_compat.extensions import unlisted
-from deform_compat.names import PIP_INSTALL
+from deform_compat.names import PIP_BUILDER
 from deform_compat.process import importers
 from deform_compat.process.failures import one_line, warn
 from deform_compat.process.import_hook import when_imported
@@ -51,7 +51,7 @@ def arm() -> Callable[[], None]:
         notices.collect(undo)
 
     undo.callback(when_imported(_BUILDER, wrap_the_builder))
-    undo.callback(when_imported(PIP_INSTALL, listen_to_pips_builds))
+    undo.callback(when_imported(PIP_BUILDER, listen_to_pips_builds))
     return undo.close
 
 

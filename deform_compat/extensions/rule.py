@@ -10,6 +10,8 @@ only a known extension, and only if we have every function of it.
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -28,23 +30,34 @@ class Found(NamedTuple):
     project: Path
 
 
-def sources_of(name: str, path: Sequence[str] | None, importer: FrameType) -> Found | None:
-    """For a module whose import has failed. ``path`` has the folders of its package."""
+def find(name: str, path: Sequence[str] | None, importer: FrameType) -> Found | None:
+    """The sources of a module whose import has failed. ``path`` has the folders of its package."""
     package = name.rpartition(".")[0]
+    if not package:
+        return _find_at_the_top(name, importer)
     for entry in path or ():
-        folder = Path(entry).absolute()
-        project = search.project_around(folder, package)
-        bindings = search.bindings_of(name, folder, folder, importer)
-        # A few projects keep the sources beside the package. Only a clear sign merits a search.
-        if bindings is None and importers.names_a_deformable_function(importer):
-            bindings = search.bindings_of(name, project, folder, importer)
+        folder = Path(entry).resolve()
+        project = search.project_around(Path(entry).absolute(), package)
+        bindings = search.bindings_of(name, search.modules_below(folder), folder, importer)
+        # A few projects keep the sources beside the package.
+        if bindings is None and importers.seems_to_want_an_extension(importer, name):
+            bindings = search.bindings_of(
+                name, search.modules_for(folder, project), folder, importer
+            )
         if bindings is not None:
             return Found(bindings, project)
-    if package or "__file__" not in importer.f_globals:
-        return None
-    project = project_of(importer)
-    bindings = search.bindings_of(name, project, _folder_of(importer), importer)
-    return None if bindings is None else Found(bindings, project)
+    return None
+
+
+def _find_at_the_top(name: str, importer: FrameType) -> Found | None:
+    """It has no package to search, so an install's folder or the importer's project must do."""
+    installed = [Path(entry or ".", name + search.INSTALLED) for entry in map(str, sys.path)]
+    for project in [*filter(os.path.isdir, installed), project_of(importer)]:
+        sources = search.modules_below(project)
+        bindings = search.bindings_of(name, sources, _folder_of(importer), importer)
+        if bindings is not None:
+            return Found(bindings, project)
+    return None
 
 
 def project_of(frame: FrameType) -> Path:
@@ -54,7 +67,7 @@ def project_of(frame: FrameType) -> Path:
 def allows(name: str, found: Found, failure: type[Exception]) -> bool:
     """Whether we supply it, where the program would otherwise get that error."""
     known = is_known(found.bindings)
-    if not found.bindings.functions or not (known or has_a_known_extension(found.project)):
+    if not found.bindings.functions or not (known or _is_a_sibling(found)):
         return False
     missing = missing_from(found.bindings)
     if known and not missing:
@@ -65,6 +78,12 @@ def allows(name: str, found: Found, failure: type[Exception]) -> bool:
     lack = f", and we lack {', '.join(missing)}" if missing else ""
     state.findings[name] = {f"left: the project copes without it ({place}){lack}"}
     return False
+
+
+def _is_a_sibling(found: Found) -> bool:
+    # An install leaves out only those, and their clone may be gone.
+    was_left_out = any(file.parent.name.endswith(search.INSTALLED) for file in found.bindings.files)
+    return was_left_out or has_a_known_extension(found.project)
 
 
 def is_known(bindings: Bindings) -> bool:
@@ -103,4 +122,6 @@ def status(project: Path) -> Iterator[str]:
 
 
 def _folder_of(frame: FrameType) -> Path:
-    return Path(str(frame.f_globals.get("__file__"))).absolute().parent
+    """A notebook has no file, and imports from the current folder."""
+    file = frame.f_globals.get("__file__")
+    return Path(file).absolute().parent if isinstance(file, str) else Path.cwd()

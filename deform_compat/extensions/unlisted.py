@@ -45,13 +45,12 @@ def sources_of(name: str, path: Sequence[str] | None) -> Found | None:
     importer = importers.nearest()
     if importer is None or importers.is_never_touched(name):
         return None
-    is_plausible = "." in name or name.endswith(EXTENSION_ENDINGS)
-    if not is_plausible and not importers.names_a_deformable_function(importer):
+    if "." not in name and not importers.seems_to_want_an_extension(importer, name):
         return None
     try:
         from deform_compat.extensions import rule
 
-        return rule.sources_of(name, path, importer)
+        return rule.find(name, path, importer)
     except Exception as error:  # The program must get its own error, which it may be ready for.
         warn(f"could not look for the sources of {name}: {one_line(error)}")
         return None

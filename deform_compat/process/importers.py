@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import CodeType, FrameType
 
-from deform_compat.names import DEFORMABLE_FUNCTIONS
+from deform_compat.names import DEFORMABLE_FUNCTIONS, EXTENSION_ENDINGS
 from deform_compat.process.modules import code_inside, frames_from
 
 _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "deform_compat")
@@ -31,15 +31,18 @@ def is_machinery(frame: FrameType) -> bool:
     return package in _MACHINERY
 
 
-def names_a_deformable_function(frame: FrameType) -> bool:
-    """Whether its code does, or that of the classes and functions which it defines."""
+def seems_to_want_an_extension(frame: FrameType, module_name: str) -> bool:
+    """Whether the module is named like one, or the frame's code names a deformable function."""
     if is_never_touched(str(frame.f_globals.get("__name__"))):
         return False
+    if module_name.endswith(EXTENSION_ENDINGS):
+        return True
     names = " ".join(_names_in(frame.f_code))
     return any(part in names for part in DEFORMABLE_FUNCTIONS)
 
 
 def _names_in(code: CodeType) -> list[str]:
+    """Those in the classes and functions that it defines, too."""
     names = list(code.co_names)
     for inner in code_inside(code):
         names += _names_in(inner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from deform_compat.process import importers, syntax
@@ -44,6 +44,7 @@ def goes_on_after(frame: FrameType, errors: Iterable[type[Exception]]) -> bool:
     Each release of Python compiles ``try`` in its own way, so this reads the source.
     """
     caught_as = {kind.__name__ for error in errors for kind in error.__mro__}
+    caught_as.update(_aliases_of(caught_as, frame))
     is_caught = False
     node: ast.AST = syntax.parsed(frame.f_code.co_filename)
     while (child := _child_at(node, frame.f_lineno)) is not None:
@@ -55,10 +56,21 @@ def goes_on_after(frame: FrameType, errors: Iterable[type[Exception]]) -> bool:
     return is_caught
 
 
+def _aliases_of(error_names: set[str], frame: FrameType) -> Iterator[str]:
+    """The frame's variables that hold one of these classes, alone or in a tuple."""
+    for name, value in [*frame.f_globals.items(), *frame.f_locals.items()]:
+        kinds = value if type(value) is tuple else (value,)
+        if any(type(kind) is type and kind.__name__ in error_names for kind in kinds):
+            yield name
+
+
 def _child_at(node: ast.AST, line: int) -> ast.AST | None:
     for child in ast.iter_child_nodes(node):
-        if getattr(child, "lineno", 0) <= line <= getattr(child, "end_lineno", -1):
-            return child
+        if hasattr(child, "lineno"):
+            if child.lineno <= line <= getattr(child, "end_lineno", -1):
+                return child
+        elif hasattr(child, "body") and _child_at(child, line) is not None:
+            return child  # The case of a ``match`` has no lines of its own.
     return None
 
 
@@ -68,5 +80,7 @@ def _swallows(block: ast.Try | ast.With, caught_as: set[str]) -> bool:
         return any("suppress" in names and names & caught_as for names in contexts)
     for handler in block.handlers:
         if handler.type is None or syntax.names_in(handler.type) & caught_as:
-            return not syntax.always_stops(handler.body)  # Only the first that fits would run.
+            # Only the first handler that fits would run. A lazy module's may answer ``hasattr``.
+            says_it_is_absent = "AttributeError" in syntax.names_in(handler.body[-1])
+            return says_it_is_absent or not syntax.always_stops(handler.body)
     return False

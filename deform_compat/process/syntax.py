@@ -33,8 +33,8 @@ def always_stops(block: Sequence[ast.stmt]) -> bool:
     return isinstance(last, ast.Raise)
 
 
-def names_in(expression: ast.expr) -> set[str]:
-    return {name_of(node) for node in ast.walk(expression)}
+def names_in(code: ast.AST) -> set[str]:
+    return {name_of(node) for node in ast.walk(code)}
 
 
 def name_of(node: ast.AST) -> str:

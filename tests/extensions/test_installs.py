@@ -79,6 +79,20 @@ def test_pip_installs_without_the_extension_and_says_so(tmp_path, editable):
     assert python("script.py").stdout.strip() == "net._C"
 
 
+@pytest.mark.slow
+def test_a_top_level_extension_is_found_without_its_clone(tmp_path):
+    clone = project(tmp_path / "clone", {"dcn_cuda": KNOWN, "sort_cuda": UNKNOWN})
+    script = clone / "setup.py"
+    script.write_text(script.read_text().replace("net.{name}", "{name}"))
+    assert build(clone).returncode == 0
+    (clone / "lib").rename(tmp_path / "site-packages")
+    shutil.rmtree(clone)
+    code = (
+        "import deform_compat.auto, dcn_cuda, sort_cuda; dcn_cuda.dcn_v2_forward, sort_cuda.parse"
+    )
+    run_python("-c", code, cwd=tmp_path / "site-packages", env=NO_CUDA)
+
+
 def test_what_builds_is_kept_beside_what_fails(tmp_path):
     done = build(project(tmp_path, {"_C": KNOWN, "fast": that_builds(UNKNOWN)}))
     assert done.returncode == 0, done.stderr

@@ -58,6 +58,7 @@ def assert_convolves(dcn_v2_forward):
         ("mono/src/bind.cpp", "from . import any_name as ext; ext.dcn_v2_forward"),
         ("mono/src/bind.cpp", "import at_the_top as ext; ext.dcn_v2_forward"),
         ("src/bind.cpp", "from mono import ext; ext.dcn_v2_forward"),
+        ("csrc/bind.cpp", "from . import _C as ext"),
     ],
 )
 def test_an_unbuilt_extension_is_supplied_whatever_its_name_and_package(plant, source, line):
@@ -93,6 +94,35 @@ def test_any_other_missing_module_of_that_project_stays_missing(plant, line):
     plant("mono/csrc/vision.cpp", DCN_V2)
     with pytest.raises(ImportError):
         import_module(plant("mono/__init__.py", line))
+
+
+@pytest.mark.parametrize("line", ["import scan_cuda as it", "from . import helpers as it"])
+def test_a_common_name_such_as_forward_is_no_ground(kit, line):
+    kit("kit/blur/src/blur_cuda.cpp", binding("forward"))
+    with pytest.raises(ImportError):
+        import_module(kit("kit/layer.py", f"{line}; it.forward"))
+
+
+def test_another_packages_sources_are_not_borrowed(kit):
+    kit("setup.py")
+    kit("kit/dcn/__init__.py")
+    with pytest.raises(ImportError):
+        import_module(kit("other/__init__.py", "from . import _C"))
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_package_under_src(plant, tmp_path, monkeypatch, is_linked):
+    plant("clone/setup.py")
+    plant("clone/csrc/vision.cpp", DCN_V2)
+    plant("clone/src/mono/__init__.py", "from . import _C")
+    plant("mono.txt")  # The fixture forgets the modules of each top-level name that it has planted.
+    if not is_linked:
+        monkeypatch.syspath_prepend(tmp_path / "clone" / "src")
+    elif sys.platform == "win32":
+        pytest.skip("needs a link")
+    else:
+        (tmp_path / "mono").symlink_to(tmp_path / "clone" / "src" / "mono")
+    assert_convolves(import_module("mono")._C.dcn_v2_forward)
 
 
 def test_two_sources_that_fit_equally_are_no_ground_for_a_guess(plant):
@@ -148,6 +178,11 @@ def test_a_sibling_imports_and_names_the_module_to_build_when_called(kit, text):
         "try: from .sort_cuda import order\nexcept (OSError, ModuleNotFoundError): pass",
         "def load(): from .inner import order; return order\n"
         "try: order = load()\nexcept Exception: pass",
+        "ERRORS = (OSError, ImportError)\ntry: from .sort_cuda import order\nexcept ERRORS: pass",
+        "from beside import order",
+        "import pytest\ntry: pytest.importorskip('kit.sort.sort_cuda')\n"
+        "except pytest.skip.Exception: pass",
+        "from . import lazy\norder = getattr(lazy, 'order', sorted)",
         "import contextlib\nwith contextlib.suppress(ImportError): from .sort_cuda import order",
         "import importlib.util\n"
         "if importlib.util.find_spec('kit.sort.sort_cuda'): from .sort_cuda import order",
@@ -155,6 +190,14 @@ def test_a_sibling_imports_and_names_the_module_to_build_when_called(kit, text):
 )
 def test_a_project_that_copes_without_a_sibling_keeps_its_own_way(kit, text):
     kit("kit/sort/inner.py", "from .sort_cuda import order")
+    kit("beside.py", "try: from kit.sort.inner import order\nexcept ImportError: order = sorted")
+    lazy = """
+    def __getattr__(name):
+        try: from .sort_cuda import order
+        except ImportError: raise AttributeError(name)
+        return order
+    """
+    kit("kit/sort/lazy.py", lazy)
     assert import_module(kit("kit/sort/__init__.py", f"order = sorted\n{text}")).order is sorted
     (note,) = state.findings["kit.sort.sort_cuda"]
     assert note.startswith("left: the project copes without it")

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import check_tensors
-from deform_compat.extensions import detection, focal_loss, soft_suppression
-from deform_compat.extensions.detection import RoiAlign
+from deform_compat.extensions.detection import (
+    focal_loss,
+    regions,
+    soft_suppression,
+    suppression,
+)
+from deform_compat.extensions.detection.focal_loss import LabelledLoss
+from deform_compat.extensions.detection.regions import RoiAlign
+from deform_compat.extensions.detection.soft_suppression import Decay, SoftNms
 from deform_compat.extensions.entry_points.facts import Kind, Table, entry_point
-from deform_compat.extensions.focal_loss import LabelledLoss
-from deform_compat.extensions.soft_suppression import Decay, SoftNms
 
 
 @entry_point(Kind.PLAIN, is_compared=False)
@@ -20,15 +25,15 @@ def nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor:
 
     An overlap at the threshold suppresses in upstream's kernel for the CPU, and not in the other.
     """
-    detection.check_scored_boxes(dets, scores)
-    kept = detection.nms(dets, scores, threshold, offset=1, is_inclusive=dets.is_cpu)
+    suppression.check_scored_boxes(dets, scores)
+    kept = suppression.nms(dets, scores, threshold, offset=1, is_inclusive=dets.is_cpu)
     return kept.sort().values
 
 
 @entry_point(Kind.PLAIN, is_compared=False)
 def ml_nms(dets: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
     """``nms`` within each label. Upstream has only a kernel for CUDA."""
-    detection.check_scored_boxes(dets, scores)
+    suppression.check_scored_boxes(dets, scores)
     check_tensors(("dets", "labels"), (dets, labels))
     if labels.shape != scores.shape:
         raise RuntimeError(
@@ -37,7 +42,7 @@ def ml_nms(dets: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Te
     kept = [labels.new_zeros(0, dtype=torch.int64)]  # ``cat`` needs a tensor, even with no boxes.
     for label in labels.unique():
         chosen = (labels == label).nonzero().flatten()
-        kept.append(chosen[detection.nms(dets[chosen], scores[chosen], threshold, offset=1)])
+        kept.append(chosen[suppression.nms(dets[chosen], scores[chosen], threshold, offset=1)])
     return torch.cat(kept).sort().values
 
 
@@ -60,7 +65,7 @@ def roi_align_forward(
 ) -> Tensor:
     size = (aligned_height, aligned_width)
     options = RoiAlign(size, spatial_scale, sampling_ratio, aligned=False)
-    return detection.roi_align(input, rois, options)
+    return regions.roi_align(input, rois, options)
 
 
 @entry_point(Kind.BACKWARD, is_compared=False, is_differentiable=False)
@@ -79,14 +84,14 @@ def roi_align_backward(
     size = (aligned_height, aligned_width)
     options = RoiAlign(size, spatial_scale, sampling_ratio, aligned=False)
     shape = (batch, channels, height, width)
-    return detection.roi_align_gradient(grad_output, rois, options, shape)
+    return regions.roi_align_gradient(grad_output, rois, options, shape)
 
 
 @entry_point(Kind.FORWARD, is_compared=False)
 def roi_pool_forward(
     input: Tensor, rois: Tensor, spatial_scale: float, aligned_height: int, aligned_width: int
 ) -> tuple[Tensor, Tensor]:
-    return detection.roi_pool_forward(input, rois, (aligned_height, aligned_width), spatial_scale)
+    return regions.roi_pool_forward(input, rois, (aligned_height, aligned_width), spatial_scale)
 
 
 @entry_point(Kind.BACKWARD, is_compared=False, is_differentiable=False)
@@ -104,7 +109,7 @@ def roi_pool_backward(
     width: int,
 ) -> Tensor:
     size = (aligned_height, aligned_width)
-    return detection.roi_pool_backward(grad_output, input, rois, size, spatial_scale)
+    return regions.roi_pool_backward(grad_output, input, rois, size, spatial_scale)
 
 
 @entry_point(Kind.FORWARD, is_compared=False)

@@ -8,23 +8,23 @@ from __future__ import annotations
 from torch import Tensor
 
 from deform_compat.core.arguments import check_like
-from deform_compat.extensions import (
-    attention,
-    detection,
+from deform_compat.extensions import attention, pooling
+from deform_compat.extensions.attention import AttentionGradients, Levels, Samples
+from deform_compat.extensions.detection import (
     focal_loss,
-    pooling,
+    regions,
     roi_maxima,
     soft_suppression,
+    suppression,
 )
-from deform_compat.extensions.attention import AttentionGradients, Levels, Samples
-from deform_compat.extensions.detection import RoiAlign
+from deform_compat.extensions.detection.focal_loss import FocalLoss
+from deform_compat.extensions.detection.regions import RoiAlign
+from deform_compat.extensions.detection.roi_maxima import Places
+from deform_compat.extensions.detection.soft_suppression import SoftNms
 from deform_compat.extensions.entry_points import compiling_info, deformable_detr, mmcv_convolution
 from deform_compat.extensions.entry_points.facts import Kind, Table, entry_point
-from deform_compat.extensions.focal_loss import FocalLoss
-from deform_compat.extensions.roi_maxima import Places
 from deform_compat.extensions.roi_pooling.aligned import Aligned
 from deform_compat.extensions.roi_pooling.layout import PoolTensors
-from deform_compat.extensions.soft_suppression import SoftNms
 
 # The values of ``pool_mode``.
 _MAXIMUM = 0
@@ -151,7 +151,7 @@ def roi_align_forward(
     if _is_maximum(pool_mode):
         roi_maxima.align_forward(input, rois, options, output, Places(argmax_y, argmax_x))
     else:
-        detection.roi_align_forward(input, rois, options, output)
+        regions.roi_align_forward(input, rois, options, output)
 
 
 @entry_point(Kind.BACKWARD, results=("grad_input",), is_compared=False, is_differentiable=False)
@@ -173,7 +173,7 @@ def roi_align_backward(
         places = Places(argmax_y, argmax_x)
         roi_maxima.align_backward(grad_output, rois, options, places, grad_input)
     else:
-        detection.roi_align_backward(grad_output, rois, options, grad_input)
+        regions.roi_align_backward(grad_output, rois, options, grad_input)
 
 
 @entry_point(Kind.FORWARD, results=("output",), tallies=("argmax",), is_compared=False)
@@ -206,7 +206,7 @@ def roi_pool_backward(
 @entry_point(Kind.PLAIN, is_compared=False)
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
     """The kept indices, best first."""
-    return detection.nms(boxes, scores, iou_threshold, offset)
+    return suppression.nms(boxes, scores, iou_threshold, offset)
 
 
 @entry_point(Kind.PLAIN, results=("dets",), is_compared=False)
@@ -221,7 +221,7 @@ def softnms(
     offset: int,
 ) -> Tensor:
     """The kept indices, best first. Their boxes and new scores go to the top of ``dets``."""
-    detection.check_scored_boxes(boxes, scores)
+    suppression.check_scored_boxes(boxes, scores)
     check_like("dets", dets, boxes, (boxes.shape[0], 5))
     options = SoftNms(method, iou_threshold, sigma, min_score, offset, is_inclusive=True)
     kept = soft_suppression.suppress(boxes, scores, options)

@@ -12,11 +12,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deform_compat.core.arguments import check_tensors
-from deform_compat.extensions import detection, focal_loss, roi_maxima, soft_suppression
-from deform_compat.extensions.detection import RoiAlign
+from deform_compat.extensions.detection import (
+    focal_loss,
+    regions,
+    roi_maxima,
+    soft_suppression,
+    suppression,
+)
+from deform_compat.extensions.detection.focal_loss import LabelledLoss
+from deform_compat.extensions.detection.regions import RoiAlign
+from deform_compat.extensions.detection.soft_suppression import SoftNms
 from deform_compat.extensions.entry_points.facts import Kind, entry_point
-from deform_compat.extensions.focal_loss import LabelledLoss
-from deform_compat.extensions.soft_suppression import SoftNms
 
 _SUCCESS = 1  # What a function that fills buffers returns.
 
@@ -24,20 +30,20 @@ _SUCCESS = 1  # What a function that fills buffers returns.
 @entry_point(Kind.PLAIN, is_compared=False)
 def nms_cpu(dets: Tensor, threshold: float) -> Tensor:
     """The kept indices in ascending order. An overlap at the threshold suppresses."""
-    kept = detection.nms(*_split(dets), threshold, offset=1, is_inclusive=True)
+    kept = suppression.nms(*_split(dets), threshold, offset=1, is_inclusive=True)
     return kept.sort().values
 
 
 @entry_point(Kind.PLAIN, is_compared=False)
 def nms_cuda(dets: Tensor, threshold: float) -> Tensor:
     """The kept indices in ascending order."""
-    return detection.nms(*_split(dets), threshold, offset=1).sort().values
+    return suppression.nms(*_split(dets), threshold, offset=1).sort().values
 
 
 @entry_point(Kind.PLAIN, is_compared=False)
 def nms_since_2(dets: Tensor, threshold: float) -> Tensor:
     """The kept indices, best first. A box no longer includes its last pixel."""
-    return detection.nms(*_split(dets), threshold, offset=0)
+    return suppression.nms(*_split(dets), threshold, offset=0)
 
 
 @entry_point(Kind.PLAIN, is_compared=False)
@@ -80,8 +86,8 @@ def roi_align_forward_v1(
     output: Tensor,
 ) -> int:
     options = RoiAlign((pooled_height, pooled_width), spatial_scale, sample_num, aligned=False)
-    rois, options = detection.with_last_pixels(features, rois, options)
-    detection.roi_align_forward(features, rois, options, output)
+    rois, options = regions.with_last_pixels(features, rois, options)
+    regions.roi_align_forward(features, rois, options, output)
     return _SUCCESS
 
 
@@ -96,8 +102,8 @@ def roi_align_backward_v1(
     bottom_grad: Tensor,
 ) -> int:
     options = RoiAlign((pooled_height, pooled_width), spatial_scale, sample_num, aligned=False)
-    rois, options = detection.with_last_pixels(bottom_grad, rois, options)
-    detection.roi_align_backward(top_grad, rois, options, bottom_grad)
+    rois, options = regions.with_last_pixels(bottom_grad, rois, options)
+    regions.roi_align_backward(top_grad, rois, options, bottom_grad)
     return _SUCCESS
 
 
@@ -112,7 +118,7 @@ def roi_align_forward_v2(
     aligned: bool,
 ) -> Tensor:
     options = RoiAlign((pooled_height, pooled_width), spatial_scale, sampling_ratio, aligned)
-    return detection.roi_align(input, rois, options)
+    return regions.roi_align(input, rois, options)
 
 
 @entry_point(Kind.BACKWARD, is_compared=False, is_differentiable=False)
@@ -130,7 +136,7 @@ def roi_align_backward_v2(
     aligned: bool,
 ) -> Tensor:
     options = RoiAlign((pooled_height, pooled_width), spatial_scale, sampling_ratio, aligned)
-    return detection.roi_align_gradient(grad, rois, options, (batch_size, channels, height, width))
+    return regions.roi_align_gradient(grad, rois, options, (batch_size, channels, height, width))
 
 
 @entry_point(Kind.FORWARD, results=("output",), tallies=("argmax",), is_compared=False)

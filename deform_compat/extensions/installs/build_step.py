@@ -18,7 +18,7 @@ from setuptools import Extension  # type: ignore[import-untyped]
 
 from deform_compat.extensions import rule
 from deform_compat.extensions.installs import notices
-from deform_compat.extensions.sources import tree
+from deform_compat.extensions.sources import search, tree
 from deform_compat.extensions.sources.bindings import Bindings, bound_in, module_defined_by
 from deform_compat.process.failures import one_line
 from deform_compat.process.modules import restore_in_class
@@ -74,7 +74,8 @@ def _build_what_builds(command: Command, build_extensions: Callable[[Command], N
             failures.append(_Failure(extension, bindings, error))
         else:
             built.append(extension)
-    if failures and not any(rule.is_known(failure.bindings) for failure in failures):
+    only_siblings_failed = not any(rule.is_known(failure.bindings) for failure in failures)
+    if failures and only_siblings_failed:
         raise failures[0].error
     command.extensions = built  # The later steps copy and list the libraries of these.
     for failure in failures:
@@ -102,10 +103,8 @@ def _bindings_of(extension: Extension) -> Bindings:
 
 def _install_the_sources(command: Command, extension: Extension) -> None:
     """They go where the library would have gone, for an install that leaves the clone behind."""
-    package, _, name = extension.name.rpartition(".")
-    if not package:  # The sources of a top-level module are looked for beside its importer.
-        return
-    folder = Path(command.build_lib, *package.split("."), f"{name}.sources")
+    *packages, name = extension.name.split(".")
+    folder = Path(command.build_lib, *packages, name + search.INSTALLED)
     for main in _files_of(extension):
         if module_defined_by(main) is None:
             continue

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
-from deform_compat.process import probes
-from deform_compat.process.modules import frames_from
+from deform_compat.process import importers, probes
+from deform_compat.process.modules import frames_from, globals_of
 from deform_compat.process.syntax import always_stops, name_of, names_in, parsed
 
 _ABOUT_CUDA = ("is_available", "CUDA_HOME")
@@ -35,18 +36,36 @@ def functions_used(importer: FrameType, module_name: str) -> set[str]:
 
 
 def place_that_copes(error: type[Exception], project: Path) -> str | None:
-    """Where the project or the script would catch this error, if we raised it now, and go on."""
+    """Where the program would catch this error, if we raised it now, and go on.
+
+    The importing line counts, and so do the project and the script. The libraries that lead there
+    do not: a test runner or a notebook catches every error, and has no other way to compute.
+    """
     if probes.is_in_find_spec():
         return "a call of `find_spec`"  # Code that asks first is ready for either answer.
-    for frame in frames_from(sys._getframe()):
-        path = frame.f_code.co_filename
-        is_the_script = frame.f_globals.get("__name__") == "__main__"
-        # A virtual environment may lie inside the project.
-        is_installed = "site-packages" in path and "site-packages" not in project.parts
-        is_the_projects = project in Path(path).absolute().parents and not is_installed
-        if (is_the_script or is_the_projects) and probes.goes_on_after(frame, [error]):
-            return f"{path}, line {frame.f_lineno}"
+    importer = importers.nearest()
+    for frame in frames_from(importer):
+        counts = frame is importer or _is_the_script(frame) or _is_in(project, frame)
+        if counts and probes.goes_on_after(frame, [error]):
+            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
     return None
+
+
+def _is_the_script(frame: FrameType) -> bool:
+    """With ``python -m``, the main module may be a tool of Python's own, such as ``pdb``."""
+    is_main = frame.f_globals is globals_of(sys.modules.get("__main__"))
+    real_name = getattr(frame.f_globals.get("__spec__"), "name", "")
+    return is_main and not importers.is_never_touched(real_name)
+
+
+def _is_in(project: Path, frame: FrameType) -> bool:
+    file = Path(frame.f_code.co_filename).resolve()
+    if "site-packages" in file.parts:  # A virtual environment may lie inside a clone.
+        return "site-packages" in project.parts and project in file.parents
+    # A clone with no setup.py still has more code beside its package.
+    clone = project if os.path.isfile(project / "setup.py") else project.parent
+    module_name = str(frame.f_globals.get("__name__"))
+    return clone in file.parents and not importers.is_never_touched(module_name)
 
 
 def insists_on_cuda(script: str) -> bool:

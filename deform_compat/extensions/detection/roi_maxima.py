@@ -16,11 +16,11 @@ from deform_compat.core.arguments import Sizes, as_int, check_like, check_tensor
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.tensor_kinds import is_ordinary_eager
 from deform_compat.core.torch_state import hidden_from_dynamo
-from deform_compat.extensions.detection import (
+from deform_compat.extensions.detection.devices import for_torchvision
+from deform_compat.extensions.detection.regions import (
     MOST_ELEMENTS,
     RoiAlign,
     check_pooling,
-    for_torchvision,
 )
 
 _NOWHERE = -1  # The place of the maximum of an empty bin.

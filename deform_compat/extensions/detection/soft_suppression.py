@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.core.torch_state import hidden_from_dynamo
-from deform_compat.extensions.detection import as_float32, check_scored_boxes
+from deform_compat.extensions.detection.suppression import as_float32, check_scored_boxes
 
 
 class Decay(enum.IntEnum):

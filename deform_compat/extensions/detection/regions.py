@@ -1,6 +1,5 @@
-"""Detectors' ``nms``, RoIAlign and RoIPool, on torchvision's kernels."""
+"""RoIAlign and RoIPool, on torchvision's kernels."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -16,13 +15,11 @@ from deform_compat.core.arguments import (
 )
 from deform_compat.core.differentiation import own_autograd
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.core.torch_dispatcher import dispatch_key
-from deform_compat.core.torch_state import is_compiling, untraced
+from deform_compat.core.torch_state import untraced
+from deform_compat.extensions.detection.devices import for_torchvision
 from deform_compat.extensions.roi_pooling.rois import check_rois
-from deform_compat.native import torchvision_op
 
 MOST_ELEMENTS = 2**31 - 1  # torchvision indexes with an int.
-_FLOAT32_DIGITS = 24  # In binary.
 
 
 class RoiAlign(NamedTuple):
@@ -32,30 +29,6 @@ class RoiAlign(NamedTuple):
     spatial_scale: float
     sampling_ratio: int
     aligned: bool
-
-
-def nms(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int, is_inclusive: bool = False
-) -> Tensor:
-    """The kept indices, best first.
-
-    Args:
-        offset: what is added to each box's width and height.
-        is_inclusive: whether an overlap that equals the threshold suppresses too.
-    """
-    import torchvision
-
-    check_scored_boxes(boxes, scores)
-    corners, scores = for_torchvision("nms", boxes, scores)
-    if offset:
-        corners = torch.cat([corners[:, :2], corners[:, 2:] + offset], dim=1)
-    threshold = as_float32(iou_threshold)
-    if is_inclusive:
-        # Only the CPU's kernel compares in float64, where the next lower number is told apart.
-        corners, scores = corners.cpu(), scores.cpu()
-        threshold = math.nextafter(threshold, -math.inf)
-    kept: Tensor = torchvision.ops.nms(corners, scores, threshold)
-    return kept.to(boxes.device)
 
 
 def roi_align(input: Tensor, rois: Tensor, options: RoiAlign) -> Tensor:
@@ -133,16 +106,6 @@ def roi_pool_backward(
         return gradient
 
 
-def check_scored_boxes(boxes: Tensor, scores: Tensor) -> None:
-    check_tensors(("boxes", "scores"), (boxes, scores))
-    with untraced():
-        if boxes.shape[1:] != (4,) or scores.shape != boxes.shape[:1]:
-            raise RuntimeError(
-                f"boxes and scores have shapes {tuple(boxes.shape)} and {tuple(scores.shape)}, "
-                f"expected [count, 4] and [count]"
-            )
-
-
 def check_pooling(
     maps: Tensor,
     rois: Tensor,
@@ -160,26 +123,6 @@ def check_pooling(
         check_like(pooled_name, pooled, maps, (rois.shape[0], maps.shape[1], *size))
         for name, tensor in zip(names, tensors):
             as_int(f"the number of elements in {name}", tensor.numel(), 0, MOST_ELEMENTS)
-
-
-def for_torchvision(operator: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in one dtype of float32 or better, and on the CPU if their device lacks the kernel."""
-    dtype = working_dtype(torch.promote_types(first.dtype, second.dtype))
-    device = first.device
-    if not is_compiling() and not torchvision_op.has_kernel(operator, dispatch_key(device.type)):
-        device = torch.device("cpu")
-    return first.to(device, dtype), second.to(device, dtype)
-
-
-def as_float32(number: float) -> float:
-    """Upstream's thresholds are float32, so an overlap of 3 / 10 does not exceed one of 0.3.
-
-    ``torch.compile`` folds this arithmetic, where a NumPy scalar would break its graph.
-    """
-    if not math.isfinite(number):
-        return float(number)
-    fraction, exponent = math.frexp(number)
-    return math.ldexp(round(fraction * 2**_FLOAT32_DIGITS), exponent - _FLOAT32_DIGITS)
 
 
 def _check_rois(maps: Tensor, rois: Tensor, options: RoiAlign) -> Sizes:
