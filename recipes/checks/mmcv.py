@@ -24,6 +24,8 @@ TO_CPU = {
     r"\.cuda\(\)": ".cpu()",
     r"'cuda(:0)?'": "'cpu'",
 }
+# We take a batch that im2col_step does not divide, so that call must give the expected values.
+REFUSAL = r"with pytest\.raises\(\s*AssertionError,\s*match='batch size must be divisible.*\):"
 
 source = clone("mmcv")
 if source is not None:
@@ -32,7 +34,7 @@ if source is not None:
         text = subprocess.check_output(command, text=True)
         for pattern, replacement in TO_CPU.items():
             text = re.sub(pattern, replacement, text)
-        Path(name).write_text(text)
+        Path(name).write_text(re.sub(REFUSAL, "if True:", text))
         command = [sys.executable, "-m", "pytest", "-q", name, "-k", CHOSEN]
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         print(result.stdout)
