@@ -26,7 +26,7 @@ TORCH_LIBRARY(project, m) {
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "gb18030", "utf-16"])
 def test_what_a_source_binds_however_it_was_saved(tmp_path, encoding, newline):
     file = tmp_path / "vision.cpp"
     file.write_bytes(SOURCE.replace("\n", newline).encode(encoding))

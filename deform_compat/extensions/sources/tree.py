@@ -39,7 +39,8 @@ def text_of(file: Path) -> str:
         return ""
     try:
         with open(file, encoding="utf-8-sig", errors="replace") as stream:
-            return stream.read(MOST_BYTES)
+            # Visual Studio may save UTF-16, in which a zero follows each letter of ASCII.
+            return stream.read(MOST_BYTES).replace("\0", "")
     except OSError:
         return ""
 
