@@ -60,13 +60,16 @@ def bound_in(files: Iterable[Path]) -> Bindings:
 
 
 def bound_in_library(library: Path) -> Bindings:
-    """What a compiled library may bind. It can list too much, since it cannot be loaded to ask."""
+    """What a deformable library may bind. It can list too much, since it cannot be loaded."""
     try:
-        strings = _STRING_IN_A_LIBRARY.findall(library.read_bytes())
+        with open(library, "rb") as file:
+            content = file.read(tree.MOST_BYTES_OF_A_LIBRARY)
     except OSError:
         return Bindings({})
+    if not any(part.encode() in content for part in DEFORMABLE_FUNCTIONS):
+        return Bindings({})  # Any other library is spared the slower search.
     names = []
-    for string in strings:
+    for string in _STRING_IN_A_LIBRARY.findall(content):
         # A linker stores "deform_conv_forward" only as the end of "modulated_deform_conv_forward".
         words = string.decode().split("_")
         names += ["_".join(words[start:]) for start in range(len(words))]

@@ -9,7 +9,8 @@ from pathlib import Path
 MOST_ENTRIES = 20_000  # One search looks at this many files and folders in all.
 MOST_ENTRIES_IN_A_FOLDER = 1_000  # A folder with more holds data, so the rest are passed over.
 MOST_SOURCES = 2_000
-MOST_BYTES = 1 << 20  # This much of each file is read.
+MOST_BYTES = 1 << 20  # This much of each source is read.
+MOST_BYTES_OF_A_LIBRARY = 128 << 20  # Some libraries of CUDA kernels have a gigabyte.
 
 _SUFFIXES = (".cpp", ".cc", ".cxx", ".cu", ".pyx", ".h", ".hpp", ".cuh")
 _NEVER_ENTERED = ("__pycache__", "build", "node_modules", "site-packages", "dist-packages")
