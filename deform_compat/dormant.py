@@ -111,8 +111,9 @@ class _Alarm:
             return None
         earlier_finders = list(sys.meta_path)
         wake()
-        in_front = sys.meta_path[: sys.meta_path.index(self)] if self in sys.meta_path else []
         # Waking puts finders at the front of sys.meta_path, which this import has already passed.
+        # The one that it puts at the end must wait its turn.
+        in_front = sys.meta_path[: sys.meta_path.index(self)] if self in sys.meta_path else []
         new_finders = [finder for finder in in_front if finder not in earlier_finders]
         for finder in new_finders:
             spec = finder.find_spec(name, path, target)

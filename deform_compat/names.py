@@ -1,5 +1,9 @@
 """The tables of names: ours and other people's. Start-up reads them, so this imports nothing."""
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 # The operators' short names.
 OPERATORS = ("conv", "aggregate", "attention", "conv1d", "conv3d")
 
@@ -144,6 +148,10 @@ DEFORMABLE_FUNCTIONS = (
 )
 # We supply these entry points too, with first derivatives only.
 OTHER_ENTRY_POINTS = ("roi_pool", "roi_align", "sigmoid_focal")
+
+
+def any_is_deformable(function_names: "Iterable[str]") -> bool:
+    return any(part in name for name in function_names for part in DEFORMABLE_FUNCTIONS)
 
 
 def row_for(module_name: str) -> "Foreign | None":

@@ -46,9 +46,9 @@ def arm() -> Callable[[], None]:
     return undo.close
 
 
-def spec_for(name: str, otherwise: str) -> "ModuleSpec | None":
-    """The spec of the module that we supply under this name, or else of that file in supplied/."""
-    return _supplied_spec(name) or spec_from_file_location(name, os.path.join(SUPPLIED, otherwise))
+def spec_for(name: str) -> ModuleSpec:
+    """The spec of the module that is listed under this name, or else of the common stand-in."""
+    return _supplied_spec(name) or unlisted.spec_with(name, bindings=None)
 
 
 def status() -> dict[str, str]:

@@ -200,6 +200,7 @@ class _LastFinder:
         if not _last_resorts or _Search(get_ident(), name) in _searches:
             return None
         # Other finders may have joined the list after this one, and their answers come first.
+        # Their order does not matter here, since Python asks them again if one has an answer.
         later_finders = list(takewhile(lambda finder: finder is not self, reversed(sys.meta_path)))
         if _find_with(later_finders, name, path, target) is not None:
             return None

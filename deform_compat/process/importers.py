@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import CodeType, FrameType
 
-from deform_compat.names import DEFORMABLE_FUNCTIONS, EXTENSION_ENDINGS
+from deform_compat.names import EXTENSION_ENDINGS, any_is_deformable
 from deform_compat.process.modules import code_inside, frames_from
 
 _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "deform_compat")
@@ -37,8 +37,8 @@ def seems_to_want_an_extension(frame: FrameType, module_name: str) -> bool:
         return False
     if module_name.endswith(EXTENSION_ENDINGS):
         return True
-    names = " ".join(_names_in(frame.f_code))
-    return any(part in names for part in DEFORMABLE_FUNCTIONS)
+    names = " ".join(_names_in(frame.f_code))  # One long text is searched faster than many names.
+    return any_is_deformable([names])
 
 
 def _names_in(code: CodeType) -> list[str]:

@@ -16,7 +16,7 @@ from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from deform_compat.extensions import finder, real_builds
 from deform_compat.extensions.entry_points.exposing import exposed_by
 from deform_compat.extensions.real_builds import Function
-from deform_compat.names import COMMON, ENTRY_POINTS
+from deform_compat.names import ENTRY_POINTS
 from deform_compat.process import deformable_code, modules
 from deform_compat.process.modules import Namespace, is_module
 from deform_compat.rebinding import editing, supplied_calls
@@ -82,7 +82,7 @@ def _detour(path: Path, namespace: Namespace) -> object:
     *owners, name = path
     dotted = ".".join(path)
     module_name = owners[-1] if owners else ""  # The function may have been imported by name.
-    supplied = modules.loaded(finder.spec_for(module_name, otherwise=COMMON))
+    supplied = modules.loaded(finder.spec_for(module_name))
     ours = getattr(supplied, name, None)
     if ours is None:
         raise MustRefuseError(f"it calls `{dotted}`, which we lack")

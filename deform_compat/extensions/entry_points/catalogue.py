@@ -63,9 +63,10 @@ def fill(namespace: dict[str, object], bindings: Bindings | None) -> None:
     tables = list(DEFORMABLE) if bindings is None or row_for(module) is not None else []
     if bindings is not None:
         tables += tables_for(bindings)
-        for name in missing_from(bindings):
-            if not name.startswith("_"):
-                namespace[name] = refusing(module, name)
+        # A bound class has methods such as ``__repr__``, which are no names for a module.
+        public = [name for name in bindings.functions if not name.startswith("_")]
+        namespace.update({name: refusing(module, name) for name in public})
+    # This replaces the refusal of each name that we have.
     expose_all(namespace, *tables)
 
 

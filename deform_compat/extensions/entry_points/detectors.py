@@ -78,25 +78,29 @@ _LABELS_FROM_1 = [Clue("c1 =", "(t == (d + 1));"), Clue("c2 =", "(t >= 0 &"), *_
 _LABELS_FROM_0 = [Clue("c1 =", "(t == d);"), Clue("c2 =", "(t >= 0 &"), *_FOCAL_TERMS]
 
 
-def _both_ways(name: str, theirs: str, forward: EntryPoint, backward: EntryPoint) -> list[Bound]:
-    """A forward and its backward. The braces in each name stand for the direction."""
-    return [
-        Bound(name.format("forward"), theirs.format("forward"), forward),
-        Bound(name.format("backward"), theirs.format("backward"), backward),
-    ]
+class Pair(NamedTuple):
+    """A forward and its backward. The braces in a name stand for the direction."""
+
+    forward: EntryPoint
+    backward: EntryPoint
+
+    def bound(self, name: str, theirs: str) -> list[Bound]:
+        return [
+            Bound(name.format("forward"), theirs.format("forward"), self.forward),
+            Bound(name.format("backward"), theirs.format("backward"), self.backward),
+        ]
+
+    def named(self, name: str) -> Table:
+        return {name.format("forward"): self.forward, name.format("backward"): self.backward}
 
 
-def _named(name: str, forward: EntryPoint, backward: EntryPoint) -> Table:
-    return {name.format("forward"): forward, name.format("backward"): backward}
-
-
-_V1 = (mmdet.roi_align_forward_v1, mmdet.roi_align_backward_v1)
-_V2 = (mmdet.roi_align_forward_v2, mmdet.roi_align_backward_v2)
-_POOL = (mmdet.roi_pool_forward, mmdet.roi_pool_backward)
-_FOCAL_FROM_0 = (mmdet.focal_loss_forward_since_2, mmdet.focal_loss_backward_since_2)
-_FOCAL_FROM_1 = (maskrcnn.sigmoid_focalloss_forward, maskrcnn.sigmoid_focalloss_backward)
-_BENCHMARKS_ALIGN = (maskrcnn.roi_align_forward, maskrcnn.roi_align_backward)
-_BENCHMARKS_POOL = (maskrcnn.roi_pool_forward, maskrcnn.roi_pool_backward)
+_V1 = Pair(mmdet.roi_align_forward_v1, mmdet.roi_align_backward_v1)
+_V2 = Pair(mmdet.roi_align_forward_v2, mmdet.roi_align_backward_v2)
+_POOL = Pair(mmdet.roi_pool_forward, mmdet.roi_pool_backward)
+_FOCAL_FROM_0 = Pair(mmdet.focal_loss_forward_since_2, mmdet.focal_loss_backward_since_2)
+_FOCAL_FROM_1 = Pair(maskrcnn.sigmoid_focalloss_forward, maskrcnn.sigmoid_focalloss_backward)
+_BENCHMARKS_ALIGN = Pair(maskrcnn.roi_align_forward, maskrcnn.roi_align_backward)
+_BENCHMARKS_POOL = Pair(maskrcnn.roi_pool_forward, maskrcnn.roi_pool_backward)
 
 VARIANTS = [
     # maskrcnn-benchmark, and its forks FCOS, GLIP and AdelaiDet.
@@ -111,10 +115,10 @@ VARIANTS = [
         [*_CPU_OVERLAP_PLUS_1, _GAUSSIAN_DECAY],
         paths="soft_nms",
     ),
-    Variant(_both_ways("roi_align_{}", "ROIAlign_{}", *_BENCHMARKS_ALIGN), _ALIGN, "ROIAlign_"),
-    Variant(_both_ways("roi_pool_{}", "ROIPool_{}", *_BENCHMARKS_POOL), _POOL_ROUNDED, "ROIPool_"),
+    Variant(_BENCHMARKS_ALIGN.bound("roi_align_{}", "ROIAlign_{}"), _ALIGN, paths="ROIAlign_"),
+    Variant(_BENCHMARKS_POOL.bound("roi_pool_{}", "ROIPool_{}"), _POOL_ROUNDED, paths="ROIPool_"),
     Variant(
-        _both_ways("sigmoid_focalloss_{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_1),
+        _FOCAL_FROM_1.bound("sigmoid_focalloss_{}", "SigmoidFocalLoss_{}"),
         _LABELS_FROM_1,
         paths="SigmoidFocalLoss",
     ),
@@ -131,17 +135,19 @@ VARIANTS = [
         paths="nms_kernel",
         file="nms_cuda.cpp",
     ),
-    Variant([Bound("soft_nms_cpu", "", mmdet.soft_nms_cython)], _CYTHON_DECAYS, "soft_nms_cpu.pyx"),
+    Variant(
+        [Bound("soft_nms_cpu", "", mmdet.soft_nms_cython)], _CYTHON_DECAYS, paths="soft_nms_cpu.pyx"
+    ),
     Variant(
         [Bound("soft_nms", "soft_nms", mmdet.soft_nms)],
         [*_CPU_OVERLAP_PLUS_1, *_DECAYS],
         paths="nms_cpu.cpp",
     ),
-    Variant(_both_ways("{}", "roi_align_{}_cuda", *_V1), _ALIGN_V1),
-    Variant(_both_ways("{}_v1", "ROIAlign_{}V1", *_V1), _ALIGN_V1),
-    Variant(_both_ways("{}_v2", "ROIAlign_{}V2", *_V2), _ALIGN_V2),
-    Variant(_both_ways("{}", "roi_pooling_{}_cuda", *_POOL), _POOL_UNROUNDED),
-    Variant(_both_ways("{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_1), _LABELS_FROM_1),
+    Variant(_V1.bound("{}", "roi_align_{}_cuda"), _ALIGN_V1),
+    Variant(_V1.bound("{}_v1", "ROIAlign_{}V1"), _ALIGN_V1),
+    Variant(_V2.bound("{}_v2", "ROIAlign_{}V2"), _ALIGN_V2),
+    Variant(_POOL.bound("{}", "roi_pooling_{}_cuda"), _POOL_UNROUNDED),
+    Variant(_FOCAL_FROM_1.bound("{}", "SigmoidFocalLoss_{}"), _LABELS_FROM_1),
     # mmdet 2.0, and its fork vedadet. RoIAlign is as before.
     Variant(
         [Bound("nms", "nms", mmdet.nms_since_2)],
@@ -153,8 +159,8 @@ VARIANTS = [
         [*_CPU_OVERLAP, *_DECAYS],
         paths="nms_cpu.cpp",
     ),
-    Variant(_both_ways("{}", "roi_pooling_{}", *_POOL), _POOL_UNROUNDED),
-    Variant(_both_ways("{}", "SigmoidFocalLoss_{}", *_FOCAL_FROM_0), _LABELS_FROM_0),
+    Variant(_POOL.bound("{}", "roi_pooling_{}"), _POOL_UNROUNDED),
+    Variant(_FOCAL_FROM_0.bound("{}", "SigmoidFocalLoss_{}"), _LABELS_FROM_0),
 ]
 
 # Without its kernels, an extension of mmdet is known by the name of the file that binds it.
@@ -163,20 +169,23 @@ _BY_FILE: dict[str, Table] = {
     "nms_cuda": {"nms": mmdet.nms_cuda},
     "nms_ext": {"nms": mmdet.nms_since_2, "soft_nms": mmdet.soft_nms_since_2},
     "soft_nms_cpu": {"soft_nms_cpu": mmdet.soft_nms_cython},
-    "roi_align_cuda": {**_named("{}", *_V1), **_named("{}_v1", *_V1), **_named("{}_v2", *_V2)},
-    "roi_pool_cuda": _named("{}", *_POOL),
-    "sigmoid_focal_loss": _named("{}", *_FOCAL_FROM_1),
-    "sigmoid_focal_loss_cuda": _named("{}", *_FOCAL_FROM_1),
-    "sigmoid_focal_loss_ext": _named("{}", *_FOCAL_FROM_0),
+    "roi_align_cuda": {**_V1.named("{}"), **_V1.named("{}_v1"), **_V2.named("{}_v2")},
+    "roi_pool_cuda": _POOL.named("{}"),
+    "sigmoid_focal_loss": _FOCAL_FROM_1.named("{}"),
+    "sigmoid_focal_loss_cuda": _FOCAL_FROM_1.named("{}"),
+    "sigmoid_focal_loss_ext": _FOCAL_FROM_0.named("{}"),
 }
 # In a library, one of these names shows that the extension is of maskrcnn-benchmark's family.
 _FAMILY_NAMES = ("sigmoid_focalloss_forward", "bezier_align_forward", "ml_nms")
+_ALL_NAMES = {bound.name for variant in VARIANTS for bound in variant.functions}
 _DIRECTIVE_OR_STRING = re.compile(r'^\s*#.*|"[^"\n]*"', re.MULTILINE)
 
 
 def tables_for(bindings: Bindings) -> list[Table]:
     """Ours for those of its functions whose arithmetic the evidence settles."""
-    if re.search(r"[-+*/]", _DIRECTIVE_OR_STRING.sub("", bindings.code())):
+    if _ALL_NAMES.isdisjoint(bindings.functions):
+        tables = []  # Most extensions end here, and none of their kernels is read.
+    elif _has_arithmetic(bindings.code()):
         tables = [
             {bound.name: bound.ours for bound in variant.functions}
             for variant in VARIANTS
@@ -187,6 +196,12 @@ def tables_for(bindings: Bindings) -> list[Table]:
     if "get_compiling_cuda_version" in bindings.functions:
         tables.append(compiling_info.BY_NAME)
     return tables
+
+
+def _has_arithmetic(code: str) -> bool:
+    """An operator in an ``#include`` or a description does not count."""
+    statements = _DIRECTIVE_OR_STRING.sub("", code)
+    return any(operator in statements for operator in "+-*/")
 
 
 def _by_names_alone(bindings: Bindings) -> list[Table]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deform_compat.extensions.sources import tree
-from deform_compat.names import DEFORMABLE_FUNCTIONS
+from deform_compat.names import DEFORMABLE_FUNCTIONS, any_is_deformable
 
 # A string is matched too, and kept, since one such as "http://" is no comment.
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -31,7 +31,7 @@ class Bindings(NamedTuple):
     files: tuple[Path, ...] = ()  # The sources that bind those names, if there are any.
 
     def is_deformable(self) -> bool:
-        return any(part in name for name in self.functions for part in DEFORMABLE_FUNCTIONS)
+        return any_is_deformable(self.functions)
 
     def code(self, part: str = "") -> str:
         """The code in and below the folders of ``files``, from the paths there that have ``part``.

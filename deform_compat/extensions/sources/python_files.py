@@ -18,7 +18,7 @@ _ABOUT_CUDA = ("is_available", "CUDA_HOME")
 
 def functions_used(importer: FrameType, module_name: str) -> set[str]:
     """The names that the importing file takes from a module, under whatever alias."""
-    last_part = module_name.rpartition(".")[2]
+    last_part = _last_part(module_name)
     nodes = list(ast.walk(parsed(importer.f_code.co_filename)))
     used: set[str] = set()
     aliases = set()

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from deform_compat.extensions.sources import python_files, tree
 from deform_compat.extensions.sources.bindings import Bindings, bound_in, module_defined_by
-from deform_compat.names import EXTENSION_ENDINGS
+from deform_compat.names import EXTENSION_ENDINGS, any_is_deformable
 
 INSTALLED = ".sources"  # An install puts a folder with this ending where it has left a library out.
 _NAMED_BY_THE_BUILD = "TORCH_EXTENSION_NAME"
@@ -103,7 +103,7 @@ def bindings_of(
 
 def _binds(source: Source, used: set[str], module_name: str) -> bool:
     shared = used & source.bindings().functions.keys()
-    if Bindings(dict.fromkeys(shared, "")).is_deformable():
+    if any_is_deformable(shared):
         return True
     return shared == used and "." in module_name and module_name.endswith(EXTENSION_ENDINGS)
 
