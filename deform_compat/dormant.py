@@ -8,7 +8,7 @@ only names.py. Installed ``.pth`` files call ``start``, so that function must ke
 import os
 import sys
 
-from deform_compat.names import EXTENSION_ENDINGS, FOREIGN, OFF, WATCH, WORDS, Foreign
+from deform_compat.names import CUDA_AS, EXTENSION_ENDINGS, FOREIGN, OFF, WATCH, WORDS, Foreign
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _is_too_late_to_sleep() -> bool:
 def _may_need_a_warning(variable: str) -> bool:
     """A rough test, which spares the usual forms of the variable the import of the real parser."""
     words = variable.lower().replace(",", " ").split()
-    has_unusual_word = any(word not in WORDS for word in words)
+    has_unusual_word = any(word not in WORDS and not word.startswith(CUDA_AS) for word in words)
     may_name_two_backends = variable.count("=") > 1
     may_be_both_on_and_off = len(words) > 1 and any(word in OFF for word in words)
     return has_unusual_word or may_name_two_backends or may_be_both_on_and_off

@@ -42,6 +42,8 @@ OFF = ("0", "false", "no", "off")
 FLAGS = ("fast", "verify", "extensions", "report", "strict")
 BACKEND_WORDS = tuple(f"backend={name}" for name in BACKENDS)
 WORDS = ON + OFF + FLAGS + BACKEND_WORDS
+CUDA_AS = "cuda_as="  # A device's name follows, or else AUTO. A plug-in's device may have any name.
+AUTO = "auto"
 
 # What we do about someone else's module. The import of any of them wakes the auto-patch.
 SUPPLY = "supply"  # With ``extensions`` on, we stand in for it if it is missing or does not load.

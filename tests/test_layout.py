@@ -13,7 +13,7 @@ ROWS = [
     {"dormant", "testing"},
     {"patching"},
     {"rebinding"},
-    {"extensions", "export"},
+    {"extensions", "export", "cuda_as"},
     {"dispatch"},
     {"native", "cpu", "cuda", "npu", "grid_sample", "portable"},
     {"checking", "report"},

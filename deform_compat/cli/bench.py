@@ -78,7 +78,7 @@ def _select_device(requested: str | None, dtype: torch.dtype) -> torch.device:
     """The device with its index. A ValueError says why it cannot be used."""
     import torch
 
-    from deform_compat.cli.devices import load_plugin, present_devices, type_of
+    from deform_compat.core.present_devices import load_plugin, present_devices, type_of
     from deform_compat.core.device import device_named
 
     if requested:

@@ -17,7 +17,7 @@ from deform_compat.cli.versions import installed_versions
 
 if TYPE_CHECKING:
     from deform_compat.cli.check_rows import Row
-    from deform_compat.cli.devices import Hardware
+    from deform_compat.core.present_devices import Hardware
 
 
 @dataclass
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_devices(report: _Report, requested: Sequence[str]) -> None:
     """Prints each row as it is done, and adds it to the report."""
     from deform_compat.cli.check_rows import check_device
-    from deform_compat.cli.devices import find_devices
+    from deform_compat.core.present_devices import find_devices
 
     found = find_devices(requested)
     report.devices = found.hardware

@@ -12,7 +12,7 @@ import torch
 from deform_compat.checking.cases import NAN_OFFSETS, cases
 from deform_compat.checking.comparison import Difference, compare, measure
 from deform_compat.checking.probe import FailedProbe
-from deform_compat.cli.devices import why_it_cannot_hold
+from deform_compat.core.present_devices import why_it_cannot_hold
 from deform_compat.core.device import device_named
 from deform_compat.core.differentiation import needs_decomposition
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name

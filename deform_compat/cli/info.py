@@ -129,7 +129,7 @@ def _lost_features() -> Iterator[str]:
 
 
 def _devices() -> Iterator[str]:
-    from deform_compat.cli.devices import known_devices, load_plugin, present_devices
+    from deform_compat.core.present_devices import known_devices, load_plugin, present_devices
 
     for known in known_devices():
         if error := load_plugin(known):
@@ -139,7 +139,7 @@ def _devices() -> Iterator[str]:
 
 
 def _routes() -> Iterator[str]:
-    from deform_compat.cli.devices import present_devices, type_of
+    from deform_compat.core.present_devices import present_devices, type_of
     from deform_compat.cli.routes import describe_routes
 
     forced = _forced_backend()

@@ -24,7 +24,7 @@ def installed_versions(packages: Iterable[str]) -> dict[str, str]:
 
 def _packages_of_devices() -> list[str]:
     try:
-        from deform_compat.cli.devices import known_devices
+        from deform_compat.core.present_devices import known_devices
 
         return [package for device in known_devices() for package in device.packages]
     except Exception:  # torch does not import, which the commands report in their own way.

@@ -13,7 +13,7 @@ import torch
 from deform_compat import names
 from deform_compat.core import old_torch
 
-_ASSUMED_MEMORY = 16 << 30  # In bytes, for a device that does not tell its own.
+ASSUMED_MEMORY = 16 << 30  # In bytes, for a device that does not tell its own.
 _FEWEST_TILE_VALUES = 1 << 25
 _MOST_TILE_VALUES = 1 << 29
 
@@ -89,7 +89,7 @@ class Device:
         try:
             memory: int = self.module.get_device_properties(device).total_memory
         except (TypeError, AttributeError, RuntimeError):
-            memory = _ASSUMED_MEMORY
+            memory = ASSUMED_MEMORY
         buffer_bytes = memory // 64
         float32_values = buffer_bytes // 4
         return min(max(float32_values, _FEWEST_TILE_VALUES), _MOST_TILE_VALUES)

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from deform_compat.cuda_as import switch as cuda_as
 from deform_compat.extensions import builds, finder, removed_names
 from deform_compat.names import OUTLAST, foreign
 from deform_compat.patching import rescue
@@ -40,6 +41,7 @@ def update_watches(settings: Settings | None) -> None:
     _set(watch.arm_for_fast, on=fast)  # It rebinds copies of attention.
     watch.look_at_the_script()
     _set(_outlast_rivals, on=settings is not None)
+    cuda_as.send_to(None if settings is None else settings.cuda_as)
 
 
 def wait_for_torchvision(then: Callable[[], None]) -> None:

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from deform_compat.names import BACKENDS, FLAGS
-from deform_compat.patching import attachments, rescue
+from deform_compat.names import AUTO, BACKENDS, FLAGS
+from deform_compat.patching import attachments, rescue, workers
 from deform_compat.process.locks import Lock
 from deform_compat.settings import demands, environment, marker, state
 from deform_compat.settings.state import Scope, Settings
+
+if TYPE_CHECKING:
+    import torch
 
 
 class _LeftOut:
@@ -36,6 +39,7 @@ def patch(
     extensions: bool | _LeftOut = _LEFT_OUT,
     report: bool | _LeftOut = _LEFT_OUT,
     strict: bool | _LeftOut = _LEFT_OUT,
+    cuda_as: str | torch.device | _LeftOut | None = _LEFT_OUT,
 ) -> None:
     """Makes torchvision's deformable convolution work on any device, in all threads.
 
@@ -45,7 +49,7 @@ def patch(
 
     A later call replaces the settings, and starts ``stats()`` from zero. A setting that is left out
     comes from ``deform-compat run``, the variable ``DEFORM_COMPAT`` or ``deform-compat enable``, or
-    else is off. To overrule those, pass ``False``, or ``backend=None``.
+    else is off. To overrule those, pass ``False``, or ``None`` for ``backend`` and ``cuda_as``.
 
     Args:
         fast: take the fastest back end, for other packages' deformable attention too. Results then
@@ -66,9 +70,13 @@ def patch(
             and others, where they are missing or refuse the device.
         report: print a table of the calls and their times to stderr, when the process ends.
         strict: fail the process as it ends, if no deformable call has reached us.
+        cuda_as: send what the program asks of CUDA to this device, such as ``"cpu"`` or ``"npu"``.
+            ``"auto"`` does nothing where CUDA works. Elsewhere it takes the accelerator that is
+            there, or else the CPU.
 
     Raises:
-        ValueError: if ``backend`` is not in that list. Nothing has changed by then.
+        ValueError: if ``backend`` is not in that list, or ``cuda_as`` names a device that is
+            absent. Nothing has changed by then.
         ImportError: if torch or torchvision is missing, or this torch is one that we cannot use.
 
     Example:
@@ -84,7 +92,7 @@ def patch(
         >>> deform_compat.unpatch()
     """
     choice = _prepare(
-        backend, fast=fast, verify=verify, extensions=extensions, report=report, strict=strict
+        backend, cuda_as, fast=fast, verify=verify, extensions=extensions, report=report, strict=strict
     )
     with _lock:
         is_in_a_block = len(state.scopes) > 1
@@ -102,6 +110,7 @@ def patched(
     extensions: bool | _LeftOut = _LEFT_OUT,
     report: bool | _LeftOut = _LEFT_OUT,
     strict: bool | _LeftOut = _LEFT_OUT,
+    cuda_as: str | torch.device | _LeftOut | None = _LEFT_OUT,
 ) -> Iterator[None]:
     """``patch()`` for the length of a ``with`` block, in all threads.
 
@@ -116,9 +125,10 @@ def patched(
         extensions: supply other packages' compiled extensions.
         report: print a table of the calls and their times to stderr, when the process ends.
         strict: fail the process as it ends, if no deformable call has reached us.
+        cuda_as: send what the program asks of CUDA to this device, or to ``"auto"``.
 
     Raises:
-        ValueError: on entering the block, if there is no such back end.
+        ValueError: on entering the block, if there is no such back end or device.
         ImportError: on entering the block, as in ``patch()``.
 
     Example:
@@ -131,7 +141,7 @@ def patched(
         {'portable': 1}
     """
     choice = _prepare(
-        backend, fast=fast, verify=verify, extensions=extensions, report=report, strict=strict
+        backend, cuda_as, fast=fast, verify=verify, extensions=extensions, report=report, strict=strict
     )
     scope = Scope()
     try:
@@ -200,6 +210,14 @@ def patch_on_import(settings: Settings) -> None:
             _reconcile(wait=True)
 
 
+def _adopt_in_a_worker(settings: Settings) -> None:
+    """A new worker's CUDA must go where its parent's does, so it takes all the parent's settings."""
+    _arm_the_exit(settings, given=())
+    with _lock:
+        state.scopes[-1].settings = settings
+        _reconcile(wait=not state.installed)
+
+
 # From arguments to settings.
 
 
@@ -210,7 +228,7 @@ class _Choice(NamedTuple):
     switched_off: frozenset[str]  # The flags that the caller passed as false.
 
 
-def _prepare(backend: object, **flags: object) -> _Choice:
+def _prepare(backend: object, cuda_as: object, **flags: object) -> _Choice:
     """Checks the arguments, imports torchvision, and completes the settings from the environment.
 
     It must run outside the lock. Another thread may be inside the import of torchvision, and about
@@ -232,10 +250,22 @@ def _prepare(backend: object, **flags: object) -> _Choice:
         extensions=given.get("extensions", outside.extensions),
         report=given.get("report", outside.report),
         strict=given.get("strict", outside.strict),
+        cuda_as=_checked_device(cuda_as) if _is_given(cuda_as) else outside.cuda_as,
     )
     _arm_the_exit(settings, given)
     switched_off = frozenset(flag for flag, is_on in given.items() if not is_on)
     return _Choice(settings, switched_off)
+
+
+def _checked_device(cuda_as: object) -> str | None:
+    if cuda_as is None or cuda_as is False:
+        return None
+    from deform_compat.cuda_as import target
+
+    name = str(cuda_as)
+    if name != AUTO:
+        target.find(name)
+    return name
 
 
 def _is_given(argument: object) -> bool:
@@ -286,6 +316,10 @@ def _reconcile(wait: bool = False) -> None:
     state.reporting = _is_reporting()
     if settings is not None and (state.reporting or settings.strict):
         state.reported = settings
+    if settings is not None and settings.cuda_as is not None:
+        workers.bequeath(settings, _adopt_in_a_worker)
+    else:
+        workers.bequeath_nothing()
     try:
         attachments.update_watches(settings)
         if settings is None:

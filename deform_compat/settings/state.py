@@ -27,6 +27,7 @@ class Settings:
         extensions: bool = False,
         report: bool = False,
         strict: bool = False,
+        cuda_as: str | None = None,
     ) -> None:
         self.fast = fast
         self.backend = backend
@@ -34,6 +35,7 @@ class Settings:
         self.extensions = extensions
         self.report = report
         self.strict = strict
+        self.cuda_as = cuda_as
 
 
 class Scope:

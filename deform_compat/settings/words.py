@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from deform_compat.names import BACKENDS, FLAGS, OFF, ON, WORDS
+from deform_compat.names import AUTO, BACKENDS, CUDA_AS, FLAGS, OFF, ON, WORDS
 from deform_compat.settings.state import Settings
 
-_VALID = f"Valid words: {', '.join(WORDS)}"
+_VALID = f"Valid words: {', '.join(WORDS)}, {CUDA_AS}{AUTO}, {CUDA_AS}DEVICE"
 _SWITCH = "switch"  # The setting that words such as "1" and "off" speak of: the patch as a whole.
 
 
 class _Word(NamedTuple):
     spelling: str
-    setting: str  # A flag, "backend" or _SWITCH.
+    setting: str  # A flag, "backend", "cuda_as" or _SWITCH.
     value: bool | str | None
 
 
@@ -68,6 +68,8 @@ def as_text(settings: Settings | None) -> str:
     words = [flag for flag in FLAGS if getattr(settings, flag)]
     if settings.backend:
         words.append(f"backend={settings.backend}")
+    if settings.cuda_as:
+        words.append(f"{CUDA_AS}{settings.cuda_as}")
     return ",".join(words) if words else "1"
 
 
@@ -96,7 +98,17 @@ def _parse(spelling: str) -> _Word | None:
         return _Word(spelling, setting, value)
     if setting == "backend" and value == "none":
         return _Word(spelling, setting, None)
+    if setting == "cuda_as" and value in ("none", *OFF):
+        return _Word(spelling, setting, None)
+    if setting == "cuda_as" and value not in ON and _looks_like_a_device(value):
+        return _Word(spelling, setting, value)
     return None
+
+
+def _looks_like_a_device(text: str) -> bool:
+    """As "npu" and "npu:1" do. Only torch can say whether there is such a device."""
+    device_type, colon, index = text.partition(":")
+    return device_type.isidentifier() and (index.isdecimal() or not colon)
 
 
 def _by_setting(words: list[_Word]) -> _Said:
@@ -119,6 +131,7 @@ def _settings_from(said: _Said) -> Settings:
     """A setting that is contradicted keeps its default."""
     values = {setting: words[0].value for setting, words in said.items() if len(words) == 1}
     backend = values.get("backend")
+    cuda_as = values.get("cuda_as")
     return Settings(
         fast=bool(values.get("fast")),
         backend=backend if isinstance(backend, str) else None,
@@ -126,6 +139,7 @@ def _settings_from(said: _Said) -> Settings:
         extensions=bool(values.get("extensions")),
         report=bool(values.get("report")),
         strict=bool(values.get("strict")),
+        cuda_as=cuda_as if isinstance(cuda_as, str) else None,
     )
 
 

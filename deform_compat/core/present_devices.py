@@ -1,4 +1,4 @@
-"""Finds this machine's devices. It imports torch, so the commands import it inside ``run``."""
+"""Finds this machine's devices, for the commands and for ``cuda_as``."""
 
 from __future__ import annotations
 
