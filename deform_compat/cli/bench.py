@@ -78,8 +78,8 @@ def _select_device(requested: str | None, dtype: torch.dtype) -> torch.device:
     """The device with its index. A ValueError says why it cannot be used."""
     import torch
 
-    from deform_compat.core.present_devices import load_plugin, present_devices, type_of
     from deform_compat.core.device import device_named
+    from deform_compat.core.present_devices import load_plugin, present_devices, type_of
 
     if requested:
         load_plugin(device_named(type_of(requested)), requested=True)

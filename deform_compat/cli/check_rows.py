@@ -12,10 +12,10 @@ import torch
 from deform_compat.checking.cases import NAN_OFFSETS, cases
 from deform_compat.checking.comparison import Difference, compare, measure
 from deform_compat.checking.probe import FailedProbe
-from deform_compat.core.present_devices import why_it_cannot_hold
 from deform_compat.core.device import device_named
 from deform_compat.core.differentiation import needs_decomposition
 from deform_compat.core.dtypes import FLOAT_DTYPES, dtype_name
+from deform_compat.core.present_devices import why_it_cannot_hold
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import candidates, load_backend
 from deform_compat.operators.backend import AnyBackend

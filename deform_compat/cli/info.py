@@ -139,8 +139,8 @@ def _devices() -> Iterator[str]:
 
 
 def _routes() -> Iterator[str]:
-    from deform_compat.core.present_devices import present_devices, type_of
     from deform_compat.cli.routes import describe_routes
+    from deform_compat.core.present_devices import present_devices, type_of
 
     forced = _forced_backend()
     described = set()  # Devices of one type and hardware have the same routes.

@@ -28,6 +28,8 @@ CAPTURES_WHOLE_GRAPHS = bool(torch.__version__ >= "2.2")
 HAS_VMAP_RULES = hasattr(torch.library, "register_vmap")
 # From 2.6, Dynamo can ask about torch.func, and read a call's properties and an operator's tables.
 DYNAMO_READS_OUR_CODE = bool(torch.__version__ >= "2.6")
+# From 2.3, Dynamo looks torch's functions up by equality, and not by identity.
+DYNAMO_COMPARES_FUNCTIONS = bool(torch.__version__ >= "2.3")
 # From 2.4, one function tells whether autocast is on for any device.
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
 

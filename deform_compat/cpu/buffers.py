@@ -10,6 +10,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
+from deform_compat.core.allocation import empty
 from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Call, Gradients, Wanted
 
@@ -39,7 +40,7 @@ def scratch(size: int) -> Tensor | None:
     """So many bytes, or None if the kernel has asked for none."""
     if size == 0:
         return None
-    return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
+    return with_huge_pages(empty(size, dtype=torch.uint8, device="cpu"))
 
 
 def gradient_buffers(call: Call, wanted: Wanted) -> Gradients:

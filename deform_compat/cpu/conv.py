@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.probe import probe
+from deform_compat.core.allocation import new_empty
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu import buffers
 from deform_compat.cpu.amx_probe import amx_calls
@@ -87,7 +88,7 @@ class CpuConv(Backend[ConvCall]):
         preferred = _preferred_method(call) if self.tap_copies == 1 else Method.COLUMNS
         plan = forward_plan(problem, preferred)
         job = new_job(call, problem, plan)
-        output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
+        output = buffers.with_huge_pages(new_empty(call.input, call.output_shape))
 
         packed_weight = scratch(kernel.ask("forward_weight_bytes", job, dtype))
         if packed_weight is not None:
@@ -249,7 +250,7 @@ def _short_forward(call: ConvCall, kernel: Library, _threads: int) -> Forward | 
     uses_threads = problem.threads > 1
 
     def forward(call: ConvCall) -> Tensor:
-        output = call.input.new_empty(*output_shape)
+        output = new_empty(call.input, *output_shape)
         had_memory = kernel.short_forward(
             planned,
             pool_entry() if uses_threads else None,

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from deform_compat.core.allocation import new_empty
 from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
 from deform_compat.cpu import buffers
 from deform_compat.cpu.buffers import Run, images_in, in_run, runs_of, scratch
@@ -53,7 +54,7 @@ class GatherBackend(Backend[CallT]):
         return common_reasons(self, call) or too_large(pixels, channels, self.taps_of(call))
 
     def forward(self, call: CallT) -> Tensor:
-        output = buffers.with_huge_pages(call.input.new_empty(call.output_shape))
+        output = buffers.with_huge_pages(new_empty(call.input, call.output_shape))
         shape = self.shape_of(call)
         inputs = self._inputs_of(call)
         for run in _runs(inputs, copies_gradient=False):

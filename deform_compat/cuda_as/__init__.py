@@ -4,9 +4,10 @@ Start with table.py. It lists every name of torch's that is wrapped, and what th
 
 switch.py        Puts the table in force when torch is imported, and undoes that. It needs no torch.
 table.py         What is wrapped, by which function of ours, and for which callers.
+wrapping.py      Puts a wrapper in the place of each of those names.
 wrappers.py      The objects that take the place of torch's, and pass for them.
 callers.py       Tells the project's code from an installed library's, and both from torch's.
-compilers.py     What TorchScript and Dynamo must be told about the wrappers.
+compilers.py     What TorchScript, Dynamo and the cache of graphs must be told about the wrappers.
 target.py        The device that takes CUDA's place.
 
 The functions that the table names are here:

@@ -56,9 +56,10 @@ def _kind_of(name: str, true_name: str, file: str) -> Caller:
 
 
 def _globals_being_compiled() -> Namespace | None:
-    from torch._dynamo.symbolic_convert import tls
+    from torch._dynamo import symbolic_convert
 
-    outermost = getattr(tls, "current_tx", None)
+    this_thread = getattr(symbolic_convert, "tls", None)  # torch 2.1 has none.
+    outermost = getattr(this_thread, "current_tx", None)
     if outermost is None:
         return None
     namespace: Namespace = outermost.output.current_tx.f_globals  # It may be an inlined function's.

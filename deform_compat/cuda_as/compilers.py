@@ -1,31 +1,57 @@
-"""What TorchScript and Dynamo must be told about the wrappers."""
+"""What TorchScript, Dynamo and the cache of compiled graphs must be told about the wrappers."""
 
 from __future__ import annotations
 
+import functools
+import inspect
+import sys
 from contextlib import ExitStack
 
 import torch
 from torch.jit import _builtins
 
+from deform_compat.core import old_torch
+from deform_compat.cuda_as.callers import Caller
 from deform_compat.cuda_as.wrappers import Wrapper
-from deform_compat.process.import_hook import when_imported
+
+# Dynamo calls these as it compiles, and keeps only the answer. callers.py sees for whom it asks.
+_FOLDED = ("torch.cuda.is_available",)
 
 
 def introduce_to_torchscript(wrapper: Wrapper) -> None:
-    """It knows its built-in functions by identity. This must precede the wrapper's first use."""
+    """It lists its built-in functions at first use, so this must come before one is replaced."""
     operator = _builtins._find_builtin(wrapper.original)
     if operator is not None:
         _builtins._register_builtin(wrapper, operator)
 
 
-def prepare_dynamo(name: str, eager: list[object], undo: ExitStack) -> None:
-    def prepare() -> None:
-        from torch._dynamo import decorators
+def introduce_to_dynamo(wrapper: Wrapper, replacement: object) -> None:
+    """``replacement`` is the wrapper itself, or the class around it."""
+    from torch._dynamo import decorators
 
-        rules = getattr(torch._dynamo, "skipfiles", None) or torch._dynamo.trace_rules
-        rules.add(__package__)
-        decorators._disallow_in_graph_helper(throw_if_not_allowed=False)
-        for one in eager:
-            decorators._disallow_in_graph_helper(throw_if_not_allowed=False)(one)
+    _hide_our_code_from_dynamo()
+    if wrapper.least_caller is not Caller.TORCH and wrapper.path not in _FOLDED:
+        # The graph must break here, since inside it the caller would be torch.
+        decorators._disallow_in_graph_helper(throw_if_not_allowed=False)(replacement)
+    elif not old_torch.DYNAMO_COMPARES_FUNCTIONS and inspect.isbuiltin(wrapper.original):
+        decorators.allow_in_graph([wrapper, wrapper.original])
 
-    undo.callback(when_imported("torch._dynamo", prepare))
+
+@functools.cache  # Once is enough.
+def _hide_our_code_from_dynamo() -> None:
+    """A wrapper that Dynamo had rewritten would see other frames than its caller's."""
+    # Before 2.3, the rules are in a module of another name.
+    rules = sys.modules.get("torch._dynamo.skipfiles") or sys.modules["torch._dynamo.trace_rules"]
+    rules.add(__package__)
+
+
+def keep_cache_apart(name: str, undo: ExitStack) -> None:
+    """Graphs are stored on disk under a text that still says "cuda". No other run may find ours."""
+    settings = getattr(getattr(torch.compiler, "config", None), "_config", {})
+    tag = settings.get("cache_key_tag")
+    if tag is None:
+        return  # This release stores a graph only once its devices have been resolved.
+    # An assignment to the setting itself would hold in this thread alone.
+    ours = f"{torch.compiler.config.cache_key_tag} cuda_as={name}"
+    undo.callback(setattr, tag, "env_value_force", tag.env_value_force)
+    tag.env_value_force = ours

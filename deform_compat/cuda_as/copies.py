@@ -4,8 +4,8 @@
 ``weight.detach().cpu()`` does not follow the training. Without copies, both would go silently
 wrong. So memory that was asked for on CUDA gets a mark, and a move copies where it changes sides.
 
-The result of an operation has no mark, whichever side its operands were on. It counts as the host's.
-Before 2.2, torch forgets the marks, so ``cuda()`` copies again and ``cpu()`` never does.
+The result of an operation has no mark, whichever side its operands were on, and so counts as the
+host's. Before 2.2, torch forgets the marks: ``cuda()`` then always copies, and ``cpu()`` never.
 """
 
 from __future__ import annotations

@@ -107,7 +107,9 @@ def distribute(
     parameter = next(module.parameters(), None)
     if _goes_through_the_host(parameter):
         # torch's own set-up runs on the CPU, for a module that is then exchanged for the real one.
-        original(wrapper, nn.ParameterList([torch.zeros(1, device="cpu")]), None, None, *args, **kwargs)
+        original(
+            wrapper, nn.ParameterList([torch.zeros(1, device="cpu")]), None, None, *args, **kwargs
+        )
         _run_alone(wrapper, module, moves_inputs=bool(device_ids))
     elif parameter is None or parameter.is_cpu or not device_ids:
         original(wrapper, module, None, None, *args, **kwargs)
@@ -134,7 +136,7 @@ def _run_alone(wrapper: DistributedDataParallel, module: nn.Module, moves_inputs
 
 
 def announce_norms(original: Original, wrapper: DistributedDataParallel, module: object) -> None:
-    """torch refuses any synchronised norm on a CPU here. ``normalize`` refuses only where it must."""
+    """Here torch refuses any synchronised norm on a CPU. We leave that to ``normalize``."""
     if wrapper.device_type != "cpu":
         original(wrapper, module)
 
@@ -155,7 +157,9 @@ def normalize(original: Original, norm: nn.SyncBatchNorm, /, input: Tensor) -> o
 # DataParallel. With one GPU, it only moves the module and each input there.
 
 
-def replicate(original: Original, wrapper: nn.DataParallel[Any], /, *args: object, **kwargs: object) -> None:
+def replicate(
+    original: Original, wrapper: nn.DataParallel[Any], /, *args: object, **kwargs: object
+) -> None:
     call = inspect.signature(original).bind(wrapper, *args, **kwargs)
     call.arguments.pop("output_device", None)
     call.arguments["device_ids"] = [0]
@@ -164,6 +168,8 @@ def replicate(original: Original, wrapper: nn.DataParallel[Any], /, *args: objec
     wrapper.module.cuda()
 
 
-def scatter(original: Original, wrapper: nn.DataParallel[Any], /, *args: object, **kwargs: object) -> object:
+def scatter(
+    original: Original, wrapper: nn.DataParallel[Any], /, *args: object, **kwargs: object
+) -> object:
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.cuda(), (args, kwargs))
     return original(wrapper, *args, **kwargs)

@@ -125,7 +125,7 @@ class Event:
 
 
 class Stream:
-    """All work is done in the order in which it was asked for, so none needs to wait for another."""
+    """All work is done in the order of asking, so no stream needs to wait for another."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         self.device = target.current().device

@@ -34,15 +34,18 @@ def note(outcome: str) -> None:
 
 
 def _start(name: str) -> None:
-    from deform_compat.cuda_as import table, target
+    from deform_compat.cuda_as import target, wrapping
 
     if name == AUTO and target.cuda_works():
         note("left: it works here")
         return
     target.choose(name, on_found=lambda device: note(f"sent to {device}"))
-    with ExitStack() as undo:  # A failure half way undoes the steps before it.
-        table.wrap_all(name, undo)
-        wrapped = _undo.enter_context(undo.pop_all())
+    wrapped = _undo.enter_context(ExitStack())
+    try:
+        wrapping.wrap_all(name, wrapped)
+    except BaseException:
+        wrapped.close()
+        raise
     _undo.callback(when_imported(_RIVAL, functools.partial(_stand_down, wrapped)))
 
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import pkgutil
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import NamedTuple
 
-from deform_compat.cuda_as import compilers, parallel, runtime, stand_ins, tensors
+from deform_compat.cuda_as import parallel, runtime, stand_ins, tensors
 from deform_compat.cuda_as.callers import Caller
-from deform_compat.cuda_as.wrappers import InstanceTest, Original, Redirect, Wrapper, class_around
+from deform_compat.cuda_as.wrappers import InstanceTest, Redirect
 
 
 class Row(NamedTuple):
@@ -22,11 +18,15 @@ class Row(NamedTuple):
     is_instance: InstanceTest | None = None  # Only for a class.
 
 
-def _each(owner: str, names: str, redirect: Redirect, least_caller: Caller = Caller.TORCH) -> list[Row]:
+def _each(
+    owner: str, names: str, redirect: Redirect, least_caller: Caller = Caller.TORCH
+) -> list[Row]:
     return [Row(f"{owner}.{name}", redirect, least_caller) for name in names.split()]
 
 
-def _targets_own(names: str, otherwise: Callable[..., object], least_caller: Caller = Caller.LIBRARY) -> list[Row]:
+def _targets_own(
+    names: str, otherwise: Callable[..., object], least_caller: Caller = Caller.LIBRARY
+) -> list[Row]:
     """Functions of ``torch.cuda`` that become the target's of the same name, if it has one."""
     return [
         Row(f"torch.cuda.{name}", runtime.own_or(name, otherwise), least_caller)
@@ -69,6 +69,7 @@ ROWS = [
     Row("torch.utils._device.DeviceContext.__init__", tensors.enter_device),
     # Moving them.
     Row("torch.Tensor.cuda", tensors.cuda),
+    Row("torch._subclasses.functional_tensor.FunctionalTensor.cuda", tensors.cuda),  # To compile.
     Row("torch.Tensor.cpu", tensors.cpu),
     Row("torch.Tensor.to", tensors.to),
     Row("torch.nn.Module.to", tensors.move_module),
@@ -88,7 +89,7 @@ ROWS = [
     Row("torch.cuda.is_available", runtime.is_available, Caller.PROJECT),
     Row("torch.cuda.device_count", runtime.device_count, Caller.PROJECT),
     Row("torch.distributed.is_nccl_available", runtime.is_available, Caller.PROJECT),
-    *_targets_own("is_initialized is_bf16_supported", stand_ins.yes, Caller.PROJECT),
+    *_targets_own("is_bf16_supported", stand_ins.yes, Caller.PROJECT),
     *_targets_own("get_device_name", stand_ins.get_device_name, Caller.PROJECT),
     *_targets_own("get_device_capability", stand_ins.get_device_capability, Caller.PROJECT),
     *_targets_own("get_device_properties", stand_ins.get_device_properties, Caller.PROJECT),
@@ -127,35 +128,3 @@ ROWS = [
     Row("torch.nn.DataParallel.__init__", parallel.replicate),
     Row("torch.nn.DataParallel.forward", parallel.scatter),
 ]
-
-
-def wrap_all(name: str, undo: ExitStack) -> None:
-    eager = []
-    for row in ROWS:
-        owner_path, _, attribute = row.path.rpartition(".")
-        owner = pkgutil.resolve_name(owner_path)
-        original = getattr(owner, attribute, None)
-        if original is None:
-            continue
-        wrapper, ours = _wrapper_for(row, original)
-        wrapper.redirect = row.redirect
-        undo.callback(setattr, wrapper, "redirect", None)
-        undo.callback(_put_back, owner, attribute, ours, vars(owner).get(attribute))
-        setattr(owner, attribute, ours)
-        if row.least_caller == Caller.LIBRARY and not isinstance(original, type):
-            eager.append(ours)
-    compilers.prepare_dynamo(name, eager, undo)
-
-
-def _put_back(owner, attribute, ours, theirs):
-    from deform_compat.process.modules import restore_in_class
-    restore_in_class(owner, attribute, ours, theirs)
-
-
-@functools.cache
-def _wrapper_for(row: Row, original: Original) -> tuple[Wrapper, object]:
-    wrapper = Wrapper(row.path, original, row.least_caller)
-    if isinstance(original, type):
-        return wrapper, class_around(wrapper, row.is_instance)
-    compilers.introduce_to_torchscript(wrapper)
-    return wrapper, wrapper

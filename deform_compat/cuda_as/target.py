@@ -18,6 +18,7 @@ from deform_compat.core.present_devices import find_devices, present_devices, ty
 from deform_compat.names import AUTO
 
 _CUDA = "cuda"
+_CPU = torch.device("cpu")
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -59,8 +60,10 @@ class Target:
 
 def means_cuda(device: object) -> bool:
     """Whether this argument names a CUDA device. A bare number does."""
+    if device is None:
+        return False
     if type(device) is torch.device:
-        return device.type == _CUDA
+        return device != _CPU and device.type == _CUDA  # The first test is the quicker by far.
     if isinstance(device, str):
         return type_of(device) == _CUDA
     return type(device) is int or isinstance(device, numpy.integer)
@@ -103,9 +106,11 @@ def find(name: str) -> Target:
         raise ValueError(
             f"cuda_as={name}: name a device other than CUDA. `auto` leaves CUDA alone if it works"
         )
-    if name != "cpu":
-        for complaint in find_devices([name]).complaints:
-            raise ValueError(f"cuda_as={name}: {complaint}")
+    if type_of(name) == "cpu":
+        return Target("cpu")  # Its tensors have no index.
+    complaints = find_devices([name]).complaints
+    if complaints:
+        raise ValueError(f"cuda_as={name}: {complaints[0]}")
     return Target(name)
 
 

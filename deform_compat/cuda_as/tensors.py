@@ -105,7 +105,7 @@ def pin_memory(original: Original, tensor: Tensor, /, *args: object, **kwargs: o
 # The old tensor types, such as torch.cuda.FloatTensor.
 
 
-def construct(original: Original, /, *args: object, device: object = None) -> Tensor:
+def construct(original: Original, /, *args: object, device: int | None = None) -> Tensor:
     if len(args) == 1 and isinstance(args[0], Tensor):
         return args[0].to(_host_type(original).dtype).cuda(device)
     on_host: Tensor = _host_type(original)(*args)

@@ -36,6 +36,10 @@ class Wrapper:
 
     def __init__(self, path: str, original: Original, least_caller: Caller) -> None:
         functools.update_wrapper(self, original)
+        # Such as ``__code__``. A ``__getattr__`` would do too, but would slow every call down.
+        for name in set(dir(original)) - set(dir(Wrapper)) - set(vars(self)):
+            setattr(self, name, getattr(original, name))
+        self.is_method = hasattr(original, "__get__")
         self.path = path
         self.original = original
         self.least_caller = least_caller
@@ -51,7 +55,7 @@ class Wrapper:
         return callers.kind_of(caller, self.path.rpartition(".")[2]) >= self.least_caller
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
-        if instance is None or not hasattr(self.original, "__get__"):
+        if instance is None or not self.is_method:
             return self
         return MethodType(self, instance)
 
@@ -65,9 +69,6 @@ class Wrapper:
     def __class__(self) -> type:
         """``isinstance`` reads this. Dynamo looks only a function up in its tables."""
         return type(self.original)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.original, name)
 
     def __repr__(self) -> str:
         return repr(self.original)

@@ -6,6 +6,7 @@
 import torch
 from torch import Tensor
 
+from deform_compat.core.allocation import new_empty
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.native import torchvision_op
@@ -83,8 +84,8 @@ def saved(call: ConvCall) -> Operands:
     A checkpoint may be recomputed after ``unpatch()``, and must then find the same shapes.
     """
     input = call.input
-    mask = input.new_empty((input.shape[0], 1)) if call.mask is None else call.mask
-    bias = input.new_empty(call.weight.size(0)) if call.bias is None else call.bias
+    mask = new_empty(input, (input.shape[0], 1)) if call.mask is None else call.mask
+    bias = new_empty(input, call.weight.size(0)) if call.bias is None else call.bias
     return Operands(input, call.weight, call.offset, mask, bias)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deform_compat.core.allocation import new_zeros
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.process.failures import import_failure
@@ -81,8 +82,8 @@ class Arguments(NamedTuple):
 def arguments_of(call: ConvCall) -> Arguments:
     """What torchvision's function would pass, with the same dummies."""
     input = call.input
-    mask = input.new_zeros((input.shape[0], 1)) if call.mask is None else call.mask
-    bias = input.new_zeros((call.weight.shape[0],)) if call.bias is None else call.bias
+    mask = new_zeros(input, (input.shape[0], 1)) if call.mask is None else call.mask
+    bias = new_zeros(input, (call.weight.shape[0],)) if call.bias is None else call.bias
     stride_h, stride_w = call.window.stride
     pad_h, pad_w = call.window.padding
     dilation_h, dilation_w = call.window.dilation

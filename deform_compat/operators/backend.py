@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from deform_compat.core.allocation import new_empty
 from deform_compat.core.arguments import check_memory
 from deform_compat.core.differentiation import own_autograd
 from deform_compat.core.private import autocast_off, is_profiling
@@ -119,7 +120,7 @@ class KeepingBackend(Backend[CallT]):
 def new_gradients(call: Call, wanted: Wanted) -> Gradients:
     """An uninitialised contiguous buffer for each gradient that is wanted."""
     tensors = by_name(call).items()
-    return {name: tensor.new_empty(tensor.shape) for name, tensor in tensors if name in wanted}
+    return {name: new_empty(tensor, tensor.shape) for name, tensor in tensors if name in wanted}
 
 
 def by_autograd(forward: Callable[[CallT], Tensor], call: CallT, grad: Tensor) -> Gradients:

@@ -14,9 +14,9 @@ all that those settings attach to the process. This is the story, in order of ti
     hook for a callback right after that module has run, or at once if it has run already. A
     failure in such a callback is a warning, and the import succeeds.
 
-3.  The switch (switch.py). ``patch()`` imports torchvision if the program has not, so steps 4 to 9
+3.  The switch (switch.py). ``patch()`` imports torchvision if the program has not, so steps 4 to 10
     are all in place when it returns. The auto-patch imports neither torch nor torchvision: it
-    starts steps 8 and 9 at once, and leaves steps 4 to 7 to the program's ``import torchvision``.
+    starts steps 8 to 10 at once, and leaves steps 4 to 7 to the program's ``import torchvision``.
 
 4.  The rescue (rescue.py). While torchvision is being imported, we look at whether its C++ library
     has loaded. If not, we let the import finish, define the deformable operator ourselves
@@ -45,11 +45,15 @@ all that those settings attach to the process. This is the story, in order of ti
     looked for in loaded code, and in each new subclass of ``nn.Module`` and ``autograd.Function``.
     Copies of attention are also looked for after imports. rebinding/__init__.py has the detail.
 
-10. The undo (attachments.py). After ``unpatch()``, at the end of a ``patched()`` block, and when a
+10. Another device for CUDA's work, if ``cuda_as`` names one (cuda_as/switch.py). Once torch is
+    imported, the names in cuda_as/table.py are wrapped. A worker that ``multiprocessing`` starts
+    afresh is handed the settings (workers.py). cuda_as/__init__.py has the detail.
+
+11. The undo (attachments.py). After ``unpatch()``, at the end of a ``patched()`` block, and when a
     later ``patch()`` drops a setting, each attachment that is no longer wanted is taken off. If
     someone else has replaced one of our functions meanwhile, theirs is left in place.
 
-11. Exit (report/verdict.py and report/process.py). ``verify`` and ``strict`` may fail the process,
+12. Exit (report/verdict.py and report/process.py). ``verify`` and ``strict`` may fail the process,
     and ``report`` prints its table. settings/demands.py says whether the last two still hold.
 
 These things are never undone:

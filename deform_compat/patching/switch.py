@@ -92,7 +92,13 @@ def patch(
         >>> deform_compat.unpatch()
     """
     choice = _prepare(
-        backend, cuda_as, fast=fast, verify=verify, extensions=extensions, report=report, strict=strict
+        backend,
+        cuda_as,
+        fast=fast,
+        verify=verify,
+        extensions=extensions,
+        report=report,
+        strict=strict,
     )
     with _lock:
         is_in_a_block = len(state.scopes) > 1
@@ -141,7 +147,13 @@ def patched(
         {'portable': 1}
     """
     choice = _prepare(
-        backend, cuda_as, fast=fast, verify=verify, extensions=extensions, report=report, strict=strict
+        backend,
+        cuda_as,
+        fast=fast,
+        verify=verify,
+        extensions=extensions,
+        report=report,
+        strict=strict,
     )
     scope = Scope()
     try:
@@ -211,7 +223,7 @@ def patch_on_import(settings: Settings) -> None:
 
 
 def _adopt_in_a_worker(settings: Settings) -> None:
-    """A new worker's CUDA must go where its parent's does, so it takes all the parent's settings."""
+    """A worker's CUDA must go where its parent's does. It gets all the settings, as a fork does."""
     _arm_the_exit(settings, given=())
     with _lock:
         state.scopes[-1].settings = settings

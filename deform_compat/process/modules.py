@@ -64,7 +64,7 @@ def restore(owner: object, name: str, ours: object, theirs: object) -> None:
         setattr(owner, name, theirs)
 
 
-def restore_in_class(owner: type, name: str, ours: object, theirs: object) -> None:
+def restore_in_class(owner: type | ModuleType, name: str, ours: object, theirs: object) -> None:
     """``restore`` for a method. ``theirs`` is None if the class had only inherited one."""
     if vars(owner).get(name) is not ours:
         return

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 
 from deform_compat.names import EXTENSION_ENDINGS, row_for
@@ -10,6 +11,11 @@ from deform_compat.settings import state
 from deform_compat.settings.state import Settings
 
 _NOT_SEEN = "left: we did not see it in time. Call `patch()` after it is defined"
+_TRY_CUDA_AS = "Try `cuda_as=auto`, which sends what a program asks of CUDA to another device."
+# An underscore does not end a word, so an extension such as deform_conv_cuda is no match.
+_SPEAKS_OF_CUDA = re.compile(
+    r"\b(cuda|nvidia)\b|nccl|cannot access accelerator", flags=re.IGNORECASE
+)
 
 
 def lines(settings: Settings) -> list[str]:
@@ -54,10 +60,27 @@ def advice(settings: Settings) -> list[str]:
 
 def after_a_crash(settings: Settings, crash: BaseException) -> list[str]:
     """The model may never have run, so the only advice is for a crash that we can cure."""
-    hint = None
-    if isinstance(crash, ImportError) and not settings.extensions:
-        hint = _hint_for(crash)
-    return lines(settings) if hint is None else [hint, *lines(settings)]
+    return [*cures_for(crash, settings), *lines(settings)]
+
+
+def cures_for(crash: BaseException, settings: Settings) -> list[str]:
+    """A line for the setting that is off and would have helped, if there is one."""
+    if isinstance(crash, ImportError):
+        hint = None if settings.extensions else _hint_for(crash)
+        return [] if hint is None else [hint]
+    if settings.cuda_as is None and _is_for_want_of_cuda(crash):
+        return [_TRY_CUDA_AS]
+    return []
+
+
+def _is_for_want_of_cuda(crash: BaseException) -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or cuda.is_initialized():
+        return False
+    # A bare ``assert`` has no message, and some of torch's own errors do not say what was wanted.
+    (place,) = traceback.extract_tb(crash.__traceback__, limit=-1)
+    is_in_torch_cuda = place.filename.startswith(cuda.__path__[0])
+    return is_in_torch_cuda or _SPEAKS_OF_CUDA.search(f"{crash} {place.line}") is not None
 
 
 def _hint_for(crash: ImportError) -> "str | None":

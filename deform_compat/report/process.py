@@ -69,6 +69,7 @@ def _print_table(first_call: _FirstCall) -> None:
     crash = program.uncaught_error()
     if crash is not None:
         lines.append(f"The program ended early, with {type(crash).__name__}.")
+        lines += findings.cures_for(crash, state.reported)
     _say(first_call.label, headline, lines)
 
 

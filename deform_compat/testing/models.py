@@ -10,10 +10,12 @@ differences.py   Compares the results of two runs.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from deform_compat.patching.switch import patched
 from deform_compat.report import findings
 from deform_compat.settings import state
+from deform_compat.settings.state import Settings
 from deform_compat.testing.differences import first_difference
 from deform_compat.testing.observers import AsSetUp, Replaying, WithoutUs
 from deform_compat.testing.run import ModelCall, run_once
@@ -69,7 +71,7 @@ def assert_model_matches(model: Callable[..., object], /, *args: object, **kwarg
         raise AssertionError(first.problem)
 
     # The second run is as it would be without us. If its results agree, all is well.
-    with patched(fast=False, extensions=settings.extensions, backend="reference", verify=False):
+    with _on_the_reference(settings, fast=False):
         try:
             expected = run_once(model_call, WithoutUs())
             if first_difference(actual, expected, first.leeway()) is None:
@@ -79,12 +81,21 @@ def assert_model_matches(model: Callable[..., object], /, *args: object, **kwarg
 
     # A right model may enlarge rounding without bound, as top-k does. The third run has none.
     replaying = Replaying(first)
-    with patched(
-        fast=settings.fast, extensions=settings.extensions, backend="reference", verify=False
-    ):
+    with _on_the_reference(settings, fast=settings.fast):
         expected = run_once(model_call, replaying)
         difference = first_difference(actual, expected, first.leeway())
     if replaying.problem is not None:
         raise AssertionError(replaying.problem)
     if difference is not None:
         raise AssertionError(f"{difference}, though each deformable layer is right for its inputs")
+
+
+def _on_the_reference(settings: Settings, fast: bool) -> AbstractContextManager[None]:
+    """It keeps the settings that the model may need in order to run at all."""
+    return patched(
+        fast=fast,
+        backend="reference",
+        verify=False,
+        extensions=settings.extensions,
+        cuda_as=settings.cuda_as,
+    )

@@ -9,9 +9,9 @@ import torch
 import deform_compat
 from deform_compat.checking.probe import FailedProbe
 from deform_compat.cli import check_rows
-from deform_compat.core.present_devices import load_plugin
 from deform_compat.cli.main import main
 from deform_compat.core.device import device_named
+from deform_compat.core.present_devices import load_plugin
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.conv import CONV

@@ -19,6 +19,10 @@ from deform_compat.settings.words import Words, as_text
         ("fast = 'yes', verify=False, backend=None", "fast"),
         ("fast=0", "1"),
         ("Backend = Portable, verify", "verify,backend=portable"),
+        ("CUDA_AS = CPU, fast", "fast,cuda_as=cpu"),
+        ('cuda_as="npu:1",backend=cpu', "backend=cpu,cuda_as=npu:1"),
+        ("cuda_as=auto", "cuda_as=auto"),
+        *[(f"fast,cuda_as={value}", "fast") for value in ("None", "off", "0")],
     ],
 )
 def test_forms(text, meaning):
@@ -40,7 +44,20 @@ def test_empty_text_says_nothing(text):
     assert Words(text).complaint is None
 
 
-@pytest.mark.parametrize("word", ["fats", "backend=gpu", "backend=", "fast=2", "2"])
+@pytest.mark.parametrize(
+    "word",
+    [
+        "fats",
+        "backend=gpu",
+        "backend=",
+        "fast=2",
+        "2",
+        "cuda_as",
+        "cuda_as=",
+        "cuda_as=on",
+        "cuda_as=npu:",
+    ],
+)
 def test_an_unknown_word_is_named_and_left_out(word):
     words = Words(f"verify,{word}")
     assert as_text(words.settings) == "verify"
@@ -55,6 +72,7 @@ def test_an_unknown_word_is_named_and_left_out(word):
         ("fast,backend=native,backend=cpu", "fast", "'backend=native' contradicts 'backend=cpu'"),
         ("fast, verify, fast=False", "verify", "'fast' contradicts 'fast=false'"),
         ("fast, no verify", "0", "'no' switches the whole patch off, which contradicts 'fast'"),
+        ("cuda_as=cpu,cuda_as=npu", "1", "'cuda_as=cpu' contradicts 'cuda_as=npu'"),
         ("1,0", "0", "'0' switches the whole patch off, which contradicts '1'"),
     ],
 )

@@ -5,6 +5,7 @@ torch allows one such device per process, for good, and only before the first ba
 
 import ctypes
 from collections import Counter, deque
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -75,6 +76,8 @@ def install(name):
         aten.impl(operator, _bound(_change_metadata, operator), KEY)
     for operator in _COMPOSITE:
         aten.impl(operator, _bound(_compute, operator), KEY)
+    aten.impl("set_.source_Storage_storage_offset", _set_storage, KEY)
+    torch.serialization.register_package(15, lambda storage: None, partial(_restore_storage, name))
     aten.impl("conv2d", _autocast_conv2d, f"Autocast{KEY}")
 
 
@@ -122,6 +125,17 @@ def _bound(kernel, name):
 
 def _change_metadata(operator, *args, **kwargs):
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def _set_storage(tensor, *args):
+    return _change_metadata(torch.ops.aten.set_.source_Storage_storage_offset, tensor, *args)
+
+
+def _restore_storage(name, storage, location):
+    """For ``torch.load``. A real plug-in registers the like of it."""
+    if location.partition(":")[0] != name:
+        return None
+    return torch.empty(0, dtype=torch.uint8).set_(storage).to(name).untyped_storage()
 
 
 def _copy_from(source, target, non_blocking=False):
