@@ -17,9 +17,14 @@ from deform_compat.process.modules import Namespace
 
 # These drive devices themselves, and must see each as it is.
 _TORCHS_OWN = {"torch", "torchvision", "triton", "torch_npu", "torch_xla", "deform_compat"}
-# Programs' own code is inside these, even when they are installed. BasicSR leaves layers out of a
-# model without CUDA, and detectron2's trainer refuses to start.
-_PROJECTS = {"__main__", "__mp_main__", "basicsr", "detectron2"}
+# These packages and modules count as the project even when they are installed.
+_PROJECTS = {
+    "__main__",
+    "__mp_main__",  # A spawned worker imports the script under this name.
+    "basicsr",  # It leaves layers out of a model without CUDA.
+    "detectron2",  # Its trainer refuses to start.
+    "mmcv.runner.dist_utils",  # It divides by the number of GPUs.
+}
 _FOLDERS_OF_INSTALLS = {"site-packages", "dist-packages"}
 
 
@@ -50,7 +55,7 @@ def _kind_of(name: str, true_name: str, file: str) -> Caller:
         return Caller.TORCH
     if os.path.basename(file) == "setup.py":
         return Caller.LIBRARY  # It asks in order to choose what to compile.
-    if name.partition(".")[0] in _PROJECTS or not _is_installed(file):
+    if name in _PROJECTS or name.partition(".")[0] in _PROJECTS or not _is_installed(file):
         return Caller.PROJECT
     return Caller.LIBRARY
 

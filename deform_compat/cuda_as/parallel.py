@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from deform_compat.cuda_as import target
 from deform_compat.cuda_as.target import means_cuda, translated
@@ -105,37 +104,37 @@ def distribute(
     **kwargs: object,
 ) -> None:
     parameter = next(module.parameters(), None)
-    if _goes_through_the_host(parameter):
-        # torch's own set-up runs on the CPU, for a module that is then exchanged for the real one.
-        original(
-            wrapper, nn.ParameterList([torch.zeros(1, device="cpu")]), None, None, *args, **kwargs
-        )
-        _run_alone(wrapper, module, moves_inputs=bool(device_ids))
-    elif parameter is None or parameter.is_cpu or not device_ids:
-        original(wrapper, module, None, None, *args, **kwargs)
-    else:
-        devices = [translated(device) for device in device_ids]
+    if parameter is not None and not parameter.is_cpu and _has_a_backend_of_its_own():
+        devices = None if device_ids is None else [translated(device) for device in device_ids]
         original(wrapper, module, devices, translated(output_device), *args, **kwargs)
-
-
-def _run_alone(wrapper: DistributedDataParallel, module: nn.Module, moves_inputs: bool) -> None:
-    """One rank has nothing to exchange, so it stays under ``no_sync`` for good."""
-    found = target.current()
-    ranks = distributed.get_world_size(wrapper.process_group)
-    if ranks > 1:
-        raise RuntimeError(
-            f"cuda_as: torch has no distributed back end for {found.type}, so it cannot average "
-            f"gradients over {ranks} ranks there. Run one rank, or use cuda_as=cpu."
-        )
-    wrapper.module = module
-    wrapper.require_backward_grad_sync = False
-    if moves_inputs:
-        wrapper.device_type = found.type
-        wrapper.device_ids = [found.device.index or 0]
+        return
+    if _goes_through_the_host(parameter):
+        # torch's set-up runs on the CPU, for a module that is then exchanged for the real one.
+        placeholder = nn.ParameterList([torch.zeros(1, device="cpu")])
+        original(wrapper, placeholder, None, None, *args, **kwargs)
+        _run_alone(wrapper, module)
+    else:
+        original(wrapper, module, None, None, *args, **kwargs)
+    if device_ids and parameter is not None:
+        # torch refuses ids for such a device, but they are what makes the wrapper move its input.
+        wrapper.device_type = parameter.device.type
+        wrapper.device_ids = [parameter.device.index or 0]
         wrapper.use_side_stream_for_tensor_copies = False
 
 
-def announce_norms(original: Original, wrapper: DistributedDataParallel, module: object) -> None:
+def _run_alone(wrapper: DistributedDataParallel, module: nn.Module) -> None:
+    """One rank has nothing to exchange, so it stays under ``no_sync`` for good."""
+    ranks = distributed.get_world_size(wrapper.process_group)
+    if ranks > 1:
+        raise RuntimeError(
+            f"cuda_as: torch has no distributed back end for {target.current().type}, so it cannot "
+            f"average gradients over {ranks} ranks there. Run one rank, or use cuda_as=cpu."
+        )
+    wrapper.module = module
+    wrapper.require_backward_grad_sync = False
+
+
+def check_norms(original: Original, wrapper: DistributedDataParallel, module: object) -> None:
     """Here torch refuses any synchronised norm on a CPU. We leave that to ``normalize``."""
     if wrapper.device_type != "cpu":
         original(wrapper, module)
@@ -154,22 +153,43 @@ def normalize(original: Original, norm: nn.SyncBatchNorm, /, input: Tensor) -> o
     return _BatchNorm.forward(norm, input)
 
 
-# DataParallel. With one GPU, it only moves the module and each input there.
+# DataParallel. It is set up as for one GPU, and so moves the module and scatters each input.
+# It could skip both, but mmcv's subclasses unpack their batches as they scatter.
 
 
-def replicate(
-    original: Original, wrapper: nn.DataParallel[Any], /, *args: object, **kwargs: object
+def parallelize(
+    original: Original,
+    wrapper: nn.DataParallel[nn.Module],
+    /,
+    module: nn.Module,
+    device_ids: object = None,
+    output_device: object = None,
+    dim: int = 0,
 ) -> None:
-    call = inspect.signature(original).bind(wrapper, *args, **kwargs)
-    call.arguments.pop("output_device", None)
-    call.arguments["device_ids"] = [0]
-    original(*call.args, **call.kwargs)
-    wrapper.device_ids = []  # It then calls the module as it is.
-    wrapper.module.cuda()
+    nn.Module.__init__(wrapper)
+    wrapper.module = module.cuda()
+    wrapper.dim = dim
+    _use_one_device(wrapper)
+
+
+def run_in_parallel(
+    original: Original, wrapper: nn.DataParallel[nn.Module], /, *args: object, **kwargs: object
+) -> object:
+    vars(wrapper).setdefault("dim", 0)  # One that was made without a GPU has none.
+    _use_one_device(wrapper)  # It may have been made before the patch, or pickled on a GPU.
+    return original(wrapper, *args, **kwargs)
+
+
+def _use_one_device(wrapper: nn.DataParallel[nn.Module]) -> None:
+    wrapper.device_ids = [0]
+    wrapper.output_device = 0
+    wrapper.src_device_obj = torch.empty(0, device="cuda").device
 
 
 def scatter(
-    original: Original, wrapper: nn.DataParallel[Any], /, *args: object, **kwargs: object
+    original: Original, /, devices: Sequence[object], sizes: object, dim: int, input: Tensor
 ) -> object:
-    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.cuda(), (args, kwargs))
-    return original(wrapper, *args, **kwargs)
+    """``Scatter.apply``. Several GPUs are not imitated."""
+    if len(devices) == 1 and means_cuda(devices[0]):
+        return (input.cuda(),)
+    return original(devices, sizes, dim, input)

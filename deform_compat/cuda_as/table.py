@@ -57,6 +57,8 @@ _COLLECTIVES = """
     reduce_scatter_tensor scatter
 """
 _DDP = "torch.nn.parallel.DistributedDataParallel"
+_SCATTERING = "torch.nn.parallel._functions"
+_COPYING_STREAM = runtime.own_or("current_stream", stand_ins.Stream)
 
 # A row is left out if this release of torch lacks its name.
 ROWS = [
@@ -123,8 +125,10 @@ ROWS = [
     Row("torch.distributed.barrier", parallel.barrier, Caller.LIBRARY),
     *_each("torch.distributed", _COLLECTIVES, parallel.collective),
     Row(f"{_DDP}.__init__", parallel.distribute),
-    Row(f"{_DDP}._passing_sync_batchnorm_handle", parallel.announce_norms),
+    Row(f"{_DDP}._passing_sync_batchnorm_handle", parallel.check_norms),
     Row("torch.nn.SyncBatchNorm.forward", parallel.normalize),
-    Row("torch.nn.DataParallel.__init__", parallel.replicate),
-    Row("torch.nn.DataParallel.forward", parallel.scatter),
+    Row("torch.nn.DataParallel.__init__", parallel.parallelize),
+    Row("torch.nn.DataParallel.forward", parallel.run_in_parallel),
+    Row(f"{_SCATTERING}.Scatter.apply", parallel.scatter),
+    Row(f"{_SCATTERING}._get_stream", _COPYING_STREAM, Caller.LIBRARY),  # mmcv's scatter calls it.
 ]

@@ -107,7 +107,8 @@ def class_around(wrapper: Wrapper, is_instance: InstanceTest | None) -> type:
         def __subclasscheck__(cls, subclass: type) -> bool:
             if cls is not ours:
                 return bool(super().__subclasscheck__(subclass))
-            return issubclass(subclass, original)
+            # An abstract base asks each of its subclasses, so ``issubclass`` would come back here.
+            return original in subclass.__mro__
 
         def __eq__(cls, other: object) -> bool:
             return other is cls or (cls is ours and other is original)

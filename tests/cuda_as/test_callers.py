@@ -1,5 +1,7 @@
 """The project hears that CUDA is available. torch and installed libraries hear the truth."""
 
+import sys
+
 import pytest
 import torch
 
@@ -36,6 +38,8 @@ YES, NO = (True, 1), (False, 0)
         ("lib/dist-packages/transformers/utils.py", "transformers.utils", NO),
         ("lib/site-packages/mmdet/.mim/tools/train.py", "__main__", YES),
         ("lib/site-packages/basicsr/archs/basicvsrpp_arch.py", "basicsr.archs.basicvsrpp", YES),
+        ("lib/site-packages/mmcv/runner/dist_utils.py", "mmcv.runner.dist_utils", YES),
+        ("lib/site-packages/mmcv/runner/hooks.py", "mmcv.runner.hooks", NO),
         ("pytorch/torch/optim/adam.py", "torch.optim.adam", NO),
     ],
 )
@@ -55,8 +59,10 @@ def test_each_rank_of_the_machine_counts_as_a_device(target, monkeypatch):
 
 
 @pytest.fixture
-def library(tmp_path):
-    return module_at(tmp_path / "site-packages" / "library.py", ASKS)
+def library(tmp_path, monkeypatch):
+    module = module_at(tmp_path / "site-packages" / "library.py", ASKS)
+    monkeypatch.setitem(sys.modules, "library", module)
+    return module
 
 
 def test_a_library_that_is_told_to_use_cuda_gets_the_target(target, library):

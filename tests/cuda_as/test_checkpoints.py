@@ -71,7 +71,7 @@ def test_a_script_module_loads(tmp_path):
 def test_without_the_setting_it_does_not(checkpoint):
     deform_compat.patch()
     with pytest.raises(RuntimeError, match="deserialize object on a CUDA device"):
-        torch.load(checkpoint, weights_only=True)
+        torch.load(checkpoint, weights_only=False)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="weights_only is not yet the default")

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel, _functions
 
 import deform_compat
 from deform_compat.cuda_as import parallel
@@ -75,6 +75,7 @@ def test_one_rank_trains_as_a_plain_model_does(target, join):
     plain = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3))
     model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)).cuda()
     model = DistributedDataParallel(model, device_ids=[0], output_device=0)
+    assert model.device_ids == [0]  # Without them, mmcv's subclass does not unpack a batch.
     assert list(model.state_dict()) == [f"module.{name}" for name in plain.state_dict()]
     expected = trained(plain.to(target), lambda batch: batch.to(target))
     torch.testing.assert_close(trained(model, left_to_the_wrapper), expected)
@@ -87,6 +88,27 @@ def test_data_parallel_moves_the_module_and_its_input(target, device_ids):
     model = nn.DataParallel(copy.deepcopy(plain), device_ids)
     torch.testing.assert_close(trained(model, left_to_the_wrapper), trained(plain, torch.clone))
     assert model.module.weight.device.type == target
+
+
+class Unpacking(nn.DataParallel):
+    """As mmcv's wrappers do, it unpacks its batch as it scatters, on a stream for the copies."""
+
+    def scatter(self, inputs, kwargs, device_ids):
+        (batch,) = inputs
+        with torch.cuda.stream(_functions._get_stream(device_ids[0])):
+            return super().scatter((batch["images"],), kwargs, device_ids)
+
+
+def test_a_subclass_scatters_as_it_would_on_one_gpu(target):
+    model = Unpacking(nn.Flatten(0), device_ids=[0])
+    assert_on(target, model({"images": torch.ones(2, 1)}), [1, 1])
+
+
+def test_a_data_parallel_from_before_the_patch_follows_it(target):
+    deform_compat.unpatch()
+    model = nn.DataParallel(nn.Identity())
+    deform_compat.patch(cuda_as=target)
+    assert_on(target, model(torch.ones(1)), [1])
 
 
 @pytest.mark.stand_in("npu")

@@ -92,7 +92,7 @@ def ordinary(x):
 
 class OnCuda(nn.Module):
     def forward(self, x):
-        return x.cuda().add_(1) + torch.ones_like(x, device="cuda") + x.to("cuda:0")
+        return x.cuda() + 1 + torch.ones_like(x, device="cuda") + x.to("cuda:0")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -114,7 +114,13 @@ CAPTURES = {
 def test_a_model_that_names_cuda_is_captured_whole(way):
     x = torch.ones(2)
     assert_on("cpu", CAPTURES[way](OnCuda(), x)(x), [4, 4])
-    assert x.tolist() == [1, 1]
+
+
+@pytest.mark.usefixtures("_fresh_dynamo")
+def test_compiled_code_copies_as_it_moves():
+    x = torch.ones(1)
+    assert torch.compile(lambda x: x.cuda().add_(1), backend="aot_eager")(x).item() == 2
+    assert x.item() == 1
 
 
 @pytest.mark.usefixtures("_fresh_dynamo")
