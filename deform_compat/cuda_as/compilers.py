@@ -8,7 +8,6 @@ import sys
 from contextlib import ExitStack
 
 import torch
-from torch.jit import _builtins
 
 from deform_compat.core import old_torch
 from deform_compat.cuda_as.callers import Caller
@@ -20,9 +19,12 @@ _FOLDED = ("torch.cuda.is_available",)
 
 def introduce_to_torchscript(wrapper: Wrapper) -> None:
     """It lists its built-in functions at first use, so this must come before one is replaced."""
-    operator = _builtins._find_builtin(wrapper.original)
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins is None:
+        return  # TorchScript is being removed from torch.
+    operator = builtins._find_builtin(wrapper.original)
     if operator is not None:
-        _builtins._register_builtin(wrapper, operator)
+        builtins._register_builtin(wrapper, operator)
 
 
 def introduce_to_dynamo(wrapper: Wrapper, replacement: object) -> None:

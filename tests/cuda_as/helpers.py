@@ -5,10 +5,6 @@ import pytest
 import torch
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
-with_gloo = pytest.mark.skipif(
-    not torch.distributed.is_available() or not torch.distributed.is_gloo_available(),
-    reason="this torch has no gloo",
-)
 # torch's own errors for want of CUDA differ by build.
 NO_CUDA = (RuntimeError, AssertionError, TypeError, AttributeError)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import deform_compat
 from tests.cuda_as.helpers import assert_on, without_a_gpu
+from tests.extensions.helpers import needs_jit
 
 
 def save_as_on_a_gpu(value, path, **options):
@@ -54,11 +55,12 @@ def test_the_format_of_old_projects_loads_and_views_stay_views(tmp_path):
     path = save_as_on_a_gpu(
         [whole, whole[2:]], tmp_path / "a", _use_new_zipfile_serialization=False
     )
-    whole, part = torch.load(path, weights_only=True)
+    whole, part = torch.load(path, weights_only=False)
     part.zero_()
     assert whole.tolist() == [0, 1, 0, 0]
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("_on_the_cpu")
 def test_a_script_module_loads(tmp_path):

@@ -53,7 +53,8 @@ def test_the_variable_needs_neither_our_name_nor_torchvision(tmp_path):
         def check():
             with torch.device("meta"):
                 assert torch.zeros(1).is_meta
-            assert torch.jit.script(ones)(torch.ones(1)).item() == 2
+            if hasattr(torch.jit, "script"):
+                assert torch.jit.script(ones)(torch.ones(1)).item() == 2
             torch._dynamo.reset()
             assert torch.compile(ones, backend="eager", fullgraph=True)(torch.ones(1)).item() == 2
 

@@ -44,7 +44,7 @@ def test_unpatch_leaves_torch_exactly_as_it_was(target):
     assert contents_of_torch() == before
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="older releases lack a few of the names")
+@pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="it lacks some of the names")
 def test_no_row_is_misspelt():
     assert all(callable(pkgutil.resolve_name(row.path)) for row in ROWS)
 

@@ -14,6 +14,7 @@ from torchvision import tv_tensors
 import deform_compat
 from deform_compat.testing import assert_model_matches
 from tests.cuda_as.helpers import assert_on
+from tests.extensions.helpers import needs_jit
 
 pytestmark = pytest.mark.usefixtures("_on_the_cpu")
 
@@ -95,6 +96,7 @@ class OnCuda(nn.Module):
         return x.cuda() + 1 + torch.ones_like(x, device="cuda") + x.to("cuda:0")
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_knows_the_wrappers():
     assert torch.jit.script(ordinary)(torch.ones(2)).tolist() == [2, 2]
@@ -110,7 +112,7 @@ CAPTURES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("_fresh_dynamo")
-@pytest.mark.parametrize("way", CAPTURES)
+@pytest.mark.parametrize("way", ["compile", "export", "fx", pytest.param("trace", marks=needs_jit)])
 def test_a_model_that_names_cuda_is_captured_whole(way):
     x = torch.ones(2)
     assert_on("cpu", CAPTURES[way](OnCuda(), x)(x), [4, 4])
