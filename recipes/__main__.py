@@ -76,6 +76,7 @@ def run(recipe: Recipe, folder: Path) -> list[str]:
             "RECIPE_PINS": str(ROOT / "recipes" / "pins.txt"),
             "RECIPE_ROWS": str(rows),
             "RECIPE_SCRIPT": str(script),
+            "TORCH_HOME": scratch,
             "YOLO_CONFIG_DIR": scratch,
         }
         command = ["sh", "-ec", _PREAMBLE + recipe.commands]

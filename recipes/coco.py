@@ -8,17 +8,16 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 _SIZE = 96
-_IMAGES = 4
 
 
-def write_coco(folder: Path, categories: list[dict[str, object]]) -> None:
+def write_coco(folder: Path, categories: list[dict[str, object]], count: int = 4) -> None:
     """Both splits hold the same few images, each with one square of the first category."""
     (folder / "annotations").mkdir(parents=True)
     for split in ("train2017", "val2017"):
         (folder / split).mkdir()
         images = []
         annotations = []
-        for number in range(1, _IMAGES + 1):
+        for number in range(1, count + 1):
             near = 6 * number
             side = 50
             far = near + side

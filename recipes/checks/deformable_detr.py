@@ -1,17 +1,26 @@
-from unittest import mock
+import json
+import math
+from pathlib import Path
 
+import torch
 from main import get_args_parser
 from models import build_model
 from models.ops.functions import ms_deform_attn_func as ops
+from torchvision.models import ResNet50_Weights, resnet50
 from util.misc import NestedTensor
 
+from recipes.coco import write_coco
 from recipes.comparison import compare, image
 from recipes.exports import compare_exports
 from recipes.references import for_attention
+from recipes.scripts import download_path, run_script
 
+# These make the run short. The script has no option for the size of its images.
+OPTIONS = ["--epochs=1", "--batch_size=1", "--enc_layers=1", "--dec_layers=2"]
+
+torch.save(resnet50().state_dict(), download_path(ResNet50_Weights.IMAGENET1K_V1.url))
 options = get_args_parser().parse_args(["--device", "cpu"])
-with mock.patch("models.backbone.is_main_process", return_value=False):  # It spares a download.
-    model, _criterion, _postprocessors = build_model(options)
+model, _criterion, _postprocessors = build_model(options)
 input = image()
 reference = for_attention(ops.MSDeformAttnFunction, ops.ms_deform_attn_core_pytorch)
 compare("the whole model", model, lambda: model(list(input)), reference)
@@ -24,3 +33,16 @@ def boxes_of(images):
 
 
 compare_exports(model, boxes_of, input)
+
+write_coco(Path("data/coco"), [{"id": 1, "name": "square"}], count=2)
+for ranks in (1, 2):
+    folder = Path(f"output_{ranks}")
+    run = run_script("main.py", *OPTIONS, f"--output_dir={folder}", ranks=ranks)
+    log = json.loads((folder / "log.txt").read_text())
+    figures = [log["train_loss"], log["train_grad_norm"], log["test_loss"]]
+    precision = log["test_coco_eval_bbox"][0]  # It is -1 if nothing was evaluated.
+    run.require(
+        all(0 < figure < math.inf for figure in figures) and precision >= 0,
+        f"main.py with {ranks} rank(s): loss {log['train_loss']:.3g}, "
+        f"then {log['test_loss']:.3g} and box AP {precision:.2g} in evaluation",
+    )

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 from detectron2.config import get_cfg
@@ -12,14 +9,13 @@ from mask2former import add_maskformer2_config
 from mask2former.modeling.pixel_decoder.ops.functions import ms_deform_attn_func as ops
 
 from recipes.coco import write_coco
-from recipes.comparison import compare, image, require
+from recipes.comparison import compare, image
 from recipes.exports import compare_exports
 from recipes.references import for_attention
+from recipes.scripts import run_script
 
 CONFIG = "configs/coco/instance-segmentation/maskformer2_R50_bs16_50ep.yaml"
 OPTIONS = {
-    "MODEL.DEVICE": "cpu",
-    "SOLVER.AMP.ENABLED": "False",  # detectron2 asserts that there is CUDA for it.
     "MODEL.WEIGHTS": "",  # That would be a download.
     "SEED": "0",
     # The rest make it small.
@@ -47,14 +43,9 @@ compare_exports(model, lambda x: head(model.backbone(x))["pred_masks"], input)
 
 write_coco(Path("datasets/coco"), [category for category in COCO_CATEGORIES if category["isthing"]])
 options = [word for option in OPTIONS.items() for word in option]
-subprocess.run(
-    [sys.executable, "train_net.py", "--config-file", CONFIG, *options],
-    # With strict, the script fails unless its calls reach us.
-    env={**os.environ, "DEFORM_COMPAT": "fast,extensions,strict,report"},
-    check=True,
-)
+run = run_script("train_net.py", "--config-file", CONFIG, *options)
 training, *_, evaluation = map(json.loads, Path("output/metrics.json").read_text().splitlines())
-require(
+run.require(
     training["total_loss"] > 0 and evaluation["segm/AP"] > 0,
     f"train_net.py: loss {training['total_loss']:.3g} over {training['iteration'] + 1} steps, "
     f"then mask AP {evaluation['segm/AP']:.3g}",

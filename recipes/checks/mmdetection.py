@@ -1,4 +1,6 @@
 import inspect
+import json
+import math
 from pathlib import Path
 from unittest import mock
 
@@ -6,6 +8,7 @@ import mmdet
 import pytest
 import torch
 import torchvision
+from mmdet.datasets import CocoDataset
 from mmdet.registry import MODELS
 from mmdet.testing import demo_mm_inputs
 from mmdet.utils import register_all_modules
@@ -13,12 +16,30 @@ from mmengine import Config
 
 from deform_compat.operators.conv import CONV
 from deform_compat.testing import assert_model_matches
+from recipes.coco import write_coco
 from recipes.comparison import compare, require
 from recipes.references import flat_modulated_conv as flat_conv
 from recipes.references import for_mmcv
+from recipes.scripts import TRUSTING, assignments, run_script
 from tests.support.faults import FAULTS
 
 BOXES = torch.tensor([[0, 9.0, 11, 50, 40], [0, 30, 20, 85, 52]])
+SHIPPED = Path(mmdet.__file__).parent / ".mim"
+SCRIPT_OPTIONS = {
+    "model.backbone.init_cfg": None,  # That would be a download.
+    "model.test_cfg.rcnn.score_thr": 0,  # It has hardly been trained.
+    "randomness.seed": 0,
+    "default_hooks.logger.interval": 1,
+    "val_evaluator.outfile_prefix": "validated",
+    "test_evaluator.outfile_prefix": "tested",
+    # The rest make it small.
+    "train_cfg.max_epochs": 1,
+    "model.train_cfg.rpn_proposal.max_per_img": 20,
+    "model.test_cfg.rpn.max_per_img": 20,
+    "train_dataloader.dataset.pipeline.2.scale": "(96,96)",
+    "val_dataloader.dataset.pipeline.1.scale": "(96,96)",
+    "test_dataloader.dataset.pipeline.1.scale": "(96,96)",
+}
 
 
 def by_roi_align(input, rois, offset, size, scale, ratio, gamma):
@@ -55,7 +76,7 @@ def check_the_assertion(model, data):
 
 def build(name):
     """It keeps few proposals, for speed, and boxes of any score, since it has not been trained."""
-    config = Config.fromfile(Path(mmdet.__file__).parent / ".mim" / "configs" / f"{name}.py").model
+    config = Config.fromfile(SHIPPED / "configs" / f"{name}.py").model
     if "roi_head" in config:
         config.train_cfg.rpn_proposal.max_per_img = 20
         config.test_cfg.rpn.max_per_img = 20
@@ -110,6 +131,36 @@ def check_training_and_prediction(name, model, data):
     )
 
 
+def check_the_scripts(name):
+    """test.py must find the same boxes in the checkpoint that train.py found before it saved."""
+    categories = [
+        {"id": number, "name": category}
+        for number, category in enumerate(CocoDataset.METAINFO["classes"], 1)
+    ]
+    write_coco(Path("data/coco"), categories)
+    config = SHIPPED / "configs" / f"{name}.py"
+    options = ["--work-dir=output", "--cfg-options", *assignments(SCRIPT_OPTIONS)]
+
+    run = run_script(SHIPPED / "tools/train.py", config, *options)
+    (log,) = Path("output").glob("*/vis_data/scalars.json")
+    *_, training, validation = map(json.loads, log.read_text().splitlines())
+    run.require(
+        0 < training["loss"] < math.inf and validation["coco/bbox_mAP"] >= 0,
+        f"train.py: loss {training['loss']:.3g} over {training['step']} steps, "
+        f"then box AP {validation['coco/bbox_mAP']:.2g}",
+    )
+
+    # The checkpoint holds mmengine's own objects beside the weights.
+    checkpoint = "output/epoch_1.pth"
+    run = run_script(SHIPPED / "tools/test.py", config, checkpoint, *options, variables=TRUSTING)
+    tested = json.loads(Path("tested.bbox.json").read_text())
+    validated = json.loads(Path("validated.bbox.json").read_text())
+    run.require(
+        tested and tested == validated,
+        f"test.py: {len(tested)} boxes, against {len(validated)} in train.py's validation",
+    )
+
+
 CONFIGS = {
     "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco": compare_features,
     "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco": compare_features_and_assertion,
@@ -126,3 +177,4 @@ for name, comparison in CONFIGS.items():
     data = model.data_preprocessor(demo_mm_inputs(1, [[3, 128, 160]], [2]), training=True)
     comparison(name, model, data)
     check_training_and_prediction(name, model, data)
+check_the_scripts("dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco")
