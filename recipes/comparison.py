@@ -9,11 +9,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import deform_compat
-from deform_compat.names import FLAGS
+from deform_compat.names import CUDA_AS, FLAGS
 
 # These are relative errors in float32. Gradients get more room, since a sample that rounding moves
 # across a pixel's edge gets another slope.
@@ -135,9 +136,13 @@ def compare(
 
 @contextmanager
 def unpatched() -> Iterator[None]:
+    """Only ``cuda_as`` stays, since the reference cannot run without it either."""
+    words = os.environ["DEFORM_COMPAT"]
     deform_compat.unpatch()
+    if CUDA_AS in words:
+        deform_compat.patch(**dict.fromkeys(FLAGS, False))
     yield
-    deform_compat.patch(**{flag: flag in os.environ["DEFORM_COMPAT"] for flag in FLAGS})
+    deform_compat.patch(**{flag: flag in words for flag in FLAGS})
 
 
 def _scatter(offsets: Iterable[nn.Parameter]) -> None:
@@ -168,6 +173,7 @@ def _results(model: nn.Module, offsets: list[nn.Parameter], run: Callable[[], ob
 
 def _output(run: Callable[[], object]) -> Tensor:
     torch.manual_seed(0)
+    np.random.seed(0)
     return _joined(run())
 
 

@@ -42,7 +42,7 @@ def _recipe(row: str, last_command: str) -> Recipe:
     if packages:
         lines.append(f"pip install {packages.strip('`')}")
     lines += _first_commands(notes)
-    lines.append(last_command)
+    lines.append(_with_added_words(last_command, notes))
     return Recipe(name, "\n".join(lines))
 
 
@@ -52,3 +52,10 @@ def _first_commands(notes: str) -> list[str]:
     if opening is None:
         return []
     return re.findall(r"`([^`]*)`", opening.group())
+
+
+def _with_added_words(command: str, notes: str) -> str:
+    """A row's notes may say "Add `word`", which then joins the value of DEFORM_COMPAT."""
+    variable, _, rest = command.partition(" ")
+    words = re.findall(r"\bAdd `([^`]*)`", notes)
+    return f"{','.join([variable, *words])} {rest}"

@@ -29,10 +29,10 @@ CAR = LiDARInstance3DBoxes(torch.tensor([[10, 2, -1, 4, 2, 1.5, 0.3, 1, 0]]), bo
 def build(name, **head):
     config = Config.fromfile(f"projects/configs/bevformer/{name}.py").model
     config.pretrained = None  # That would be a download.
-    config.use_grid_mask = False  # This augmentation calls .cuda().
     config.pts_bbox_head.update(head)
     model = build_model(config)
     model.pts_bbox_head.init_weights()
+    model.grid_mask.prob = 1  # This augmentation calls .cuda(), so chance must not skip it.
     return model
 
 

@@ -1,5 +1,4 @@
 from pathlib import Path
-from unittest import mock
 
 import torch
 from PIL import Image
@@ -30,7 +29,6 @@ def write_kitti(folder):
 import_as("tools/plain_train_net.py")
 write_kitti(Path("datasets/kitti/training"))
 cfg.merge_from_file("configs/smoke_gn_vector.yaml")
-cfg.MODEL.DEVICE = "cpu"
 cfg.INPUT.HEIGHT_TRAIN = 64
 cfg.INPUT.WIDTH_TRAIN = 192
 cfg.INPUT.FLIP_PROB_TRAIN = 0
@@ -44,7 +42,6 @@ images, targets = batch["images"], batch["targets"]
 
 compare("DLA-34", model, lambda: model.backbone(images.tensors), for_dcn(DCN))
 compare("its losses", model, lambda: model.train()(images, targets), for_dcn(DCN))
-# Its decoder asserts that its tensors are on CUDA.
-with mock.patch("torch.cuda.FloatTensor", torch.FloatTensor), torch.no_grad():
+with torch.no_grad():
     boxes = model.eval()(images, targets)
 require(len(boxes) > 0 and boxes.isfinite().all(), f"it predicts {len(boxes)} boxes")

@@ -32,8 +32,7 @@ focal_loss = mock.patch(
     "vedadet.criteria.losses.focal_loss._sigmoid_focal_loss",
     functools.partial(detection.focal_loss, first_label=0),
 )
-with mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor):  # Its criterion calls that.
-    compare("its loss", model, losses, for_mmdet_1("vedadet"), focal_loss)
+compare("its loss", model, losses, for_mmdet_1("vedadet"), focal_loss)
 
 config = Config.fromfile(f"configs/infer/{NAME}").infer_engine
 config.test_cfg.score_thr = 0  # It has not been trained.

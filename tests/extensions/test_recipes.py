@@ -16,6 +16,14 @@ def test_each_recipe_has_a_check_and_each_check_a_recipe():
     assert first_words == ["cd", "pip", "DEFORM", "sed", "sed", "DEFORM"]
 
 
+@pytest.mark.parametrize(
+    ("name", "words"), [("SMOKE", "fast,extensions,cuda_as=cpu"), ("BasicSR", "fast,extensions")]
+)
+def test_only_a_row_that_adds_a_word_gets_it(name, words):
+    commands = {recipe.name: recipe.commands for recipe in manual.recipes()}[name]
+    assert commands.splitlines()[-1] == f"DEFORM_COMPAT={words} python your_script.py"
+
+
 def test_no_recipe_edits_a_clone_for_a_cause_that_we_remove():
     editing = {
         recipe.name
