@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from recipes.coco import write_coco
 from recipes.comparison import compare, image
 from recipes.exports import compare_exports
 from recipes.references import for_attention
-from recipes.scripts import download_path, run_script
+from recipes.scripts import TRUSTING, download_path, run_script
 
 # These make the run short. The script has no option for the size of its images.
 OPTIONS = ["--epochs=1", "--batch_size=1", "--enc_layers=1", "--dec_layers=2"]
@@ -34,8 +35,9 @@ def boxes_of(images):
 
 compare_exports(model, boxes_of, input)
 
-write_coco(Path("data/coco"), [{"id": 1, "name": "square"}], count=2)
-for ranks in (1, 2):
+
+def check_training(ranks):
+    """The result is the loss in the evaluation that follows the epoch."""
     folder = Path(f"output_{ranks}")
     run = run_script("main.py", *OPTIONS, f"--output_dir={folder}", ranks=ranks)
     log = json.loads((folder / "log.txt").read_text())
@@ -43,6 +45,21 @@ for ranks in (1, 2):
     precision = log["test_coco_eval_bbox"][0]  # It is -1 if nothing was evaluated.
     run.require(
         all(0 < figure < math.inf for figure in figures) and precision >= 0,
-        f"main.py with {ranks} rank(s): loss {log['train_loss']:.3g}, "
+        f"main.py in a world of {ranks}: loss {log['train_loss']:.3g}, "
         f"then {log['test_loss']:.3g} and box AP {precision:.2g} in evaluation",
     )
+    return log["test_loss"]
+
+
+write_coco(Path("data/coco"), [{"id": 1, "name": "square"}], count=2)
+expected = check_training(ranks=1)
+check_training(ranks=2)
+
+# The checkpoint holds the script's arguments beside the weights.
+resuming = ["--eval", "--resume=output_1/checkpoint.pth"]
+run = run_script("main.py", *OPTIONS, *resuming, variables=TRUSTING)
+(loss,) = map(float, re.findall(r"Averaged stats:.* loss: \S+ \((\S+)\)", run.output))
+run.require(
+    math.isclose(loss, expected, rel_tol=1e-4),
+    f"main.py --eval: loss {loss:.5g}, against {expected:.5g} before the checkpoint was loaded",
+)
