@@ -39,7 +39,8 @@ class Caller(IntEnum):
 def kind_of(caller: FrameType, called: str) -> Caller:
     """``called`` is the name of the function that this frame calls."""
     namespace = caller.f_globals
-    # Dynamo makes calls on behalf of the code that it compiles. It names those that are its own.
+    # Dynamo makes calls on behalf of the code that it compiles, as in ``function(*arguments)``.
+    # Where it asks for itself, as in ``torch.cuda.is_available()``, the name is in its code.
     is_dynamo = str(namespace.get("__name__")).startswith("torch._dynamo.")
     if is_dynamo and called not in caller.f_code.co_names:
         namespace = _globals_being_compiled() or namespace

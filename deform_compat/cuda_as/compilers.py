@@ -1,4 +1,7 @@
-"""What TorchScript, Dynamo and the cache of compiled graphs must be told about the wrappers."""
+"""What TorchScript, Dynamo and the cache of compiled graphs must be told about the wrappers.
+
+``public`` is what the program sees: the wrapper itself, or a class around it.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +20,23 @@ from deform_compat.cuda_as.wrappers import Wrapper
 _FOLDED = ("torch.cuda.is_available",)
 
 
-def introduce_to_torchscript(wrapper: Wrapper) -> None:
+def introduce_to_torchscript(wrapper: Wrapper, public: object) -> None:
     """It lists its built-in functions at first use, so this must come before one is replaced."""
     builtins = sys.modules.get("torch.jit._builtins")
     if builtins is None:
         return  # TorchScript is being removed from torch.
     operator = builtins._find_builtin(wrapper.original)
     if operator is not None:
-        builtins._register_builtin(wrapper, operator)
+        builtins._register_builtin(public, operator)
 
 
-def introduce_to_dynamo(wrapper: Wrapper, replacement: object) -> None:
-    """``replacement`` is the wrapper itself, or the class around it."""
+def introduce_to_dynamo(wrapper: Wrapper, public: object) -> None:
     from torch._dynamo import decorators
 
     _hide_our_code_from_dynamo()
     if wrapper.least_caller is not Caller.TORCH and wrapper.path not in _FOLDED:
         # The graph must break here, since inside it the caller would be torch.
-        decorators._disallow_in_graph_helper(throw_if_not_allowed=False)(replacement)
+        decorators._disallow_in_graph_helper(throw_if_not_allowed=False)(public)
     elif not old_torch.DYNAMO_COMPARES_FUNCTIONS and inspect.isbuiltin(wrapper.original):
         decorators.allow_in_graph([wrapper, wrapper.original])
 

@@ -2,10 +2,10 @@
 
 ``images[i].cuda().div_(255)`` leaves the data set alone on a GPU, and a snapshot such as
 ``weight.detach().cpu()`` does not follow the training. Without copies, both would go silently
-wrong. So memory that was asked for on CUDA gets a mark, and a move copies where it changes sides.
+wrong. So a move that a program has written is taken to be a real one, unless we know better.
 
-The result of an operation has no mark, whichever side its operands were on, and so counts as the
-host's. Before 2.2, torch forgets the marks: ``cuda()`` then always copies, and ``cpu()`` never.
+We know only of the memory that was asked for on CUDA, which gets a mark. The result of an operation
+has none. Before 2.2, torch forgets the marks.
 """
 
 from __future__ import annotations
@@ -17,28 +17,41 @@ _MARK = "_was_asked_for_on_cuda"
 
 
 def mark(tensor: Tensor) -> Tensor:
-    """For a new tensor that was asked for on CUDA."""
+    """For new memory that was asked for on CUDA."""
     storage = _host_storage(tensor)
     if storage is not None:
         setattr(storage, _MARK, True)
     return tensor
 
 
-def sent_to_cuda(source: Tensor, result: Tensor) -> Tensor:
-    """``result`` is what torch made of the move, which may be ``source`` itself."""
-    # The copy of a parameter would be no parameter, and would not be trained. Since autograd
-    # guards such a tensor against changes in place, it is safe as it is.
-    if result is source and source.is_cpu and not source.requires_grad and not _is_marked(source):
-        result = source.to(source.device, copy=True)  # An uninitialized buffer refuses ``clone``.
-    return mark(result)
-
-
-def sent_to_cpu(source: Tensor, result: Tensor) -> Tensor:
-    return source.clone() if result is source and _is_marked(source) else result
-
-
-def _is_marked(tensor: Tensor) -> bool:
+def is_marked(tensor: Tensor) -> bool:
     return hasattr(_host_storage(tensor), _MARK)
+
+
+def on_cuda(tensor: Tensor) -> Tensor:
+    """For a tensor that is sent to CUDA, and that torch has found no reason to copy."""
+    if not tensor.is_cpu or is_marked(tensor) or _may_be_trained(tensor):
+        return tensor
+    return mark(_copy_of(tensor))
+
+
+def on_the_host(tensor: Tensor) -> Tensor:
+    """The same for a tensor that is fetched from CUDA."""
+    if _may_be_trained(tensor) and not is_marked(tensor):
+        return tensor
+    return _copy_of(tensor)
+
+
+def _may_be_trained(tensor: Tensor) -> bool:
+    """Its copy would be no leaf, and get no gradient. A program moves one only if it is there.
+
+    ``Module.cuda`` does move its parameters, but with gradients off.
+    """
+    return tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    return tensor.to(tensor.device, copy=True)  # A lazy layer's parameter refuses ``clone``.
 
 
 def _host_storage(tensor: Tensor) -> torch.UntypedStorage | None:

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
 from deform_compat.cuda_as import stand_ins, target
-from deform_compat.cuda_as.wrappers import Original, Redirect
+from deform_compat.cuda_as.wrappers import InstanceTest, Original, Redirect
+
+_STATE_OF_NO_SCALING = {
+    "scale": 1.0,
+    # With torch's defaults for the rest, a checkpoint can be taken up again on a GPU.
+    "growth_factor": 2.0,
+    "backoff_factor": 0.5,
+    "growth_interval": 2000,
+    "_growth_tracker": 0,
+}
 
 
 def own_or(name: str, stand_in: Callable[..., object]) -> Redirect:
@@ -35,6 +44,14 @@ def _translate_device(arguments: dict[str, object]) -> None:
         arguments.pop("device", None)  # The functions of a lone device may have no such parameter.
 
 
+def is_own_or(name: str, stand_in: type) -> InstanceTest:
+    def is_instance(instance: object, original: type) -> bool:
+        own = target.current().own(name)
+        return isinstance(instance, own if isinstance(own, type) else stand_in)
+
+    return is_instance
+
+
 def is_available(original: Original, /) -> bool:
     target.current()  # If the device is absent, the program must not go on quietly without it.
     return True
@@ -47,6 +64,24 @@ def device_count(original: Original, /) -> object:
         return own()
     # Under torchrun, programs check that each rank of the machine has a device. They all share one.
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def fork_rng(
+    original: Original, /, devices: Iterable[object] | None = None, *args: object, **kwargs: object
+) -> object:
+    """torch saves the CPU's state in any case, and the states of the devices that are listed."""
+    if devices is None or "device_type" in kwargs:
+        return original(devices, *args, **kwargs)
+    found = target.current()
+    if found.own("get_rng_state") is None:
+        return original([], *args, **kwargs)
+    own_devices = [found.instead_of(device) for device in devices]
+    return original(own_devices, *args, device_type=found.type, **kwargs)
+
+
+def state_of_scaler(original: Original, scaler: object, /) -> object:
+    """One that has switched itself off has no state, but training loops log its scale."""
+    return original(scaler) or dict(_STATE_OF_NO_SCALING)
 
 
 def record_stream(original: Original, tensor: Tensor, /, s: object) -> None:

@@ -19,8 +19,6 @@ from torch import Tensor
 from deform_compat.core.device import ASSUMED_MEMORY
 from deform_compat.cuda_as import target
 
-_index = 0  # The latest that ``set_device`` was given.
-
 
 def do_nothing(*args: object, **kwargs: object) -> None:
     return None
@@ -55,12 +53,11 @@ class Properties(NamedTuple):
 
 
 def set_device(device: object) -> None:
-    global _index
-    _index = target.index_of(device) or 0
+    target.current().current_index = target.index_of(device) or 0
 
 
 def current_device() -> int:
-    return _index
+    return target.current().current_index
 
 
 def get_device_properties(device: object = None) -> Properties:
@@ -161,6 +158,10 @@ def manual_seed(seed: int) -> None:
 def manual_seed_all(seed: int) -> None:
     seed_one = target.current().own("manual_seed") or manual_seed
     seed_one(seed)
+
+
+def initial_seed() -> int:
+    return torch.initial_seed()
 
 
 def get_rng_state(device: object = None) -> Tensor:

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from deform_compat.names import AUTO
 from deform_compat.process.failures import warn
 from deform_compat.process.import_hook import when_imported
-from deform_compat.settings import state
 
 # Huawei's module does the same job for Ascend, and for good. The import of mx_driving loads it too.
 _RIVAL = "torch_npu.contrib.transfer_to_npu"
 
 _name_in_force: str | None = None
-_undo = ExitStack()
+_undo = ExitStack()  # It ends the waits for imports, and takes the wrappers off.
 
 
 def send_to(name: str | None) -> None:
@@ -28,28 +27,19 @@ def send_to(name: str | None) -> None:
         _undo.callback(when_imported("torch", functools.partial(_start, name)))
 
 
-def note(outcome: str) -> None:
-    """Tells the report what became of the setting."""
-    state.findings["CUDA"] = {outcome}
-
-
 def _start(name: str) -> None:
     from deform_compat.cuda_as import target, wrapping
 
     if name == AUTO and target.cuda_works():
-        note("left: it works here")
+        target.tell_the_report("left: it works here")
         return
-    target.choose(name, on_found=lambda device: note(f"sent to {device}"))
-    wrapped = _undo.enter_context(ExitStack())
-    try:
-        wrapping.wrap_all(name, wrapped)
-    except BaseException:
-        wrapped.close()
-        raise
-    _undo.callback(when_imported(_RIVAL, functools.partial(_stand_down, wrapped)))
+    target.choose(name)
+    unwrap = wrapping.wrap_all(name)
+    _undo.callback(unwrap)
 
+    def stand_down() -> None:
+        unwrap()
+        target.tell_the_report(f"left to {_RIVAL}")
+        warn(f"cuda_as stands down, since {_RIVAL} is loaded and does the same job")
 
-def _stand_down(wrapped: ExitStack) -> None:
-    wrapped.close()
-    note(f"left to {_RIVAL}")
-    warn(f"cuda_as stands down, since {_RIVAL} is loaded and sends CUDA's work to the NPU itself")
+    _undo.callback(when_imported(_RIVAL, stand_down))

@@ -9,29 +9,32 @@ from deform_compat.cuda_as import parallel, runtime, stand_ins, tensors
 from deform_compat.cuda_as.callers import Caller
 from deform_compat.cuda_as.wrappers import InstanceTest, Redirect
 
+# For whom a row holds. The other callers get torch's original.
+_EVERYONE = Caller.TORCH
+_ALL_BUT_TORCH = Caller.LIBRARY
+_THE_PROJECT = Caller.PROJECT
+
 
 class Row(NamedTuple):
     path: str
     redirect: Redirect
-    # The callers before this one get torch's original. A request for a tensor is served for all.
-    least_caller: Caller = Caller.TORCH
+    least_caller: Caller
     is_instance: InstanceTest | None = None  # Only for a class.
 
 
-def _each(
-    owner: str, names: str, redirect: Redirect, least_caller: Caller = Caller.TORCH
-) -> list[Row]:
+def _each(owner: str, names: str, redirect: Redirect, least_caller: Caller) -> list[Row]:
     return [Row(f"{owner}.{name}", redirect, least_caller) for name in names.split()]
 
 
-def _targets_own(
-    names: str, otherwise: Callable[..., object], least_caller: Caller = Caller.LIBRARY
-) -> list[Row]:
-    """Functions of ``torch.cuda`` that become the target's of the same name, if it has one."""
-    return [
-        Row(f"torch.cuda.{name}", runtime.own_or(name, otherwise), least_caller)
-        for name in names.split()
-    ]
+def _own_or(names: str, stand_in: Callable[..., object], least_caller: Caller) -> list[Row]:
+    """Names in ``torch.cuda`` that become the target's own, if it has them."""
+    rows = []
+    for name in names.split():
+        is_instance = runtime.is_own_or(name, stand_in) if isinstance(stand_in, type) else None
+        rows.append(
+            Row(f"torch.cuda.{name}", runtime.own_or(name, stand_in), least_caller, is_instance)
+        )
+    return rows
 
 
 _FACTORIES = """
@@ -58,77 +61,85 @@ _COLLECTIVES = """
 """
 _DDP = "torch.nn.parallel.DistributedDataParallel"
 _SCATTERING = "torch.nn.parallel._functions"
+_FUNCTIONAL_TENSOR = "torch._subclasses.functional_tensor.FunctionalTensor"
 _COPYING_STREAM = runtime.own_or("current_stream", stand_ins.Stream)
 
 # A row is left out if this release of torch lacks its name.
 ROWS = [
     # Making tensors.
-    *_each("torch", _FACTORIES, tensors.create),
-    *_each("torch.Tensor", _NEW, tensors.create),
-    Row("torch.as_tensor", tensors.as_tensor),
-    Row("torch.asarray", tensors.as_array),
-    Row("torch.Generator", tensors.generator, Caller.LIBRARY),
-    Row("torch.utils._device.DeviceContext.__init__", tensors.enter_device),
+    *_each("torch", _FACTORIES, tensors.create, _EVERYONE),
+    *_each("torch.Tensor", _NEW, tensors.create, _EVERYONE),
+    Row("torch.as_tensor", tensors.as_tensor, _EVERYONE),
+    Row("torch.asarray", tensors.as_array, _EVERYONE),
+    Row("torch.Generator", tensors.generator, _ALL_BUT_TORCH),
+    Row("torch.utils._device.DeviceContext.__init__", tensors.enter_device, _EVERYONE),
     # Moving them.
-    Row("torch.Tensor.cuda", tensors.cuda),
-    Row("torch._subclasses.functional_tensor.FunctionalTensor.cuda", tensors.cuda),  # To compile.
-    Row("torch.Tensor.cpu", tensors.cpu),
-    Row("torch.Tensor.to", tensors.to),
-    Row("torch.nn.Module.to", tensors.move_module),
-    Row("torch.Tensor.pin_memory", tensors.pin_memory, Caller.LIBRARY),
+    Row("torch.Tensor.cuda", tensors.cuda, _EVERYONE),
+    Row("torch.Tensor.to", tensors.to, _EVERYONE),
+    Row("torch.Tensor.cpu", tensors.cpu, _THE_PROJECT),
+    Row("torch.Tensor.pin_memory", tensors.pin_memory, _ALL_BUT_TORCH),
+    Row("torch.nn.Module.to", tensors.translate_and_move, _EVERYONE),
+    # A graph is compiled on tensors of this class, which has methods of its own.
+    Row(f"{_FUNCTIONAL_TENSOR}.cuda", tensors.cuda, _EVERYONE),
+    Row(f"{_FUNCTIONAL_TENSOR}.cpu", tensors.cpu, _EVERYONE),
     # The old tensor types.
     *[
-        Row(f"torch.cuda.{kind}Tensor", tensors.construct, is_instance=tensors.has_type)
+        Row(f"torch.cuda.{kind}Tensor", tensors.construct, _EVERYONE, tensors.has_type)
         for kind in _TENSOR_TYPES.split()
     ],
-    Row("torch.Tensor.type", tensors.convert),
-    Row("torch.set_default_tensor_type", tensors.set_default_type),
+    Row("torch.Tensor.type", tensors.convert, _EVERYONE),
+    Row("torch.set_default_tensor_type", tensors.set_default_type, _EVERYONE),
     # Loading.
-    Row("torch.serialization.default_restore_location", tensors.restore_location),
-    Row("torch.UntypedStorage.cuda", tensors.move_storage),
-    Row("torch.jit.load", tensors.load_script),
-    # Questions about CUDA. Only the project gets our answers.
-    Row("torch.cuda.is_available", runtime.is_available, Caller.PROJECT),
-    Row("torch.cuda.device_count", runtime.device_count, Caller.PROJECT),
-    Row("torch.distributed.is_nccl_available", runtime.is_available, Caller.PROJECT),
-    *_targets_own("is_bf16_supported", stand_ins.yes, Caller.PROJECT),
-    *_targets_own("get_device_name", stand_ins.get_device_name, Caller.PROJECT),
-    *_targets_own("get_device_capability", stand_ins.get_device_capability, Caller.PROJECT),
-    *_targets_own("get_device_properties", stand_ins.get_device_properties, Caller.PROJECT),
+    Row("torch.serialization.default_restore_location", tensors.restore_location, _EVERYONE),
+    Row("torch.UntypedStorage.cuda", tensors.move_storage, _EVERYONE),
+    Row("torch.jit.load", tensors.load_script, _EVERYONE),
+    # Questions about CUDA.
+    Row("torch.cuda.is_available", runtime.is_available, _THE_PROJECT),
+    Row("torch.cuda.device_count", runtime.device_count, _THE_PROJECT),
+    Row("torch.distributed.is_nccl_available", runtime.is_available, _THE_PROJECT),
+    *_own_or("is_bf16_supported", stand_ins.yes, _THE_PROJECT),
+    *_own_or("get_device_name", stand_ins.get_device_name, _THE_PROJECT),
+    *_own_or("get_device_capability", stand_ins.get_device_capability, _THE_PROJECT),
+    *_own_or("get_device_properties", stand_ins.get_device_properties, _THE_PROJECT),
+    Row("torch.cuda.amp.GradScaler.state_dict", runtime.state_of_scaler, _THE_PROJECT),
+    Row("torch.amp.GradScaler.state_dict", runtime.state_of_scaler, _THE_PROJECT),
     # The current device.
-    *_targets_own("set_device", stand_ins.set_device),
-    *_targets_own("current_device", stand_ins.current_device),
-    *_targets_own("device device_of stream", stand_ins.change_nothing),
-    # Streams and events.
-    *_targets_own("synchronize", stand_ins.synchronize),
-    *_targets_own("Stream current_stream default_stream", stand_ins.Stream),
-    *_targets_own("Event", stand_ins.Event),
-    *_targets_own("is_current_stream_capturing", stand_ins.no),
-    Row("torch.Tensor.record_stream", runtime.record_stream),
-    *_each("torch.cuda.nvtx", "mark range_push range_pop", stand_ins.do_nothing),
+    *_own_or("set_device", stand_ins.set_device, _ALL_BUT_TORCH),
+    *_own_or("current_device", stand_ins.current_device, _ALL_BUT_TORCH),
+    *_own_or("device device_of stream", stand_ins.change_nothing, _ALL_BUT_TORCH),
+    # Streams, events and the profiler's marks.
+    *_own_or("synchronize", stand_ins.synchronize, _ALL_BUT_TORCH),
+    *_own_or("Stream current_stream default_stream", stand_ins.Stream, _ALL_BUT_TORCH),
+    *_own_or("Event", stand_ins.Event, _ALL_BUT_TORCH),
+    *_own_or("is_current_stream_capturing", stand_ins.no, _ALL_BUT_TORCH),
+    Row("torch.Tensor.record_stream", runtime.record_stream, _EVERYONE),
+    *_each("torch.cuda.nvtx", "mark range_push range_pop", stand_ins.do_nothing, _EVERYONE),
+    *_each("torch.cuda.profiler", "start stop", stand_ins.do_nothing, _EVERYONE),
     # Memory.
-    *_targets_own(_MEMORY_FIGURES, stand_ins.zero),
-    *_targets_own(_HOUSEKEEPING, stand_ins.do_nothing),
-    *_targets_own("mem_get_info", stand_ins.mem_get_info),
-    *_targets_own("memory_stats", stand_ins.memory_stats),
-    *_targets_own("memory_summary", stand_ins.memory_summary),
+    *_own_or(_MEMORY_FIGURES, stand_ins.zero, _ALL_BUT_TORCH),
+    *_own_or(_HOUSEKEEPING, stand_ins.do_nothing, _ALL_BUT_TORCH),
+    *_own_or("mem_get_info", stand_ins.mem_get_info, _ALL_BUT_TORCH),
+    *_own_or("memory_stats", stand_ins.memory_stats, _ALL_BUT_TORCH),
+    *_own_or("memory_summary", stand_ins.memory_summary, _ALL_BUT_TORCH),
     # Random numbers. A library seeds CUDA just in case, and must not restart the CPU's numbers.
-    *_targets_own("manual_seed", stand_ins.manual_seed, Caller.PROJECT),
-    *_targets_own("manual_seed_all", stand_ins.manual_seed_all, Caller.PROJECT),
-    *_targets_own("get_rng_state", stand_ins.get_rng_state),
-    *_targets_own("set_rng_state", stand_ins.set_rng_state),
-    *_targets_own("get_rng_state_all", stand_ins.get_rng_state_all, Caller.PROJECT),
-    *_targets_own("set_rng_state_all", stand_ins.set_rng_state_all, Caller.PROJECT),
+    *_own_or("manual_seed", stand_ins.manual_seed, _THE_PROJECT),
+    *_own_or("manual_seed_all", stand_ins.manual_seed_all, _THE_PROJECT),
+    *_own_or("initial_seed", stand_ins.initial_seed, _THE_PROJECT),
+    *_own_or("get_rng_state", stand_ins.get_rng_state, _ALL_BUT_TORCH),
+    *_own_or("set_rng_state", stand_ins.set_rng_state, _ALL_BUT_TORCH),
+    *_own_or("get_rng_state_all", stand_ins.get_rng_state_all, _THE_PROJECT),
+    *_own_or("set_rng_state_all", stand_ins.set_rng_state_all, _THE_PROJECT),
+    Row("torch.random.fork_rng", runtime.fork_rng, _ALL_BUT_TORCH),
     # More than one device or process.
-    Row("torch.distributed.init_process_group", parallel.init_process_group),
-    Row("torch.distributed.new_group", parallel.make_group),
-    Row("torch.distributed.barrier", parallel.barrier, Caller.LIBRARY),
-    *_each("torch.distributed", _COLLECTIVES, parallel.collective),
-    Row(f"{_DDP}.__init__", parallel.distribute),
-    Row(f"{_DDP}._passing_sync_batchnorm_handle", parallel.check_norms),
-    Row("torch.nn.SyncBatchNorm.forward", parallel.normalize),
-    Row("torch.nn.DataParallel.__init__", parallel.parallelize),
-    Row("torch.nn.DataParallel.forward", parallel.run_in_parallel),
-    Row(f"{_SCATTERING}.Scatter.apply", parallel.scatter),
-    Row(f"{_SCATTERING}._get_stream", _COPYING_STREAM, Caller.LIBRARY),  # mmcv's scatter calls it.
+    Row("torch.distributed.init_process_group", parallel.init_process_group, _EVERYONE),
+    Row("torch.distributed.new_group", parallel.make_group, _EVERYONE),
+    Row("torch.distributed.barrier", parallel.barrier, _ALL_BUT_TORCH),
+    *_each("torch.distributed", _COLLECTIVES, parallel.collective, _EVERYONE),
+    Row(f"{_DDP}.__init__", parallel.distribute, _EVERYONE),
+    Row(f"{_DDP}._passing_sync_batchnorm_handle", parallel.check_norms, _EVERYONE),
+    Row("torch.nn.SyncBatchNorm.forward", parallel.normalize, _EVERYONE),
+    Row("torch.nn.DataParallel.__init__", parallel.parallelize, _EVERYONE),
+    Row("torch.nn.DataParallel.forward", parallel.run_in_parallel, _EVERYONE),
+    Row(f"{_SCATTERING}.Scatter.apply", parallel.scatter, _EVERYONE),
+    Row(f"{_SCATTERING}._get_stream", _COPYING_STREAM, _ALL_BUT_TORCH),  # mmcv's scatter calls it.
 ]

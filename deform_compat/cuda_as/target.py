@@ -16,6 +16,7 @@ import torch
 from deform_compat.core.device import device_named
 from deform_compat.core.present_devices import find_devices, present_devices, type_of
 from deform_compat.names import AUTO
+from deform_compat.settings import state
 
 _CUDA = "cuda"
 _CPU = torch.device("cpu")
@@ -33,6 +34,9 @@ class Target:
         # "cuda:1" becomes "npu:1" if there is a choice of devices, and the user has made none.
         self.is_one_of_several = self.own("set_device") is not None
         self.follows_index = self.is_one_of_several and self.device.index is None
+        # What the program has set, where the target has no way to keep that itself.
+        self.current_index = 0
+        self.is_the_default_by_type = False  # After ``set_default_tensor_type`` with CUDA's type.
 
     def own(self, name: str) -> Callable[..., object] | None:
         """What the target's module has in place of ``torch.cuda.<name>``."""
@@ -70,10 +74,10 @@ def means_cuda(device: object) -> bool:
 
 
 def index_of(device: object) -> int | None:
+    """-1 counts as none. ``get_device()`` gives it on a CPU, and programs pass it on."""
     if isinstance(device, str):
-        device = torch.device(device)
+        device = torch.device(device.removesuffix(":-1"))
     index = device.index if isinstance(device, torch.device) else device
-    # ``get_device()`` gives -1 for a tensor on the CPU, and programs pass that on.
     return int(index) if isinstance(index, (int, numpy.integer)) and index >= 0 else None
 
 
@@ -114,15 +118,17 @@ def find(name: str) -> Target:
     return Target(name)
 
 
+def tell_the_report(outcome: str) -> None:
+    state.findings["CUDA"] = {outcome}
+
+
 _name = "cpu"
-_on_found: Callable[[torch.device], None]
 _found: Target | None = None
 
 
-def choose(name: str, on_found: Callable[[torch.device], None]) -> None:
-    global _name, _on_found, _found
+def choose(name: str) -> None:
+    global _name, _found
     _name = name
-    _on_found = on_found
     _found = None
 
 
@@ -133,5 +139,5 @@ def current() -> Target:
         set_device = _found.own("set_device")
         if set_device is not None and _found.device.index is not None:
             set_device(_found.device)
-        _on_found(_found.device)
+        tell_the_report(f"sent to {_found.device}")
     return _found

@@ -12,7 +12,6 @@ from deform_compat.cuda_as.target import means_cuda, translated
 from deform_compat.cuda_as.wrappers import Original
 
 _CUDA_TYPE_PREFIX = "torch.cuda."
-_has_set_the_default_device = False
 
 
 # Making tensors.
@@ -38,8 +37,7 @@ def as_array(original: Original, /, *args: object, **kwargs: object) -> object:
     if not means_cuda(kwargs.get("device")):
         return original(*args, **kwargs)
     kwargs["device"] = translated(kwargs["device"])
-    result = original(*args, **kwargs)
-    return copies.sent_to_cuda(result, result)
+    return copies.on_cuda(original(*args, **kwargs))
 
 
 def generator(original: Original, /, device: object = "cpu") -> object:
@@ -69,30 +67,39 @@ def cuda(
     **options: Any,
 ) -> Tensor:
     result = tensor.to(target.current().instead_of(device), non_blocking=non_blocking, **options)
-    return copies.sent_to_cuda(tensor, result)
-
-
-def cpu(original: Original, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
-    return copies.sent_to_cpu(tensor, original(tensor, *args, **kwargs))
+    return _arrived(tensor, result)
 
 
 def to(original: Original, tensor: Tensor, /, *args: object, **kwargs: object) -> object:
     device = args[0] if args else kwargs.get("device")
     if means_cuda(device):
-        return copies.sent_to_cuda(tensor, move_module(original, tensor, *args, **kwargs))
+        return _arrived(tensor, translate_and_move(original, tensor, *args, **kwargs))
     result = original(tensor, *args, **kwargs)
     # Only the string tells. A torch.device may be that of a tensor which was asked for on CUDA.
-    is_to_host = isinstance(device, str) and device == "cpu"
-    return copies.sent_to_cpu(tensor, result) if is_to_host else result
+    is_fetched = isinstance(device, str) and device == "cpu" and copies.is_marked(tensor)
+    return copies.on_the_host(tensor) if is_fetched and result is tensor else result
 
 
-def move_module(original: Original, module: object, /, *args: object, **kwargs: object) -> Any:
-    """``Module.to`` refuses a bare number where torch has no accelerator."""
+def _arrived(source: Tensor, result: Tensor) -> Tensor:
+    # A subclass wraps its result anew, even where torch has made no copy.
+    may_share_memory = result is source or type(result) is not Tensor
+    return copies.on_cuda(result) if may_share_memory else copies.mark(result)
+
+
+def translate_and_move(
+    original: Original, moved: object, /, *args: object, **kwargs: object
+) -> Any:
+    """``to`` of a tensor or a module."""
     if args:
         args = (translated(args[0]), *args[1:])
     elif "device" in kwargs:
         kwargs["device"] = translated(kwargs["device"])
-    return original(module, *args, **kwargs)
+    return original(moved, *args, **kwargs)
+
+
+def cpu(original: Original, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
+    result: Tensor = original(tensor, *args, **kwargs)
+    return copies.on_the_host(result) if tensor.is_cpu and target.current().is_cpu else result
 
 
 def pin_memory(original: Original, tensor: Tensor, /, *args: object, **kwargs: object) -> object:
@@ -105,10 +112,12 @@ def pin_memory(original: Original, tensor: Tensor, /, *args: object, **kwargs: o
 # The old tensor types, such as torch.cuda.FloatTensor.
 
 
-def construct(original: Original, /, *args: object, device: int | None = None) -> Tensor:
+def construct(
+    original: Original, /, *args: object, device: int | None = None, **kwargs: object
+) -> Tensor:
     if len(args) == 1 and isinstance(args[0], Tensor):
         return args[0].to(_host_type(original).dtype).cuda(device)
-    on_host: Tensor = _host_type(original)(*args)
+    on_host: Tensor = _host_type(original)(*args, **kwargs)
     return on_host.cuda(device)
 
 
@@ -131,15 +140,13 @@ def convert(
 
 def set_default_type(original: Original, /, t: object) -> None:
     """The parameter has torch's name for it."""
-    global _has_set_the_default_device
     host_type = _host_type(t)
     original(t if host_type is None else host_type)
-    if host_type is not None and not target.current().is_cpu:
-        torch.set_default_device(target.current().device)
-        _has_set_the_default_device = True
-    elif _has_set_the_default_device:
-        torch.set_default_device(None)
-        _has_set_the_default_device = False
+    found = target.current()
+    is_wanted = host_type is not None and not found.is_cpu
+    if is_wanted != found.is_the_default_by_type:
+        torch.set_default_device(found.device if is_wanted else None)
+        found.is_the_default_by_type = is_wanted
 
 
 def _host_type(cuda_type: object) -> Any:

@@ -43,11 +43,12 @@ class Wrapper:
         self.path = path
         self.original = original
         self.least_caller = least_caller
+        self.serves_all = least_caller is Caller.TORCH
         self.redirect: Redirect | None = None
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         # This runs for every ``torch.zeros``, so the caller is looked at only where it matters.
-        if self.redirect is None or (self.least_caller and not self.serves(sys._getframe(1))):
+        if self.redirect is None or not (self.serves_all or self.serves(sys._getframe(1))):
             return self.original(*args, **kwargs)
         return self.redirect(self.original, *args, **kwargs)
 

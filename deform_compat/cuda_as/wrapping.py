@@ -10,7 +10,7 @@ from typing import NamedTuple
 from deform_compat.cuda_as import compilers
 from deform_compat.cuda_as.table import ROWS, Row
 from deform_compat.cuda_as.wrappers import Original, Wrapper, class_around
-from deform_compat.process.import_hook import when_imported
+from deform_compat.process.import_hook import Undo, when_imported
 from deform_compat.process.modules import restore_in_class
 
 
@@ -19,16 +19,23 @@ class _Replacement(NamedTuple):
     public: object  # What the program sees: the wrapper itself, or a class around it.
 
 
-def wrap_all(name: str, undo: ExitStack) -> None:
-    """``name`` is the setting's value."""
-    replacements = [_wrap(row, undo) for row in ROWS]
+def wrap_all(name: str) -> Undo:
+    """``name`` is the setting's value. The undo may be called twice."""
+    undo = ExitStack()
+    replacements: list[_Replacement] = []
 
     def prepare_dynamo() -> None:
-        for wrapper, public in filter(None, replacements):
+        for wrapper, public in replacements:
             compilers.introduce_to_dynamo(wrapper, public)
         compilers.keep_cache_apart(name, undo)
 
+    try:
+        replacements += filter(None, (_wrap(row, undo) for row in ROWS))
+    except BaseException:
+        undo.close()  # Half of the table would be worse than none.
+        raise
     undo.callback(when_imported("torch._dynamo", prepare_dynamo))
+    return undo.close
 
 
 def _wrap(row: Row, undo: ExitStack) -> _Replacement | None:
@@ -51,7 +58,6 @@ def _wrap(row: Row, undo: ExitStack) -> _Replacement | None:
 @functools.cache  # A wrapper that the program has kept is used again when the setting is next on.
 def _replacement_for(row: Row, original: Original) -> _Replacement:
     wrapper = Wrapper(row.path, original, row.least_caller)
-    if isinstance(original, type):
-        return _Replacement(wrapper, class_around(wrapper, row.is_instance))
-    compilers.introduce_to_torchscript(wrapper)
-    return _Replacement(wrapper, wrapper)
+    public = class_around(wrapper, row.is_instance) if isinstance(original, type) else wrapper
+    compilers.introduce_to_torchscript(wrapper, public)
+    return _Replacement(wrapper, public)

@@ -222,7 +222,7 @@ def patch_on_import(settings: Settings) -> None:
             _reconcile(wait=True)
 
 
-def _adopt_in_a_worker(settings: Settings) -> None:
+def _start_in_a_worker(settings: Settings) -> None:
     """A worker's CUDA must go where its parent's does. It gets all the settings, as a fork does."""
     _arm_the_exit(settings, given=())
     with _lock:
@@ -328,10 +328,8 @@ def _reconcile(wait: bool = False) -> None:
     state.reporting = _is_reporting()
     if settings is not None and (state.reporting or settings.strict):
         state.reported = settings
-    if settings is not None and settings.cuda_as is not None:
-        workers.bequeath(settings, _adopt_in_a_worker)
-    else:
-        workers.bequeath_nothing()
+    sends_cuda_elsewhere = settings is not None and settings.cuda_as is not None
+    workers.hand_over(settings if sends_cuda_elsewhere else None, start=_start_in_a_worker)
     try:
         attachments.update_watches(settings)
         if settings is None:

@@ -1,48 +1,59 @@
 """Hands the settings to the workers that ``multiprocessing`` starts afresh. It imports no torch.
 
 A forked worker has them anyway, and so has any process that reads DEFORM_COMPAT.
+
+A spawned worker first unpickles a dictionary from its parent, and only then imports the script.
+We add an entry to that dictionary, whose unpickling switches the patch on.
 """
 
 from __future__ import annotations
 
+import functools
+import os
+import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 
+from deform_compat.process.import_hook import when_imported
+from deform_compat.process.modules import PACKAGE_FOLDER, restore
 from deform_compat.settings.state import Settings
 
-_Adopt = Callable[[Settings], None]
-_KEY = "deform_compat"
+_SPAWN = "multiprocessing.spawn"
+
+_undo = ExitStack()
 
 
-class _Inheritance:
-    """It calls ``adopt(settings)`` in the process that unpickles it."""
+class _CallWhenUnpickled:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._function = function
+        self._arguments = arguments
 
-    def __init__(self, adopt: _Adopt, settings: Settings) -> None:
-        self._adopt = adopt
-        self._settings = settings
-
-    def __reduce__(self) -> tuple[object, tuple[_Adopt, Settings]]:
-        return _inherit, (self._adopt, self._settings)
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self._function, self._arguments
 
 
-def _inherit(adopt: _Adopt, settings: Settings) -> _Inheritance:
-    adopt(settings)
-    return _Inheritance(adopt, settings)  # The worker's own workers get it in turn.
+def hand_over(settings: Settings | None, start: Callable[[Settings], None]) -> None:
+    """Has each new worker call ``start(settings)``. With None, workers are left as they were."""
+    _undo.close()
+    if settings is None:
+        return
+    # The worker does not have its parent's sys.path yet, which may be the only way to this package.
+    its_path = _CallWhenUnpickled(pkgutil.resolve_name, "sys:path")
+    calls = [
+        _CallWhenUnpickled(list.append, its_path, os.path.dirname(PACKAGE_FOLDER)),
+        _CallWhenUnpickled(start, settings),
+    ]
+    _undo.callback(when_imported(_SPAWN, functools.partial(_add_to_the_dictionary, calls)))
 
 
-def bequeath(settings: Settings, adopt: _Adopt) -> None:
-    """Each new worker calls ``adopt(settings)`` before its work."""
-    _inherited()[_KEY] = _Inheritance(adopt, settings)
+def _add_to_the_dictionary(calls: list[_CallWhenUnpickled]) -> None:
+    spawn = sys.modules[_SPAWN]
+    real = spawn.get_preparation_data
 
+    @functools.wraps(real)
+    def get_preparation_data(name: str) -> dict[str, object]:
+        return {**real(name), "deform_compat": calls}
 
-def bequeath_nothing() -> None:
-    if "multiprocessing" in sys.modules:
-        _inherited().pop(_KEY, None)
-
-
-def _inherited() -> dict[str, object]:
-    """Each new ``Process`` gets a copy of this, which is pickled with it."""
-    from multiprocessing import current_process
-
-    config: dict[str, object] = vars(current_process())["_config"]
-    return config
+    vars(spawn)["get_preparation_data"] = get_preparation_data
+    _undo.callback(restore, spawn, "get_preparation_data", get_preparation_data, real)

@@ -17,8 +17,8 @@ from typing import Any
 
 Namespace = dict[str, Any]  # A module's globals.
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
-SUPPLIED = os.path.join(_PACKAGE_FOLDER, "extensions", "supplied")  # The folder of our stand-ins.
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+SUPPLIED = os.path.join(PACKAGE_FOLDER, "extensions", "supplied")  # The folder of our stand-ins.
 
 
 # Modules.

@@ -82,6 +82,14 @@ def test_one_rank_trains_as_a_plain_model_does(target, join):
     assert {parameter.device.type for parameter in model.parameters()} == {target}
 
 
+def test_the_input_is_copied_as_it_is_moved(target, join):
+    join("nccl")
+    model = DistributedDataParallel(nn.Sequential(nn.ReLU(True), nn.PReLU()).cuda(), device_ids=[0])
+    batch = -torch.ones(2)
+    assert_on(target, model(batch), [0, 0])
+    assert batch.tolist() == [-1, -1]
+
+
 @pytest.mark.parametrize("device_ids", [None, [0], [0, 1], ["cuda:0"]], ids=str)
 def test_data_parallel_moves_the_module_and_its_input(target, device_ids):
     plain = nn.Conv2d(2, 3, 1)

@@ -13,9 +13,11 @@ from tests.support.processes import run_code, run_python, slow
 WITH_WORKERS = """
     import multiprocessing, sys, torch
 
+    WAS_AVAILABLE_AT_IMPORT = torch.cuda.is_available()
+
     class Items:
         def __getitem__(self, index):
-            return torch.ones(1).cuda().device.type, torch.cuda.is_available()
+            return torch.ones(1).cuda().device.type, WAS_AVAILABLE_AT_IMPORT
 
     if __name__ == "__main__":
         import deform_compat
@@ -25,13 +27,14 @@ WITH_WORKERS = """
                 (item,) = torch.utils.data.DataLoader(
                     Items(), None, sampler=[0], num_workers=1, multiprocessing_context=method
                 )
-                assert item == [sys.argv[1], True], (method, item)
+                assert item == [sys.argv[1], method == "spawn"], (method, item)
         deform_compat.unpatch()
-        assert "deform_compat" not in multiprocessing.current_process()._config
+        assert "deform_compat" not in multiprocessing.spawn.get_preparation_data("worker")
         print("done")
 """
 
 
+@without_a_gpu
 @pytest.mark.parametrize("target", ["cpu", slow("lazy")])
 def test_forked_and_spawned_workers_have_the_argument_too(tmp_path, target):
     script = tmp_path / "train.py"

@@ -24,6 +24,8 @@ def test_a_prefetcher_with_streams_runs(target):
         torch.cuda.synchronize(batch.device)
     stream.synchronize()
     assert stream.query()
+    assert isinstance(stream, torch.cuda.Stream)
+    assert isinstance(stream.record_event(), torch.cuda.Event)
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert not torch.cuda.is_current_stream_capturing()
     assert_on(target, batch, [1, 1])
@@ -44,7 +46,8 @@ def test_the_current_device_is_remembered(target):
     torch.cuda.set_device("cuda:1")
     assert torch.cuda.current_device() == (0 if target == "npu" else 1)  # The emulator has its own.
     assert_on(target, torch.ones(1).to("cuda:1"), [1])
-    torch.cuda.set_device(0)
+    deform_compat.unpatch()
+    deform_compat.patch(cuda_as=target)
     assert torch.cuda.current_device() == 0
 
 
@@ -73,6 +76,7 @@ def test_mixed_precision_switches_itself_off(target, dtype):
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
+    assert scaler.state_dict()["scale"] == 1
     assert loss.dtype == torch.float32
     torch.testing.assert_close(layer.weight.detach().cpu(), before - 1)
 
@@ -88,6 +92,7 @@ def test_a_seed_repeats_the_numbers(target, seed):
     getattr(torch.cuda, seed)(5)
     first = draw()
     assert draw() != first
+    assert torch.cuda.initial_seed() == 5
     getattr(torch.cuda, seed)(5)
     assert draw() == first
 
@@ -100,6 +105,12 @@ def test_a_saved_random_state_repeats_the_numbers(target):
     assert draw() == first
     torch.cuda.set_rng_state_all(states)
     torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))  # A GPU's is of this size.
+    assert draw() == first
+
+
+def test_a_fork_of_the_numbers_may_list_gpus(target):
+    with torch.random.fork_rng(devices=[0]):
+        first = draw()
     assert draw() == first
 
 

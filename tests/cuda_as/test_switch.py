@@ -129,7 +129,7 @@ def test_an_absent_or_misspelt_device_is_a_clear_error(target, name):
 def test_in_the_variable_it_is_an_error_once_cuda_is_asked_for(monkeypatch):
     monkeypatch.setenv("DEFORM_COMPAT", "cuda_as=cpuu")
     deform_compat.patch()
-    assert torch.ones(1, device="cpu").to(torch.float64).cpu().item() == 1
+    assert torch.ones(1, device="cpu").to(torch.float64).item() == 1
     for ask in (lambda: torch.cuda.is_available(), lambda: torch.ones(1).cuda()):
         with pytest.raises(ValueError, match=r"cuda_as=cpuu: device 'cpuu' is absent .* found cpu"):
             ask()

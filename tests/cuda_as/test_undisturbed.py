@@ -83,6 +83,7 @@ def test_a_wrapped_class_can_be_used_as_ever():
     assert isinstance(torch.default_generator, torch.Generator)
     assert not isinstance(torch.Generator(), Counting)
     assert issubclass(torch.cuda.ExternalStream, torch.cuda.Stream)
+    assert not isinstance(1, torch.cuda.Stream)  # In some releases, its base is abstract.
     assert type(torch.Generator()) in {torch.Generator: "a table by type"}
     assert Optional[torch.Generator] == Optional[type(torch.default_generator)]
 
@@ -102,6 +103,19 @@ def test_torchscript_knows_the_wrappers():
     assert torch.jit.script(ordinary)(torch.ones(2)).tolist() == [2, 2]
 
 
+def seeded():
+    generator = torch.Generator()
+    generator.manual_seed(3)
+    return torch.rand(2, generator=generator)
+
+
+@needs_jit
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="its TorchScript has no generators")
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_knows_a_wrapped_class():
+    assert torch.equal(torch.jit.script(seeded)(), seeded())
+
+
 CAPTURES = {
     "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
@@ -116,13 +130,6 @@ CAPTURES = {
 def test_a_model_that_names_cuda_is_captured_whole(way):
     x = torch.ones(2)
     assert_on("cpu", CAPTURES[way](OnCuda(), x)(x), [4, 4])
-
-
-@pytest.mark.usefixtures("_fresh_dynamo")
-def test_compiled_code_copies_as_it_moves():
-    x = torch.ones(1)
-    assert torch.compile(lambda x: x.cuda().add_(1), backend="aot_eager")(x).item() == 2
-    assert x.item() == 1
 
 
 @pytest.mark.usefixtures("_fresh_dynamo")
