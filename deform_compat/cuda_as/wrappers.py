@@ -11,11 +11,15 @@ every call on while the setting is off.
 from __future__ import annotations
 
 import functools
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
 from types import FrameType, MethodType
 from typing import Any, cast
+
+from torch._C import _is_torch_function_mode_enabled as _are_modes_on
+from torch.overrides import handle_torch_function
 
 from deform_compat.cuda_as import callers
 from deform_compat.cuda_as.callers import Caller
@@ -39,6 +43,7 @@ class Wrapper:
         # Such as ``__code__``. A ``__getattr__`` would do too, but would slow every call down.
         for name in set(dir(original)) - set(dir(Wrapper)) - set(vars(self)):
             setattr(self, name, getattr(original, name))
+        self.is_built_in = inspect.isbuiltin(original)  # It is false for a method of a tensor.
         self.is_method = hasattr(original, "__get__")
         self.path = path
         self.original = original
@@ -50,7 +55,13 @@ class Wrapper:
         # This runs for every ``torch.zeros``, so the caller is looked at only where it matters.
         if self.redirect is None or not (self.serves_all or self.serves(sys._getframe(1))):
             return self.original(*args, **kwargs)
+        if self.is_built_in and _are_modes_on():
+            return self.redirect(self._call_the_modes, *args, **kwargs)
         return self.redirect(self.original, *args, **kwargs)
+
+    def _call_the_modes(self, /, *args: object, **kwargs: object) -> object:
+        """The original would name itself to them, and ``torch.export`` asks ``is torch.tensor``."""
+        return handle_torch_function(self, (*args, *kwargs.values()), *args, **kwargs)
 
     def serves(self, caller: FrameType) -> bool:
         return callers.kind_of(caller, self.path.rpartition(".")[2]) >= self.least_caller

@@ -54,8 +54,20 @@ def test_a_mode_recognises_the_functions_that_it_sees():
 
     with Watching():
         torch.zeros(1).to(torch.float64)
-    assert torch.zeros in set(seen)
-    assert torch.Tensor.to in set(seen)
+    assert len(seen) == 2
+    assert seen[0] is torch.zeros
+    assert seen[1] is torch.Tensor.to
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot export a tensor of dynamic sizes")
+def test_an_export_keeps_a_size_that_goes_into_a_tensor_dynamic():
+    class Length(nn.Module):
+        def forward(self, x):
+            return x * torch.tensor([x.shape[0]], device="cuda")
+
+    dynamic = [{0: torch.export.Dim("length")}]
+    program = torch.export.export(Length(), (torch.ones(2),), dynamic_shapes=dynamic, strict=False)
+    assert program.module()(torch.ones(3)).tolist() == [3, 3, 3]
 
 
 def test_a_wrapper_looks_like_its_original():

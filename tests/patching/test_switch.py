@@ -54,7 +54,7 @@ def test_the_help_of_patch_lists_every_back_end():
 @pytest.mark.parametrize("function", [deform_compat.patch, deform_compat.patched])
 def test_the_help_shows_every_setting_and_where_its_default_comes_from(function):
     parameters = inspect.signature(function).parameters
-    assert set(parameters) == {*FLAGS, "backend"}
+    assert set(parameters) == {*FLAGS, "backend", "cuda_as"}
     for name, parameter in parameters.items():
         assert repr(parameter.default) == "<from the environment, or off>"
         assert f" {name}: " in function.__doc__
