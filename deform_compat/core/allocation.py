@@ -11,5 +11,6 @@ from torch import Tensor
 _METHODS = vars(Tensor.__base__)
 
 empty: Callable[..., Tensor] = torch._C._VariableFunctions.empty
+zeros: Callable[..., Tensor] = torch._C._VariableFunctions.zeros
 new_empty: Callable[..., Tensor] = _METHODS["new_empty"]
 new_zeros: Callable[..., Tensor] = _METHODS["new_zeros"]

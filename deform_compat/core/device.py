@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from deform_compat import names
-from deform_compat.core import old_torch
 
 ASSUMED_MEMORY = 16 << 30  # In bytes, for a device that does not tell its own.
 _FEWEST_TILE_VALUES = 1 << 25
@@ -118,6 +117,8 @@ class Device:
 
     def reduces_matmul(self) -> bool:
         """Whether torch may compute a float32 matrix product in TF32 or the like."""
+        from deform_compat.core import old_torch  # It loads Dynamo, which ``cuda_as`` must not.
+
         return old_torch.reduces_matmul(torch.backends.mkldnn)
 
     def conditions(self, like: torch.Tensor) -> Hashable | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.probe import probe
-from deform_compat.core.allocation import new_empty
+from deform_compat.core.allocation import new_empty, zeros
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu import buffers
 from deform_compat.cpu.amx_probe import amx_calls
@@ -152,7 +152,7 @@ class _Backward:
             job.point_at(grad_table=scratch(kernel.ask("table_bytes", job, dtype)))
         if self.grad_weight is not None:
             all_bytes = self.plan.pixel_parts * weight_bytes
-            packed_sums = torch.zeros(all_bytes, dtype=torch.uint8, device="cpu")
+            packed_sums = zeros(all_bytes, dtype=torch.uint8, device="cpu")
             job.point_at(packed_grad_weight=packed_sums, grad_weight=self.grad_weight)
         # These three need the columns' gradient, which comes through the weight.
         if not (self.grad_input is None and self.grad_offset is None and self.grad_mask is None):

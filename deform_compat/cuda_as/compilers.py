@@ -12,7 +12,6 @@ from contextlib import ExitStack
 
 import torch
 
-from deform_compat.core import old_torch
 from deform_compat.cuda_as.callers import Caller
 from deform_compat.cuda_as.wrappers import Wrapper
 
@@ -32,6 +31,8 @@ def introduce_to_torchscript(wrapper: Wrapper, public: object) -> None:
 
 def introduce_to_dynamo(wrapper: Wrapper, public: object) -> None:
     from torch._dynamo import decorators
+
+    from deform_compat.core import old_torch  # It would have loaded Dynamo, if imported earlier.
 
     _hide_our_code_from_dynamo()
     if wrapper.least_caller is not Caller.TORCH and wrapper.path not in _FOLDED:

@@ -62,7 +62,7 @@ def test_the_variable_needs_neither_our_name_nor_torchvision(tmp_path):
             assert torch.compile(ones, backend="eager", fullgraph=True)(torch.ones(1)).item() == 2
 
         assert torch.cuda.is_available() and torch.ones(1).cuda().is_cpu
-        assert "torchvision" not in sys.modules
+        assert "torchvision" not in sys.modules and "torch._dynamo" not in sys.modules
         check()
         deform_compat.unpatch()
         assert not torch.cuda.is_available()
