@@ -19,5 +19,5 @@ stand_ins.py     Those stand-ins, for streams, events, memory figures and random
 parallel.py      Process groups, the two data-parallel wrappers and synchronised batch norm.
 
 ``is_cuda``, ``device.type`` and ``torch.device`` are not wrapped, since they also select CUDA's
-kernels. Nor is autocast, which switches itself off where there is no CUDA.
+kernels.
 """

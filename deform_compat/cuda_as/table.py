@@ -82,9 +82,9 @@ ROWS = [
     # A graph is compiled on tensors of this class, which has methods of its own.
     Row(f"{_FUNCTIONAL_TENSOR}.cuda", tensors.cuda, _EVERYONE),
     Row(f"{_FUNCTIONAL_TENSOR}.cpu", tensors.cpu, _EVERYONE),
-    # The old tensor types.
+    # The old tensor types. ``isinstance`` with one of them is a question about CUDA, too.
     *[
-        Row(f"torch.cuda.{kind}Tensor", tensors.construct, _EVERYONE, tensors.has_type)
+        Row(f"torch.cuda.{kind}Tensor", tensors.construct, _THE_PROJECT, tensors.has_type)
         for kind in _TENSOR_TYPES.split()
     ],
     Row("torch.Tensor.type", tensors.convert, _EVERYONE),
@@ -101,6 +101,8 @@ ROWS = [
     *_own_or("get_device_name", stand_ins.get_device_name, _THE_PROJECT),
     *_own_or("get_device_capability", stand_ins.get_device_capability, _THE_PROJECT),
     *_own_or("get_device_properties", stand_ins.get_device_properties, _THE_PROJECT),
+    # Mixed precision switches itself off. This has it do so beside torch_xla or a real GPU too.
+    Row("torch.cuda.amp.common.amp_definitely_not_available", stand_ins.yes, _EVERYONE),
     Row("torch.cuda.amp.GradScaler.state_dict", runtime.state_of_scaler, _THE_PROJECT),
     Row("torch.amp.GradScaler.state_dict", runtime.state_of_scaler, _THE_PROJECT),
     # The current device.

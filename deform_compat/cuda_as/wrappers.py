@@ -93,7 +93,7 @@ class Wrapper:
 def class_around(wrapper: Wrapper, is_instance: InstanceTest | None) -> type:
     """What stands for a class. It must be one too, since programs derive from it.
 
-    ``is_instance`` says what else counts as an instance while the setting is on.
+    ``is_instance`` says what else counts as an instance, for the callers that are redirected.
     """
     original = cast(type, wrapper.original)
     base = original if original.__flags__ & _MAY_BE_DERIVED_FROM else object
@@ -113,8 +113,9 @@ def class_around(wrapper: Wrapper, is_instance: InstanceTest | None) -> type:
                 return bool(super().__instancecheck__(instance))
             if isinstance(instance, original):
                 return True
-            is_on = wrapper.redirect is not None
-            return is_on and is_instance is not None and is_instance(instance, original)
+            if is_instance is None or wrapper.redirect is None:
+                return False
+            return wrapper.serves(sys._getframe(1)) and is_instance(instance, original)
 
         def __subclasscheck__(cls, subclass: type) -> bool:
             if cls is not ours:

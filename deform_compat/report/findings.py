@@ -14,7 +14,7 @@ _NOT_SEEN = "left: we did not see it in time. Call `patch()` after it is defined
 _TRY_CUDA_AS = "Try `cuda_as=auto`, which sends what a program asks of CUDA to another device."
 # An underscore does not end a word, so an extension such as deform_conv_cuda is no match.
 _SPEAKS_OF_CUDA = re.compile(
-    r"\b(cuda|nvidia)\b|nccl|cannot access accelerator", flags=re.IGNORECASE
+    r"\b(cuda|nvidia)\b|nccl|cannot access accelerator|dummy base class", flags=re.IGNORECASE
 )
 
 

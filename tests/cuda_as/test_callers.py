@@ -22,6 +22,9 @@ ASKS = """
         torch.cuda.set_device(0)
         return x.cuda()
 
+    def is_on_cuda(x):
+        return isinstance(x, torch.cuda.FloatTensor)
+
     def seed():
         torch.cuda.manual_seed_all(0)
 """
@@ -66,7 +69,9 @@ def library(tmp_path, monkeypatch):
 
 
 def test_a_library_that_is_told_to_use_cuda_gets_the_target(target, library):
-    assert_on(target, library.move(torch.ones(1)), [1])
+    moved = library.move(torch.ones(1))
+    assert_on(target, moved, [1])
+    assert not library.is_on_cuda(moved)
 
 
 def test_a_library_that_seeds_cuda_does_not_restart_the_cpus_numbers(target, library):
