@@ -65,6 +65,8 @@ These things are never undone:
     a rescued torchvision     It cannot be imported again, and graphs refer to its operator.
     supplied modules          The models that were built on them need them.
     a wrong build's backward  It would spoil pending gradients. New graphs get the build's own.
+    the wrappers of cuda_as   They leave torch, but a program may have kept one. So they pass each
+                              call on, and TorchScript and Dynamo go on knowing them.
     the exit handlers         They must outlive the ``patched()`` block that asked for them.
     our own modules           torch keeps what they registered (process/single_copy.py).
 """
