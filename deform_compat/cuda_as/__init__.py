@@ -10,10 +10,10 @@ callers.py       Tells the project's code from an installed library's, and both 
 compilers.py     What TorchScript, Dynamo and the cache of graphs must be told about the wrappers.
 target.py        The device that takes CUDA's place.
 
-The functions that the table names are here:
+What the wrapped names then do is here:
 
 tensors.py       Making and moving tensors, and loading them.
-copies.py        The copies that a move to a GPU would make, for when the target is the CPU.
+copies.py        The copies that a move to or from a GPU would make, if the target is the CPU.
 runtime.py       ``torch.cuda``'s own functions: the target's of the same name, or else a stand-in.
 stand_ins.py     Those stand-ins, for streams, events, memory figures and random numbers.
 parallel.py      Process groups, the two data-parallel wrappers and synchronised batch norm.

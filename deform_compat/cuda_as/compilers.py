@@ -1,44 +1,39 @@
-"""What TorchScript, Dynamo and the cache of compiled graphs must be told about the wrappers.
-
-``public`` is what the program sees: the wrapper itself, or a class around it.
-"""
+"""What TorchScript, Dynamo and the cache of compiled graphs must be told about the wrappers."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from contextlib import ExitStack
 
 import torch
 
-from deform_compat.cuda_as.callers import Caller
 from deform_compat.cuda_as.wrappers import Wrapper
 
 # Dynamo calls these as it compiles, and keeps only the answer. callers.py sees for whom it asks.
 _FOLDED = ("torch.cuda.is_available",)
 
 
-def introduce_to_torchscript(wrapper: Wrapper, public: object) -> None:
+def introduce_to_torchscript(wrapper: Wrapper) -> None:
     """It lists its built-in functions at first use, so this must come before one is replaced."""
     builtins = sys.modules.get("torch.jit._builtins")
     if builtins is None:
         return  # TorchScript is being removed from torch.
     operator = builtins._find_builtin(wrapper.original)
     if operator is not None:
-        builtins._register_builtin(public, operator)
+        builtins._register_builtin(wrapper.public, operator)
 
 
-def introduce_to_dynamo(wrapper: Wrapper, public: object) -> None:
+def introduce_to_dynamo(wrapper: Wrapper) -> None:
     from torch._dynamo import decorators
 
     from deform_compat.core import old_torch  # It would have loaded Dynamo, if imported earlier.
 
     _hide_our_code_from_dynamo()
-    if wrapper.least_caller is not Caller.TORCH and wrapper.path not in _FOLDED:
+    if not wrapper.serves_all and wrapper.path not in _FOLDED:
         # The graph must break here, since inside it the caller would be torch.
-        decorators._disallow_in_graph_helper(throw_if_not_allowed=False)(public)
-    elif not old_torch.DYNAMO_COMPARES_FUNCTIONS and inspect.isbuiltin(wrapper.original):
+        decorators._disallow_in_graph_helper(throw_if_not_allowed=False)(wrapper.public)
+    elif not old_torch.DYNAMO_COMPARES_FUNCTIONS and wrapper.is_built_in:
         decorators.allow_in_graph([wrapper, wrapper.original])
 
 

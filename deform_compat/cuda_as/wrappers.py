@@ -32,13 +32,16 @@ _MAY_BE_DERIVED_FROM = 1 << 10  # Python's flag Py_TPFLAGS_BASETYPE.
 
 
 class Wrapper:
-    """Stands for the function or the method at ``path``.
+    """Stands for the function, the method or the class at ``path``.
 
     Attributes:
+        public: what the program sees, which is the wrapper itself or a class around it.
         redirect: what the calls go to. None passes them on to the original.
     """
 
-    def __init__(self, path: str, original: Original, least_caller: Caller) -> None:
+    def __init__(
+        self, path: str, original: Original, least_caller: Caller, is_instance: InstanceTest | None
+    ) -> None:
         functools.update_wrapper(self, original)
         # Such as ``__code__``. A ``__getattr__`` would do too, but would slow every call down.
         for name in set(dir(original)) - set(dir(Wrapper)) - set(vars(self)):
@@ -46,10 +49,12 @@ class Wrapper:
         self.is_built_in = inspect.isbuiltin(original)  # It is false for a method of a tensor.
         self.is_method = hasattr(original, "__get__")
         self.path = path
+        self.name = path.rpartition(".")[2]
         self.original = original
         self.least_caller = least_caller
         self.serves_all = least_caller is Caller.TORCH
         self.redirect: Redirect | None = None
+        self.public = _class_around(self, is_instance) if isinstance(original, type) else self
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         # This runs for every ``torch.zeros``, so the caller is looked at only where it matters.
@@ -64,7 +69,7 @@ class Wrapper:
         return handle_torch_function(self, (*args, *kwargs.values()), *args, **kwargs)
 
     def serves(self, caller: FrameType) -> bool:
-        return callers.kind_of(caller, self.path.rpartition(".")[2]) >= self.least_caller
+        return callers.kind_of(caller, self.name) >= self.least_caller
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         if instance is None or not self.is_method:
@@ -90,7 +95,7 @@ class Wrapper:
         return pkgutil.resolve_name, (self.path,)
 
 
-def class_around(wrapper: Wrapper, is_instance: InstanceTest | None) -> type:
+def _class_around(wrapper: Wrapper, is_instance: InstanceTest | None) -> type:
     """What stands for a class. It must be one too, since programs derive from it.
 
     ``is_instance`` says what else counts as an instance, for the callers that are redirected.

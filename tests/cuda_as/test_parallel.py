@@ -1,7 +1,6 @@
 """nccl, the two data-parallel wrappers and synchronised batch norm."""
 
 import copy
-import socket
 import sys
 from unittest import mock
 
@@ -15,7 +14,7 @@ from deform_compat.cuda_as import parallel
 from tests.cuda_as import training_job
 from tests.cuda_as.helpers import assert_on
 from tests.dormant.distributed_job import Network, image
-from tests.support.processes import run_python
+from tests.support.processes import LOOPBACK, run_python, under_torchrun
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not distributed.is_available(),
@@ -141,13 +140,12 @@ def test_an_accelerator_with_a_back_end_of_its_own_gets_it(monkeypatch):
 
 
 def two_ranks(target, folder):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
     run_python(
         *("-m", "deform_compat", "run", f"--settings=backend=portable,cuda_as={target}"),
-        *("-m", "torch.distributed.run", "--nproc_per_node=2"),
-        *("--master_addr=127.0.0.1", f"--master_port={port}", training_job.__file__, folder),
-        env={"GLOO_SOCKET_IFNAME": "lo"},
+        *under_torchrun(2),
+        training_job.__file__,
+        folder,
+        env=LOOPBACK,
     )
     return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in range(2)]
 

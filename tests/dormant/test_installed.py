@@ -1,7 +1,6 @@
 """The package as users get it. It is built with no compiler: quick, and a case in itself."""
 
 import shutil
-import socket
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ import torch
 import deform_compat
 from tests.dormant import distributed_job
 from tests.dormant.installs import NO_COMPILER, Environment, copy_sources
-from tests.support.processes import ROOT, run_program, run_python, slow
+from tests.support.processes import LOOPBACK, ROOT, run_program, run_python, slow, under_torchrun
 
 pytestmark = [
     pytest.mark.skipif(
@@ -159,14 +158,13 @@ def test_with_no_compiler_portable_takes_over_and_info_says_why(installed):
 )
 @pytest.mark.slow
 def test_every_process_of_a_torchrun_job_is_patched(installed, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
     job = shutil.copy(distributed_job.__file__, tmp_path)
     installed.run(
         *("deform-compat", "run", "--settings=backend=portable"),
-        *("-m", "torch.distributed.run", *launch, job, tmp_path),
-        env={"GLOO_SOCKET_IFNAME": "lo"},
+        *under_torchrun(2),
+        job,
+        tmp_path,
+        env=LOOPBACK,
     )
     stock = distributed_job.Network()
     stock(torch.stack([distributed_job.image(rank) for rank in range(2)])).backward()

@@ -7,6 +7,7 @@ To run a program and look at its output or its exit status, call ``run_code``, `
 """
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 TIMEOUT = 600  # seconds, for one program or one test
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}  # That is Linux's name for it.
 
 
 def slow(*values):
@@ -58,6 +60,16 @@ def with_checkout_on_path(env=None):
     if inherited := os.environ.get("PYTHONPATH"):
         folders.append(inherited)
     return {"PYTHONPATH": os.pathsep.join(folders), **(env or {})}
+
+
+def under_torchrun(ranks):
+    """Python's arguments for a job on the loopback interface. The job needs ``LOOPBACK`` too."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        free_port = server.getsockname()[1]
+    return [
+        *("-m", "torch.distributed.run", f"--nproc_per_node={ranks}"),
+        *("--master_addr=127.0.0.1", f"--master_port={free_port}"),
+    ]
 
 
 def run_python(*arguments, env=None, **options):
