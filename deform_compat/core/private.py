@@ -90,6 +90,13 @@ set_tracing_state: Callable[[object], None] = _find("_C._set_tracing_state")
 traced_value: Callable[[Tensor], torch.Value] = _find("_C._get_value_trace")
 set_traced_value: Callable[[Tensor, torch.Value], None] = _find("_C._set_value_trace")
 
+# New tensors, for the few places where a tiny call would feel a wrapper. ``cuda_as`` wraps
+# ``torch.empty`` and the methods of ``Tensor``, but not these objects under them.
+empty: Callable[..., Tensor] = _find("_VariableFunctions.empty", torch._C)
+zeros: Callable[..., Tensor] = _find("_VariableFunctions.zeros", torch._C)
+new_empty: Callable[..., Tensor] = _find("new_empty", torch.Tensor.__base__)
+new_zeros: Callable[..., Tensor] = _find("new_zeros", torch.Tensor.__base__)
+
 # Autograd.
 is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled")
 running_node: Callable[[], Node | None] = _find("_C._current_autograd_node")

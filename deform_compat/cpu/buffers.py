@@ -10,7 +10,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from deform_compat.core.allocation import empty
+from deform_compat.core.private import empty
 from deform_compat.operators.backend import new_gradients
 from deform_compat.operators.base import Call, Gradients, Wanted
 

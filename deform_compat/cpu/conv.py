@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from deform_compat.checking.probe import probe
-from deform_compat.core.allocation import new_empty, zeros
 from deform_compat.core.dtypes import working_dtype
+from deform_compat.core.private import new_empty, zeros
 from deform_compat.cpu import buffers
 from deform_compat.cpu.amx_probe import amx_calls
 from deform_compat.cpu.buffers import WHOLE_BATCH, Run, in_run, runs_of, scratch

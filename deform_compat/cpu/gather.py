@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.allocation import new_empty
 from deform_compat.core.dtypes import HALF_DTYPES, working_dtype
+from deform_compat.core.private import new_empty
 from deform_compat.cpu import buffers
 from deform_compat.cpu.buffers import Run, images_in, in_run, runs_of, scratch
 from deform_compat.cpu.gather_plan import Shape, planned_job

@@ -6,8 +6,8 @@
 import torch
 from torch import Tensor
 
-from deform_compat.core.allocation import new_empty
 from deform_compat.core.dtypes import HALF_DTYPES
+from deform_compat.core.private import new_empty
 from deform_compat.core.torch_state import is_compiling, untraced
 from deform_compat.native import torchvision_op
 from deform_compat.native.torchvision_op import BACKWARD, FORWARD, Operands

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.allocation import new_zeros
+from deform_compat.core.private import new_zeros
 from deform_compat.core.torch_dispatcher import call_kernel, dispatch_key, has_registered_kernel
 from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.process.failures import import_failure

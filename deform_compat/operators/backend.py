@@ -10,10 +10,9 @@ from typing import Any, Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from deform_compat.core.allocation import new_empty
 from deform_compat.core.arguments import check_memory
 from deform_compat.core.differentiation import own_autograd
-from deform_compat.core.private import autocast_off, is_profiling
+from deform_compat.core.private import autocast_off, is_profiling, new_empty
 from deform_compat.core.torch_state import is_autocast_enabled
 from deform_compat.operators.base import Call, CallT, Gradients, Wanted
 from deform_compat.operators.calls import by_name, converted, differentiable
