@@ -1,8 +1,11 @@
 import pytest
 import torch
 
-from deform_compat.cpu import library, threads
+from deform_compat.cpu import conv, library, threads
+from deform_compat.cpu.plan import Method
 from deform_compat.dispatch import repeats
+from tests.cpu.amx_emulator import AmxEmulator
+from tests.support.native import compiler_problem
 
 
 @pytest.fixture
@@ -28,3 +31,19 @@ def use_threads(monkeypatch):
     monkeypatch.setattr(threads, "_WORK_PER_THREAD", 0)
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def amx(monkeypatch):
+    """Makes the back end multiply bfloat16 on AMX. This gives the emulator, if it is needed."""
+    kernel = library.library()
+    if conv.bfloat16_method(kernel) == Method.PAIRS_ON_AMX:
+        yield None
+        return
+    if problem := compiler_problem():
+        pytest.skip(problem)
+    if kernel.vector_bytes != 64:
+        pytest.skip("there is no AVX-512")
+    monkeypatch.setattr(conv, "bfloat16_method", lambda kernel: Method.PAIRS_ON_AMX)
+    with AmxEmulator().installed() as emulator:
+        yield emulator

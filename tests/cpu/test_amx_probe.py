@@ -1,13 +1,12 @@
-"""bfloat16 on AMX proves itself at first use. The ordinary product stands in for the unit."""
+"""bfloat16 on AMX proves itself at first use, on the real unit or on the emulator."""
 
 import pytest
 import torch
 
 import deform_compat
-from deform_compat.cpu import conv
 from deform_compat.cpu.amx_probe import amx_calls
 from deform_compat.cpu.library import Library
-from deform_compat.cpu.plan import Method, forward_plan
+from deform_compat.cpu.plan import Method
 from deform_compat.operators.conv import CONV, CONV1D
 from tests.support.calls import assert_matches_reference, ran_on, run
 
@@ -17,45 +16,39 @@ pytestmark = [
 ]
 
 
-class StandInAmx:
-    def __init__(self, monkeypatch):
-        self.products = 0
-        self.is_faulty = False
-        real_run = Library.run
+@pytest.fixture
+def after_each_amx_forward(amx, monkeypatch):
+    """Has a function called with the output of each forward that ran on AMX."""
+    deform_compat.patch(fast=True)
+    real_run = Library.run
 
-        def plan(problem, preferred=Method.COLUMNS):
-            self._is_planned = forward_plan(problem, preferred).method == Method.PAIRS_ON_AMX
-            return forward_plan(problem)
-
+    def register(function):
         def run_stage(kernel, stage, job, dtype):
             real_run(kernel, stage, job, dtype)
-            if stage == "conv_forward" and self._is_planned:
-                self.products += 1
-                if self.is_faulty:
-                    job.tensors["output"][:, 32:] = 0  # Only the first panel's outputs are stored.
+            if stage == "conv_forward" and job.method == Method.PAIRS_ON_AMX:
+                function(job.tensors["output"])
 
-        monkeypatch.setattr(conv, "bfloat16_method", lambda kernel: Method.PAIRS_ON_AMX)
-        monkeypatch.setattr(conv, "forward_plan", plan)
         monkeypatch.setattr(Library, "run", run_stage)
 
-
-@pytest.fixture
-def amx(monkeypatch):
-    deform_compat.patch(fast=True)
-    return StandInAmx(monkeypatch)
+    return register
 
 
-def test_a_sound_unit_is_probed_once_and_only_for_bfloat16(amx):
+def test_a_sound_unit_is_probed_once_and_only_for_bfloat16(amx, after_each_amx_forward):
+    outputs = []
+    after_each_amx_forward(outputs.append)
     assert_matches_reference(CONV.sample(dtype=torch.float16), "cpu")
-    assert amx.products == 0
+    assert not outputs
     for channels in (8, 16):
         assert_matches_reference(CONV.sample(in_channels=channels, dtype=torch.bfloat16), "cpu")
-    assert amx.products == len(amx_calls()) + 2
+    assert len(outputs) == len(amx_calls()) + 2
+    if amx is not None:
+        assert amx.products > 0
 
 
 @pytest.mark.parametrize("operator", [CONV, CONV1D], ids=lambda operator: operator.short_name)
-def test_a_faulty_unit_gets_no_call(amx, operator):
-    amx.is_faulty = True
+def test_a_faulty_unit_gets_no_call(after_each_amx_forward, operator):
+    # It is as if only the first panel's outputs were stored.
+    after_each_amx_forward(lambda output: output[:, 32:].zero_())
     call = operator.sample(out_channels=64, dtype=torch.bfloat16)
     with pytest.warns(RuntimeWarning, match="failed its probe for bfloat16 on AMX: output is off"):
         assert_matches_reference(call, "portable")

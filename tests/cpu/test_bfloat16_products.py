@@ -23,8 +23,10 @@ from tests.support.parity.strategies import convolutions
 )
 def method(request, monkeypatch):
     chosen = request.param
+    if chosen == Method.PAIRS_ON_AMX:
+        request.getfixturevalue("amx")
     # A processor that has one method also has those before it.
-    if chosen > conv.bfloat16_method(library()):
+    elif chosen > conv.bfloat16_method(library()):
         pytest.skip(f"this processor does not use the instructions of {chosen.name}")
     monkeypatch.setattr(conv, "bfloat16_method", lambda kernel: chosen)
     deform_compat.patch(backend="cpu")
@@ -35,6 +37,20 @@ def layer(method, **options):
     call = random_conv(**options, dtype=torch.bfloat16)
     assert forward_plan(problem_of(call), method).method == method
     return call
+
+
+@pytest.mark.parametrize("method", [Method.PAIRS_ON_AMX], indirect=True, ids=["PAIRS_ON_AMX"])
+def test_the_emulator_does_every_product(method, amx, use_threads):
+    if amx is None:
+        pytest.skip("this processor has the real unit")
+    use_threads(1)
+    sizes = {"in_channels": 32, "out_channels": 48, "size": (8, 8)}
+    call = layer(method, **sizes, batch=1, kernel=1, padding=0)
+    run(call)  # The probe may come first, with products of its own.
+    before = amx.products
+    assert_matches_reference(call, "cpu")
+    # One instruction takes 16 outputs, 16 pixels and all 32 channels.
+    assert amx.products - before == (48 // 16) * (64 // 16)
 
 
 @pytest.mark.parametrize("outputs", [1, 15, 16, 17, 33, 72])
