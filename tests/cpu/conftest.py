@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -44,6 +46,8 @@ def amx(monkeypatch):
         pytest.skip(problem)
     if kernel.vector_bytes != 64:
         pytest.skip("there is no AVX-512")
+    if "amx_tile" in Path("/proc/cpuinfo").read_text():
+        pytest.skip("the unit that Linux withholds would take some instructions from the emulator")
     monkeypatch.setattr(conv, "bfloat16_method", lambda kernel: Method.PAIRS_ON_AMX)
     with AmxEmulator().installed() as emulator:
         yield emulator
