@@ -5,7 +5,7 @@ python dev.py slow [arguments]                     the slow repeats that test le
 python dev.py models [arguments]                   the recipes for real models
 python dev.py exports [arguments]                  the tests of other runtimes, in .venv-exports
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
-python dev.py tritons [release ...] [--quick]      the GPU kernels, on each release of Triton
+python dev.py tritons [release ...] [--quick]      the GPU kernels, on each Triton and emulated GPU
 python dev.py devices [device ...]                 lazy, XLA, torchax and Vulkan, on this CPU
 python dev.py wheels [target ...]                  the sdist and the wheels, into dist/
 python dev.py platforms [system ...]               installs and runs those: Linux, Wine, QEMU

@@ -1,4 +1,4 @@
-"""The parity suite, and cases aimed at the tiling. They run on the interpreter and on a GPU."""
+"""The parity suite, and cases aimed at the tiling. They run on the emulator and on a GPU."""
 
 import math
 
@@ -20,6 +20,43 @@ from tests.support.calls import (
 from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
+
+
+def _conv(channels, outputs, groups, offset_groups):
+    sizes = {"in_channels": channels, "out_channels": outputs}
+    return {**_SMALL, **sizes, "groups": groups, "offset_groups": offset_groups}
+
+
+def _aggregate(groups, depth):
+    return {"batch": 1, "size": (4, 5), "channels": groups * depth, "groups": groups}
+
+
+def _attention(heads, depth):
+    return {"heads": heads, "depth": depth, "levels": [(3, 4), (2, 1)], "points": 5, "queries": 5}
+
+
+CONV_TILINGS = {
+    "several-output-tiles": _conv(128, 264, groups=1, offset_groups=1),
+    "no-padding": _conv(128, 64, groups=2, offset_groups=16),
+    "padded-runs": _conv(140, 6, groups=2, offset_groups=2),
+    "short-last-bundle": _conv(37, 37, groups=37, offset_groups=1),
+    "bundles-across-offset-groups": _conv(40, 20, groups=10, offset_groups=8),
+    "too-many-outputs-to-bundle": _conv(3, 210, groups=3, offset_groups=3),
+    "one-channel": _conv(1, 1, groups=1, offset_groups=1),
+}
+AGGREGATE_TILINGS = {
+    "several-runs": _aggregate(groups=1, depth=200),
+    "padded-runs": _aggregate(groups=2, depth=136),
+    "padded-blocks": _aggregate(groups=5, depth=24),
+    "one-channel": _aggregate(groups=11, depth=1),
+}
+ATTENTION_TILINGS = {
+    "several-runs": _attention(heads=1, depth=200),
+    "padded-runs": _attention(heads=2, depth=136),
+    "padded-blocks": _attention(heads=5, depth=24),
+    "one-channel": _attention(heads=11, depth=1),
+    "no-padding": _attention(heads=8, depth=32),
+}
 
 
 def _misaligned(tensor):
@@ -76,21 +113,9 @@ class TritonConvParity(_TritonCases, ConvParity):
     offset_order = ("y", "x")
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-    @pytest.mark.parametrize(
-        ("channels", "outputs", "groups", "offset_groups"),
-        [
-            pytest.param(128, 264, 1, 1, id="several-output-tiles"),
-            pytest.param(128, 64, 2, 16, id="no-padding"),
-            pytest.param(140, 6, 2, 2, id="padded-runs"),
-            pytest.param(37, 37, 37, 1, id="short-last-bundle"),
-            pytest.param(40, 20, 10, 8, id="bundles-across-offset-groups"),
-            pytest.param(3, 210, 3, 3, id="too-many-outputs-to-bundle"),
-            pytest.param(1, 1, 1, 1, id="one-channel"),
-        ],
-    )
-    def test_tilings(self, dtype, channels, outputs, groups, offset_groups):
-        layer = {"in_channels": channels, "out_channels": outputs, "offset_groups": offset_groups}
-        self.check(self.make(dtype=dtype, groups=groups, **layer, **_SMALL))
+    @pytest.mark.parametrize("layer", CONV_TILINGS)
+    def test_tilings(self, dtype, layer):
+        self.check(self.make(dtype=dtype, **CONV_TILINGS[layer]))
 
     @pytest.mark.parametrize("value", [math.nan, math.inf])
     def test_a_bad_value_stays_within_its_group_of_a_bundle(self, value):
@@ -130,19 +155,17 @@ class TritonAggregateParity(_TritonCases, AggregateParity):
     channel_axis = 3
     offset_order = ("x", "y")
 
-    @pytest.mark.parametrize(("groups", "depth"), [(1, 200), (2, 136), (5, 24), (11, 1)])
-    def test_tilings(self, groups, depth):
-        self.check(self.make(channels=groups * depth, groups=groups, **_SMALL))
+    @pytest.mark.parametrize("layer", AGGREGATE_TILINGS)
+    def test_tilings(self, layer):
+        self.check(self.make(**AGGREGATE_TILINGS[layer]))
 
 
 class TritonAttentionParity(AttentionParity):
     backend = "triton"
 
-    @pytest.mark.parametrize(("heads", "depth"), [(1, 200), (2, 136), (5, 24), (11, 1), (8, 32)])
-    def test_tilings(self, heads, depth):
-        self.check(
-            self.make(heads=heads, depth=depth, levels=[(3, 4), (2, 1)], points=1, queries=5)
-        )
+    @pytest.mark.parametrize("layer", ATTENTION_TILINGS)
+    def test_tilings(self, layer):
+        self.check(self.make(**ATTENTION_TILINGS[layer]))
 
     def test_a_level_with_no_points_still_has_pixels(self):
         self.check(self.make(points=(0, 2, 0)))

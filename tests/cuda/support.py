@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from deform_compat.cuda.requirements import triton_problem
 
@@ -22,8 +22,9 @@ def deterministic_mode(warn_only=False):
 
 @contextmanager
 def fewer_examples(count):
-    """Each example costs an interpreted run, or three compilations."""
-    settings.register_profile("few", settings.get_profile("seeded"), max_examples=count)
+    """Each example costs up to three compilations, so one that fails is not shrunk either."""
+    seeded = settings.get_profile("seeded")
+    settings.register_profile("few", seeded, max_examples=count, phases=[Phase.generate])
     settings.load_profile("few")
     try:
         yield

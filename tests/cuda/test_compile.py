@@ -35,17 +35,6 @@ def gathers_in_vectors(kernel):
     return len(re.findall(r"ld\.global\.v[24]\.b32", kernel.asm["ptx"])) >= 4
 
 
-@pytest.mark.each_triton
-@pytest.mark.parametrize(
-    ("layer", "names"),
-    [("64", CONV_KERNELS), ("aggregate", AGGREGATE_KERNELS), ("attention", ATTENTION_KERNELS)],
-    ids=["conv", "aggregate", "attention"],
-)
-def test_one_kernel_of_each_kind(layer, names):
-    kernels = offline.compile_layer("sm_90", layer, "float16")
-    assert [kernel.name for kernel in kernels if kernel.asm["cubin"]] == names
-
-
 @each_gpu
 @pytest.mark.parametrize("arithmetic", offline.ARITHMETICS)
 def test_the_convolution(gpu, arithmetic):

@@ -1,0 +1,124 @@
+"""The parity suite, on compiled kernels."""
+
+import pytest
+import torch
+
+import deform_compat
+from deform_compat.operators.conv.call import ConvTensors
+from deform_compat.operators.conv.samples import random_conv
+from tests.cuda.on_emulator import DTYPES, HAS_TENSOR_CORES, ON_EMULATOR
+from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
+from tests.cuda.support import fewer_examples
+from tests.support.calls import assert_matches_reference, ran_on, run, run_with_gradients
+from tests.support.parity.suite import Conv1dParity, Conv3dParity, ConvParity
+
+pytestmark = ON_EMULATOR
+needs_tf32 = pytest.mark.skipif(not HAS_TENSOR_CORES, reason="this GPU has no TF32")
+
+# These tests share the kernels of each suite's usual layer.
+_OF_ANY_OPERATOR = ("test_each_gradient_alone", "test_any_strides", "test_a_misaligned")
+_OF_A_WINDOW = (
+    *_OF_ANY_OPERATOR,
+    "test_a_long_side",
+    "test_zero_offsets",
+    "test_whole_number_offsets",
+    "test_arguments_are_untouched",
+    "test_a_nan_offset_spoils",
+    "test_huge_offsets",
+    "test_a_map_that_is_all_padding",
+)
+
+
+class _Emulated:
+    backend = "triton"
+    dtypes = DTYPES
+
+    @pytest.fixture(autouse=True)
+    def _few_examples(self):
+        with fewer_examples(4):
+            yield
+
+
+class TestConv(_Emulated, TritonConvParity):
+    quick_tests = (
+        *_OF_A_WINDOW,
+        "test_tilings[several-output-tiles-torch.float16]",
+        "test_tilings[padded-runs-torch.float32]",
+        "test_tilings[bundles-across-offset-groups-torch.float16]",
+        "test_a_small_call_is_cut_into_parts",
+    )
+
+
+class TestConv1d(_Emulated, Conv1dParity):
+    quick_tests = ("test_whole_offsets_and_the_edge[float32]",)
+
+
+class TestConv3d(_Emulated, Conv3dParity):
+    quick_tests = ("test_whole_offsets_and_the_edge[float32]", "test_a_wild_offset")
+
+
+class TestAggregate(_Emulated, TritonAggregateParity):
+    quick_tests = (*_OF_A_WINDOW, "test_tilings[padded")
+
+
+class TestAttention(_Emulated, TritonAttentionParity):
+    quick_tests = (
+        *_OF_ANY_OPERATOR,
+        "test_tilings[padded",
+        "test_huge_locations",
+        "test_a_nan_shows",
+        "test_a_nan_pixel",
+        "test_an_empty_level",
+        "test_shapes_that_stop_fitting",
+        "test_under_the_extensions_rule_it_counts_for_nothing[float32]",
+    )
+
+
+@needs_tf32
+class TestConvInTf32(_Emulated, ConvParity):
+    dtypes = (torch.float32,)
+    quick_tests = _OF_A_WINDOW
+
+    @pytest.fixture(autouse=True)
+    def _allow_tf32(self, gpu):
+        gpu.allows_tf32 = True
+
+
+@needs_tf32
+def test_tf32_operands_are_rounded(gpu):
+    """The tensor cores' own truncation would take a tenth of a percent off each of these sums."""
+    gpu.allows_tf32 = True
+    call = random_conv(batch=1, size=5, padding=0, spread=0.0)
+    almost_one = 1 - 2**-13
+    call.mask.fill_(1)
+    call.bias.zero_()
+    call.input.fill_(almost_one)
+    call.weight.fill_(-almost_one)
+    call.input.view(torch.int32)[0, 0, 0, 0] = 2**31 - 1  # A carry would undo this NaN of a GPU's.
+    deform_compat.patch(backend="triton")
+    with ran_on("triton"):
+        output = run(call)
+    assert output[0, :, 0, 0].isnan().all()
+    assert (output[0, :, 1:] == -8 * 9).all()
+    call.input.fill_(almost_one)
+    _, gradients = run_with_gradients(call, grad=torch.full_like(output, almost_one))
+    assert (ConvTensors(*gradients).input[0, :, 2, 2] == -8 * 9).all()
+    assert (ConvTensors(*gradients).weight == 9).all()
+
+
+@needs_tf32
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [1, 3])
+def test_other_ranks_in_tf32(gpu, rank):
+    gpu.allows_tf32 = True
+    deform_compat.patch(backend="triton")
+    assert_matches_reference(random_conv(rank=rank, kernel=2), "triton")
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize("layer", ["64", "aggregate", "attention"])
+def test_each_kernel_once(layer):
+    from tests.cuda.offline import layer_call  # This imports Triton.
+
+    deform_compat.patch(backend="triton")
+    assert_matches_reference(layer_call(layer, "float16"), "triton")
