@@ -11,7 +11,12 @@ from torch import Tensor
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.cuda import conv_plans, launch
-from deform_compat.cuda.layout import channels_first, channels_last, contiguous_if_given
+from deform_compat.cuda.layout import (
+    channels_first,
+    channels_last,
+    contiguous_if_given,
+    outputs_last,
+)
 from deform_compat.cuda.requirements import lacks_tensor_cores
 from deform_compat.cuda.sums import Sampled, SampledNames, Sums, summation_on, units_for
 from deform_compat.cuda.tiling import Arithmetic, Specialization, Summation
@@ -81,7 +86,10 @@ class TritonConv(TritonWindowBackend[ConvCall]):
             partial_sums = output.new_empty(plan.partial_sums_shape, dtype=torch.float32)
         bias = contiguous_if_given(call.bias)
         operands = _operands(call)
-        weight = channels_last(call.weight)
+        if plan.launch.tiling.weight_has_outputs_last:
+            weight = outputs_last(call.weight)
+        else:
+            weight = channels_last(call.weight)
         launch.start(plan.launch, *operands, weight, bias, output, partial_sums)
         if plan.partial_sums_shape is not None:
             output.copy_(channels_first(partial_sums.sum(dim=0)))

@@ -19,6 +19,11 @@ def channels_last(tensor: Tensor) -> Tensor:
     return vector_loadable(tensor.permute(0, 2, 3, 1))
 
 
+def outputs_last(weight: Tensor) -> Tensor:
+    """From [O, C, kh, kw] to a vector-loadable [kh, kw, C, O]."""
+    return vector_loadable(weight.permute(2, 3, 1, 0))
+
+
 def channels_first(tensor: Tensor) -> Tensor:
     """From [N, H, W, C] to a view of it as [N, C, H, W]."""
     return tensor.permute(0, 3, 1, 2)

@@ -7,7 +7,7 @@ Channels are cut up in four steps:
 - A *run* is a power-of-two piece of a segment, read from one position with vector loads.
 - A *block* is the runs that a program handles at once: one, or several if they are short.
 
-For example, the convolution's backward cuts 48 channels in two offset groups like this. Its runs
+For example, a backward on tensor cores cuts 48 channels in two offset groups like this. Its runs
 have 16 channels, so the second run of each segment ends in padding::
 
     bundle    | 0 .................................... 47           |
@@ -34,6 +34,8 @@ _MOST_BUNDLE_OUTPUTS = 64
 _MOST_BLOCK_RUNS = 8
 _VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple of this.
 _MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
+_WARP_THREADS = 32
+_SMALL_BACKWARD_SIDE = 32  # In pixels and in channels. No backward tile has fewer pixels.
 _POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
 
 
@@ -90,18 +92,20 @@ class Limits(NamedTuple):
 
 
 # These were chosen from the compiler's spills and shared memory, which tests/cuda/offline.py
-# prints. `benchmarks/gpu.py --sweep` times others.
+# prints, and from the traffic that tests/cuda/costs.py counts. `benchmarks/gpu.py --sweep` times
+# others.
 LIMITS: dict[str, dict[Arithmetic, Limits]] = {
     "conv_forward": {
         "half": Limits(pixels=64, channels=64, run_channels=64, outputs=256, warps=16),
         "tf32": Limits(pixels=64, channels=32, run_channels=32, outputs=128, warps=8),
         "ieee": Limits(pixels=64, channels=16, run_channels=16, outputs=128, warps=8),
     },
-    # Two runs to a block, and four values for each thread, need the fewest changes of layout.
+    # Each tile reads its weights and the output's gradient anew, so larger tiles read less.
+    # Without tensor cores, a tall and narrow one would meet more bank conflicts.
     "conv_backward": {
-        "half": Limits(pixels=32, channels=32, run_channels=16, outputs=64, warps=8),
-        "tf32": Limits(pixels=32, channels=32, run_channels=16, outputs=32, warps=8),
-        "ieee": Limits(pixels=32, channels=32, run_channels=16, outputs=16, warps=8),
+        "half": Limits(pixels=128, channels=32, run_channels=16, outputs=64, warps=8),
+        "tf32": Limits(pixels=128, channels=32, run_channels=16, outputs=32, warps=8),
+        "ieee": Limits(pixels=64, channels=64, run_channels=16, outputs=16, warps=8),
     },
     "conv_weight_gradient": {
         "half": Limits(pixels=64, channels=64, run_channels=64, outputs=128, warps=8),
@@ -142,6 +146,7 @@ class Tiling(NamedTuple):
     channels_fit: bool  # No block has padding, so the compiler can drop the tests for it.
     outputs_fit: bool  # No tile of outputs has padding.
     tf32: bool
+    weight_has_outputs_last: bool  # Otherwise it is channels-last.
     warps: int
 
 
@@ -154,8 +159,18 @@ def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
             channels=min(limits.channels, _MOST_SCALAR_CHANNELS),
             run_channels=min(limits.run_channels, _MOST_SCALAR_CHANNELS),
         )
+    if kernel == "conv_backward" and layer.summation.repeatable:
+        # The sums in 64-bit integers leave no registers for a larger tile.
+        limits = limits._replace(pixels=_SMALL_BACKWARD_SIDE, channels=_SMALL_BACKWARD_SIDE)
     tiling = _cut(layer, limits, _bundle_groups(layer), shortest_side=_SHORTEST_PRODUCT)
-    return tiling._replace(warps=_conv_warps(tiling, limits))
+    tiling = tiling._replace(warps=_conv_warps(tiling, limits))
+    if kernel == "conv_backward":
+        return tiling._replace(tile_pixels=_backward_pixels(tiling))
+    if kernel == "conv_forward" and layer.arithmetic == "ieee":
+        # Without tensor cores, neighbouring threads read the weights of neighbouring outputs from
+        # shared memory. In a channels-last tile, those all lie in the same few banks.
+        return tiling._replace(weight_has_outputs_last=True)
+    return tiling
 
 
 @functools.cache
@@ -192,6 +207,12 @@ def _conv_warps(tiling: Tiling, limits: Limits) -> int:
     else:
         useful_warps = 32
     return min(limits.warps, useful_warps)
+
+
+def _backward_pixels(tiling: Tiling) -> int:
+    """Enough to give each thread one row. With fewer, several threads work out each position."""
+    for_all_threads = tiling.warps * _WARP_THREADS // tiling.block_runs
+    return min(max(for_all_threads, _SMALL_BACKWARD_SIDE), tiling.tile_pixels)
 
 
 def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_side: int) -> Tiling:
@@ -248,6 +269,7 @@ def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_sid
         channels_fit=bundles * blocks * block_runs * run_channels == layer.channels,
         outputs_fit=bundles * output_tiles * tile_outputs == layer.outputs,
         tf32=layer.arithmetic == "tf32",
+        weight_has_outputs_last=False,
         warps=limits.warps,
     )
 

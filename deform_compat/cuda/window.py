@@ -35,12 +35,12 @@ class TritonWindowBackend(TritonBackend[WindowT]):
 def tiny_window(call: WindowCall) -> SampleOptions:
     """Options for a probe with the call's kernel.
 
-    They give 6x6 outputs in each of two images, which is one tile and a part of another.
+    They give 11x6 outputs in each of two images, which is the longest tile and a part of another.
     """
     height, width = call.window.kernel
     return {
         "kernel": (height, width),
-        "size": (height + 3, width + 7),
+        "size": (height + 8, width + 7),
         "stride": (1, 2),
         "padding": (1, 2),
         "device": call.input.device,

@@ -13,7 +13,6 @@ and sums that torch makes around the kernels are not counted. None of this is a 
 
 import argparse
 import math
-import statistics
 from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock

@@ -72,7 +72,7 @@ class _TritonCases:
         self.check(call._replace(offset=self.changed(call.offset, (0, 1, 2, 1), math.nan)))
 
     def test_tiles_of_pixels_that_span_images(self):
-        self.check(self.make(**{**_SMALL, "batch": 3, "size": (5, 6)}))
+        self.check(self.make(batch=3, size=(9, 11)))
 
     def test_a_misaligned_input(self):
         call = self.make(**_SMALL)

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
 """The convolution's kernels. Samples go straight into the matrix product, never to memory.
 
-The image, the weight and the output's gradient are channels-last. The offset, the mask and the
-output are channels-first. In names, "outputs" are output channels, ``tile`` numbers a tile of
-pixels, and ``output_tile`` numbers a tile of one bundle's outputs.
+The image and the output's gradient are channels-last, and so is the weight unless the tiling says
+otherwise. The offset, the mask and the output are channels-first. In names, "outputs" are output
+channels, ``tile`` numbers a tile of pixels, and ``output_tile`` a tile of one bundle's outputs.
 """
 
 from __future__ import annotations
@@ -96,8 +96,13 @@ def _weight_tile(
         channel_in_group = channel % tiling.group_channels
     else:
         channel_in_group = channel - bundle * tiling.group_channels
-    tap_start = (outputs * tiling.taps + tap_number) * tiling.group_channels
-    return tap_start[:, None] + channel_in_group[None, :], linked
+    if tiling.weight_has_outputs_last:
+        place_in_filter = tap_number.to(tl.int64) * tiling.group_channels + channel_in_group
+        index = outputs[:, None] + (place_in_filter * tiling.outputs)[None, :]
+    else:
+        tap_start = (outputs * tiling.taps + tap_number) * tiling.group_channels
+        index = tap_start[:, None] + channel_in_group[None, :]
+    return index, linked
 
 
 @triton.jit
@@ -205,6 +210,8 @@ def conv_backward(
 
     block_channels: tl.constexpr = tiling.block_runs * tiling.run_channels
     rows = tile_rows(tile, bundle, block, sizes, tiling)
+    if tiling.output_tiles == 1:  # Then one tile of gradients serves every tap.
+        grads = _grad_tile(grad_output, tile, bundle, 0, sizes, tiling)
     tap_number = tl.program_id(1)
     while tap_number < tiling.taps:
         tap = _read_tap(offset, mask, rows, tap_number, sizes, tiling)
@@ -212,7 +219,8 @@ def conv_backward(
         for output_tile in range(tiling.output_tiles):
             weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
             weights = tl.load(weight + weight_index, linked, other=0.0)
-            grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
+            if tiling.output_tiles > 1:
+                grads = _grad_tile(grad_output, tile, bundle, output_tile, sizes, tiling)
             total = add_weighted(total, grads, weights, linked, tiling)
         grad_samples = tl.reshape(total, rows.channel.shape)
         add_gradients(

@@ -26,6 +26,7 @@ _OF_A_WINDOW = (
     "test_a_nan_offset_spoils",
     "test_huge_offsets",
     "test_a_map_that_is_all_padding",
+    "test_tiles_of_pixels_that_span_images",
 )
 
 

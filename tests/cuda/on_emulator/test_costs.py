@@ -1,0 +1,39 @@
+"""Counts that must stay near the least that a layer needs. They say nothing about time."""
+
+import pytest
+import torch
+
+from tests.cuda import costs
+from tests.cuda.on_emulator import HAS_TENSOR_CORES, ON_EMULATOR
+from tests.support.processes import slow
+
+pytestmark = ON_EMULATOR
+
+
+def test_the_least_counts_only_the_corners_in_the_image():
+    y = torch.tensor([0.5, -0.5, -0.5, 2.5, 3.5])
+    x = torch.tensor([0.5, 0.5, 3.5, 1.0, 1.0])
+    assert costs.corners_inside((y, x), sides=(3, 4)) == 4 + 2 + 1 + 2 + 0
+
+
+@pytest.mark.parametrize("layer", ["conv/fairmot-64", slow("conv/96-channels")])
+def test_a_float32_forward_has_no_bank_conflict(gpu, layer):
+    passes = costs.count(gpu, layer, torch.float32)["conv_forward"].passes
+    assert passes.paid == passes.least > 0
+
+
+@pytest.mark.skipif(not HAS_TENSOR_CORES, reason="a GPU without tensor cores has other tiles")
+@pytest.mark.parametrize(
+    ("layer", "most"), [("conv/fairmot-64", 1.2), slow("conv/bevformer-256", 3.2)]
+)
+def test_the_backward_reads_little_more_than_it_must(gpu, layer, most):
+    backward = costs.count(gpu, layer, torch.float16)["conv_backward"]
+    assert 1 < backward.totals()["Bytes read"].ratio < most
+
+
+@pytest.mark.parametrize("layer", ["attention/deformable-detr-decoder", "aggregate/56x56"])
+def test_samples_and_their_gradients_move_in_whole_sectors(gpu, layer):
+    forward, backward = costs.count(gpu, layer, torch.float16).values()
+    assert forward.read["image"].ratio == pytest.approx(1, abs=0.02)
+    assert backward.written["image"].ratio == pytest.approx(1, abs=0.02)
+    assert backward.atomics.ratio == pytest.approx(1, abs=0.02)
