@@ -21,6 +21,7 @@ FOLDER = ROOT / ".venv-tritons"
 NEWEST = "newest"
 RELEASES = (NEWEST, "3.8", "3.7", "3.6", "3.5")
 GPUS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+QUICK_GPU = "sm_90"
 EMULATED_TESTS = "tests/cuda/on_emulator"
 OTHER_TESTS = [f"tests/cuda/test_{name}.py" for name in ("launch", "compile", "interpreter")]
 QUICK_TESTS = ["tests/cuda/test_launch.py", f"{EMULATED_TESTS}/test_parity.py"]
@@ -49,7 +50,7 @@ def install(release: str) -> None:
 
 def runs_of(release: str, gpus: list[str], quick: bool) -> list[Run]:
     if quick:
-        return [Run(release, "the quick tests", QUICK_TESTS, markers="each_triton")]
+        return [Run(release, "the quick tests", QUICK_TESTS, markers="each_triton", gpu=QUICK_GPU)]
     emulated = [Run(release, gpu, [EMULATED_TESTS], gpu=gpu) for gpu in gpus]
     return [Run(release, "the tests that emulate nothing", OTHER_TESTS), *emulated]
 
@@ -62,7 +63,8 @@ def passes(run: Run) -> bool:
     }
     if run.gpu is not None:
         variables["EMULATED_GPU"] = run.gpu
-        # All the runs together compile gigabytes, which should not fill the user's own cache.
+    if not run.markers:
+        # Whole runs compile gigabytes, which should not fill the user's own cache.
         variables["TRITON_CACHE_DIR"] = str(FOLDER / "cache")
     options = ["-q", "-p", "no:cacheprovider", "-m", run.markers]
     command = [sys.executable, "-m", "pytest", *options, *run.tests]

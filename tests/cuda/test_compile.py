@@ -20,7 +20,6 @@ from tests.cuda.support import deterministic_mode
 from tests.support.processes import slow
 
 H100_MULTIPROCESSORS = 132
-each_gpu = pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
 
 
 def assert_fits(kernel):
@@ -35,8 +34,19 @@ def gathers_in_vectors(kernel):
     return len(re.findall(r"ld\.global\.v[24]\.b32", kernel.asm["ptx"])) >= 4
 
 
-@each_gpu
-@pytest.mark.parametrize("arithmetic", offline.ARITHMETICS)
+@pytest.mark.parametrize(
+    ("gpu", "arithmetic"),
+    [
+        ("sm_80", "float16"),
+        ("sm_80", "tf32"),
+        ("sm_90", "bfloat16"),
+        ("sm_90", "float32"),
+        slow("sm_80", "bfloat16"),
+        slow("sm_80", "float32"),
+        slow("sm_90", "float16"),
+        slow("sm_90", "tf32"),
+    ],
+)
 def test_the_convolution(gpu, arithmetic):
     kernels = offline.compile_layer(gpu, "256", arithmetic)
     assert [kernel.name for kernel in kernels] == CONV_KERNELS
@@ -48,8 +58,8 @@ def test_the_convolution(gpu, arithmetic):
         assert set(matrix_types) == ({operand} if operand else set())
 
 
-@each_gpu
-@pytest.mark.parametrize("arithmetic", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("gpu", [slow("sm_80"), "sm_90"])
+@pytest.mark.parametrize("arithmetic", ["float16", slow("bfloat16"), "float32"])
 def test_the_aggregation(gpu, arithmetic):
     kernels = offline.compile_layer(gpu, "aggregate", arithmetic)
     assert [kernel.name for kernel in kernels] == AGGREGATE_KERNELS

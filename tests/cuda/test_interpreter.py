@@ -1,10 +1,13 @@
 """People set TRITON_INTERPRET=1 to debug kernels of their own. It reaches ours too."""
 
+import pytest
+
 from tests.cuda.support import needs_triton
 from tests.support.processes import run_code
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_kernels_are_right_in_the_interpreter_and_decline_bfloat16():
     run_code(
         """

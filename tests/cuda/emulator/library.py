@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from deform_compat.cuda.requirements import triton_problem
+from deform_compat.cuda.requirements import is_interpreted, triton_problem
 from tests.support.native import built_library, compiler_problem
 
 _SOURCE = Path(__file__).with_name("libcuda") / "driver.cpp"
@@ -55,6 +55,8 @@ def emulator_problem():
     """Why the emulator cannot run here, or None if it can."""
     if problem := compiler_problem() or triton_problem():
         return problem
+    if is_interpreted():
+        return "TRITON_INTERPRET is set, so nothing compiles"
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return "the emulator needs a processor with AVX2"
     return None

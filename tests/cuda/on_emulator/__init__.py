@@ -17,12 +17,9 @@ HAS_TENSOR_CORES = int(GPU.removeprefix("sm_")) >= 80  # Before that, no bfloat1
 DTYPES = (torch.float32, torch.float16, *([torch.bfloat16] if HAS_TENSOR_CORES else []))
 
 _problem = library.emulator_problem()
-ON_EMULATOR = [
-    pytest.mark.skipif(_problem is not None, reason=str(_problem)),
+ON_EMULATOR = [pytest.mark.skipif(_problem is not None, reason=str(_problem))]
+if "EMULATED_GPU" in os.environ:  # This run is meant for the emulator.
+    library.load_if_possible()
+else:
     # The emulator cannot be unloaded, and would stand between later tests and a real GPU.
-    pytest.mark.other_process(
-        # Triton's interpreter would compile nothing.
-        env={"TRITON_INTERPRET": None},
-        prepare=library.load_if_possible,
-    ),
-]
+    ON_EMULATOR.append(pytest.mark.other_process(prepare=library.load_if_possible))

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.attention import ATTENTION
+from deform_compat.operators.conv import CONV
 from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.on_emulator import DTYPES, HAS_TENSOR_CORES, ON_EMULATOR
@@ -117,9 +120,7 @@ def test_other_ranks_in_tf32(gpu, rank):
 
 
 @pytest.mark.each_triton
-@pytest.mark.parametrize("layer", ["64", "aggregate", "attention"])
-def test_each_kernel_once(layer):
-    from tests.cuda.offline import layer_call  # This imports Triton.
-
+@pytest.mark.parametrize("operator", [CONV, AGGREGATE, ATTENTION], ids=lambda one: one.short_name)
+def test_each_kernel_once(operator):
     deform_compat.patch(backend="triton")
-    assert_matches_reference(layer_call(layer, "float16"), "triton")
+    assert_matches_reference(operator.sample(**operator.typical, dtype=torch.float16), "triton")
