@@ -55,7 +55,7 @@ def runs_of(release: str, gpus: list[str], quick: bool) -> list[Run]:
     return [Run(release, "the tests that emulate nothing", OTHER_TESTS), *emulated]
 
 
-def passes(run: Run) -> bool:
+def run_pytest(run: Run) -> subprocess.CompletedProcess[str]:
     variables = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([str(FOLDER / run.release), str(ROOT)]),
@@ -71,24 +71,29 @@ def passes(run: Run) -> bool:
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     errors = result.stderr if result.returncode else ""
     print(f"{run.release}, {run.title}:\n{result.stdout}{errors}", flush=True)
-    return not result.returncode
+    return result
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="dev.py tritons", description=__doc__)
     parser.add_argument("releases", nargs="*", default=RELEASES)
-    parser.add_argument("--gpus", nargs="+", default=GPUS, help=f"default: {' '.join(GPUS)}")
-    parser.add_argument("--quick", action="store_true", help="only the few tests that CI runs")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--gpus", nargs="+", default=GPUS, help=f"default: {' '.join(GPUS)}")
+    extent.add_argument("--quick", action="store_true", help="only the few tests that CI runs")
     options = parser.parse_args()
     if sys.platform != "linux":
         sys.exit("Triton's releases are for Linux.")
     runs = [run for one in options.releases for run in runs_of(one, options.gpus, options.quick)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(install, options.releases))
-        passed = list(pool.map(passes, runs))
-    for run, has_passed in zip(runs, passed):
-        print(f"Triton {run.release}, {run.title}: {'passed' if has_passed else 'FAILED'}")
-    return not all(passed)
+        results = list(pool.map(run_pytest, runs))
+    for run, result in zip(runs, results):
+        # pytest's own last line shows it if the tests only skipped.
+        counts = result.stdout.strip().rpartition("\n")[-1]
+        print(
+            f"Triton {run.release}, {run.title}: {'FAILED, ' if result.returncode else ''}{counts}"
+        )
+    return any(result.returncode for result in results)
 
 
 if __name__ == "__main__":

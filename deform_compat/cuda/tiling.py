@@ -34,8 +34,7 @@ _MOST_BUNDLE_OUTPUTS = 64
 _MOST_BLOCK_RUNS = 8
 _VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple of this.
 _MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
-_WARP_THREADS = 32
-_SMALL_BACKWARD_SIDE = 32  # In pixels and in channels. No backward tile has fewer pixels.
+_SMALL_TILE_SIDE = 32  # In pixels or in channels.
 _POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
 
 
@@ -101,7 +100,7 @@ LIMITS: dict[str, dict[Arithmetic, Limits]] = {
         "ieee": Limits(pixels=64, channels=16, run_channels=16, outputs=128, warps=8),
     },
     # Each tile reads its weights and the output's gradient anew, so larger tiles read less.
-    # Without tensor cores, a tall and narrow one would meet more bank conflicts.
+    # Without tensor cores, more pixels than channels would meet more bank conflicts.
     "conv_backward": {
         "half": Limits(pixels=128, channels=32, run_channels=16, outputs=64, warps=8),
         "tf32": Limits(pixels=128, channels=32, run_channels=16, outputs=32, warps=8),
@@ -159,13 +158,9 @@ def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
             channels=min(limits.channels, _MOST_SCALAR_CHANNELS),
             run_channels=min(limits.run_channels, _MOST_SCALAR_CHANNELS),
         )
-    if kernel == "conv_backward" and layer.summation.repeatable:
-        # The sums in 64-bit integers leave no registers for a larger tile.
-        limits = limits._replace(pixels=_SMALL_BACKWARD_SIDE, channels=_SMALL_BACKWARD_SIDE)
-    tiling = _cut(layer, limits, _bundle_groups(layer), shortest_side=_SHORTEST_PRODUCT)
-    tiling = tiling._replace(warps=_conv_warps(tiling, limits))
     if kernel == "conv_backward":
-        return tiling._replace(tile_pixels=_backward_pixels(tiling))
+        return _backward_tiling(layer, limits)
+    tiling = _product_tiling(layer, limits)
     if kernel == "conv_forward" and layer.arithmetic == "ieee":
         # Without tensor cores, neighbouring threads read the weights of neighbouring outputs from
         # shared memory. In a channels-last tile, those all lie in the same few banks.
@@ -209,10 +204,19 @@ def _conv_warps(tiling: Tiling, limits: Limits) -> int:
     return min(limits.warps, useful_warps)
 
 
-def _backward_pixels(tiling: Tiling) -> int:
-    """Enough to give each thread one row. With fewer, several threads work out each position."""
-    for_all_threads = tiling.warps * _WARP_THREADS // tiling.block_runs
-    return min(max(for_all_threads, _SMALL_BACKWARD_SIDE), tiling.tile_pixels)
+def _product_tiling(layer: Specialization, limits: Limits) -> Tiling:
+    tiling = _cut(layer, limits, _bundle_groups(layer), shortest_side=_SHORTEST_PRODUCT)
+    return tiling._replace(warps=_conv_warps(tiling, limits))
+
+
+def _backward_tiling(layer: Specialization, limits: Limits) -> Tiling:
+    """Each run of each pixel has a position in registers, so short runs get fewer pixels."""
+    if layer.summation.repeatable:  # Its sums in 64-bit integers leave no room for a large tile.
+        limits = limits._replace(pixels=_SMALL_TILE_SIDE, channels=_SMALL_TILE_SIDE)
+    tiling = _product_tiling(layer, limits)
+    most_positions = limits.pixels * limits.channels // limits.run_channels
+    pixels = max(most_positions // tiling.block_runs, _SMALL_TILE_SIDE)
+    return tiling._replace(tile_pixels=min(pixels, limits.pixels))
 
 
 def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_side: int) -> Tiling:

@@ -35,7 +35,8 @@ class TritonWindowBackend(TritonBackend[WindowT]):
 def tiny_window(call: WindowCall) -> SampleOptions:
     """Options for a probe with the call's kernel.
 
-    They give 11x6 outputs in each of two images, which is the longest tile and a part of another.
+    They give 11x6 outputs in each of two images. Those 132 pixels fill the longest tile, of 128,
+    and a part of another.
     """
     height, width = call.window.kernel
     return {

@@ -8,7 +8,8 @@ Each count stands beside the least that the layer needs. That is, for each kerne
 
 A sector counts each time that a warp asks for it, though a GPU's caches serve many of those. Two
 samples of one request may share a sector, so a count can fall a little below the least. The copies
-and sums that torch makes around the kernels are not counted. None of this is a time.
+and sums that torch makes around the kernels are not counted, nor is what the tensor cores of sm_90
+and sm_100 read from shared memory themselves. None of this is a time.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import torch
 
 from deform_compat.cli.benchmarking import layers
 from deform_compat.cuda import conv_plans, requirements
+from deform_compat.cuda.arguments import SumBuffers
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.aggregate.reference import tap_positions as aggregate_positions
@@ -59,9 +61,9 @@ TENSORS = {
     "grad_output": "output",
     "partial_sums": "output",
     "grad_weight": "weight",
-    "sum_buffers[0]": "image",
-    "sum_buffers[3]": "offset",
-    "sum_buffers[4]": "mask",
+    f"sum_buffers[{SumBuffers._fields.index('image_floats')}]": "image",
+    f"sum_buffers[{SumBuffers._fields.index('offset')}]": "offset",
+    f"sum_buffers[{SumBuffers._fields.index('mask')}]": "mask",
 }
 
 
@@ -225,6 +227,7 @@ def main():
     )
     parser.add_argument("--gpu", default="sm_90")
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
+    parser.add_argument("--tf32", action="store_true", help="allow it for float32")
     parser.add_argument("--only", nargs="+", default=[""], help="layers with this in their names")
     options = parser.parse_args()
     if problem := library.emulator_problem():
@@ -234,6 +237,7 @@ def main():
     print_header("Layer", "Kernel", *BYTES_OF_EACH)
     found = []
     with emulating(options.gpu) as gpu:
+        gpu.allows_tf32 = options.tf32
         for layer in LAYERS:
             if any(text in layer for text in options.only):
                 found.append(count(gpu, layer, getattr(torch, options.dtype)))

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from deform_compat.checking.comparison import relative_error
-from deform_compat.cuda import conv_plans
+from deform_compat.cuda import conv, conv_plans
 from deform_compat.operators.attention.call import AttentionTensors
 from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.draw import random_grad
+from tests.cuda.support import misaligned
 from tests.support.calls import (
     assert_close_to,
     expected_results,
@@ -59,11 +60,6 @@ ATTENTION_TILINGS = {
 }
 
 
-def _misaligned(tensor):
-    """A contiguous copy that begins one element into its storage."""
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-
-
 class _TritonCases:
     backend = "triton"
 
@@ -76,7 +72,7 @@ class _TritonCases:
 
     def test_a_misaligned_input(self):
         call = self.make(**_SMALL)
-        channels_last = _misaligned(call.input.movedim(self.channel_axis, 3))
+        channels_last = misaligned(call.input.movedim(self.channel_axis, 3))
         self.check(call._replace(input=channels_last.movedim(3, self.channel_axis)))
 
     def test_elements_beyond_32_bits(self):
@@ -125,13 +121,14 @@ class TritonConvParity(_TritonCases, ConvParity):
         with ran_on("triton"):
             output, gradients = run_with_gradients(call, grad=grad)
         expected, *expected_gradients = expected_results(call, grad)
-        assert relative_error(output, expected) <= tolerance(call)
+        allowed = tolerance(call, conv.BACKEND.rounding(call))
+        assert relative_error(output, expected) <= allowed
         found = ConvTensors(*gradients)
         right = ConvTensors(*expected_gradients)
-        assert relative_error(found.input, right.input) <= tolerance(call)
+        assert relative_error(found.input, right.input) <= allowed
         other_groups = [0, 1, 4, 5, 6, 7]
         error = relative_error(found.weight[other_groups], right.weight[other_groups])
-        assert error <= tolerance(call)
+        assert error <= allowed
 
     def test_a_backward_in_slices_of_the_batch(self, monkeypatch):
         call = self.make(**{**_SMALL, "batch": 3}, in_channels=48, offset_groups=2)
@@ -176,7 +173,7 @@ class TritonAttentionParity(AttentionParity):
 
     def test_a_misaligned_value(self):
         call = self.make(points=1)
-        self.check(call._replace(value=_misaligned(call.value)))
+        self.check(call._replace(value=misaligned(call.value)))
 
     def test_a_nan_gradient_does_not_reach_samples_that_do_not_count(self):
         call = self.make(points=1)

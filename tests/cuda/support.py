@@ -11,6 +11,11 @@ from deform_compat.cuda.requirements import triton_problem
 needs_triton = pytest.mark.skipif(triton_problem() is not None, reason=str(triton_problem()))
 
 
+def misaligned(tensor):
+    """A contiguous copy that begins one element into its storage."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
 @contextmanager
 def deterministic_mode(warn_only=False):
     torch.use_deterministic_algorithms(True, warn_only=warn_only)

@@ -14,6 +14,8 @@ import deform_compat
 from deform_compat.core import old_torch
 from deform_compat.core.device import Device, device_named
 from deform_compat.cuda import backend, conv, launch, requirements
+from deform_compat.cuda.tiling import LIMITS
+from deform_compat.cuda.window import output_pixels
 from deform_compat.dispatch import routing
 from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
@@ -305,3 +307,8 @@ def test_an_old_torchvision_gets_only_the_default_stream(
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     assert route(fake()).backend == expected
+
+
+def test_the_probe_reaches_a_second_tile_of_pixels():
+    longest = max(limits.pixels for table in LIMITS.values() for limits in table.values())
+    assert output_pixels(conv.BACKEND.tiny_call(random_conv())) > longest

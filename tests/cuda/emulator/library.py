@@ -28,9 +28,7 @@ def _counters(*names):
 class Traffic(ctypes.Structure):
     """What a launch did to one tensor. machine/costs.h explains the fields."""
 
-    _fields_ = _counters(
-        "loaded_sectors", "fetched_sectors", "stored_sectors", "atomic_sectors", "atomics"
-    )
+    _fields_ = _counters("loaded_sectors", "stored_sectors", "atomic_sectors", "atomics")
 
 
 class SharedCosts(ctypes.Structure):

@@ -176,12 +176,16 @@ class TestWhatItMustNotice:
             ("add.sat.s32 $0, $1, $1;", "the modifier .sat"),
             ("add.rz.f32 $0, $1, $1;", "the modifier .rz"),
             ("mov.u32 $0, %clock;", "the name %clock"),
+            ("add.s32 $0, $1+4, 0;", r"the name %r\d+\+4"),
+            ("{ .reg .pred q; shfl.sync.bfly.b32 $0|q, $1, 1, 31, -1; }", r"the name %r\d+\|q"),
+            ("ld.shared.b32 $0, [$1+4*8];", r"the number 4\*8"),
+            ("{ .reg .b32 t; { .reg .b32 t; mov.b32 $0, 0; } }", "a register that hides another"),
+            # No thread would reach this one.
             ("{ mov.b32 $0, $1; bra past; brev.b32 $0, $1; past: }", "the instruction brev"),
         ],
-        ids=["instruction", "saturation", "rounding", "special-register", "never-reached"],
     )
     def test_something_that_it_does_not_know(self, text, what):
-        with pytest.raises(RuntimeError, match=f"the emulator does not know {what} in `"):
+        with pytest.raises(RuntimeError, match=f"the emulator does not know {what}"):
             each_lane_runs(text)
 
     @pytest.mark.parametrize("place", [-1, 32])
@@ -240,23 +244,31 @@ class TestItsCounts:
         assert traffic["result"].atomic_sectors == 2 * sectors
         assert traffic["result"].atomics == 2 * 32
 
+    def test_stores(self, gpu):
+        kernels.copy_as_if_aligned[(1,)](*torch.ones(2, 128), 0, count=128, num_warps=1)
+        assert gpu.launches[0].traffic["result"].stored_sectors == 128 // 8
+
     @pytest.mark.parametrize(
-        ("load", "step", "conflicts"),
+        ("load", "step", "passes", "conflicts"),
         [
-            ("b32 $0", 4, 0),
-            ("b32 $0", 0, 0),  # All lanes share one word.
-            ("b32 $0", 8, 1),
-            ("b32 $0", 128, 31),
-            ("v4.b32 {$0, _, _, _}", 16, 0),
-            ("v4.b32 {$0, _, _, _}", 32, 4),  # Each quarter of the warp needs a second pass.
+            ("ld.shared.b32 $0", 4, 1, 0),
+            ("ld.shared.b32 $0", 0, 1, 0),  # All lanes share one word.
+            ("ld.shared.b32 $0", 8, 2, 1),
+            ("ld.shared.b32 $0", 128, 32, 31),
+            ("ld.shared.v2.b32 {$0, _}", 8, 2, 0),
+            ("ld.shared.v4.b32 {$0, _, _, _}", 16, 4, 0),
+            ("ld.shared.v4.b32 {$0, _, _, _}", 32, 8, 4),  # Each quarter needs a second pass.
+            ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {$0}", 16, 1, 0),
+            ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {$0}", 128, 8, 7),
         ],
     )
-    def test_bank_conflicts(self, gpu, load, step, conflicts):
-        text = f"ld.shared.{load}, [$1];"
+    def test_bank_conflicts(self, gpu, load, step, passes, conflicts):
+        text = f"{load}, [$1];"
         result = torch.empty_like(LANES)
         addresses = 1024 + step * LANES  # The emulator's shared memory begins there.
         compiled = kernels.assemble.warmup(addresses, result, text, grid=(1,), num_warps=1)
         warps, blocks_in_cluster, _shared_bytes, *rest = compiled.packed_metadata
         with_memory = altered(compiled, packed_metadata=(warps, blocks_in_cluster, 4096, *rest))
         with_memory[(1, 1, 1)](addresses, result, text)
-        assert gpu.launches[0].shared.bank_conflicts == conflicts
+        counted = gpu.launches[0].shared
+        assert (counted.passes, counted.bank_conflicts) == (passes, conflicts)

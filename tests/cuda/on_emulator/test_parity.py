@@ -13,7 +13,7 @@ from tests.cuda.on_emulator import DTYPES, HAS_TENSOR_CORES, ON_EMULATOR
 from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
 from tests.cuda.support import fewer_examples
 from tests.support.calls import assert_matches_reference, ran_on, run, run_with_gradients
-from tests.support.parity.suite import Conv1dParity, Conv3dParity, ConvParity
+from tests.support.parity.suite import Conv1dParity, Conv3dParity
 
 pytestmark = ON_EMULATOR
 needs_tf32 = pytest.mark.skipif(not HAS_TENSOR_CORES, reason="this GPU has no TF32")
@@ -79,7 +79,7 @@ class TestAttention(_Emulated, TritonAttentionParity):
 
 
 @needs_tf32
-class TestConvInTf32(_Emulated, ConvParity):
+class TestConvInTf32(_Emulated, TritonConvParity):
     dtypes = (torch.float32,)
     quick_tests = _OF_A_WINDOW
 
@@ -117,6 +117,12 @@ def test_other_ranks_in_tf32(gpu, rank):
     gpu.allows_tf32 = True
     deform_compat.patch(backend="triton")
     assert_matches_reference(random_conv(rank=rank, kernel=2), "triton")
+
+
+def test_each_quick_test_exists():
+    for suite in _Emulated.__subclasses__():
+        for start in suite.quick_tests:
+            assert any(name.startswith(start.partition("[")[0]) for name in dir(suite)), start
 
 
 @pytest.mark.each_triton

@@ -17,6 +17,7 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.on_emulator import ON_EMULATOR
+from tests.cuda.support import misaligned
 from tests.support.calls import assert_matches_reference
 
 pytestmark = [*ON_EMULATOR, pytest.mark.usefixtures("_no_probe")]
@@ -98,7 +99,6 @@ def test_a_misaligned_tensor_that_is_not_copied(monkeypatch):
     """The remembered kernel loads vectors, since its first tensors were aligned."""
     call = random_attention()
     assert_matches_reference(call, "triton")
-    shifted = call.value.new_empty(call.value.numel() + 1)[1:].view(call.value.shape)
     monkeypatch.setattr(layout, "_VECTOR_BYTES", 1)
     with pytest.raises(RuntimeError, match="a misaligned address"):
-        assert_matches_reference(call._replace(value=shifted.copy_(call.value)), "triton")
+        assert_matches_reference(call._replace(value=misaligned(call.value)), "triton")

@@ -57,7 +57,9 @@ struct Kernel {
     if (name == "bra") {
       statement.ignore({"uni"});
       instruction.flow = Flow::kBranch;
-      instruction.target = listing.labels.at({line.scope, statement.take_word()});
+      const auto label = listing.labels.find({line.scope, statement.take_word()});
+      if (label == listing.labels.end()) unknown("a branch out of its braces");
+      instruction.target = label->second;
     } else if (name == "ret") {
       instruction.flow = Flow::kExit;
     } else if (name == "bar" && statement.take("warp")) {

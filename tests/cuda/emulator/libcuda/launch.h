@@ -25,15 +25,13 @@ class Launch {
  public:
   Launch(const Kernel& kernel, Grid grid, size_t shared_bytes, void** arguments, LaunchNotes& notes)
       : grid_(grid),
+        first_registers_(first_registers(kernel, arguments)),
         random_(notes.seed),
         memories_{GlobalMemory(notes.tensors, notes.tensor_count, notes.counts_costs),
                   SharedMemory(shared_bytes, notes.counts_costs ? &notes.shared_costs : nullptr),
                   TensorMemory()} {
-    const std::vector<Register> registers = first_registers(kernel, arguments);
     for (int number = 0; number < kernel.listing.threads / kLanes; ++number) {
-      Warp warp = {number, memories_, registers};
-      std::iota(warp[kThreadNumber].begin(), warp[kThreadNumber].end(), number * kLanes);
-      runners_.emplace_back(kernel, std::move(warp));
+      runners_.emplace_back(kernel, Warp{number, memories_, {}});
     }
   }
 
@@ -64,12 +62,14 @@ class Launch {
   }
 
   void begin_block(uint32_t x, uint32_t y) {
-    memories_.global.begin_block();
     memories_.shared.begin_block();
     memories_.tensor.begin_block();
     for (WarpRunner& runner : runners_) {
-      runner.warp()[kBlockX].fill(x);
-      runner.warp()[kBlockY].fill(y);
+      Warp& warp = runner.warp();
+      warp.registers = first_registers_;
+      std::iota(warp[kThreadNumber].begin(), warp[kThreadNumber].end(), warp.number * kLanes);
+      warp[kBlockX].fill(x);
+      warp[kBlockY].fill(y);
       runner.begin_block();
     }
   }
@@ -97,6 +97,7 @@ class Launch {
   }
 
   Grid grid_;
+  std::vector<Register> first_registers_;  // Each warp of each block begins with these.
   std::mt19937 random_;
   Memories memories_;
   std::vector<WarpRunner> runners_;

@@ -36,6 +36,7 @@ inline Action decode_to_whole(Statement& statement, Type to, Type from, WholeRou
 inline Action decode_conversion(Statement& statement) {
   const Type to = statement.take_type();
   const Type from = statement.take_type();
+  if (to.kind == Type::kTf32) unknown("a conversion to TF32");
   if (from.elements > 1) unknown("a conversion from a pair");
   if (const auto round = statement.take_if_any(kWholeRoundings)) {
     return decode_to_whole(statement, to, from, *round);

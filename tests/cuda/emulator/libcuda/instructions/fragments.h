@@ -66,13 +66,14 @@ inline Place place_of_sum(int lane, int number) {
 inline Action decode_patch_transfer(Statement& statement) {
   constexpr int kRowBytes = 16;
   statement.expect({"sync", "aligned", "m8n8", "b16"});
-  statement.ignore({"shared", "shared::cta", "x1", "x2", "x4"});
+  expect_shared_address(statement);
   const bool is_transposed = statement.take("trans");
   const bool is_load = statement.name() == "ldmatrix";
   RegisterList patches;
   if (is_load) patches = statement.take_registers();
   const Address address = statement.take_address();
   if (!is_load) patches = statement.take_registers();
+  statement.expect({"x" + std::to_string(patches.size())});
 
   return [=](Warp& warp) {
     warp.require_all_lanes();

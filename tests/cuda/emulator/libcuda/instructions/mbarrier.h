@@ -2,7 +2,7 @@
 // background is done.
 #pragma once
 
-#include "lanewise.h"
+#include "transfers.h"
 
 struct Mbarrier {
   uint16_t expected;
@@ -43,7 +43,8 @@ inline Action decode_poll(Statement& statement) {
 }
 
 inline Action decode_mbarrier(Statement& statement) {
-  statement.ignore({"shared", "shared::cta", "b64"});
+  expect_shared_address(statement);
+  statement.expect({"b64"});
   if (statement.take("try_wait")) return decode_poll(statement);
   const Address address = statement.take_address();
   Mbarrier state = {};

@@ -36,6 +36,10 @@ inline Action decode_move(Statement& statement) {
   if (statement.is_at_list()) return decode_unpacking(statement, type);
   const RegisterNumber result = statement.take_register();
   if (statement.is_at_list()) return packing(result, statement.take_registers(), type);
+  if (type.width == 1 && statement.is_at_literal()) {  // For a predicate, all but zero are true.
+    return lanewise([](Bits value) -> Bits { return value != 0; }, result,
+                    statement.take_register());
+  }
   return lanewise([](Bits value) { return value; }, result, statement.take_register());
 }
 

@@ -1,5 +1,5 @@
 // A factor that the tensor cores of sm_90 and sm_100 read straight from shared memory. The PTX ISA
-// describes this under "Shared Memory Layout and Swizzling".
+// describes this under "Shared Memory Layout and Swizzling". These reads are not counted as costs.
 #pragma once
 
 #include "fragments.h"

@@ -95,7 +95,7 @@ inline Action decode_cell_transfer(Statement& statement, bool is_load) {
   const Address address = statement.take_address();
   const int columns_apart = rows < kLanes ? statement.take_literal() : 0;
   if (!is_load) registers = statement.take_registers();
-  statement.take("x" + std::to_string(registers.size()));
+  statement.expect({"x" + std::to_string(registers.size())});
   return [=](Warp& warp) {
     warp.require_all_lanes();
     for (int lane = 0; lane < kLanes; ++lane) {

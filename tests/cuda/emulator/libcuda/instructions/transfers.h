@@ -12,6 +12,10 @@ inline const std::map<std::string, Space> kSpaces = {
     {"param", Space::kParameter},
 };
 
+inline void expect_shared_address(Statement& statement) {
+  if (statement.take_one_of(kSpaces) != Space::kShared) unknown("this instruction in that space");
+}
+
 inline Request request_of(Warp& warp, Address address, int bytes, Space space) {
   Request request = {warp.active, bytes, {}};
   const int address_bits = space == Space::kShared ? 32 : 64;
@@ -83,6 +87,7 @@ inline Action decode_store(Statement& statement) {
   const Space space = statement.take_one_of(kSpaces);
   const int values = take_vector_length(statement);
   const Type type = statement.take_type();
+  if (space == Space::kParameter) unknown("a store to a parameter");
   const Transfer transfer = {Access::kStore, space, type, statement.take_address(), values};
   const RegisterList sources = statement.take_registers();
   return [=](Warp& warp) {

@@ -63,7 +63,7 @@ inline Action decode_wgmma(Statement& statement) {
   product.sums = statement.take_registers();
   const std::string columns = std::to_string(product.columns());
   const std::string depth = std::to_string(depth_of(product.type));
-  statement.take("m64n" + columns + "k" + depth);
+  statement.expect({"m64n" + columns + "k" + depth});
   product.has_left_in_registers = statement.is_at_list();
   product.left = statement.take_registers();
   product.right_descriptor = statement.take_register();

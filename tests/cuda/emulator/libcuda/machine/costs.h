@@ -16,8 +16,6 @@ constexpr int kWordBytes = 4;
 // library.py has these two structures too.
 struct Traffic {
   uint64_t loaded_sectors = 0;  // A sector counts once for each request that touches it.
-  uint64_t fetched_sectors =
-      0;  // The same, but once for each block, as if its cache forgot nothing.
   uint64_t stored_sectors = 0;
   uint64_t atomic_sectors = 0;
   uint64_t atomics = 0;  // One thread's addition counts as one, even if it takes a vector.
@@ -34,11 +32,11 @@ inline void drop_repeats(std::vector<uint64_t>& values) {
 }
 
 // No lane's bytes lie in two sectors, since they are aligned.
-inline std::vector<uint64_t> sectors_of(const Request& request) {
+inline int count_sectors(const Request& request) {
   std::vector<uint64_t> sectors;
   for (const int lane : request.lanes) sectors.push_back(request.addresses[lane] / kSectorBytes);
   drop_repeats(sectors);
-  return sectors;
+  return sectors.size();
 }
 
 // Lanes that want the same word share it. Other words of one bank need a pass each.

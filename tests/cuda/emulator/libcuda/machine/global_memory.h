@@ -1,8 +1,6 @@
 // Global memory is the host's own. A kernel may touch only the tensors that it was launched with.
 #pragma once
 
-#include <unordered_set>
-
 #include "costs.h"
 
 // library.py has this structure too.
@@ -22,8 +20,6 @@ class GlobalMemory {
  public:
   GlobalMemory(Tensor* tensors, int tensor_count, bool counts_costs)
       : tensors_(tensors), tensor_count_(tensor_count), counts_costs_(counts_costs) {}
-
-  void begin_block() { fetched_by_block_.clear(); }
 
   // After this, the request's addresses are safe to use.
   void admit(const Request& request, Access access) {
@@ -49,18 +45,12 @@ class GlobalMemory {
     return true;
   }
 
-  void count(const Request& request, Access access, Traffic& traffic) {
-    const std::vector<uint64_t> sectors = sectors_of(request);
-    if (access == Access::kLoad) {
-      traffic.loaded_sectors += sectors.size();
-      for (const uint64_t sector : sectors) {
-        const bool is_new = fetched_by_block_.insert(sector).second;
-        traffic.fetched_sectors += is_new;
-      }
-    } else if (access == Access::kStore) {
-      traffic.stored_sectors += sectors.size();
-    } else {
-      traffic.atomic_sectors += sectors.size();
+  static void count(const Request& request, Access access, Traffic& traffic) {
+    const int sectors = count_sectors(request);
+    if (access == Access::kLoad) traffic.loaded_sectors += sectors;
+    if (access == Access::kStore) traffic.stored_sectors += sectors;
+    if (access == Access::kAtomic) {
+      traffic.atomic_sectors += sectors;
       traffic.atomics += __builtin_popcount(request.lanes.mask);
     }
   }
@@ -68,5 +58,4 @@ class GlobalMemory {
   Tensor* tensors_;
   int tensor_count_;
   bool counts_costs_;
-  std::unordered_set<uint64_t> fetched_by_block_;
 };

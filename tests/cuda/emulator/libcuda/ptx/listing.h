@@ -2,6 +2,7 @@
 // text, so nothing here looks for mistakes in it.
 #pragma once
 
+#include <set>
 #include <sstream>
 
 #include "text.h"
@@ -56,32 +57,42 @@ inline Parameter read_parameter(const std::string& declaration) {
   return {words.back(), type->second.bytes()};
 }
 
-inline void add_statement(const std::string& text, int scope, Listing& listing) {
+// A pair of braces that is still open.
+struct Scope {
+  int number;
+  std::set<std::string> registers;
+};
+
+inline void add_statement(const std::string& text, std::vector<Scope>& scopes, Listing& listing) {
   if (starts_with(text, ".pragma")) return;  // It is only advice to ptxas.
-  if (starts_with(text, ".reg")) {
-    listing.declared_registers.push_back(text.substr(text.find_last_of(kBlanks) + 1));
-  } else {
-    listing.lines.push_back({text, scope});
+  if (!starts_with(text, ".reg")) return listing.lines.push_back({text, scopes.back().number});
+  const std::string declared = text.substr(text.find_last_of(kBlanks) + 1);
+  const std::string name = before_any(declared, "<");
+  for (const Scope& scope : scopes) {
+    if (scope.registers.count(name) > 0)
+      unknown("a register that hides another, as " + name + " does");
   }
+  scopes.back().registers.insert(name);
+  listing.declared_registers.push_back(declared);
 }
 
 // `position` is just after the brace that opens the body.
 inline void read_body(const std::string& text, size_t position, Listing& listing) {
-  std::vector<int> open_scopes = {0};
+  std::vector<Scope> open_scopes = {{0, {}}};
   int scopes = 1;
   while (!open_scopes.empty()) {
     position = text.find_first_not_of(kBlanks, position);
     size_t end = position;
     if (text.at(position) == '{') {
-      open_scopes.push_back(scopes++);
+      open_scopes.push_back({scopes++, {}});
     } else if (text.at(position) == '}') {
       open_scopes.pop_back();
     } else if (end = text.find_first_of(":;. \t\n", position); text.at(end) == ':') {
-      const Label label = {open_scopes.back(), text.substr(position, end - position)};
+      const Label label = {open_scopes.back().number, text.substr(position, end - position)};
       listing.labels[label] = listing.lines.size();
     } else {
       end = text.find(';', position);
-      add_statement(trimmed(text.substr(position, end - position)), open_scopes.back(), listing);
+      add_statement(trimmed(text.substr(position, end - position)), open_scopes, listing);
     }
     position = end + 1;
   }

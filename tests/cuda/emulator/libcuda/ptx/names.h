@@ -20,6 +20,8 @@ enum : RegisterNumber {
 // Shared memory does not begin at zero, so that an address that was never set is noticed.
 constexpr uint32_t kSharedStart = 1024;
 
+inline bool is_literal(const std::string& word) { return isdigit(word[0]) || word[0] == '-'; }
+
 class Names {
  public:
   explicit Names(const Listing& listing) {
@@ -28,7 +30,8 @@ class Names {
     constants_[add("global_smem")] = kSharedStart;
     add("_");  // It takes a result that nobody wants.
     for (const std::string& declared : listing.declared_registers) {
-      declared_stems_.insert(stem_of(before_any(declared, "<")));
+      const bool is_numbered = declared.back() == '>';
+      (is_numbered ? declared_stems_ : declared_names_).insert(before_any(declared, "<"));
     }
   }
 
@@ -37,9 +40,10 @@ class Names {
     const RegisterNumber number = add(name);
     if (starts_with(name, "0f")) {  // These are the bits of a float32.
       constants_[number] = whole_number(name.substr(2), /*base=*/16);
-    } else if (isdigit(name[0]) || name[0] == '-') {
-      constants_[number] = whole_number(before_any(name, "U"), /*base=*/0);
-    } else if (declared_stems_.count(stem_of(name)) == 0) {
+    } else if (is_literal(name)) {
+      constants_[number] =
+          whole_number(name.back() == 'U' ? name.substr(0, name.size() - 1) : name);
+    } else if (!is_declared(name)) {
       unknown("the name " + name);
     }
     return number;
@@ -55,16 +59,14 @@ class Names {
     return number;
   }
 
-  static std::string stem_of(const std::string& name) { return before_any(name, "0123456789"); }
-
-  static Bits whole_number(const std::string& digits, int base) {
-    size_t used = 0;
-    const Bits value = std::stoull(digits, &used, base);
-    if (used < digits.size()) unknown("the literal " + digits);
-    return value;
+  // A declaration gives one name, or like "%r<12>" a stem for numbered ones.
+  bool is_declared(const std::string& name) const {
+    const std::string stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
+    return declared_names_.count(name) > 0 || declared_stems_.count(stem) > 0;
   }
 
   std::map<std::string, RegisterNumber> registers_;
   std::map<RegisterNumber, Bits> constants_;
+  std::set<std::string> declared_names_;
   std::set<std::string> declared_stems_;
 };

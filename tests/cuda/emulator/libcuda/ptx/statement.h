@@ -60,9 +60,9 @@ class Statement {
     for (const char* modifier : modifiers) take(modifier);
   }
 
-  void expect(std::initializer_list<const char*> modifiers) {
-    for (const char* modifier : modifiers) {
-      if (!take(modifier)) unknown("this instruction without ." + std::string(modifier));
+  void expect(std::initializer_list<std::string> modifiers) {
+    for (const std::string& modifier : modifiers) {
+      if (!take(modifier)) unknown("this instruction without ." + modifier);
     }
   }
 
@@ -92,6 +92,7 @@ class Statement {
   bool has_operand() const { return !operands_.empty(); }
   bool is_at_list() const { return has_operand() && operands_.front()[0] == '{'; }
   bool is_at_address() const { return has_operand() && operands_.front()[0] == '['; }
+  bool is_at_literal() const { return has_operand() && is_literal(operands_.front()); }
 
   std::string take_word() {
     if (!has_operand()) unknown("this instruction with so few operands");
@@ -100,7 +101,7 @@ class Statement {
     return word;
   }
 
-  int take_literal() { return std::stoi(take_word(), nullptr, /*base=*/0); }
+  int take_literal() { return whole_number(take_word()); }
   RegisterNumber take_register() { return names_.register_of(take_word()); }
 
   // It takes `{a, b}`, `a|b` or a single register.
@@ -118,8 +119,7 @@ class Statement {
   Address take_address() {
     const std::vector<std::string> terms = split(inside(take_word()), '+');
     int64_t offset = 0;
-    for (size_t term = 1; term < terms.size(); ++term)
-      offset += std::stoll(terms[term], nullptr, 0);
+    for (size_t term = 1; term < terms.size(); ++term) offset += whole_number(terms[term]);
     return {names_.register_of(terms.at(0)), offset};
   }
 

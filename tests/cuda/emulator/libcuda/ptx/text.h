@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "../basics.h"
+
 constexpr char kBlanks[] = " \t\n";
 
 inline bool starts_with(const std::string& text, const std::string& start) {
@@ -19,6 +21,14 @@ inline std::string trimmed(const std::string& text) {
 // What comes before the first of these characters, or else the whole text.
 inline std::string before_any(const std::string& text, const char* characters) {
   return text.substr(0, text.find_first_of(characters));
+}
+
+// With base 0, the digits may begin with 0x. A negative number gives its two's complement.
+inline Bits whole_number(const std::string& digits, int base = 0) {
+  char* end = nullptr;
+  const Bits value = strtoull(digits.c_str(), &end, base);
+  if (digits.empty() || *end != '\0') unknown("the number " + digits);
+  return value;
 }
 
 // The trimmed parts that are not empty. A separator between braces does not count.

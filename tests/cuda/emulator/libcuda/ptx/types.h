@@ -47,13 +47,12 @@ struct Type {
     return float_of(kind == kTf32 ? bits & kTf32Bits : bits);
   }
 
-  // To the nearest value of this type. A tie goes to the even one.
+  // To the nearest value of this type, which is not TF32. A tie goes to the even one.
   Bits rounded(float value) const {
     constexpr Bits kHalfNan = 0x7fff;
     if (kind == kFloat32) return bits_of(value);
     if (std::isnan(value)) return kHalfNan;
     if (kind == kFloat16) return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
-    if (kind != kBfloat16) unknown("rounding to this type");
     const Bits bits = bits_of(value);
     const Bits is_odd = bit_field(bits, 16, 1);
     return (bits + 0x7fff + is_odd) >> 16;
