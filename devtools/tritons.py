@@ -90,9 +90,8 @@ def main() -> int:
     for run, result in zip(runs, results):
         # pytest's own last line shows it if the tests only skipped.
         counts = result.stdout.strip().rpartition("\n")[-1]
-        print(
-            f"Triton {run.release}, {run.title}: {'FAILED, ' if result.returncode else ''}{counts}"
-        )
+        verdict = f"FAILED, {counts}" if result.returncode else counts
+        print(f"Triton {run.release}, {run.title}: {verdict}")
     return any(result.returncode for result in results)
 
 

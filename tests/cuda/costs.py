@@ -9,7 +9,8 @@ Each count stands beside the least that the layer needs. That is, for each kerne
 A sector counts each time that a warp asks for it, though a GPU's caches serve many of those. Two
 samples of one request may share a sector, so a count can fall a little below the least. The copies
 and sums that torch makes around the kernels are not counted, nor is what the tensor cores of sm_90
-and sm_100 read from shared memory themselves. None of this is a time.
+and sm_100 read from shared memory themselves. ptxas may merge neighbouring loads, and so spare some
+of the bank conflicts that the PTX has. None of this is a time.
 """
 
 import argparse
@@ -218,7 +219,7 @@ def print_ranking(kernels_by_layer):
         total = totals[row]
         if total.paid > 0:
             ratio = f"{total.ratio:.2f}" if total.least else "-"
-            print_row(*row, total, ratio, f"{wasted[row] / 1e6:,.0f}")
+            print_row(*row, total, ratio, f"{round(wasted[row] / 1e6):,}")
 
 
 def main():
