@@ -100,6 +100,16 @@ def test_awkward_layers(layer):
         assert gathers_in_vectors(kernel) == (layer != "odd")
 
 
+@pytest.mark.slow
+def test_a_bundle_with_two_tiles_of_outputs_on_sm_100():
+    """Its backward carries a total through a loop, which this GPU keeps in tensor memory."""
+    call = offline.layer_call("depthwise", "tf32", out_channels=256)
+    with offline.compiling_for("sm_100") as kernels:
+        offline.launch_all(call, tf32=True)
+    assert [kernel.name for kernel in kernels] == CONV_KERNELS
+    assert offline.resources(kernels[-1]).matrix_instruction == "tcgen05"
+
+
 def test_rocm():
     kernels = {kernel.name: kernel for kernel in offline.compile_layer("gfx942", "64", "float16")}
     assert "v_mfma" in kernels["conv_forward"].asm["amdgcn"]

@@ -43,6 +43,7 @@ def add_weighted(
         finite = is_finite(values)
         is_spoiler = tl.where(finite, 0.0, 1.0).to(tl.float16)
         spoilers_in_sum = tl.dot(is_spoiler, linked.to(tl.float16))
-        total = tl.where(spoilers_in_sum > 0, float("nan"), total)
+        # NaN is added, since Triton fails on sm_100 to compile a `where` that picks from the total.
+        total += tl.where(spoilers_in_sum > 0, float("nan"), 0.0)
         values = tl.where(finite, values, 0.0).to(values.dtype)
     return add_product(total, values, weights, tiling)
