@@ -139,9 +139,9 @@ def launch_all(call, tf32=False, wanted=None):
         backend.backward(call, grad=output, wanted=wanted or differentiable(call))
 
 
-def compile_layer(gpu, layer, arithmetic):
+def compile_layer(gpu, layer, arithmetic, **options):
     with compiling_for(gpu) as compiled:
-        launch_all(layer_call(layer, arithmetic), tf32=arithmetic == "tf32")
+        launch_all(layer_call(layer, arithmetic, **options), tf32=arithmetic == "tf32")
     return compiled
 
 

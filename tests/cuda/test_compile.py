@@ -103,9 +103,7 @@ def test_awkward_layers(layer):
 @pytest.mark.slow
 def test_a_bundle_with_two_tiles_of_outputs_on_sm_100():
     """Its backward carries a total through a loop, which this GPU keeps in tensor memory."""
-    call = offline.layer_call("depthwise", "tf32", out_channels=256)
-    with offline.compiling_for("sm_100") as kernels:
-        offline.launch_all(call, tf32=True)
+    kernels = offline.compile_layer("sm_100", "depthwise", "tf32", out_channels=256)
     assert [kernel.name for kernel in kernels] == CONV_KERNELS
     assert offline.resources(kernels[-1]).matrix_instruction == "tcgen05"
 
