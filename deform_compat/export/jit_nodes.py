@@ -42,10 +42,12 @@ def read_node(target: Target, node: Node, onnx_values: Sequence[Value]) -> NodeC
     """``onnx_values`` are the node's inputs, as the exporter has translated them."""
     arguments: list[object] = []
     for name, in_onnx, in_torchscript in zip(target.parameters, onnx_values, node.inputs()):
-        if name in target.operator.names:
-            arguments.append(JitTensor(in_onnx, in_torchscript))
-        else:
+        if name not in target.operator.names:
             arguments.append(_constant_of(in_onnx))
+        elif in_onnx.node().mustBeNone():  # An optional tensor is absent.
+            arguments.append(None)
+        else:
+            arguments.append(JitTensor(in_onnx, in_torchscript))
     call = target.read(arguments)
     for name, option in call.options._asdict().items():
         parts = option if isinstance(option, (tuple, list)) else [option]
