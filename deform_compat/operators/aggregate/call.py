@@ -103,12 +103,12 @@ def whole_scale(call: AggregateCall) -> int:
     return int(scale)
 
 
-def _window_of(options: AggregateOptions) -> Window:
+def window_of(options: AggregateOptions) -> Window:
     return make_window(options.kernel_size, options.stride, options.padding, options.dilation)
 
 
 def check_limits(input: Tensor, options: AggregateOptions) -> None:
-    window = _window_of(options)
+    window = window_of(options)
     if input.dim() != 4:
         return  # Validation reports it.
     _, height, width, channels = input.shape
@@ -119,7 +119,7 @@ def validate(
     tensors: AggregateTensors, options: AggregateOptions, sizes: bool = True
 ) -> AggregateCall:
     input, offset, mask = tensors
-    window = _window_of(options)
+    window = window_of(options)
     check_rank("input", input, "[batch, height, width, channels]")
     check_rank("offset", offset, "[batch, height, width, groups * taps * 2]")
     check_rank("mask", mask, "[batch, height, width, groups * taps]")

@@ -15,11 +15,14 @@ from deform_compat.operators.window import steps
 
 def decomposition(call: AggregateCall) -> Tensor:
     call = with_safe_gradients(call, ("input", "offset", "mask"))
-    images, rows, columns, _ = call.output_shape
-    by_output = (images, rows * columns, call.groups, call.taps)
+
+    def by_output(samples: Tensor) -> Tensor:
+        # With another tensor's sizes, torch.export would assume that neither side is 1.
+        images, rows, columns, _ = samples.shape
+        return samples.reshape(images, rows * columns, call.groups, call.taps)
 
     def join(corners: list[Tensor]) -> Tensor:
-        return torch.cat([corner.reshape(by_output) for corner in corners], dim=3)
+        return torch.cat([by_output(corner) for corner in corners], dim=3)
 
     table = gather.table_of(call.input, call.groups)
     samples = locate(table, call, origin=(0, 0))

@@ -44,13 +44,17 @@ def decomposition(call: ConvCall) -> Tensor:
 
 def _sampled_columns(call: ConvCall) -> Tensor:
     """The samples' values times their mask, in the order [N, pixels, taps, C]."""
-    # math.prod would begin with a product by 1, which torch.jit.trace would record.
-    pixels = functools.reduce(operator.mul, call.output_size)
-    shape = (call.input.shape[0], call.offset_groups, call.taps, pixels)
+
+    def by_tap(samples: Tensor) -> Tensor:
+        # With another tensor's sizes, torch.export would assume that no side is 1.
+        images, _, *size = samples.shape
+        # math.prod would begin with a product by 1, which torch.jit.trace would record.
+        pixels = functools.reduce(operator.mul, size)
+        return samples.reshape(images, call.offset_groups, call.taps, pixels)
 
     def stacked(corners: list[Tensor]) -> Tensor:
         """As [N, offset_groups, taps, corners, pixels]."""
-        return torch.stack([corner.reshape(shape) for corner in corners], dim=3)
+        return torch.stack([by_tap(corner) for corner in corners], dim=3)
 
     table = table_of(call)
     origin = (0,) * len(call.window.kernel)
@@ -142,7 +146,9 @@ def axes_of(call: ConvCall, origin: Sizes) -> list[Axis]:
         taps = steps(window.kernel[axis], window.dilation[axis], device).reshape(-1, *later_axes)
         starts = window.starts(axis, origin[axis], outputs, device).reshape(-1, *later_axes)
         taps = taps.expand(window.kernel).reshape(-1, *pixel_axes)
-        axes.append(Axis(taps + starts, offset[:, axis::rank]))
+        # A slice of everything would be exported as an alias, which Core ML cannot convert.
+        along_axis = offset if rank == 1 else offset[:, axis::rank]
+        axes.append(Axis(taps + starts, along_axis))
     return axes
 
 
