@@ -122,10 +122,15 @@ def _tracing_suspended() -> Iterator[None]:
         private.set_tracing_state(state)
 
 
-def trace_as(tensor: Tensor, source: Tensor) -> None:
-    """From here on, ``torch.jit.trace`` takes ``tensor`` for ``source``."""
+def overwrite(buffer: Tensor, result: Tensor) -> None:
+    """Copies a result into a buffer, which ``torch.jit.trace`` takes for the result from then on.
+
+    ONNX cannot express the copy, and a trace would hold the buffer's shape as a constant.
+    """
+    with untraced():
+        buffer.copy_(result)
     if not is_compiling() and is_tracing():
-        private.set_traced_value(tensor, private.traced_value(source))
+        private.set_traced_value(buffer, private.traced_value(result))
 
 
 def traceable_autocast_off(device_type: str) -> AbstractContextManager[object]:

@@ -20,7 +20,7 @@ from deform_compat.core.arguments import (
     check_tensors,
 )
 from deform_compat.core.tensor_kinds import viewable
-from deform_compat.core.torch_state import is_dynamo_tracing, trace_as, untraced
+from deform_compat.core.torch_state import is_dynamo_tracing, overwrite, untraced
 from deform_compat.dispatch import functions  # noqa: F401 - It defines the dispatcher operators.
 from deform_compat.dispatch.path import compute, gradients
 from deform_compat.dispatch.request import Request, cast, check_limits, make_request
@@ -60,10 +60,7 @@ def forward_into_buffer(tensors: ConvTensors, layer: Layer, output: Tensor) -> N
     else:
         check_like("output", output, request.call.input, request.call.output_shape)
         result = compute(request)
-    # ONNX cannot express the copy, and a trace would hold the buffer's shape as a constant.
-    with untraced():
-        output.copy_(result)
-    trace_as(output, result)
+    overwrite(output, result)
 
 
 def backward(

@@ -86,8 +86,10 @@ def _outside(locations: Tensor) -> Tensor:
 
 def _as_levels(views: Views) -> Levels:
     groups = views.weights.shape[5]
+    # ``unflatten`` would fix the other sizes in an ONNX file, with ``dynamo=False``.
+    images, pixels, channels = views.features.shape
     return Levels(
-        value=views.features.unflatten(2, (groups, -1)),
+        value=views.features.reshape(images, pixels, groups, channels // groups),
         shapes=views.shapes.flatten(0, 1),
         starts=views.starts,
     )
@@ -98,7 +100,7 @@ def _as_samples(views: Views, outside: Tensor) -> Samples:
     levels, groups = views.weights.shape[4:]
     by_camera = views.locations.masked_fill(outside, _NOWHERE).transpose(2, 3)
     by_level = by_camera.repeat_interleave(levels, dim=2)
-    weights = views.weights.flatten(4).masked_fill(outside, 0).unflatten(4, (levels, groups))
+    weights = views.weights.flatten(4).masked_fill(outside, 0).reshape(views.weights.shape)
     return Samples(
         locations=by_level.unsqueeze(2).expand(-1, -1, groups, -1, -1, -1),
         weights=_swap_points_and_groups(weights).flatten(3, 4),

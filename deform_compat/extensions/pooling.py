@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.core.arguments import check_like
+from deform_compat.core.torch_state import overwrite, untraced
 from deform_compat.extensions.roi_pooling import aligned, pool, position_sensitive
 from deform_compat.extensions.roi_pooling.aligned import Aligned
 from deform_compat.extensions.roi_pooling.layout import PoolTensors
@@ -18,8 +19,9 @@ from deform_compat.extensions.roi_pooling.position_sensitive import PositionSens
 def aligned_forward(tensors: PoolTensors, options: Aligned, output: Tensor) -> None:
     """Overwrites ``output``."""
     result = pool.forward(partial(aligned.lay_out, options), tensors).output
-    check_like("output", output, result)
-    output.copy_(result)
+    with untraced():
+        check_like("output", output, result)
+    overwrite(output, result)
 
 
 def aligned_backward(

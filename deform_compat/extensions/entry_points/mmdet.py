@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from deform_compat.core.arguments import check_like
+from deform_compat.core.torch_state import overwrite, untraced
 from deform_compat.extensions import pooling
 from deform_compat.extensions.entry_points.facts import Kind, Table, entry_point
 from deform_compat.extensions.roi_pooling.layout import PoolTensors
@@ -37,10 +38,11 @@ def deform_psroi_pooling_forward(
         trans_std,
     )
     pooled = pooling.position_sensitive_forward(PoolTensors(input, rois, offset), options)
-    check_like("output", output, pooled.output)
-    check_like("count", count, pooled.samples)
-    output.copy_(pooled.output)
-    count.copy_(pooled.samples)
+    with untraced():
+        check_like("output", output, pooled.output)
+        check_like("count", count, pooled.samples)
+    overwrite(output, pooled.output)
+    overwrite(count, pooled.samples)
 
 
 # It is not compared, since upstream's offset gradient differs from ours at a map's edge.

@@ -6,7 +6,7 @@ import torch
 
 from deform_compat.core.arguments import MOST_POINTS, Sizes, as_sizes
 from deform_compat.core.dtypes import working_dtype
-from deform_compat.extensions.roi_pooling.bins import EdgeRule
+from deform_compat.core.torch_state import untraced
 from deform_compat.extensions.roi_pooling.layout import (
     Layout,
     Places,
@@ -14,9 +14,11 @@ from deform_compat.extensions.roi_pooling.layout import (
     bin_indices,
     make_layout,
     offset_error,
+    shifts_of,
     y_first,
 )
 from deform_compat.extensions.roi_pooling.rois import check_rois
+from deform_compat.extensions.roi_pooling.taps import EdgeRule
 
 _RULE = EdgeRule(margin=1.0, skips_outside=False, is_flat_at_pixels=False)
 
@@ -37,20 +39,19 @@ def lay_out(options: Aligned, tensors: PoolTensors) -> Layout:
     corners = rois.detach()[:, 1:].to(working_dtype(input.dtype)) * options.spatial_scale - 0.5
     box_start = y_first(corners[:, :2])
     box_size = y_first(corners[:, 2:] - corners[:, :2])
-    bin_size = box_size / box_size.new_tensor(size)
-    if options.sampling_ratio <= 0:
-        grid = bin_size.ceil().clamp(min=0)
-    else:
-        grid = torch.full_like(bin_size, options.sampling_ratio)
+    bin_size = torch.stack([box_size[..., 0] / size[0], box_size[..., 1] / size[1]], dim=4)
+    side = options.sampling_ratio if options.sampling_ratio > 0 else None
+    grid = bin_size.ceil().clamp(min=0) if side is None else torch.full_like(bin_size, side)
     step = bin_size / grid.clamp(min=1)
     first = box_start + bin_indices(size, input.device) * bin_size + step / 2
 
     if offset is not None:
-        expected = (len(rois), 2, *size)
-        if offset.shape != expected or not offset.is_floating_point():
-            raise offset_error(offset, str(expected))
-        shifts = offset.to(first.dtype).flip(1).movedim(1, 3).unsqueeze(1)
+        with untraced():
+            expected = (rois.shape[0], 2, *size)
+            if tuple(offset.shape) != expected or not offset.is_floating_point():
+                raise offset_error(offset, str(expected))
+        shifts = shifts_of(offset.to(first.dtype), rois.shape[0], classes=1)
         first = first + options.gamma * box_size * shifts
 
-    image = rois[:, 0].long().view(-1, 1, 1, 1)
-    return make_layout(input, Places(first, step, grid, map=image), sets=1, rule=_RULE)
+    image = rois[:, 0].long()[:, None, None, None]
+    return make_layout(input, Places(first, step, grid, map=image, side=side), sets=1, rule=_RULE)

@@ -12,32 +12,20 @@ from torch.autograd.function import once_differentiable
 
 from deform_compat.core.arguments import Sizes
 from deform_compat.core.private import autocast_off
+from deform_compat.extensions.roi_pooling.taps import (
+    TAPS_PER_SAMPLE,
+    Bins,
+    Taps,
+    outer,
+    row_of_zeros,
+    rows_of,
+    taps_of,
+)
 
 _TILE = 2**21  # The most elements of pixels that are gathered at once.
 _TILE_SIDE = 16  # The most samples that a tile takes along each side of a bin.
 _LEAST_DEPTH = 16  # A tap counts as this many channels at least, for its index and its weight.
 _KEY_BASE = 2**31  # It is above any number of samples, so a grid's two sides fit in one integer.
-_TAPS_PER_SAMPLE = 4
-
-
-class EdgeRule(NamedTuple):
-    """What upstream's two kernels do differently."""
-
-    margin: float  # A sample this close to its map moves onto it. One further out reads zero.
-    skips_outside: bool  # Whether a sample that is further out is left out of the mean.
-    is_flat_at_pixels: bool  # Whether a sample on a whole pixel has no slope.
-
-
-class Bins(NamedTuple):
-    """Pairs are (y, x)."""
-
-    table: Tensor  # [pixels of all maps + 1, channels]. The last row is zero.
-    first: Tensor  # [bins, 2], the place of the first sample
-    step: Tensor  # [bins, 2], the distance between samples
-    grid: Tensor  # [bins, 2], the number of samples
-    base: Tensor  # [bins], the row of the table at which the bin's map begins
-    map_size: Sizes
-    rule: EdgeRule
 
 
 class BinGradients(NamedTuple):
@@ -45,22 +33,13 @@ class BinGradients(NamedTuple):
     first: Tensor
 
 
-class _Taps(NamedTuple):
-    """Along one axis, the pixels on either side of each sample. Each is [bins, 2 * samples]."""
-
-    pixel: Tensor
-    weight: Tensor
-    slope: Tensor  # The weight's derivative by the sample's place.
-    is_inside: Tensor
-
-
 class _Tile(NamedTuple):
     """Some samples of some bins that have the same grid."""
 
     chosen: Tensor  # [bins], their numbers
     rows: Tensor  # [bins, taps], the row of the table that each tap reads
-    y: _Taps
-    x: _Taps
+    y: Taps
+    x: Taps
 
 
 def average(bins: Bins) -> tuple[Tensor, Tensor]:
@@ -83,7 +62,7 @@ class _Average(torch.autograd.Function):
         counts = _counts(bins)
         with autocast_off():
             for tile in _tiles(bins, depth=table.shape[1]):
-                weights = _outer(tile.y.weight, tile.x.weight)[:, None]
+                weights = outer(tile.y.weight, tile.x.weight)[:, None]
                 totals[tile.chosen] += torch.bmm(weights, _gather(table, tile.rows))[:, 0]
         ctx.mark_non_differentiable(counts)
         return totals.div_(counts.clamp(min=1)[:, None]), counts
@@ -105,10 +84,10 @@ def gradients(bins: Bins, grad_means: Tensor, wants_first: bool) -> BinGradients
     with autocast_off():
         for chosen, rows, y, x in _tiles(bins, depth=bins.table.shape[1]):
             grad = grad_totals[chosen]
-            shares = _outer(y.weight, x.weight)[:, :, None] * grad[:, None]
+            shares = outer(y.weight, x.weight)[:, :, None] * grad[:, None]
             grad_table.index_add_(0, rows.flatten(), shares.flatten(0, 1))
             if wants_first:
-                slopes = torch.stack([_outer(y.slope, x.weight), _outer(y.weight, x.slope)], dim=1)
+                slopes = torch.stack([outer(y.slope, x.weight), outer(y.weight, x.slope)], dim=1)
                 grad_weights = torch.bmm(_gather(bins.table, rows), grad[:, :, None])
                 grad_first[chosen] += torch.bmm(slopes, grad_weights)[:, :, 0]
     return BinGradients(grad_table, grad_first)
@@ -120,20 +99,16 @@ def _counts(bins: Bins) -> Tensor:
         return (bins.grid[:, 0] * bins.grid[:, 1]).to(bins.first.dtype)
     counts = bins.first.new_zeros(len(bins.first))
     for tile in _tiles(bins, depth=1):
-        taps_inside = (tile.rows != _row_of_zeros(bins)).sum(dim=1)
-        counts[tile.chosen] += taps_inside / _TAPS_PER_SAMPLE
+        taps_inside = (tile.rows != row_of_zeros(bins)).sum(dim=1)
+        counts[tile.chosen] += taps_inside / TAPS_PER_SAMPLE
     return counts
-
-
-def _row_of_zeros(bins: Bins) -> int:
-    return len(bins.table) - 1
 
 
 def _tiles(bins: Bins, depth: int) -> Iterator[_Tile]:
     """Covers every sample of every bin once. The caller gathers ``depth`` channels for each tap."""
     for alike, (height, width) in _by_grid(bins):
         for y_samples, x_samples in product(_spans(height), _spans(width)):
-            taps = _TAPS_PER_SAMPLE * len(y_samples) * len(x_samples)
+            taps = TAPS_PER_SAMPLE * len(y_samples) * len(x_samples)
             bins_per_tile = max(_TILE // (taps * max(depth, _LEAST_DEPTH)), 1)
             for chosen in alike.split(bins_per_tile):
                 yield _tile(bins, chosen, y_samples, x_samples)
@@ -154,38 +129,13 @@ def _spans(samples: int) -> list[range]:
 
 
 def _tile(bins: Bins, chosen: Tensor, y_samples: range, x_samples: range) -> _Tile:
-    y = _taps(bins, chosen, axis=0, samples=y_samples)
-    x = _taps(bins, chosen, axis=1, samples=x_samples)
-    _, width = bins.map_size
-    line_starts = bins.base[chosen, None] + y.pixel * width
-    rows = (line_starts[:, :, None] + x.pixel[:, None]).flatten(1)
-    is_inside = _outer(y.is_inside, x.is_inside)
-    return _Tile(chosen, rows.where(is_inside, _row_of_zeros(bins)), y, x)
-
-
-def _taps(bins: Bins, chosen: Tensor, axis: int, samples: range) -> _Taps:
-    last = bins.map_size[axis] - 1
-    steps = torch.arange(samples.start, samples.stop, device=chosen.device)
-    place = bins.first[chosen, axis, None] + steps * bins.step[chosen, axis, None]
-    # A NaN fails both comparisons. So it counts as inside, and makes its bin NaN.
-    is_inside = ~((place < -bins.rule.margin) | (place > last + bins.rule.margin))
-    moved = place.clamp(0, last)
-    finite = moved.nan_to_num()
-    low = finite.floor()
-    high = finite.ceil() if bins.rule.is_flat_at_pixels else (low + 1).clamp(max=last)
-    fraction = moved - low
-    slope = (high - low) * (place >= 0)  # A sample that was moved onto the map has none.
-    return _Taps(
-        pixel=torch.cat([low.long(), high.long()], dim=1),
-        weight=torch.cat([1 - fraction, fraction], dim=1),
-        slope=torch.cat([-slope, slope], dim=1),
-        is_inside=torch.cat([is_inside, is_inside], dim=1),
-    )
-
-
-def _outer(y: Tensor, x: Tensor) -> Tensor:
-    """For each bin, the product of each value along y with each along x, as [bins, taps]."""
-    return (y[:, :, None] * x[:, None]).flatten(1)
+    first = bins.first[chosen]
+    step = bins.step[chosen]
+    y, x = [
+        taps_of(bins, axis, first, step, torch.arange(span.start, span.stop, device=first.device))
+        for axis, span in enumerate((y_samples, x_samples))
+    ]
+    return _Tile(chosen, rows_of(bins, bins.base[chosen], y, x), y, x)
 
 
 def _gather(table: Tensor, rows: Tensor) -> Tensor:

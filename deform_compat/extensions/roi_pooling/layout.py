@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.extensions.roi_pooling.bins import Bins, EdgeRule
+from deform_compat.core.torch_state import is_exporting
+from deform_compat.extensions.roi_pooling.taps import Bins, EdgeRule
 
 
 class PoolTensors(NamedTuple):
@@ -18,12 +20,13 @@ class PoolTensors(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Where each bin's samples lie. Pairs are (y, x), and ``Bins`` describes the first three."""
+    """Where each bin's samples lie. Pairs are (y, x), and ``Bins`` describes all but ``map``."""
 
-    first: Tensor  # [boxes, classes, rows, columns, 2]. The others broadcast to it.
+    first: Tensor  # [boxes, classes, rows, columns, 2]. The other tensors broadcast to it.
     step: Tensor
     grid: Tensor
     map: Tensor  # The number of the map that a bin reads. It lacks the last axis.
+    side: int | None
 
 
 class Layout(NamedTuple):
@@ -37,15 +40,17 @@ class Layout(NamedTuple):
     def output_shape(self) -> tuple[int, ...]:
         return self.boxes, self.classes * self.depth, self.rows, self.columns
 
-    def as_output(self, by_bin: Tensor) -> Tensor:
-        """From [bins, depth] to the output's shape."""
-        values = by_bin.view(self.boxes, self.classes, self.rows, self.columns, self.depth)
-        return values.movedim(4, 2).flatten(1, 2)
-
     def by_bin(self, output: Tensor) -> Tensor:
         """The reverse of ``as_output``."""
         by_class: Tensor = output.unflatten(1, (self.classes, self.depth))
         return by_class.movedim(2, 4).flatten(0, 3)
+
+
+def as_output(layout: Layout, by_bin: Tensor) -> Tensor:
+    """From [bins, depth] to the output's shape."""
+    _, boxes, classes, rows, columns, depth = layout
+    values = by_bin.reshape(boxes, classes, rows, columns, depth)
+    return values.permute(0, 1, 4, 2, 3).flatten(1, 2)
 
 
 def make_layout(input: Tensor, places: Places, sets: int, rule: EdgeRule) -> Layout:
@@ -57,27 +62,43 @@ def make_layout(input: Tensor, places: Places, sets: int, rule: EdgeRule) -> Lay
     # Flattening gives the input a contiguous gradient. operators/safe_gradients.py says why.
     flat = input.flatten()
     pixels = flat.view(images * classes, depth, sets * height * width).transpose(1, 2)
-    table = places.first.new_zeros(pixels.shape[0] * pixels.shape[1] + 1, depth)
-    table[:-1].view(pixels.shape).copy_(pixels)
 
     def for_each_bin(pairs: Tensor) -> Tensor:
         return pairs.expand_as(places.first).flatten(0, 3)
 
     bins = Bins(
-        table=table,
+        table=_table_of(pixels, places.first.dtype),
         first=for_each_bin(places.first),
         step=for_each_bin(places.step),
         grid=for_each_bin(places.grid.long()),
         base=places.map.expand(boxes, classes, rows, columns).flatten() * (height * width),
         map_size=(height, width),
+        side=places.side,
         rule=rule,
     )
     return Layout(bins, boxes, classes, rows, columns, depth)
 
 
+def _table_of(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [maps, pixels, depth] to a row for each pixel, and then a row of zeros."""
+    if is_exporting():  # Few formats can write into a part of a tensor.
+        return functional.pad(pixels.to(dtype).flatten(0, 1), (0, 0, 0, 1))
+    maps, count, depth = pixels.shape
+    table = pixels.new_zeros(maps * count + 1, depth, dtype=dtype)
+    table[:-1].view(pixels.shape).copy_(pixels)
+    return table
+
+
 def y_first(pairs: Tensor) -> Tensor:
     """From each box's (x, y) to its (y, x), as [boxes, 1, 1, 1, 2]."""
-    return pairs.flip(1).view(-1, 1, 1, 1, 2)
+    return torch.stack([pairs[:, 1], pairs[:, 0]], dim=1)[:, None, None, None]
+
+
+def shifts_of(offset: Tensor, boxes: int, classes: int) -> Tensor:
+    """From [boxes, classes * 2, rows, columns] as (x, y), to the shape of ``Places.first``."""
+    _, _, rows, columns = offset.shape
+    by_class = offset.reshape(boxes, classes, 2, rows, columns)
+    return torch.stack([by_class[:, :, 1], by_class[:, :, 0]], dim=4)
 
 
 def bin_indices(size: Sizes, device: torch.device) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 from deform_compat.core.arguments import check_like, check_tensors
 from deform_compat.core.differentiation import own_autograd
 from deform_compat.core.tensor_kinds import viewable
-from deform_compat.core.torch_state import hidden_from_dynamo
-from deform_compat.extensions.roi_pooling import bins
-from deform_compat.extensions.roi_pooling.layout import Layout, PoolTensors
+from deform_compat.core.torch_state import hidden_from_dynamo, is_exporting, traceable_autocast_off
+from deform_compat.extensions.roi_pooling import bins, decomposition
+from deform_compat.extensions.roi_pooling.layout import Layout, PoolTensors, as_output
 
 LayOut = Callable[[PoolTensors], Layout]
 
@@ -28,16 +28,33 @@ class PoolGradients(NamedTuple):
     offset: Tensor | None
 
 
-@hidden_from_dynamo
 def forward(lay_out: LayOut, tensors: PoolTensors) -> Pooled:
     """Autograd can differentiate the output once."""
+    if not is_exporting():
+        return _forward_in_tiles(lay_out, tensors)
+    _check(tensors)
+    with traceable_autocast_off(tensors.input.device.type):
+        layout = lay_out(tensors)
+        means, counts = decomposition.average(layout.bins)
+    output, samples = _as_outputs(layout, means, counts, tensors.input.dtype)
+    # contiguous() would ask whether there is one box, and the graph would keep the answer.
+    dense = torch.contiguous_format
+    return Pooled(output.clone(memory_format=dense), samples.clone(memory_format=dense))
+
+
+@hidden_from_dynamo
+def _forward_in_tiles(lay_out: LayOut, tensors: PoolTensors) -> Pooled:
     _check(tensors)
     input, rois, offset = tensors
     layout = lay_out(PoolTensors(viewable(input), viewable(rois), viewable(offset)))
     means, counts = bins.average(layout.bins)
-    output = layout.as_output(means)
-    samples = layout.as_output(counts[:, None].expand_as(means))
-    return Pooled(output.to(input.dtype).contiguous(), samples.to(input.dtype).contiguous())
+    output, samples = _as_outputs(layout, means, counts, input.dtype)
+    return Pooled(output.contiguous(), samples.contiguous())
+
+
+def _as_outputs(layout: Layout, means: Tensor, counts: Tensor, dtype: torch.dtype) -> Pooled:
+    samples = counts[:, None].expand_as(means)
+    return Pooled(as_output(layout, means).to(dtype), as_output(layout, samples).to(dtype))
 
 
 @hidden_from_dynamo

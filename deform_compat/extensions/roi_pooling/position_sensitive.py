@@ -8,7 +8,7 @@ from torch import Tensor
 
 from deform_compat.core.arguments import MOST_POINTS, as_int
 from deform_compat.core.dtypes import dtype_name, working_dtype
-from deform_compat.extensions.roi_pooling.bins import EdgeRule
+from deform_compat.core.torch_state import constant_under_dynamo, untraced
 from deform_compat.extensions.roi_pooling.layout import (
     Layout,
     Places,
@@ -16,9 +16,11 @@ from deform_compat.extensions.roi_pooling.layout import (
     bin_indices,
     make_layout,
     offset_error,
+    shifts_of,
     y_first,
 )
 from deform_compat.extensions.roi_pooling.rois import check_rois
+from deform_compat.extensions.roi_pooling.taps import EdgeRule
 
 _RULE = EdgeRule(margin=0.5, skips_outside=True, is_flat_at_pixels=True)
 _SMALLEST_BOX = 0.1  # In pixels, as upstream has it.
@@ -45,9 +47,11 @@ def lay_out(options: PositionSensitive, tensors: PoolTensors) -> Layout:
     groups = as_int("group_size", options.group_size, 1, MOST_POINTS)
     parts = as_int("part_size", options.part_size, 1, MOST_POINTS)
     check_rois(input, rois, (size, size), options.spatial_scale, samples)
-    if input.shape[1] != as_int("output_dim", options.output_dim, minimum=0) * groups**2:
+    with untraced():
+        channels = input.shape[1]
+    if channels != as_int("output_dim", options.output_dim, minimum=0) * groups**2:
         raise RuntimeError(
-            f"input has {input.shape[1]} channels, expected output_dim * group_size ** 2 = "
+            f"input has {channels} channels, expected output_dim * group_size ** 2 = "
             f"{options.output_dim} * {groups**2}"
         )
 
@@ -56,40 +60,44 @@ def lay_out(options: PositionSensitive, tensors: PoolTensors) -> Layout:
     box_end = (y_first(corners[:, 2:]) + 1) * options.spatial_scale - 0.5
     box_size = (box_end - box_start).clamp(min=_SMALLEST_BOX)
     bin_size = box_size / size
-    indices = bin_indices((size, size), input.device)
-    first = box_start + indices * bin_size
+    first = box_start + bin_indices((size, size), input.device) * bin_size
 
     classes = 1
     if offset is not None:
-        classes = _count_classes(offset, len(rois), parts, options.output_dim)
-        part_y, part_x = _part_of_each_bin(size, parts, first)[indices].unbind(2)
-        by_bin = offset[: len(rois), :, part_y, part_x].to(first.dtype)
-        shifts = by_bin.unflatten(1, (classes, 2)).flip(2).movedim(2, 4)
+        with untraced():
+            classes = _count_classes(offset, rois.shape[0], parts, options.output_dim)
+            parts_of_bins = _part_of_each_bin(size, parts, dtype_name(first.dtype))
+            part = torch.tensor(parts_of_bins, device=input.device)
+        boxes = torch.arange(rois.shape[0], device=input.device)
+        by_bin = offset.index_select(0, boxes).index_select(2, part).index_select(3, part)
+        shifts = shifts_of(by_bin.to(first.dtype), rois.shape[0], classes)
         first = first + shifts * options.trans_std * box_size
 
     # The maps are numbered by image, class, the group's row and the group's column.
-    image = rois[:, 0].long().view(-1, 1)
+    image = rois[:, 0].long()[:, None]
     image_and_class = image * classes + torch.arange(classes, device=input.device)
     # Here upstream multiplies before it divides, so its floats agree with these integers.
-    group_y, group_x = (indices * groups // size).unbind(2)
+    with untraced():
+        group = torch.tensor([index * groups // size for index in range(size)], device=input.device)
     places = Places(
         first=first,
         step=bin_size / samples,
         grid=torch.full_like(bin_size, samples),
-        map=(image_and_class[:, :, None, None] * groups + group_y) * groups + group_x,
+        map=(image_and_class[:, :, None, None] * groups + group[:, None]) * groups + group,
+        side=samples,
     )
     return make_layout(input, places, sets=groups**2, rule=_RULE)
 
 
-def _part_of_each_bin(size: int, parts: int, coordinates: Tensor) -> Tensor:
+@constant_under_dynamo
+def _part_of_each_bin(size: int, parts: int, dtype: str) -> list[int]:
     """Along one side. It is rounded as upstream rounds it, since trained weights depend on that.
 
     Upstream divides first, in floats, so a bin at the start of a part may get the part before. In
     float32, 13 / 22 * 22 is below 13. NumPy does this, since a device may divide less exactly.
     """
-    bins = np.arange(size, dtype=dtype_name(coordinates.dtype))
-    part = np.floor(bins / size * parts).astype(np.int64)
-    return coordinates.new_tensor(part.tolist(), dtype=torch.int64)
+    bins = np.arange(size, dtype=dtype)
+    return [int(part) for part in np.floor(bins / size * parts)]
 
 
 def _rounded_as_in_c(values: Tensor) -> Tensor:
@@ -103,7 +111,7 @@ def _count_classes(offset: Tensor, boxes: int, parts: int, channels: int) -> int
     if (
         classes == 0
         or offset.shape[1:] != (2 * classes, parts, parts)
-        or len(offset) < boxes
+        or offset.shape[0] < boxes
         or channels % classes != 0
         or not offset.is_floating_point()
     ):

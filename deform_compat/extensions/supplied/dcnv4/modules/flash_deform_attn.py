@@ -59,12 +59,12 @@ class FlashDeformAttn(nn.Module):
         if input_padding_mask is not None:
             value = value.masked_fill(input_padding_mask.unsqueeze(2), 0)
         locations = self._locations(query, reference_points, input_spatial_shapes).half()
-        logits = self.attention_weights(query).unflatten(2, (self.n_heads, -1))
+        logits = self._by_head(self.attention_weights(query))
         # Under autocast to bfloat16, ``cat`` would refuse a float16 tensor.
         dtype = torch.promote_types(locations.dtype, logits.dtype)
         packed = torch.cat([locations.to(dtype), logits.to(dtype)], dim=3)
         attended = FlashDeformAttnFunction.apply(
-            value.unflatten(2, (self.n_heads, -1)),
+            self._by_head(value),
             input_spatial_shapes,
             input_level_start_index,
             packed,
@@ -74,10 +74,15 @@ class FlashDeformAttn(nn.Module):
         output: Tensor = self.output_proj(attended)
         return output
 
+    def _by_head(self, tensor: Tensor) -> Tensor:
+        """``unflatten`` would fix the other sizes in an ONNX file, with ``dynamo=False``."""
+        images, count, channels = tensor.shape
+        return tensor.reshape(images, count, self.n_heads, channels // self.n_heads)
+
     def _locations(self, query: Tensor, reference_points: Tensor, spatial_shapes: Tensor) -> Tensor:
         """``[N, Q, heads, levels * points * 2]``."""
         axes = (self.n_heads, self.n_levels, self.n_points, 2)
-        offsets: Tensor = self.sampling_offsets(query).unflatten(2, axes)
+        offsets: Tensor = self.sampling_offsets(query).reshape(*query.shape[:2], *axes)
         anchors = reference_points[:, :, None, :, None]
         if anchors.shape[5] == 4:  # An offset of n_points reaches the edge of its box.
             offsets = offsets / self.n_points * anchors[..., 2:] / 2
