@@ -58,6 +58,8 @@ class Environment:
         sources = [ROOT / name for name in ("pyproject.toml", "setup.py", "deform_compat.pth")]
         sources += [ROOT / "devtools/compilers.py"]
         sources += [WITHOUT_DEPENDENCIES, *sorted(ROOT.glob("deform_compat/cpu/kernel/*"))]
+        for pattern in ("*.h", "*.cpp"):
+            sources += sorted(ROOT.glob(f"deform_compat/cpu/onnxruntime/{pattern}"))
         if requirements:
             sources.append(requirements)
             pins += ("-r", str(requirements))

@@ -24,7 +24,7 @@ if ASKED not in ("", "none", *compilers.TARGETS):
     sys.exit(f"DEFORM_COMPAT_TARGET is {ASKED!r}, expected none, {', '.join(compilers.TARGETS)}")
 TARGET = compilers.TARGETS.get(ASKED) if ASKED else compilers.this_target()
 COMPILER = None if ASKED else compilers.own_compiler()
-BUILDS = list(TARGET.builds()) if TARGET else ["baseline"] if COMPILER else []
+BUILDS = compilers.libraries_for(TARGET) if TARGET or COMPILER else []
 PREFIX = "deform_compat.cpu._kernel_"
 
 

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from deform_compat.cpu.builds import SOURCES, source_digest
+from deform_compat.cpu.builds import ONNXRUNTIME, ONNXRUNTIME_SOURCES, SOURCES, source_digest
 
 ZIG = "ziglang>=0.17.1,<0.18"
 _OLDEST_MACOS_FOR_ZIG = 13
@@ -31,7 +31,7 @@ _WINDOWS_LINK = [
     "-rtlib=compiler-rt",  # It has the stack probe that Windows needs for a frame of over 4 KiB.
     *(
         f"-lapi-ms-win-crt-{part}-l1-1-0"
-        for part in ("heap", "math", "private", "runtime", "string")
+        for part in ("environment", "heap", "math", "private", "runtime", "string")
     ),
 ]
 _RECENT_COMPILER = """
@@ -101,24 +101,52 @@ def _works(command: list[str], text: str = "") -> bool:
     return subprocess.run(command, input=text.encode(), capture_output=True).returncode == 0
 
 
+def libraries_for(target: Target | None) -> list[str]:
+    return [*_instruction_sets(target), ONNXRUNTIME]
+
+
+def _instruction_sets(target: Target | None) -> dict[str, list[str]]:
+    return target.builds() if target else {"baseline": []}
+
+
+def source_units(target: Target | None, build: str) -> list[list[str]]:
+    """The compiler's arguments for each object file of a library."""
+    sets = _instruction_sets(target)
+    if build != ONNXRUNTIME:
+        return [[*sets[build], f"-DSOURCE_DIGEST={source_digest()}", str(SOURCES / "kernel.cpp")]]
+    sums = str(ONNXRUNTIME_SOURCES / "sums.cpp")
+    units = [[*flags, f"-DSUMS=sums_{name}", sums] for name, flags in sets.items()]
+    wider = ["-DHAS_WIDER_BUILDS"] if len(sets) > 1 else []
+    return [[*wider, str(ONNXRUNTIME_SOURCES / "operators.cpp")], *units]
+
+
 def compile_with(compiler: list[str], target: Target | None, build: str, library: Path) -> None:
-    flags = target.builds()[build] if target else []
-    if target and target.system == "darwin":  # a universal compiler may default to the other one
-        flags = [*flags, "-arch", platform.machine()]
     users = shlex.split(" ".join(os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS")))
-    _run(*compiler, *users, *_source(), *flags, "-shared", "-pthread", "-o", library)
+    command = [*compiler, *users, *FLAGS, "-pthread"]
+    if target and target.system == "darwin":  # a universal compiler may default to the other one
+        command += ["-arch", platform.machine()]
+    with tempfile.TemporaryDirectory() as folder:
+        objects = _compile_units(command, source_units(target, build), folder)
+        _run(*command, *objects, "-shared", "-o", library)
 
 
 def compile_with_zig(target: Target, build: str, library: Path) -> None:
     zig = _find_zig()
     with tempfile.TemporaryDirectory() as folder:  # for the files that a linker leaves beside it
-        code, linked = Path(folder, "kernel.o"), Path(folder, library.name)
-        flags = [*target.builds()[build], "-Werror=global-constructors"]
-        _run(zig, "c++", "-target", target.triple, *_source(), *flags, "-c", "-o", code)
+        command = [str(zig), "c++", "-target", target.triple, *FLAGS, "-Werror=global-constructors"]
+        objects = _compile_units(command, source_units(target, build), folder)
         # Linked as C, so that it needs no C++ library.
         flags = ["-O3", "-shared", "-s", *(_WINDOWS_LINK if target.system == "win32" else [])]
-        _run(zig, "cc", "-target", target.triple, code, *flags, "-o", linked)
+        linked = Path(folder, library.name)
+        _run(zig, "cc", "-target", target.triple, *objects, *flags, "-o", linked)
         shutil.copy(linked, library)
+
+
+def _compile_units(command: list[str], units: list[list[str]], folder: str) -> list[Path]:
+    objects = [Path(folder, f"{number}.o") for number in range(len(units))]
+    for unit, path in zip(units, objects):
+        _run(*command, *unit, "-c", "-o", path)
+    return objects
 
 
 def _find_zig() -> Path:
@@ -128,10 +156,6 @@ def _find_zig() -> Path:
     if sys.platform == "win32" and (script := shutil.which("python-zig")):
         return Path(script).parents[1] / "Lib/site-packages/ziglang/zig"
     raise FileNotFoundError("there is no C++ compiler, and ziglang is not installed")
-
-
-def _source() -> list[str]:
-    return [*FLAGS, f"-DSOURCE_DIGEST={source_digest()}", str(SOURCES / "kernel.cpp")]
 
 
 def _run(*command: object) -> None:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import lief
 
-from deform_compat.cpu.builds import SOURCES, file_name
-from devtools.compilers import TARGETS, Target
+from deform_compat.cpu.builds import ONNXRUNTIME, SOURCES, file_name
+from devtools.compilers import TARGETS, Target, libraries_for
 
 ROOT = Path(__file__).resolve().parents[1]
 DIST = ROOT / "dist"
@@ -62,7 +62,7 @@ def inspect(wheel: Path, target: Target | None) -> None:
     """All that can be known of a wheel without running it."""
     tag = target.wheel_tag if target else "any"
     _require(wheel.name.endswith(f"-py3-none-{tag}.whl"), f"{wheel.name} has the wrong tag")
-    builds = target.builds() if target else {}
+    builds = libraries_for(target) if target else []
     expected = {f"deform_compat/cpu/{file_name(build, target.system)}" for build in builds}
     with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
         found = {name for name in archive.namelist() if "/_kernel_" in name}
@@ -85,7 +85,7 @@ def _inspect_library(path: Path, target: Target) -> None:
     _require(processor == wanted, f"{path.name} is for {processor}, expected {wanted}")
 
     exported = {function.name.lstrip("_") for function in binary.exported_functions}
-    _require(not (missing := _entry_points() - exported), f"{path.name} lacks {missing}")
+    _require(not (missing := _entry_points(path) - exported), f"{path.name} lacks {missing}")
 
     needed = list(binary.abstract.libraries)
     if target.system == "darwin":
@@ -99,9 +99,12 @@ def _inspect_library(path: Path, target: Target) -> None:
     )
 
 
-def _entry_points() -> set[str]:
-    steps = re.findall(r"^STEP\((\w+)", (SOURCES / "kernel.cpp").read_text(), re.MULTILINE)
-    return {"source_digest", *(f"{step}_float{bits}" for step in steps for bits in (32, 64))}
+def _entry_points(library: Path) -> set[str]:
+    if ONNXRUNTIME in library.name:
+        return {"RegisterCustomOps"}
+    stages = re.findall(r"^STAGE\((\w+)", (SOURCES / "kernel.cpp").read_text(), re.MULTILINE)
+    _require(stages, "kernel.cpp no longer lists its stages as this script expects")
+    return {"source_digest", *(f"{stage}_float{bits}" for stage in stages for bits in (32, 64))}
 
 
 def _require(holds: object, fault: str) -> None:

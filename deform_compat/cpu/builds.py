@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("kernel")
+# Beside the build for each instruction set, there is one for ONNX Runtime that holds them all.
+ONNXRUNTIME = "onnxruntime"
+ONNXRUNTIME_SOURCES = Path(__file__).with_name(ONNXRUNTIME)
 _DIGEST_DIGITS = 15  # So many hexadecimal digits fit a signed 64-bit integer.
 
 
