@@ -12,7 +12,7 @@ from deform_compat.core import torch_state
 from deform_compat.core.arguments import check_like
 from deform_compat.core.differentiation import needs_decomposition
 from deform_compat.core.tensor_kinds import is_ordinary_eager
-from deform_compat.dispatch import execute
+from deform_compat.dispatch import execute, export_choices
 from deform_compat.dispatch.autograd import Deformable
 from deform_compat.dispatch.execute import needs_grad
 from deform_compat.dispatch.graphs import RECORDER, recorded, recorded_backward
@@ -61,7 +61,7 @@ def _into_graph(request: Request, decompose: bool) -> Tensor:
     """For a call that a compiler, an exporter, a mode or a tensor subclass must see."""
     operator = request.operator
     tensors = operator.tensors_of(request.call)
-    must_run_without_us = torch_state.is_exporting() and not _is_for_legacy_onnx(operator.name)
+    must_run_without_us = torch_state.is_exporting() and not _is_translated_whole(operator.name)
     # The casts are made already, and torchvision's own rule would undo those of fast=True.
     with torch_state.traceable_autocast_off(input_of(tensors).device.type):
         if decompose or must_run_without_us:
@@ -71,7 +71,10 @@ def _into_graph(request: Request, decompose: bool) -> Tensor:
         return recorded(operator, request.call)
 
 
-def _is_for_legacy_onnx(name: str) -> bool:
+def _is_translated_whole(name: str) -> bool:
+    """Whether the exporter at work takes our dispatcher operator, and has a hook of ours for it."""
+    if export_choices.writes_as_function(name):
+        return True
     if torch_state.is_dynamo_tracing() or not torch_state.is_tracing():
         return False
     return name in known_to_legacy_onnx and torch.onnx.is_in_onnx_export()

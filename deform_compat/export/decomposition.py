@@ -1,4 +1,4 @@
-"""The operators' decompositions as exporters take them, and whether the user insists on them.
+"""The operators' decompositions as exporters take them.
 
 They never go into torch's global table, because ``torch.compile`` would then use them in place of
 our kernels.
@@ -6,15 +6,13 @@ our kernels.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from deform_compat.core.torch_state import constant_under_dynamo
 from deform_compat.dispatch import path
+from deform_compat.dispatch.export_choices import is_forced
 from deform_compat.export.node_calls import NodeCall, Target, targets
 
 if TYPE_CHECKING:
@@ -23,24 +21,6 @@ if TYPE_CHECKING:
     Table = dict[OperatorBase, Callable[..., Tensor]]
 
 _FIRST_OPSET_WITH_DEFORM_CONV = 19
-
-_forced = ContextVar("forced", default=False)
-
-
-@contextmanager
-def forcing() -> Iterator[None]:
-    """Makes ``is_forced`` true in this thread."""
-    token = _forced.set(True)
-    try:
-        yield
-    finally:
-        _forced.reset(token)
-
-
-@constant_under_dynamo
-def is_forced() -> bool:
-    """Whether this thread is inside ``force_decomposition()``."""
-    return _forced.get()
 
 
 def is_wanted_in_onnx(opset: int) -> bool:

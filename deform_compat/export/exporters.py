@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from deform_compat.export import onnx_default, onnx_legacy, tensorrt
+from deform_compat.export.functions import default, legacy
 
 
 class Exporter(NamedTuple):
@@ -52,6 +53,27 @@ EXPORTERS = (
         modules=("torch_tensorrt.dynamo.lowering",),
         hooked_name="TORCH_TRT_DECOMPOSITIONS",
         attach=tensorrt.attach,
+    ),
+)
+
+# These are hooked only inside ``as_functions()``.
+FUNCTION_WRITERS = (
+    Exporter(
+        feature="as_functions() with dynamo=False",
+        package="torch",
+        modules=(
+            "torch.onnx._internal.torchscript_exporter.onnx_proto_utils",
+            "torch.onnx._internal.onnx_proto_utils",
+        ),
+        hooked_name="_add_onnxscript_fn",
+        attach=legacy.attach,
+    ),
+    Exporter(
+        feature="as_functions() with dynamo=True",
+        package="onnxscript",
+        modules=("torch.onnx._internal.exporter._compat",),
+        hooked_name="export_compat",
+        attach=default.attach,
     ),
 )
 

@@ -10,17 +10,20 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.autograd.function import Function, FunctionCtx
 
 from deform_compat.core.torch_state import hidden_from_dynamo, is_tracing
-from deform_compat.export.decomposition import is_forced
-from deform_compat.names import ENTRY_POINTS
+from deform_compat.dispatch.export_choices import wants_our_form
+from deform_compat.names import DEFORMABLE_FUNCTIONS
 from deform_compat.process import deformable_code, modules
 
 Apply = Callable[..., object]
+
+_MMDEPLOY_DOMAINS = ("mmcv::", "mmdeploy::")
 
 # What each class's ``apply`` does for now. The key is the class's id, since Dynamo cannot compare
 # or hash an autograd function.
@@ -29,7 +32,7 @@ _replacements: dict[int, Apply] = {}
 
 def open_all_to_tracers(undo: ExitStack) -> None:
     """Opens each autograd function that exists by now, and calls an extension that we supplied."""
-    for function, forward in deformable_code.callers_of_extensions():
+    for function, forward in deformable_code.callers_of_extensions(DEFORMABLE_FUNCTIONS):
         if deformable_code.calls_ours(forward):
             open_to_tracers(function, undo)
 
@@ -38,7 +41,7 @@ def open_to_tracers(function: type[Function], undo: ExitStack, off_cuda_only: bo
     """``off_cuda_only`` is for a function whose CUDA tensors go to a real build."""
     if "apply" in vars(function):
         return  # It is open already, or the project has an ``apply`` of its own.
-    if not deformable_code.calls_an_entry_point(function, ENTRY_POINTS):
+    if not deformable_code.calls_an_entry_point(function, DEFORMABLE_FUNCTIONS):
         return
     apply = function.apply
 
@@ -47,16 +50,32 @@ def open_to_tracers(function: type[Function], undo: ExitStack, off_cuda_only: bo
             return apply(*arguments, **keywords)
         if off_cuda_only and any(getattr(argument, "is_cuda", False) for argument in arguments):
             return apply(*arguments, **keywords)
-        if _writes_its_own_onnx_node(function):
+        if _keeps_its_onnx_node(function, has_real_build=off_cuda_only):
             return apply(*arguments, **keywords)
         return function.forward(FunctionCtx(), *arguments, **keywords)
 
     _replace_apply(function, opened, undo)
 
 
-def _writes_its_own_onnx_node(function: type[Function]) -> bool:
-    """mmcv and InternImage write nodes for MMDeploy, which the user may well want."""
-    return hasattr(function, "symbolic") and torch.onnx.is_in_onnx_export() and not is_forced()
+def _keeps_its_onnx_node(function: type[Function], has_real_build: bool) -> bool:
+    """Whether an ONNX export is to use the function's ``symbolic``, in place of our operator."""
+    symbolic = getattr(function, "symbolic", None)  # MMDeploy leaves None where there was none.
+    if symbolic is None or not torch.onnx.is_in_onnx_export() or wants_our_form():
+        return False
+    return has_real_build or "mmdeploy" in sys.modules or not _is_only_for_mmdeploy(function)
+
+
+def _is_only_for_mmdeploy(function: Any) -> bool:
+    """Whether the class came with a symbolic that writes one of MMDeploy's nodes.
+
+    One that someone has assigned since, or that writes another node, is what that person wants.
+    """
+    symbolic = function.symbolic
+    if type(symbolic) is not FunctionType:
+        return False
+    came_with_it = symbolic.__qualname__ == f"{function.__qualname__}.symbolic"
+    texts = [constant for constant in symbolic.__code__.co_consts if isinstance(constant, str)]
+    return came_with_it and any(text.startswith(_MMDEPLOY_DOMAINS) for text in texts)
 
 
 def _replace_apply(function: type[Function], replacement: Apply, undo: ExitStack) -> None:

@@ -4,100 +4,80 @@ The package's docstring says what each hook is.
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
-from deform_compat.export import decomposition
-from deform_compat.export.exporters import EXPORTERS, Exporter
+from deform_compat.export import torchvision_calls
+from deform_compat.export.exporters import EXPORTERS, FUNCTION_WRITERS, Exporter
 from deform_compat.export.foreign_functions import open_all_to_tracers
 from deform_compat.process.import_hook import when_imported
 from deform_compat.process.locks import Lock
 
 _lock = Lock()
-_users = 0  # The patch is one, and so is each force_decomposition() block.
-_unhook = ExitStack()  # It closes when the last user has gone.
 _failures: dict[str, str] = {}  # The error of each hook that failed, by its exporter's feature.
 
 
-def install(undo: ExitStack) -> None:
-    """The hooks stay until every caller's ``undo`` has closed."""
-    global _users
-    with _lock:
-        _users += 1
-        undo.callback(_release)
-        if _users == 1:
-            for exporter in EXPORTERS:
-                for module in exporter.modules:
-                    _attach_when_imported(exporter, module)
+class SharedHooks:
+    """Hooks that their first user installs, and that their last user undoes."""
 
+    def __init__(self, attach: Callable[[ExitStack], None]) -> None:
+        self._attach = attach
+        self._users = 0
+        self.unhook = ExitStack()
 
-def _attach_when_imported(exporter: Exporter, module: str) -> None:
-    def attach() -> None:
-        try:
-            exporter.attach(sys.modules[module], _unhook)
-        except Exception as error:
-            _failures[exporter.feature] = f"{type(error).__name__}: {error}"
-            raise  # The import hook turns it into a warning.
-
-    stop_waiting = when_imported(module, attach)
-    _unhook.callback(stop_waiting)
-
-
-def _release() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        if _users == 0:
-            _failures.clear()
-            _unhook.close()
-
-
-@contextmanager
-def force_decomposition() -> Iterator[None]:
-    """Makes ``torch.onnx.export`` write standard operators in place of ``DeformConv``.
-
-    Use it for a runtime that lacks that node, or gets it wrong. It serves both exporters from
-    opset 11, in the calling thread, with or without ``patch()``. The file keeps the shapes of its
-    inputs and outputs. In a layer's ``[N, C, H, W]``, all but ``C`` may be dynamic.
-    ``torch.export`` and ``torch.jit.trace`` still record torchvision's operator.
-
-    Import the model before the block begins, if it has an autograd function around an extension,
-    as mmcv and InternImage do.
-
-    Returns:
-        A context manager, which gives nothing to ``as``. Blocks may nest.
-
-    Raises:
-        RuntimeError: from an export with ``dynamo=False`` in the block, if the opset is below 11,
-            or if a layer's channels, stride, padding or dilation are not constant.
-
-    Example:
-        The last steps need the packages ``onnx`` and ``onnxscript``, and write a file.
-
-        >>> import torch, torchvision, deform_compat
-        >>> layer = torchvision.ops.DeformConv2d(4, 6, kernel_size=3, padding=1).eval()
-        >>> inputs = (torch.rand(1, 4, 8, 8), torch.rand(1, 18, 8, 8))
-        >>> def export(path):
-        ...     with deform_compat.export.force_decomposition():
-        ...         torch.onnx.export(layer, inputs, path, opset_version=19, verbose=False)
-        >>> export("layer.onnx")  # doctest: +SKIP
-        >>> import onnx  # doctest: +SKIP
-        >>> nodes = onnx.load("layer.onnx").graph.node  # doctest: +SKIP
-        >>> any(node.op_type == "DeformConv" for node in nodes)  # doctest: +SKIP
-        False
-    """
-    with ExitStack() as undo:
-        install(undo)
+    def use(self, undo: ExitStack) -> None:
         with _lock:
-            open_all_to_tracers(_unhook)
-        with decomposition.forcing():
-            yield
+            self._users += 1
+            undo.callback(self._release)
+            if self._users == 1:
+                self._attach(self.unhook)
+
+    def _release(self) -> None:
+        with _lock:
+            self._users -= 1
+            if self._users == 0:
+                self.unhook.close()
+
+
+def _attach_all(exporters: Sequence[Exporter], unhook: ExitStack) -> None:
+    for exporter in exporters:
+        unhook.callback(_failures.pop, exporter.feature, None)
+        for module in exporter.modules:
+            stop_waiting = when_imported(module, partial(_attach, exporter, module, unhook))
+            unhook.callback(stop_waiting)
+
+
+def _attach(exporter: Exporter, module: str, unhook: ExitStack) -> None:
+    try:
+        exporter.attach(sys.modules[module], unhook)
+    except Exception as error:
+        _failures[exporter.feature] = f"{type(error).__name__}: {error}"
+        raise  # The import hook turns it into a warning.
+
+
+_FOR_EVERY_EXPORT = SharedHooks(partial(_attach_all, EXPORTERS))
+FOR_DECOMPOSITION = SharedHooks(torchvision_calls.intercept)
+FOR_FUNCTIONS = SharedHooks(partial(_attach_all, FUNCTION_WRITERS))
+
+
+def install(undo: ExitStack) -> None:
+    """The hooks that the patch needs. They stay until every caller's ``undo`` has closed."""
+    _FOR_EVERY_EXPORT.use(undo)
+
+
+def install_for_block(own_hooks: SharedHooks, undo: ExitStack) -> None:
+    """A block needs the patch's hooks and its own, and may come without ``extensions``."""
+    install(undo)
+    own_hooks.use(undo)
+    with _lock:
+        open_all_to_tracers(_FOR_EVERY_EXPORT.unhook)
 
 
 def lost_features() -> list[str]:
     """One line for each installed exporter that we cannot hook. It imports none of them."""
     lost = []
-    for exporter in EXPORTERS:
+    for exporter in (*EXPORTERS, *FUNCTION_WRITERS):
         if exporter.feature in _failures:
             lost.append(f"{exporter.feature}: {_failures[exporter.feature]}")
         elif exporter.is_installed() and not exporter.has_hooked_name():

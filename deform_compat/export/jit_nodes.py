@@ -27,9 +27,13 @@ class JitTensor(NamedTuple):
     def dtype(self) -> torch.dtype | None:
         return self.in_onnx.type().dtype() or self.in_torchscript.type().dtype()
 
+    def inferred_shape(self) -> list[int | None] | None:
+        """Like ``shape``, but with only the sizes that are fixed in the file."""
+        return _sizes_of(self.in_onnx)
+
     def shape(self) -> list[int | None] | None:
         """None stands for an unknown size, or for the whole shape if even its rank is unknown."""
-        inferred = _sizes_of(self.in_onnx)
+        inferred = self.inferred_shape()
         seen = _sizes_of(self.in_torchscript)
         if inferred is None:
             return seen

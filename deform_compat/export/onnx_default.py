@@ -6,13 +6,13 @@ such node. So we decompose the operator before the exporter comes to translate i
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from deform_compat.export import decomposition
+from deform_compat.export.wrapping import wrap
 from deform_compat.operators import safe_gradients
-from deform_compat.process.modules import restore
 
 if TYPE_CHECKING:
     from torch._ops import OperatorBase
@@ -22,29 +22,22 @@ if TYPE_CHECKING:
 
 def attach(passes: Any, undo: ExitStack) -> None:
     """Wraps the step in which the exporter decomposes what it cannot translate."""
-    original = passes.decompose_with_registry
-    is_attached = True
+    wrap(passes, "decompose_with_registry", _decompose, undo)
 
-    @functools.wraps(original)
-    def decompose_with_registry(
-        exported_program: ExportedProgram, registry: ONNXRegistry, *args: object, **kwargs: object
-    ) -> ExportedProgram:
-        if is_attached:
-            exported_program = _with_our_decompositions(exported_program, registry)
-        decomposed: ExportedProgram = original(exported_program, registry, *args, **kwargs)
-        if is_attached:
-            # A program that was exported earlier is ready for a backward, which ONNX never runs.
-            # The step gave us a copy, so the user's program is not changed.
-            safe_gradients.drop_from_graph(decomposed.graph)
-        return decomposed
 
-    def detach() -> None:
-        nonlocal is_attached
-        is_attached = False  # If someone else has wrapped our wrapper, it goes on being called.
-        restore(passes, "decompose_with_registry", decompose_with_registry, original)
-
-    passes.decompose_with_registry = decompose_with_registry
-    undo.callback(detach)
+def _decompose(
+    original: Callable[..., ExportedProgram],
+    exported_program: ExportedProgram,
+    registry: ONNXRegistry,
+    *args: object,
+    **kwargs: object,
+) -> ExportedProgram:
+    with_ours = _with_our_decompositions(exported_program, registry)
+    decomposed = original(with_ours, registry, *args, **kwargs)
+    # A program that was exported earlier is ready for a backward, which ONNX never runs. The step
+    # gave us a copy, so the user's program is not changed.
+    safe_gradients.drop_from_graph(decomposed.graph)
+    return decomposed
 
 
 def _with_our_decompositions(program: ExportedProgram, registry: ONNXRegistry) -> ExportedProgram:

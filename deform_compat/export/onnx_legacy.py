@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from deform_compat.core import private
-from deform_compat.dispatch import path
+from deform_compat.dispatch import export_choices, path
 from deform_compat.export import decomposition
+from deform_compat.export.functions.legacy import node_for
 from deform_compat.export.jit_nodes import JitTensor, example_of, read_node
 from deform_compat.export.node_calls import NodeCall, Target, targets
 from deform_compat.operators.base import OPERATORS
@@ -69,6 +70,8 @@ def _translate(target: Target, context: Any, *values: Value) -> Value:
     example = example_of(call)
     if call.operator is CONV and not decomposition.is_wanted_in_onnx(context.opset):
         return _deform_conv_node(context, call, example)
+    if export_choices.writes_as_function(call.operator.name):
+        return node_for(context, call, example)
     if context.opset < _OLDEST_OPSET:
         raise RuntimeError(
             f"{call.operator.name} needs ONNX opset {_OLDEST_OPSET} or later, got {context.opset}"

@@ -97,10 +97,10 @@ def calls_an_entry_point(function: type, known: Sequence[str]) -> bool:
     return False
 
 
-def callers_of_extensions() -> Iterator[ExtensionCaller]:
-    """The autograd functions that call a deformable entry point."""
+def callers_of_extensions(known: Sequence[str] = ENTRY_POINTS) -> Iterator[ExtensionCaller]:
+    """The autograd functions that call an entry point with one of these in its name."""
     for function in autograd_functions():
-        if calls_an_entry_point(function, ENTRY_POINTS):
+        if calls_an_entry_point(function, known):
             forward = methods_of(function)["forward"]
             yield ExtensionCaller(function, unwrapped(forward))
 
