@@ -7,7 +7,8 @@ import warnings
 import pytest
 import torch
 
-from tests.export import models
+import deform_compat
+from tests.export import models, sessions
 
 onnx = pytest.importorskip("onnx", reason="onnx is not installed")
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -53,7 +54,8 @@ def count(file, op_type):
 def runner(file):
     """The checked file as a function, in ONNX Runtime."""
     onnx.checker.check_model(file, full_check=True)
-    assert {node.domain for node in file.graph.node} == {""}
+    functions = {(function.domain, function.name) for function in file.functions}
+    assert all(not n.domain or (n.domain, n.op_type) in functions for n in file.graph.node)
     version = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
     if count(file, "DeformConv") and version < (1, 25):
         pytest.skip("ONNX Runtime runs DeformConv from version 1.25")
@@ -63,3 +65,11 @@ def runner(file):
         file.SerializeToString(), options, ["CPUExecutionProvider"]
     )
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def run_with_library(file, feed):
+    """The first output, and the types of the nodes that our kernel ran."""
+    arrays = {name: tensor.numpy() for name, tensor in feed.items()}
+    library = deform_compat.export.onnxruntime_library()
+    output, ran = sessions.run(file.SerializeToString(), arrays, library)
+    return torch.from_numpy(output), ran

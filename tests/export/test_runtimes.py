@@ -1,7 +1,5 @@
 """Lowered programs and ONNX files in other runtimes: python dev.py exports."""
 
-import sys
-
 import pytest
 import torch
 
@@ -10,6 +8,7 @@ from deform_compat.export import lower
 from tests.export import models
 from tests.export.models import assert_close, assert_same_function, build, image
 from tests.export.onnx_files import count, legacy
+from tests.export.runtimes import core_ml_operations, in_executorch, in_openvino
 
 pytestmark = pytest.mark.exports
 KINDS = [models.Modulated, models.Aggregating, models.Attending]
@@ -23,15 +22,6 @@ def _patched():
 
 def lowered(model, x, **options):
     return lower(torch.export.export(model, (x,), **options))
-
-
-def core_ml_operations(program, **options):
-    """Only macOS can run the result."""
-    import coremltools
-
-    target = coremltools.target.iOS17
-    converted = coremltools.convert(program, minimum_deployment_target=target, **options)
-    return list(converted._mil_program.functions["main"].operations)
 
 
 def assert_positions_stay_integers(operations, distances=0):
@@ -78,30 +68,10 @@ def test_core_ml_converts_free_sizes_in_float32(kind):
 @every_operator
 @pytest.mark.parametrize("xnnpack", [False, True])
 def test_executorch_runs(xnnpack, kind):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-    from executorch.runtime import Runtime
-
     model = build(kind)
-    partitioners = [XnnpackPartitioner()] if xnnpack else None
-    edge = to_edge_transform_and_lower(lowered(model, image(model)), partitioner=partitioners)
-    assert ("executorch_call_delegate" in edge.exported_program().graph_module.code) == xnnpack
-    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    run = in_executorch(lowered(model, image(model)), xnnpack)
     x = 2 * image(model).flip(0)
-    assert_close(program.load_method("forward").execute([x])[0], model(x).detach())
-
-
-@pytest.fixture
-def openvino(monkeypatch):
-    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # it would report the import
-    import openvino
-
-    return openvino
-
-
-def in_openvino(openvino, graph):
-    compiled = openvino.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return lambda x: compiled(x.numpy())[0]
+    assert_close(run(x), model(x).detach())
 
 
 @pytest.mark.parametrize(
@@ -111,19 +81,17 @@ def in_openvino(openvino, graph):
         *[(k, 17) for k in KINDS],
     ],
 )
-def test_openvino_runs_an_onnx_file(openvino, kind, opset):
+def test_openvino_runs_an_onnx_file(kind, opset):
     model = build(kind)
     file = legacy(model, opset)
     assert count(file, "DeformConv") == (opset >= 19)
-    graph = openvino.Core().read_model(file.SerializeToString())
-    assert_same_function(in_openvino(openvino, graph), model)
+    assert_same_function(in_openvino(file), model)
 
 
 @every_operator
-def test_openvino_runs_a_lowered_program(openvino, kind):
+def test_openvino_runs_a_lowered_program(kind):
     model = build(kind)
-    graph = openvino.convert_model(lowered(model, image(model)))
-    assert_same_function(in_openvino(openvino, graph), model, [models.TRACED])
+    assert_same_function(in_openvino(lowered(model, image(model))), model, [models.TRACED])
 
 
 @every_operator
