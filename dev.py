@@ -105,7 +105,9 @@ def models(arguments: list[str]) -> None:
 def exports(arguments: list[str]) -> None:
     environment = Environment(ROOT / ".venv-exports")
     environment.install("test", requirements=EXPORT_TOOLS)
-    environment.python("-m", "pytest", "-m", "exports", *arguments)
+    if sys.version_info < (3, 13):  # The oldest ONNX Runtime that we take has no later wheel.
+        Environment(ROOT / ".venv-onnxruntime").pip_install("onnxruntime==1.17.0", "numpy<2")
+    environment.pytest(["--dist=worksteal", "-m", "exports", *arguments])
 
 
 def lint(arguments: list[str]) -> None:

@@ -14,6 +14,7 @@ onnx = pytest.importorskip("onnx", reason="onnx is not installed")
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 
 _HAS_TWO_EXPORTERS = "dynamo" in inspect.signature(torch.onnx.export).parameters
+WITHOUT_DYNAMO = {"dynamo": False} if _HAS_TWO_EXPORTERS else {}
 
 
 def legacy(model, opset, example=None, dynamic=True):
@@ -27,7 +28,7 @@ def legacy(model, opset, example=None, dynamic=True):
             opset_version=opset,
             input_names=["x"],
             dynamic_axes={"x": {0: "n", 2: "h", 3: "w"}} if dynamic else None,
-            **({"dynamo": False} if _HAS_TWO_EXPORTERS else {}),
+            **WITHOUT_DYNAMO,
         )
     return onnx.load_from_string(file.getvalue())
 

@@ -3,9 +3,12 @@ import torch
 
 import deform_compat
 from deform_compat.export import lower
+from deform_compat.operators.aggregate import AGGREGATE
+from deform_compat.operators.conv import CONV, CONV1D, CONV3D
+from tests.dispatch.entries import Model
 from tests.export import models
 from tests.export.models import assert_same_function, build, image
-from tests.support.processes import run_code
+from tests.support.processes import run_code, slow
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.export was a prototype")
 
@@ -75,3 +78,27 @@ def test_saved_programs_load_without_this_package_or_torchvision(tmp_path):
         print({"deform_compat", "torchvision"} & set(sys.modules))
     """
     assert run_code(code, cwd=tmp_path).stdout.strip() == "set()"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch.export is too young")
+@pytest.mark.parametrize(
+    ("operator", "example", "sizes"),
+    [
+        (AGGREGATE, (7, 9), [(8, 2), (2, 8), (1, 1)]),
+        slow(CONV, (7, 9), [(8, 2), (2, 8), (1, 1)]),
+        slow(CONV1D, 9, [2]),
+        slow(CONV3D, (5, 7, 9), [(4, 6, 2), (2, 4, 6), (1, 1, 1)]),
+    ],
+    ids=["aggregate", "conv", "conv1d", "conv3d"],
+)
+def test_dynamic_sizes_take_an_output_one_pixel_wide(operator, example, sizes):
+    model = Model(operator.sample(size=example, stride=2))
+    free = [
+        {axis % tensor.dim(): torch.export.Dim.DYNAMIC for axis in operator.free_axes.get(name, ())}
+        for name, tensor in zip(operator.names, model.inputs)
+    ]
+    program = torch.export.export(model, tuple(model.inputs), dynamic_shapes=(tuple(free),))
+    for graph in (program.module(), lower(program).module()):
+        for size in sizes:
+            tensors = operator.sample(size=size, stride=2, batch=1).tensors
+            torch.testing.assert_close(graph(*tensors), model(*tensors))

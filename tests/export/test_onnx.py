@@ -12,6 +12,7 @@ from torch import nn
 import deform_compat
 from deform_compat.export import force_decomposition
 from tests.export import models
+from tests.export.matrix import layers
 from tests.export.models import assert_close, assert_same_function, build, image
 from tests.export.onnx_files import count, default, legacy, onnx, runner
 
@@ -246,3 +247,9 @@ def test_the_onnx_packages_own_cases(onnx_cases, backend):
         actual = deform_compat.deform_conv2d(x, offset, weight, bias, padding=padding, mask=mask)
         assert_close(actual, torch.tensor(expected))
     assert deform_compat.stats() == {backend: 4}
+
+
+@pytest.mark.parametrize("rank", ["conv1d", "conv3d"])
+def test_other_ranks_need_no_mask_and_no_bias(rank):
+    model = layers.build(f"{rank}-bias=False-mask=False")
+    assert_same_function(runner(legacy(model, 17)), model)

@@ -1,8 +1,10 @@
 """InternImage and mmcv wrap their extension in an autograd function with its own ``symbolic``."""
 
 import importlib
+import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import deform_compat
 from deform_compat.export import force_decomposition
 from tests.export import models
 from tests.export.models import assert_same_function, build
-from tests.export.onnx_files import count, default, legacy, runner
+from tests.export.onnx_files import WITHOUT_DYNAMO, count, default, legacy, onnx, runner
 from tests.extensions.conftest import plant as plant
 from tests.extensions.helpers import needs_jit, randomised
 from tests.extensions.trees import COPIES, plant_attention
@@ -56,14 +58,43 @@ def test_the_default_exporter_steps_into_the_function():
     assert_same_function(runner(default(model, 20, dynamic=False)), model, [models.TRACED])
 
 
-def test_the_legacy_exporter_keeps_mmdeploys_node_unless_forced():
+@pytest.fixture
+def mmdeploy(monkeypatch):
+    """A stand-in. That it has been imported is all that we look at."""
+    monkeypatch.setitem(sys.modules, "mmdeploy", ModuleType("mmdeploy"))
+
+
+def test_a_plain_export_writes_standard_nodes():
+    model = build(Block)
+    assert_same_function(runner(legacy(model, 17)), model)
+
+
+def test_a_symbolic_that_was_assigned_later_stays(monkeypatch):
+    def rewritten(g, input, offset, mask):
+        return g.op("mmdeploy::Rewritten", input, offset, mask)
+
+    monkeypatch.setattr(DCNv3Function, "symbolic", staticmethod(rewritten))
+    assert count(legacy(build(Block), 17), "Rewritten") == 1
+    monkeypatch.setattr(DCNv3Function, "symbolic", None)  # MMDeploy may leave this behind.
+    assert_same_function(runner(legacy(build(Block), 17)), build(Block))
+
+
+def test_a_symbolic_for_a_projects_own_plugin_stays(plant):
+    source = ATTENTION.replace("class Layer", PLUGIN_SYMBOLIC + "class Layer")
+    project = importlib.import_module(plant("project.py", source))
+    file = io.BytesIO()
+    torch.onnx.export(project.Layer(), project.inputs, file, **WITHOUT_DYNAMO)
+    assert count(onnx.load_from_string(file.getvalue()), "MultiscaleDeformableAttnPlugin_TRT") == 1
+
+
+def test_mmdeploy_keeps_its_node_unless_forced(mmdeploy):
     model = build(Block)
     with force_decomposition():
         assert_same_function(runner(legacy(model, 17)), model)
     assert count(legacy(model, 17), "TRTDCNv3") == 1
 
 
-def test_forcing_hides_a_symbolic_from_its_own_thread_alone():
+def test_forcing_hides_a_symbolic_from_its_own_thread_alone(mmdeploy):
     def nodes():
         return count(legacy(build(Block), 17), "TRTDCNv3")
 
@@ -88,10 +119,15 @@ def test_mmcvs_own_layers(name):
     model.conv_offset.reset_parameters()
     model.channels = 4
     assert_same_function(runner(default(model, 20, dynamic=False)), model, [models.TRACED])
-    with force_decomposition():
-        assert_same_function(runner(legacy(model, 17)), model)
+    assert_same_function(runner(legacy(model, 17)), model)
 
 
+PLUGIN_SYMBOLIC = """
+    @staticmethod
+    def symbolic(g, *arguments):
+        return g.op("trt::MultiscaleDeformableAttnPlugin_TRT", *arguments[:5])
+
+"""
 ATTENTION = """
 import torch
 import MultiScaleDeformableAttention as MSDA

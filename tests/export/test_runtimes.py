@@ -6,6 +6,7 @@ import torch
 import deform_compat
 from deform_compat.export import lower
 from tests.export import models
+from tests.export.matrix import layers
 from tests.export.models import assert_close, assert_same_function, build, image
 from tests.export.onnx_files import count, legacy
 from tests.export.runtimes import core_ml_operations, in_executorch, in_openvino
@@ -105,3 +106,8 @@ def test_aotinductor_runs(tmp_path, kind):
     x = image(model)
     x[0, 0, 2, 3], x[1, 0, 5, 5] = torch.nan, 1e30  # and so the offsets near them
     assert torch.equal(compiled(x).isnan()[0], lowered(model, x).module()(x).isnan()[0])
+
+
+def test_core_ml_converts_a_line():
+    model = layers.build("conv1d-bias=True-mask=True")
+    assert_positions_stay_integers(core_ml_operations(lowered(model, image(model))))

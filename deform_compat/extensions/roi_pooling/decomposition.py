@@ -32,7 +32,7 @@ def average(bins: Bins) -> tuple[Tensor, Tensor]:
     y = _taps_within_grid(bins, axis=0, has_image=has_image)
     x = _taps_within_grid(bins, axis=1, has_image=has_image)
     pixels = functional.embedding(rows_of(bins, bins.base, y, x), bins.table)
-    totals = torch.bmm(outer(y.weight, x.weight)[:, None], pixels).flatten(1)
+    totals = torch.bmm(outer(y.weight, x.weight)[:, None], pixels).sum(1)
 
     if bins.rule.skips_outside:
         taps_inside = y.is_inside.to(dtype).sum(1) * x.is_inside.to(dtype).sum(1)

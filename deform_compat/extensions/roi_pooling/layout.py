@@ -50,7 +50,7 @@ def as_output(layout: Layout, by_bin: Tensor) -> Tensor:
     """From [bins, depth] to the output's shape."""
     _, boxes, classes, rows, columns, depth = layout
     values = by_bin.reshape(boxes, classes, rows, columns, depth)
-    return values.permute(0, 1, 4, 2, 3).flatten(1, 2)
+    return values.permute(0, 1, 4, 2, 3).reshape(boxes, classes * depth, rows, columns)
 
 
 def make_layout(input: Tensor, places: Places, sets: int, rule: EdgeRule) -> Layout:

@@ -75,7 +75,7 @@ def rows_of(bins: Bins, base: Tensor, y: Taps, x: Taps) -> Tensor:
     rows = line_starts[:, :, None] + x.pixel[:, None]
     is_inside = torch.logical_and(y.is_inside[:, :, None], x.is_inside[:, None])
     outside = torch.zeros_like(base)[:, None, None] + row_of_zeros(bins)
-    return torch.where(is_inside, rows, outside).flatten(1)
+    return _by_tap(torch.where(is_inside, rows, outside))
 
 
 def row_of_zeros(bins: Bins) -> int:
@@ -84,4 +84,10 @@ def row_of_zeros(bins: Bins) -> int:
 
 def outer(y: Tensor, x: Tensor) -> Tensor:
     """For each bin, the product of each value along y with each along x, as [bins, taps]."""
-    return (y[:, :, None] * x[:, None]).flatten(1)
+    return _by_tap(y[:, :, None] * x[:, None])
+
+
+def _by_tap(values: Tensor) -> Tensor:
+    """``flatten`` would give an ONNX file a size to infer, which it cannot if there is no box."""
+    bins, along_y, along_x = values.shape
+    return values.reshape(bins, along_y * along_x)

@@ -238,7 +238,8 @@ class DCNPooling(DCNv2Pooling):
         if self.no_trans:
             return unshifted
         size = self.pooled_size
-        predicted: Tensor = self.offset_mask_fc(unshifted.flatten(1)).reshape(-1, 3, size, size)
+        by_box = unshifted.reshape(-1, self.output_dim * size * size)
+        predicted: Tensor = self.offset_mask_fc(by_box).reshape(-1, 3, size, size)
         offset = predicted[:, :2]
         mask = predicted[:, 2:].sigmoid()
         return super().forward(input, rois, offset) * mask

@@ -29,7 +29,8 @@ _MOST_THIN_CHANNELS = 16
 def decomposition(call: ConvCall) -> Tensor:
     # The gradients of the offset and the mask have their pixels last anyway.
     call = with_safe_gradients(call, ("input",))
-    images, channels, *size = call.output_shape
+    channels = call.weight.shape[0]
+    images, _, *size = call.offset.shape  # The columns have these sizes, and not the input's batch.
     columns = _sampled_columns(call)
     weight = weight_matrices(call).to(columns.dtype)
     output = torch.bmm(weight, column_matrices(columns, call).transpose(1, 2))

@@ -13,6 +13,7 @@ import torchvision
 from torch import nn
 
 import deform_compat
+from deform_compat.core.torch_state import is_dynamo_tracing
 from tests.export.models import EARLY_NAME
 
 CHANNELS = 8
@@ -94,8 +95,14 @@ EITHER = (True, False)
 # Convolutions.
 
 
+class Voxelwise(nn.Linear):
+    """It predicts a volume's offsets, since ExecuTorch has no Conv3d."""
+
+    def forward(self, x):
+        return super().forward(x.permute(0, 2, 3, 4, 1)).permute(0, 4, 1, 2, 3)
+
+
 def convolution(function, rank, bias, mask, stride=1):
-    conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[rank - 1]
     taps = 3**rank
     sizes = {"stride": (stride,) * rank, "padding": (1,) * rank}
 
@@ -105,7 +112,11 @@ def convolution(function, rank, bias, mask, stride=1):
         return function()(x, offsets(x), weight, **sizes, **optional)
 
     channels = CHANNELS // 2 if rank == 3 else CHANNELS
-    offsets, masks = conv(channels, rank * taps, 3, **sizes), conv(channels, taps, 3, **sizes)
+    conv = (nn.Conv1d, nn.Conv2d, None)[rank - 1]
+    offsets, masks = [
+        conv(channels, count, 3, **sizes) if conv else Voxelwise(channels, count)
+        for count in (rank * taps, taps)
+    ]
     return Model(forward, offsets, masks, (3, channels, *[3] * rank), (3,))
 
 
@@ -194,7 +205,7 @@ def own_d3d():
     def forward(x, weight, bias, offsets):
         return function.apply(as_volume(x), weight, bias, offsets(as_volume(x)))
 
-    return Model(forward, (3, 4, 3, 3, 3), (3,), nn.Conv3d(4, 81, 1))
+    return Model(forward, (3, 4, 3, 3, 3), (3,), Voxelwise(4, 81))
 
 
 # Aggregations.
@@ -275,7 +286,11 @@ def levels_of(x):
 
 
 def shapes_and_starts(x):
-    """They are counted, which every tracer follows."""
+    """Free sizes are counted, which every tracer follows."""
+    height, width = x.shape[2:]
+    if not is_dynamo_tracing() and type(height) is int:
+        shapes = torch.tensor([[height, width], [height // 2, width // 2]])
+        return shapes, torch.tensor([0, height * width])
     ones = torch.ones_like(x[0, 0], dtype=torch.int64)
     size = torch.stack([ones[:, 0].sum(), ones[0].sum()])
     shapes = torch.stack([size, (size.float() / 2).long()])

@@ -3,7 +3,7 @@ import torch
 
 import deform_compat
 from tests.export.matrix import layers
-from tests.export.matrix.ways import WAYS
+from tests.export.matrix.ways import DIFFERS_ONLY_FOR, WAYS
 from tests.export.models import OTHER_SHAPES, TRACED, image
 
 FX = ("fx", "lowered_fx")
@@ -13,12 +13,15 @@ LIMITS = [
     (FX, layers.EARLY, "torch.fx cannot trace torchvision's own function"),
     (FX, layers.ROUNDS_LOCATIONS, "the layer branches on a shape, as upstream's does"),
     (["lowered_fx"], layers.POOLING, "lower expands a pooling only in an ExportedProgram"),
+    (["executorch"], layers.ADAPTIVE, "ExecuTorch needs a bound on the size of each tensor"),
 ]
 
 
 def cells():
     for name, row in layers.ROWS.items():
         for way, (_, marks, _) in WAYS.items():
+            if way in DIFFERS_ONLY_FOR and not DIFFERS_ONLY_FOR[way] & row.traits:
+                continue
             if not any(way in ways and trait in row.traits for ways, trait, _ in LIMITS):
                 yield pytest.param(name, way, marks=marks, id=f"{name}/{way}")
 

@@ -13,7 +13,14 @@ import torch
 import deform_compat
 from deform_compat.export import force_decomposition, lower
 from tests.export import onnx_files, runtimes
-from tests.export.matrix.layers import AGGREGATION, ATTENTION, CONV2D, FIXES_SIZES, tolerance
+from tests.export.matrix.layers import (
+    AGGREGATION,
+    ATTENTION,
+    AUTOGRAD_FUNCTION,
+    CONV2D,
+    FIXES_SIZES,
+    tolerance,
+)
 from tests.export.models import image, needs_jit
 
 
@@ -70,7 +77,7 @@ def onnx_functions(exporter, opset):
 
 def assert_needs(namespaces, traits, is_forced):
     expected = {"torchvision"} if CONV2D in traits and not is_forced else set()
-    assert namespaces - {"aten", "prim"} == expected
+    assert namespaces - {"aten", "prim", "higher_order"} == expected
 
 
 def saved_and_loaded(module, saver):
@@ -97,17 +104,20 @@ def program_of(model, strict=False, has_free_sizes=True):
     return torch.export.export(model, (image(model),), dynamic_shapes=sizes, strict=strict)
 
 
-def namespaces_of(graph):
-    return {getattr(node.target, "namespace", "aten") for node in graph.nodes}
+def namespaces_of(program):
+    nodes = [node for part in program.graph_module.modules() for node in part.graph.nodes]
+    return {getattr(node.target, "namespace", "aten") for node in nodes}
 
 
 def program(strict=False, is_forced=False, is_lowered=False):
     def export(model, traits):
-        with force_decomposition() if is_forced else nullcontext():
+        # With gradients on, a strict export would trace an autograd function's backward too.
+        gradients = torch.set_grad_enabled(not (strict and AUTOGRAD_FUNCTION in traits))
+        with gradients, force_decomposition() if is_forced else nullcontext():
             exported = program_of(model, strict, under_torch_export(traits))
         if is_lowered:
             exported = lower(exported)
-        assert_needs(namespaces_of(exported.graph), traits, is_forced or is_lowered)
+        assert_needs(namespaces_of(exported), traits, is_forced or is_lowered)
         return exported.module()
 
     return export
@@ -163,4 +173,14 @@ WAYS = {
     "openvino": Way(from_a_program(runtimes.in_openvino), (_LATER,), never),
     "executorch": Way(from_a_program(runtimes.in_executorch), (_LATER,), never),
     "core_ml": Way(from_a_program(core_ml), (_LATER,), never),
+}
+
+# For a layer with none of these traits, the way does exactly what another one does.
+DIFFERS_ONLY_FOR = {
+    "legacy_onnx_19": {CONV2D},
+    "default_onnx_20": {CONV2D},
+    "forced_program": {CONV2D},
+    "forced_strict_program": {CONV2D},
+    "lowered_program": {CONV2D},
+    "default_onnx_functions": {ATTENTION, AGGREGATION},
 }
