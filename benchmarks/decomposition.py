@@ -4,56 +4,29 @@ That is the GridSample form, or the DeformConv node. The layers are those of `be
 """
 
 import argparse
-import io
 import statistics
 import timeit
 import warnings
 
 import numpy
 import onnxruntime
-import torch
+from onnx_files import as_layer, exported, task
 
 import deform_compat
 from deform_compat.cli.benchmarking.baselines import BASELINES
 from deform_compat.cli.benchmarking.layers import MODELS
 from deform_compat.dispatch.functions import FUNCTIONS
-from deform_compat.operators.calls import by_name
-
-CONSTANTS = ("weight", "bias", "spatial_shapes")
-
-
-def task(function, tensors, opset, dynamo):
-    class Layer(torch.nn.Module):
-        def forward(self, *tensors):
-            return function(*tensors)
-
-    file = io.BytesIO()
-    if dynamo:
-        program = torch.onnx.export(Layer(), tuple(tensors), opset_version=opset, verbose=False)
-        file.write(program.model_proto.SerializeToString())
-    else:
-        torch.onnx.export(Layer(), tuple(tensors), file, opset_version=opset, dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # it would slow the next
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
-    feed = {one.name: t.numpy() for one, t in zip(session.get_inputs(), tensors)}
-    return lambda: session.run(None, feed)[0]
 
 
 def ratio(function, call, dynamo):
     """Ours over the baseline's time. They take turns."""
-    inputs = {name: t for name, t in by_name(call).items() if name not in CONSTANTS}
-    options = call.operator.options_of(call)._asdict()
-    options = {k: v for k, v in options.items() if k not in ("zero_edge", "fast", "skips_nan")}
-
-    def layer(*tensors):
-        return function(**{**by_name(call), **dict(zip(inputs, tensors))}, **options)
-
-    ours = task(layer, inputs.values(), 18, dynamo)
+    layer, inputs = as_layer(function, call)
+    ours = task(exported(layer, inputs, 18, dynamo), inputs)
     if call.operator.short_name == "conv":
-        theirs = task(layer, inputs.values(), 19, dynamo)
+        theirs = task(exported(layer, inputs, 19, dynamo), inputs)
     else:
-        theirs = task(*BASELINES[call.operator.short_name].make(call), 18, dynamo)
+        baseline, tensors = BASELINES[call.operator.short_name].make(call)
+        theirs = task(exported(baseline, tensors, 18, dynamo), tensors)
     if call.operator.short_name != "aggregate":  # whose baseline has another layout
         numpy.testing.assert_allclose(ours(), theirs(), atol=1e-3)
     rounds = [[timeit.timeit(run, number=1) for run in (ours, theirs)] for _ in range(5)]

@@ -92,6 +92,14 @@ CASES = (
 )
 
 
+def with_offsets(model: nn.Module) -> nn.Module:
+    """New layers start with no offsets, or with regular ones."""
+    for name, parameter in model.named_parameters():
+        if "offset" in name and parameter.dim() == 1:
+            parameter.data += torch.randn_like(parameter)
+    return model
+
+
 def measure(case: Case, clones: Path) -> dict[str, Any]:
     """For a fresh process."""
     if case.clone:
@@ -99,9 +107,7 @@ def measure(case: Case, clones: Path) -> dict[str, Any]:
         sys.path.insert(0, os.getcwd())
     torch.manual_seed(0)
     model, forward = case.build()
-    for name, parameter in model.train(case.training).named_parameters():
-        if "offset" in name and parameter.dim() == 1:
-            parameter.data += torch.randn_like(parameter)
+    with_offsets(model).train(case.training)
 
     def step() -> None:
         with torch.set_grad_enabled(case.training):

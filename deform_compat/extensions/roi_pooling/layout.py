@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deform_compat.core.arguments import Sizes
-from deform_compat.core.torch_state import is_exporting
+from deform_compat.core.torch_state import is_exporting, untraced
 from deform_compat.extensions.roi_pooling.taps import Bins, EdgeRule
 
 
@@ -55,9 +55,11 @@ def as_output(layout: Layout, by_bin: Tensor) -> Tensor:
 
 def make_layout(input: Tensor, places: Places, sets: int, rule: EdgeRule) -> Layout:
     """The input's channels are [classes, depth, sets]. A map is one set of a class of an image."""
-    images, channels, height, width = input.shape
-    boxes, classes, rows, columns, _ = places.first.shape
-    depth = channels // (classes * sets)
+    images, _, height, width = input.shape
+    boxes = places.first.shape[0]
+    with untraced():  # These are constants of a graph.
+        _, classes, rows, columns, _ = places.first.shape
+        depth = input.shape[1] // (classes * sets)
 
     # Flattening gives the input a contiguous gradient. operators/safe_gradients.py says why.
     flat = input.flatten()
@@ -96,7 +98,8 @@ def y_first(pairs: Tensor) -> Tensor:
 
 def shifts_of(offset: Tensor, boxes: int, classes: int) -> Tensor:
     """From [boxes, classes * 2, rows, columns] as (x, y), to the shape of ``Places.first``."""
-    _, _, rows, columns = offset.shape
+    with untraced():
+        _, _, rows, columns = offset.shape
     by_class = offset.reshape(boxes, classes, 2, rows, columns)
     return torch.stack([by_class[:, :, 1], by_class[:, :, 0]], dim=4)
 

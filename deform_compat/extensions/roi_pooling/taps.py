@@ -88,6 +88,5 @@ def outer(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _by_tap(values: Tensor) -> Tensor:
-    """``flatten`` would give an ONNX file a size to infer, which it cannot if there is no box."""
-    bins, along_y, along_x = values.shape
-    return values.reshape(bins, along_y * along_x)
+    """With ``flatten``, ONNX Runtime would infer the taps, which it cannot if there is no box."""
+    return values.reshape(-1, values.shape[1] * values.shape[2])
