@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from torch._C import Node, Value
 
 _COMPUTED = object()  # It stands for an option that is no constant of the graph.
+_ONNX_TYPES = {
+    torch.float32: 1,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.float16: 10,
+    torch.float64: 11,
+    torch.bfloat16: 16,
+}
 
 
 class JitTensor(NamedTuple):
@@ -25,7 +33,15 @@ class JitTensor(NamedTuple):
     in_torchscript: Value  # It has what the tracer saw.
 
     def dtype(self) -> torch.dtype | None:
-        return self.in_onnx.type().dtype() or self.in_torchscript.type().dtype()
+        return self.in_torchscript.type().dtype() or self.in_onnx.type().dtype()
+
+    def in_its_own_dtype(self, context: Any) -> JitTensor:
+        """The exporter has its own rules of promotion, which may have made a float32 a float64."""
+        dtype = self.dtype()
+        if dtype is None or self.in_onnx.type().dtype() in (None, dtype):
+            return self
+        cast = context.op("Cast", self.in_onnx, to_i=_ONNX_TYPES[dtype])
+        return JitTensor(cast, self.in_torchscript)
 
     def inferred_shape(self) -> list[int | None] | None:
         """Like ``shape``, but with only the sizes that are fixed in the file."""
@@ -42,8 +58,9 @@ class JitTensor(NamedTuple):
         return [other if size is None else size for size, other in zip(inferred, seen)]
 
 
-def read_node(target: Target, node: Node, onnx_values: Sequence[Value]) -> NodeCall[JitTensor]:
+def read_node(target: Target, context: Any, onnx_values: Sequence[Value]) -> NodeCall[JitTensor]:
     """``onnx_values`` are the node's inputs, as the exporter has translated them."""
+    node: Node = context.original_node
     arguments: list[object] = []
     for name, in_onnx, in_torchscript in zip(target.parameters, onnx_values, node.inputs()):
         if name not in target.operator.names:
@@ -51,7 +68,7 @@ def read_node(target: Target, node: Node, onnx_values: Sequence[Value]) -> NodeC
         elif in_onnx.node().mustBeNone():  # An optional tensor is absent.
             arguments.append(None)
         else:
-            arguments.append(JitTensor(in_onnx, in_torchscript))
+            arguments.append(JitTensor(in_onnx, in_torchscript).in_its_own_dtype(context))
     call = target.read(arguments)
     for name, option in call.options._asdict().items():
         parts = option if isinstance(option, (tuple, list)) else [option]

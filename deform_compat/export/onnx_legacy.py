@@ -66,7 +66,7 @@ def _refuse(name: str, context: Any, *values: Value) -> Value:
 
 def _translate(target: Target, context: Any, *values: Value) -> Value:
     """The symbolic for every deformable operator."""
-    call = read_node(target, context.original_node, values)
+    call = read_node(target, context, values)
     example = example_of(call)
     if call.operator is CONV and not decomposition.is_wanted_in_onnx(context.opset):
         return _deform_conv_node(context, call, example)

@@ -253,3 +253,16 @@ def test_the_onnx_packages_own_cases(onnx_cases, backend):
 def test_other_ranks_need_no_mask_and_no_bias(rank):
     model = layers.build(f"{rank}-bias=False-mask=False")
     assert_same_function(runner(legacy(model, 17)), model)
+
+
+def test_a_tensor_that_the_legacy_exporter_promotes_to_float64():
+    """Deformable-DETR in transformers has such locations. To torch, they are float32."""
+
+    class Model(models.UsualAggregation):
+        def forward(self, x):
+            x = x.permute(0, 2, 3, 1)
+            offset = self.offset(x) / x.double().square().mean()
+            return deform_compat.deform_aggregate(x, offset, self.mask(x), kernel_size=3, padding=1)
+
+    model = build(Model)
+    assert_same_function(runner(legacy(model, 17)), model)
