@@ -261,7 +261,7 @@ def test_a_tensor_that_the_legacy_exporter_promotes_to_float64():
     class Model(models.UsualAggregation):
         def forward(self, x):
             x = x.permute(0, 2, 3, 1)
-            offset = self.offset(x) / x.double().square().mean()
+            offset = self.offset(x) + torch.linspace(0.5, x.shape[2] - 0.5, x.shape[2])[:, None]
             return deform_compat.deform_aggregate(x, offset, self.mask(x), kernel_size=3, padding=1)
 
     model = build(Model)
