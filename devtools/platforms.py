@@ -22,6 +22,7 @@ Step = tuple[str, Callable[[], object]]
 _SECONDS_PER_COMMAND = 3600
 _PATH_FILE = "python._pth"
 _PARITY = ("tests/cpu/test_parity.py", "tests/cpu/test_loading.py")
+_ONNX_RUNTIME = "tests/export/test_library.py"
 _START_UP = (
     "tests/cli",
     "tests/core",
@@ -85,6 +86,7 @@ def linux(folder: Path, work: Path) -> Iterator[Step]:
     train, no_compiler = machine.install_and_train, str(environment.scripts)
     yield "wheel", lambda: train(_wheel("linux-x86_64"))
     yield "parity", lambda: machine.pytest(*_PARITY)
+    yield "onnxruntime", lambda: machine.pytest(_ONNX_RUNTIME)
     yield "pure wheel", lambda: train(_built("*-any.whl"), backend="portable")
     yield "sdist with no compiler", lambda: train(_built("*.tar.gz"), PATH=no_compiler)
     yield "git URL", lambda: train(f"git+{ROOT.as_uri()}@{_commit()}")
@@ -110,6 +112,7 @@ def _in_emulator(emulator: Emulator, machine: Machine, target: str) -> Iterator[
     yield "wheel", lambda: machine.install_and_train(_wheel(target), "--no-index")
     yield "check", machine.check
     yield "parity", lambda: machine.pytest(*_PARITY)
+    yield "onnxruntime", lambda: machine.pytest(_ONNX_RUNTIME)
 
 
 def _train_in_embedded_python(wine: Wine, machine: Machine) -> None:

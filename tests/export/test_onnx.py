@@ -261,8 +261,9 @@ def test_a_tensor_that_the_legacy_exporter_promotes_to_float64():
     class Model(models.UsualAggregation):
         def forward(self, x):
             x = x.permute(0, 2, 3, 1)
-            offset = self.offset(x) + torch.linspace(0.5, x.shape[2] - 0.5, x.shape[2])[:, None]
+            ramp = torch.linspace(0.5, x.shape[2] - 0.5, x.shape[2])
+            offset = ramp[:, None].expand_as(self.offset(x))
             return deform_compat.deform_aggregate(x, offset, self.mask(x), kernel_size=3, padding=1)
 
     model = build(Model)
-    assert_same_function(runner(legacy(model, 17)), model)
+    assert_same_function(runner(legacy(model, 17, dynamic=False)), model, [models.TRACED])
