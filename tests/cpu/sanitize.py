@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from deform_compat.cpu.builds import SOURCES, file_name, source_digest
+from deform_compat.cpu.builds import ONNXRUNTIME, SOURCES, file_name, source_digest
+from devtools import compilers
 from tests.cpu import amx_emulator
 from tests.support.native import compiler_problem
 
@@ -56,6 +57,12 @@ def build(folder, vector_bytes):
     subprocess.run(["g++", *FLAGS, *SANITIZERS, *defines, *files], check=True)
 
 
+def build_for_onnx_runtime(folder):
+    flags = ["g++", *SANITIZERS, "-Wno-psabi"]
+    target = compilers.this_target()
+    compilers.compile_with(flags, target, ONNXRUNTIME, folder / file_name(ONNXRUNTIME))
+
+
 def gcc_library(name):
     return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
@@ -73,6 +80,11 @@ def run_tests(folder, arguments):
 
 
 def main():
+    if not sys.argv[1:]:
+        print("The library for ONNX Runtime", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            build_for_onnx_runtime(Path(folder))
+            run_tests(folder, ["tests/export/test_library.py"])
     for vector_bytes in (16, 32, 64):
         print(f"Vectors of {vector_bytes} bytes", flush=True)
         with tempfile.TemporaryDirectory() as folder:

@@ -38,6 +38,13 @@ each_operator = pytest.mark.parametrize(
 OLDEST = Path(__file__).parents[2] / ".venv-onnxruntime" / "bin" / "python"  # dev.py makes it.
 
 
+@pytest.fixture(autouse=True)
+def _sanitized_library(monkeypatch):
+    """tests/cpu/sanitize.py has built one in that folder."""
+    if folder := os.environ.get("KERNEL_UNDER_TEST"):
+        monkeypatch.setattr(builds, "__file__", str(Path(folder, "builds.py")))
+
+
 def carried(tensor):
     """NumPy has no bfloat16, so the graph gets float32 and converts it."""
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
