@@ -19,7 +19,7 @@ from hypothesis import given
 
 from deform_compat.checking import reference
 from deform_compat.checking.comparison import relative_error
-from deform_compat.cpu import builds, library
+from deform_compat.cpu import builds
 from deform_compat.dispatch import path
 from deform_compat.dispatch.routing import load_backend
 from deform_compat.export import as_functions, onnxruntime_library
@@ -221,6 +221,13 @@ def without_shapes(file):
     return model
 
 
+def session_with_library(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # An error is raised too.
+    options.register_custom_ops_library(onnxruntime_library())
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
 def misfits(call):
     feed = feed_of(call)
     for name, array in feed.items():
@@ -237,11 +244,7 @@ def misfits(call):
 @each_operator
 def test_sizes_that_do_not_fit_give_an_error(operator):
     call = operator.sample()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.register_custom_ops_library(onnxruntime_library())
-    model = without_shapes(file_of(call))
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = session_with_library(without_shapes(file_of(call)))
     for feed in misfits(call):
         with pytest.raises(Exception, match=r"deform_(compat|attention|aggregate): "):
             session.run(None, feed)
@@ -266,7 +269,7 @@ def test_a_damaged_attribute_gives_an_error(operator):
         else:
             attribute.i = value
         with pytest.raises(Exception, match=r"(?i)attribute"):
-            sessions.run(model.SerializeToString(), feed_of(call), onnxruntime_library())
+            session_with_library(model)
 
 
 @each_operator
@@ -287,11 +290,11 @@ def test_the_bits_do_not_depend_on_the_threads():
 def test_it_picks_the_instruction_set_that_torch_allows(monkeypatch):
     ask = ctypes.CDLL(onnxruntime_library()).deform_compat_instruction_set
     ask.restype = ctypes.c_char_p
-    usable = list(library.usable_builds())
-    assert ask().decode() == usable[0]
+    widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    assert ask().decode() == (widest or "baseline")
     if os.name != "nt":  # There, the library's C runtime has its own copy of the environment.
         monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
-        assert ask().decode() == ("avx2" if "avx2" in usable else "baseline")
+        assert ask().decode() == ("avx2" if widest else "baseline")
         monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
         assert ask().decode() == "baseline"
 
