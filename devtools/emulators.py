@@ -11,7 +11,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 PYTHON = "3.11"
-_TOOLS = ("pip", "setuptools", "build", "pytest", "hypothesis", "scikit-learn", "onnx", "onnxruntime")
+_TOOLS = (
+    "pip",
+    "setuptools",
+    "build",
+    "pytest",
+    "hypothesis",
+    "scikit-learn",
+    "onnx",
+    "onnxruntime",
+)
 # Named here, since pip would judge torch's own list for this machine and not for the other one.
 _FOR_TORCH = (
     "numpy",

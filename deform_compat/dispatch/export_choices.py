@@ -37,8 +37,3 @@ def writes_functions() -> bool:
 
 def writes_as_function(operator_name: str) -> bool:
     return operator_name in FUNCTION_OPERATORS and writes_functions()
-
-
-def wants_our_form() -> bool:
-    """Whether an export is to hold our operator even where a project has a form of its own."""
-    return is_forced() or writes_functions()

@@ -17,13 +17,15 @@ import torch
 from torch.autograd.function import Function, FunctionCtx
 
 from deform_compat.core.torch_state import hidden_from_dynamo, is_tracing
-from deform_compat.dispatch.export_choices import wants_our_form
+from deform_compat.dispatch.export_choices import is_forced, writes_functions
 from deform_compat.names import DEFORMABLE_FUNCTIONS
 from deform_compat.process import deformable_code, modules
 
 Apply = Callable[..., object]
 
 _MMDEPLOY_DOMAINS = ("mmcv::", "mmdeploy::")
+# These are in the names of the entry points for attention and aggregation.
+_GATHERS = ("deform_attn", "deformable_aggregation", "dcnv3", "dcnv4")
 
 # What each class's ``apply`` does for now. The key is the class's id, since Dynamo cannot compare
 # or hash an autograd function.
@@ -60,7 +62,9 @@ def open_to_tracers(function: type[Function], undo: ExitStack, off_cuda_only: bo
 def _keeps_its_onnx_node(function: type[Function], has_real_build: bool) -> bool:
     """Whether an ONNX export is to use the function's ``symbolic``, in place of our operator."""
     symbolic = getattr(function, "symbolic", None)  # MMDeploy leaves None where there was none.
-    if symbolic is None or not torch.onnx.is_in_onnx_export() or wants_our_form():
+    if symbolic is None or not torch.onnx.is_in_onnx_export() or is_forced():
+        return False
+    if writes_functions() and deformable_code.calls_an_entry_point(function, _GATHERS):
         return False
     return has_real_build or "mmdeploy" in sys.modules or not _is_only_for_mmdeploy(function)
 

@@ -70,7 +70,7 @@ def install_for_block(own_hooks: SharedHooks, undo: ExitStack) -> None:
     """A block needs the patch's hooks and its own, and may come without ``extensions``."""
     install(undo)
     own_hooks.use(undo)
-    with _lock:
+    with _lock:  # They stay open until the last block or patch ends, since another may need them.
         open_all_to_tracers(_FOR_EVERY_EXPORT.unhook)
 
 

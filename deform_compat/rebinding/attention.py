@@ -15,7 +15,7 @@ from torch import Tensor
 from deform_compat.core import differentiation, old_torch, tensor_kinds, torch_state
 from deform_compat.core.device import device_type_of
 from deform_compat.dispatch import functions  # noqa: F401 - it defines the dispatcher operators
-from deform_compat.dispatch.export_choices import wants_our_form
+from deform_compat.dispatch.export_choices import is_forced, writes_functions
 from deform_compat.dispatch.path import compute
 from deform_compat.dispatch.request import Request
 from deform_compat.dispatch.routing import serves
@@ -142,7 +142,7 @@ def _doubt_about(call: CopyCall) -> str | None:
     if call.locations.dim() < 5 or call.weights.dim() < 4:
         return "its locations or weights have too few axes"
     if torch_state.is_exporting():
-        return None if wants_our_form() else "it is being exported"
+        return None if is_forced() or writes_functions() else "it is being exported"
     if differentiation.needs_decomposition(tensors):
         return "under torch.func, or a lazy device's modes"
     if torch_state.is_dynamo_tracing():  # Dynamo cannot ask about a tensor's memory.

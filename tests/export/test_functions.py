@@ -11,6 +11,7 @@ from torch import nn
 import deform_compat
 from deform_compat.export import as_functions, force_decomposition
 from tests.export import models, sessions
+from tests.export.matrix import layers
 from tests.export.models import assert_close, assert_same_function, build, image
 from tests.export.onnx_files import count, default, legacy, onnx, run_with_library, runner
 from tests.extensions.conftest import plant as plant
@@ -102,6 +103,28 @@ def test_a_trace_in_the_block_holds_nothing_of_ours():
 def test_an_opset_without_functions_is_refused():
     with as_functions(), pytest.raises(RuntimeError, match="needs ONNX opset 15"):
         legacy(build(Scales, [1.0]), 14)
+    with as_functions(), pytest.raises(RuntimeError, match="needs opset 18"):
+        default(build(Scales, [1.0]), 17)
+
+
+def test_a_failed_export_leaves_no_function_in_the_next_file():
+    class Failing(Scales):
+        def forward(self, x):
+            return torch.fft.fft(super().forward(x)).real
+
+    with as_functions():
+        with pytest.raises(RuntimeError, match="fft"):
+            legacy(build(Failing, [1.0]), 17)
+        assert names_in(legacy(build(models.Usual), 17)) == []
+
+
+def test_a_symbolic_of_the_users_stays_on_a_convolution(monkeypatch):
+    deform_compat.patch(extensions=True)
+    model = layers.build("own_dcnv2")
+    symbolic = staticmethod(lambda g, *tensors: g.op("mine::Deformable", *tensors))
+    monkeypatch.setattr(layers.project().Dcnv2, "symbolic", symbolic, raising=False)
+    with as_functions():
+        assert count(legacy(model, 19), "Deformable") == 1
 
 
 @each_exporter

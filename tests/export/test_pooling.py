@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.extensions.roi_pooling import aligned
+from deform_compat.extensions.roi_pooling.layout import PoolTensors
 from tests.export.models import needs_jit
 from tests.export.onnx_files import WITHOUT_DYNAMO, onnxruntime
 from tests.support.processes import slow
@@ -93,11 +95,36 @@ def test_an_exported_pooling_is_right_for_other_boxes(export, make, sampling_rat
     assert 0 < expected.isnan().sum() < expected.numel() / 2
     torch.testing.assert_close(graph(maps, rois, offset), expected, equal_nan=True)
 
-    # The layer itself raises an error for each of the first three.
-    bad = [[3, 1, 1, 4, 4], [-1, 1, 1, 4, 4], [0, 1, math.nan, 4, 4], SMALL[0]]
-    is_nan = graph(*arguments(bad)).isnan().flatten(1)
-    assert is_nan[:3].all()
-    assert not is_nan[3].any()
+    # The layer itself raises an error for each of these boxes, and for the offset below.
+    bad = [[image, 1, 1, 4, 4] for image in (3, -1, -0.5, math.nan, math.inf, 1e30)]
+    bad += [[0, 1, math.nan, 4, 4]]
+    is_nan = graph(*arguments([*bad, SMALL[0]], shape=(3, 8, 6, 6))).isnan().flatten(1)
+    assert is_nan[:-1].all()
+    assert not is_nan[-1].any()
+
+    maps, rois, offset = arguments(SMALL)
+    try:
+        output = graph(maps, rois, offset[:1])
+    except Exception:
+        return
+    assert output.isnan().all()
+
+
+class DividesByReciprocal(torch.overrides.TorchFunctionMode):
+    """A stand-in for OpenVINO, and for CUDA's division by a number."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.div:
+            return args[0] * (1 / args[1])
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_bin_of_whole_pixels_has_its_samples_however_the_division_rounds():
+    options = aligned.Aligned((7, 7), spatial_scale=1.0, sampling_ratio=0, gamma=0.1)
+    tensors = PoolTensors(torch.zeros(1, 1, 64, 64), torch.tensor([[0, 4, 4, 25, 46.0]]), None)
+    with DividesByReciprocal():
+        assert torch.tensor(21.0) / torch.tensor(7.0) > 3
+        assert aligned.lay_out(options, tensors).bins.grid[0].tolist() == [6, 3]
 
 
 @needs_jit

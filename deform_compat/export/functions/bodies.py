@@ -51,7 +51,8 @@ def function_of(name: str, layer: Layer, export: Callable[[Example], ModelProto]
         names=[f"converted_{tensor_name}" for tensor_name in operator.names],
         free_axes=[list(operator.free_axes.get(one, ())) for one in operator.names],
     )
-    with export_choices.choosing(export_choices.functions, False):
+    as_decomposition = export_choices.choosing(export_choices.functions, False)
+    with as_decomposition, torch.autocast("cpu", enabled=False):
         model = export(example)
     return _as_function(name, layer, model, example.names)
 

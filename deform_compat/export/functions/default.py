@@ -44,6 +44,11 @@ def _export_with_functions(
             f"as_functions() needs torch {_OLDEST_TORCH} or later with dynamo=True, not "
             f"{torch.__version__}. Pass dynamo=False."
         )
+    opset = options["opset_version"]
+    if opset is not None and opset < _OLDEST_OPSET:
+        raise RuntimeError(
+            f"as_functions() needs opset {_OLDEST_OPSET} or later with dynamo=True, got {opset}"
+        )
     names = Names()
     operators = [OPERATORS[name] for name in export_choices.FUNCTION_OPERATORS]
     ours = {operator.overload: _translation(operator, names) for operator in operators}
@@ -130,10 +135,6 @@ def _keeping_functions(program: ONNXProgram) -> Callable[[], None]:
 
 
 def _export(example: Example, opset: int) -> ModelProto:
-    if opset < _OLDEST_OPSET:
-        raise RuntimeError(
-            f"as_functions() needs opset {_OLDEST_OPSET} or later with dynamo=True, got {opset}"
-        )
     free = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in example.free_axes)
     program = torch.onnx.export(
         example.module,

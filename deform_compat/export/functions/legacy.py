@@ -72,6 +72,7 @@ def attach(proto_utils: Any, undo: ExitStack) -> None:
 
 
 def _module_of_globals(proto_utils: Any) -> str:
+    """torch 2.9 moved it into the package of this exporter."""
     package = proto_utils.__package__
     return f"{package}._globals" if package.endswith("_exporter") else "torch.onnx._globals"
 
@@ -79,7 +80,8 @@ def _module_of_globals(proto_utils: Any) -> str:
 def _with_our_functions(file: bytes, state: Any) -> bytes:
     import onnx
 
-    layers = dict(_names.layers)
+    # An earlier export may have failed, and left layers that this file does not have.
+    layers = {name: layer for name, layer in _names.layers.items() if name.encode() in file}
     _names.layers.clear()
     model = onnx.load_model_from_string(file)
     export = functools.partial(_export, opset=state.export_onnx_opset_version)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from deform_compat.core.arguments import MOST_POINTS, Sizes, as_sizes
 from deform_compat.core.dtypes import working_dtype
@@ -12,7 +13,9 @@ from deform_compat.extensions.roi_pooling.layout import (
     Places,
     PoolTensors,
     bin_indices,
+    image_numbers,
     make_layout,
+    nan_unless_each_box_has_an_offset,
     offset_error,
     shifts_of,
     y_first,
@@ -39,9 +42,13 @@ def lay_out(options: Aligned, tensors: PoolTensors) -> Layout:
     corners = rois.detach()[:, 1:].to(working_dtype(input.dtype)) * options.spatial_scale - 0.5
     box_start = y_first(corners[:, :2])
     box_size = y_first(corners[:, 2:] - corners[:, :2])
-    bin_size = torch.stack([box_size[..., 0] / size[0], box_size[..., 1] / size[1]], dim=4)
+    with untraced():
+        counts = torch.tensor(size, dtype=box_size.dtype, device=input.device)
+    bin_size = box_size / counts
     side = options.sampling_ratio if options.sampling_ratio > 0 else None
-    grid = bin_size.ceil().clamp(min=0) if side is None else torch.full_like(bin_size, side)
+    grid = (
+        _one_for_each_pixel(box_size, counts) if side is None else torch.full_like(bin_size, side)
+    )
     step = bin_size / grid.clamp(min=1)
     first = box_start + bin_indices(size, input.device) * bin_size + step / 2
 
@@ -52,6 +59,15 @@ def lay_out(options: Aligned, tensors: PoolTensors) -> Layout:
                 raise offset_error(offset, str(expected))
         shifts = shifts_of(offset.to(first.dtype), rois.shape[0], classes=1)
         first = first + options.gamma * box_size * shifts
+        first = nan_unless_each_box_has_an_offset(first, tensors, may_have_spare_rows=False)
 
-    image = rois[:, 0].long()[:, None, None, None]
+    image = image_numbers(tensors)[:, None, None, None]
     return make_layout(input, Places(first, step, grid, map=image, side=side), sets=1, rule=_RULE)
+
+
+def _one_for_each_pixel(box_size: Tensor, counts: Tensor) -> Tensor:
+    """The samples on a bin's side, where a box has ``counts`` bins on its own."""
+    grid = (box_size / counts).ceil()
+    # A runtime may multiply by 1 / 7 in place of dividing. For 21, that gives a little over 3.
+    is_enough_with_one_less = ((grid - 1) * counts < box_size).logical_not()
+    return (grid - is_enough_with_one_less.to(grid.dtype)).clamp(min=0)

@@ -16,7 +16,6 @@ from deform_compat.extensions.roi_pooling.taps import (
     Bins,
     Taps,
     outer,
-    row_of_zeros,
     rows_of,
     taps_of,
 )
@@ -28,7 +27,7 @@ def average(bins: Bins) -> tuple[Tensor, Tensor]:
     A graph cannot refuse a box that is not finite, or that names no image. Its means are NaN.
     """
     dtype = bins.first.dtype
-    has_image = torch.logical_and(bins.base > -1, bins.base < row_of_zeros(bins))
+    has_image = bins.base > -1
     y = _taps_within_grid(bins, axis=0, has_image=has_image)
     x = _taps_within_grid(bins, axis=1, has_image=has_image)
     pixels = functional.embedding(rows_of(bins, bins.base, y, x), bins.table)
@@ -63,7 +62,7 @@ def _sample_numbers(grid: Tensor, side: int | None) -> Tensor:
     if side is not None:
         return torch.arange(side, device=grid.device)
     # Two is the least, since there may be no box, and torch.export treats a size of 1 apart.
-    longest = functional.pad(grid, (0, 1), value=2).max()
+    longest = torch.cat([grid, grid.new_full((1,), 2)]).max()
     if is_tracing():  # That tracer would take a Python number for a constant.
         return torch.arange(longest, device=grid.device)  # type: ignore[call-overload, no-any-return]
     count = longest.item()

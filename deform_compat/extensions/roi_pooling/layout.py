@@ -104,6 +104,30 @@ def shifts_of(offset: Tensor, boxes: int, classes: int) -> Tensor:
     return torch.stack([by_class[:, :, 1], by_class[:, :, 0]], dim=4)
 
 
+def image_numbers(tensors: PoolTensors) -> Tensor:
+    """Each box's image. A graph cannot refuse a box that names none, and has -1 for it."""
+    index = tensors.rois.detach()[:, 0]
+    if not is_exporting():
+        return index.long()
+    exists = torch.logical_and((index < 0).logical_not(), index < tensors.input.shape[0])
+    return index.long().masked_fill(exists.logical_not(), -1)
+
+
+def nan_unless_each_box_has_an_offset(
+    first: Tensor, tensors: PoolTensors, may_have_spare_rows: bool
+) -> Tensor:
+    """In a graph, one row of offsets would otherwise serve all the boxes."""
+    if not is_exporting() or tensors.offset is None:
+        return first
+    offsets, boxes = [
+        torch.ones_like(line, dtype=first.dtype).sum()
+        for line in (tensors.offset[:, 0, 0, 0], tensors.rois[:, 0])
+    ]
+    spare = offsets - boxes
+    zero_or_negative = spare.clamp(max=0) if may_have_spare_rows else 0 - spare.abs()
+    return first + zero_or_negative.sqrt()
+
+
 def bin_indices(size: Sizes, device: torch.device) -> Tensor:
     """Each bin's row and column, as [rows, columns, 2]."""
     axes = [torch.arange(count, device=device) for count in size]

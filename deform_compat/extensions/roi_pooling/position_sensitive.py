@@ -14,7 +14,9 @@ from deform_compat.extensions.roi_pooling.layout import (
     Places,
     PoolTensors,
     bin_indices,
+    image_numbers,
     make_layout,
+    nan_unless_each_box_has_an_offset,
     offset_error,
     shifts_of,
     y_first,
@@ -72,9 +74,10 @@ def lay_out(options: PositionSensitive, tensors: PoolTensors) -> Layout:
         by_bin = offset.index_select(0, boxes).index_select(2, part).index_select(3, part)
         shifts = shifts_of(by_bin.to(first.dtype), rois.shape[0], classes)
         first = first + shifts * options.trans_std * box_size
+        first = nan_unless_each_box_has_an_offset(first, tensors, may_have_spare_rows=True)
 
     # The maps are numbered by image, class, the group's row and the group's column.
-    image = rois[:, 0].long()[:, None]
+    image = image_numbers(tensors)[:, None]
     image_and_class = image * classes + torch.arange(classes, device=input.device)
     # Here upstream multiplies before it divides, so its floats agree with these integers.
     with untraced():
