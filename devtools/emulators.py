@@ -11,16 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 PYTHON = "3.11"
-_TOOLS = (
-    "pip",
-    "setuptools",
-    "build",
-    "pytest",
-    "hypothesis",
-    "scikit-learn",
-    "onnx",
-    "onnxruntime",
-)
+_TOOLS = ("pip", "setuptools", "build", "pytest", "hypothesis", "scikit-learn", "onnx")
 # Named here, since pip would judge torch's own list for this machine and not for the other one.
 _FOR_TORCH = (
     "numpy",
@@ -94,7 +85,7 @@ class Wine(Emulator):
     programs = ("wine",)
     conda_platform, conda_packages = "win-64", ("vc14_runtime",)
     pip_platforms, torch = ("win_amd64",), ("torch==2.14.1", "torchvision==0.29.1")
-    packages = ("colorama",)
+    packages = ("colorama", "onnxruntime")
     site_packages = "Lib/site-packages"
     home_name = "naïve 目录"  # with a space, and letters in and out of the code page
 
@@ -121,6 +112,7 @@ class Qemu(Emulator):
     conda_platform, conda_packages = "linux-aarch64", ("sysroot_linux-aarch64=2.28",)
     pip_platforms = ("manylinux_2_28_aarch64", "manylinux2014_aarch64")
     torch = ("torch==2.9.1", "torchvision==0.24.1")  # the newest release needs CUDA's libraries
+    packages = ("onnxruntime==1.22.0",)  # the newest release crashes as it loads under QEMU
     site_packages = f"lib/python{PYTHON}/site-packages"
 
     def finish(self) -> None:

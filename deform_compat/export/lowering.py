@@ -36,7 +36,7 @@ def lower(
     """Gives a program that computes the same with standard operators for its deformable layers.
 
     Use it before a converter that has no deformable layer, such as ExecuTorch or coremltools. It
-    needs no ``patch()``. The other nodes stay as they are, and so does the program that you pass.
+    needs no ``patch()``. The program that you pass stays as it is.
 
     Args:
         program: a ``torch.fx.GraphModule`` or a ``torch.export.ExportedProgram``.
@@ -86,8 +86,14 @@ def _lower_exported(program: ExportedProgram) -> ExportedProgram:
             f"Pass torch.fx.symbolic_trace(model) and example inputs instead."
         )
     # This runs even with no node to replace: coremltools takes only the dialect that it gives.
-    lowered: ExportedProgram = program.run_decompositions(decomposition.table())
+    table = {**decomposition.table(), torch.ops.aten.alias.default: _as_view}
+    lowered: ExportedProgram = program.run_decompositions(table)
     return lowered
+
+
+def _as_view(tensor: Tensor) -> Tensor:
+    """A slice of all of a tensor is exported as an alias, which coremltools cannot convert."""
+    return tensor.view(tensor.shape)
 
 
 def _as_arguments(example_inputs: object) -> tuple[object, ...]:

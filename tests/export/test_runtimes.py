@@ -110,4 +110,4 @@ def test_aotinductor_runs(tmp_path, kind):
 
 def test_core_ml_converts_a_line():
     model = layers.build("conv1d-bias=True-mask=True")
-    assert_positions_stay_integers(core_ml_operations(lowered(model, image(model))))
+    assert_positions_stay_integers(core_ml_operations(lowered(model, image(model, (1, 1, 70000)))))

@@ -147,9 +147,7 @@ def axes_of(call: ConvCall, origin: Sizes) -> list[Axis]:
         taps = steps(window.kernel[axis], window.dilation[axis], device).reshape(-1, *later_axes)
         starts = window.starts(axis, origin[axis], outputs, device).reshape(-1, *later_axes)
         taps = taps.expand(window.kernel).reshape(-1, *pixel_axes)
-        # A slice of everything would be exported as an alias, which Core ML cannot convert.
-        along_axis = offset if rank == 1 else offset[:, axis::rank]
-        axes.append(Axis(taps + starts, along_axis))
+        axes.append(Axis(taps + starts, offset[:, axis::rank]))
     return axes
 
 

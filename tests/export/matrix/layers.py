@@ -55,6 +55,7 @@ ADAPTIVE = "its boxes decide the number of samples"
 AUTOGRAD_FUNCTION = "someone's own autograd function"
 EARLY = "it calls a name that was imported before the patch"
 ROUNDS_LOCATIONS = "it rounds its locations to float16"
+SIX_AXES = "its own code makes a tensor with six axes"
 FIXES_SIZES = "its own code turns sizes into Python's integers, which torch.export then fixes"
 
 
@@ -71,6 +72,7 @@ def row(*traits, **choices):
             chosen = dict(zip(choices, values))
             name = "-".join([function.__name__, *[f"{k}={v}" for k, v in chosen.items()]])
             own = {ADAPTIVE} if chosen.get("sampling_ratio") == 0 else set()
+            own |= {SIX_AXES} if chosen.get("points") is False else set()
             ROWS[name] = Row(lambda chosen=chosen: function(**chosen), frozenset({*traits, *own}))
 
     return add
@@ -315,6 +317,21 @@ def attention(points, shapes):
     return Model(forward, nn.Linear(CHANNELS, 24), nn.Linear(CHANNELS, 12))
 
 
+@row(ATTENTION)
+def attention_on_one_level():
+    def forward(x, locations, weights):
+        pixels = levels_of(x).queries
+        return deform_compat.deform_attention(
+            split_last(pixels, (2, CHANNELS // 2)),
+            [(x.shape[2], x.shape[3])],
+            split_last(locations(pixels), (2, 3, 2)) + 0.5,
+            split_last(weights(pixels), (2, 3)),
+            points=[3],
+        )
+
+    return Model(forward, nn.Linear(CHANNELS, 12), nn.Linear(CHANNELS, 6))
+
+
 def attending(function):
     def forward(x, locations, weights):
         levels = levels_of(x)
@@ -328,12 +345,12 @@ def attending(function):
     return Model(forward, nn.Linear(CHANNELS, 24), nn.Linear(CHANNELS, 12))
 
 
-@row(ATTENTION, AUTOGRAD_FUNCTION)
+@row(ATTENTION, AUTOGRAD_FUNCTION, SIX_AXES)
 def own_attention():
     return attending(project().Attention)
 
 
-@row(ATTENTION, AUTOGRAD_FUNCTION)
+@row(ATTENTION, AUTOGRAD_FUNCTION, SIX_AXES)
 def mmcv_attention():
     function = mmcv().multi_scale_deform_attn.MultiScaleDeformableAttnFunction
 
@@ -367,7 +384,7 @@ def supplied_flash_attention(boxes, padding_mask):
     return Model(forward, layer, nn.Linear(CHANNELS, 8 if boxes else 4))
 
 
-@row(ATTENTION, AUTOGRAD_FUNCTION, version=(2, 3))
+@row(ATTENTION, AUTOGRAD_FUNCTION, SIX_AXES, version=(2, 3))
 def own_sparse4d(version):
     function = project().Views
 

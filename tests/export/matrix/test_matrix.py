@@ -13,6 +13,7 @@ LIMITS = [
     (FX, layers.EARLY, "torch.fx cannot trace torchvision's own function"),
     (FX, layers.ROUNDS_LOCATIONS, "the layer branches on a shape, as upstream's does"),
     (["lowered_fx"], layers.POOLING, "lower expands a pooling only in an ExportedProgram"),
+    (["core_ml"], layers.SIX_AXES, "Core ML takes no tensor with six axes"),
     (["executorch"], layers.ADAPTIVE, "ExecuTorch needs a bound on the size of each tensor"),
 ]
 

@@ -82,12 +82,15 @@ class FlashDeformAttn(nn.Module):
     def _locations(self, query: Tensor, reference_points: Tensor, spatial_shapes: Tensor) -> Tensor:
         """``[N, Q, heads, levels * points * 2]``."""
         axes = (self.n_heads, self.n_levels, self.n_points, 2)
-        offsets: Tensor = self.sampling_offsets(query).reshape(*query.shape[:2], *axes)
-        anchors = reference_points[:, :, None, :, None]
-        if anchors.shape[5] == 4:  # An offset of n_points reaches the edge of its box.
+        # The batch and the queries share an axis, since Core ML takes no tensor with six.
+        images, queries, _ = query.shape
+        offsets: Tensor = self.sampling_offsets(query).reshape(images * queries, *axes)
+        anchors = reference_points.expand(images, queries, -1, -1).flatten(0, 1)[:, None, :, None]
+        if anchors.shape[4] == 4:  # An offset of n_points reaches the edge of its box.
             offsets = offsets / self.n_points * anchors[..., 2:] / 2
-        elif anchors.shape[5] == 2:  # An offset is in its level's pixels.
+        elif anchors.shape[4] == 2:  # An offset is in its level's pixels.
             offsets = offsets / spatial_shapes.flip(1).unsqueeze(1)
         else:
-            raise ValueError(f"a reference point has 2 or 4 values, got {anchors.shape[5]}")
-        return (anchors[..., :2] + offsets).flatten(3)
+            raise ValueError(f"a reference point has 2 or 4 values, got {anchors.shape[4]}")
+        by_head = (images, queries, self.n_heads, self.n_levels * self.n_points * 2)
+        return (anchors[..., :2] + offsets).reshape(by_head)
