@@ -30,6 +30,10 @@ from deform_compat.settings import state
 Method = Callable[..., object]
 
 _MOST_FRAMES_TO_THE_FORWARD = 16  # Our own frames count too, as do their helpers and decorators.
+# Dynamo in torch 2.11 gives an autograd function a gradient of zeros if two steps of its forward
+# return the output, as an in-place operation or an idle ``to`` does. A real build would have broken
+# the graph, so the program meets this only with us. 2.14 is mended, and those near may not be.
+_DYNAMO_LOSES_GRADIENTS = bool(torch.__version__ >= "2.10" and torch.__version__ < "2.14")
 
 _rebound: weakref.WeakSet[type[Function]] = weakref.WeakSet()
 
@@ -146,8 +150,9 @@ def _wrappers_around(
     @functools.wraps(their_forward)
     def forward(*arguments: object, **keywords: object) -> object:
         output = guarded_forward(*arguments, **keywords)
-        if not is_compiling():
-            after_forward(*arguments)
+        if is_compiling():
+            return _with_new_tensors(output) if _DYNAMO_LOSES_GRADIENTS else output
+        after_forward(*arguments)
         return output
 
     @_fit_for_dynamo
@@ -178,6 +183,15 @@ def _wrappers_around(
     members = {"backward": staticmethod(backward)}
     keeper_of_our_backward = metaclass(function.__name__, (function,), members)
     return _Wrappers(forward, backward)
+
+
+def _with_new_tensors(output: object) -> object:
+    """A forward's result, with copies that no other step of its graph has returned."""
+    if isinstance(output, Tensor):
+        return output.clone()
+    if type(output) is tuple:
+        return tuple(part.clone() if isinstance(part, Tensor) else part for part in output)
+    return output
 
 
 def _fit_for_dynamo(wrapper: Method) -> Method:

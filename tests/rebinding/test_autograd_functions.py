@@ -302,6 +302,15 @@ def test_it_compiles_whole_with_its_edits(load, unknown_build, is_supplied):
     torch.testing.assert_close(results_of(SimpleNamespace(convolve=compiled)), results_of(module))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its Dynamo breaks at a named tuple")
+@pytest.mark.parametrize("step", ["output.mul_(2)", "output = output.to(input.dtype)"])
+def test_a_compiled_output_that_two_steps_return_keeps_its_gradient(load, step):
+    module = load(after=step)
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda *x: module.convolve(*x), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(results_of(SimpleNamespace(convolve=compiled)), results_of(module))
+
+
 def test_compiling_it_is_no_error_on_any_release(load):
     module = load()
     torch._dynamo.reset()
