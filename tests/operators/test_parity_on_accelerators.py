@@ -3,14 +3,17 @@
 tests/cuda has the triton back end, and tests/npu has Ascend.
 """
 
+import math
+
 import pytest
 import torch
+import torchvision
 
 import deform_compat
 from deform_compat.core.dtypes import HALF_DTYPES
 from deform_compat.dispatch.routing import reasons
 from deform_compat.operators.conv.samples import random_conv
-from tests.support.calls import as_leaves, assert_matches_reference, run
+from tests.support.calls import as_leaves, assert_matches_reference, assert_same_bits, ran_on, run
 from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
@@ -73,6 +76,16 @@ class _PortableAttention(AttentionParity):
 
 class TestNativeOnCuda(_OnCuda, _Native):
     dtypes = (torch.float32, torch.float64)
+    # torchvision's kernel drops a sample whose other coordinate is outside. These two are inside.
+    nan_places = ((0, 1, 3, 3), (1, 3, 4, 5))
+
+    def test_a_nan_offset_of_a_sample_outside_the_image_keeps_torchvisions_bits(self):
+        call = self.make()
+        call.offset[0, :2, 0, 0] = torch.tensor([math.nan, -5.0])
+        with ran_on("native"):
+            output = run(call)
+        deform_compat.unpatch()
+        assert_same_bits(output, run(call, torchvision.ops.deform_conv2d))
 
 
 class TestNativeOnMps(_OnMps, _Native):
@@ -117,3 +130,11 @@ class TestPortableAttentionOnMps(_OnMps, _PortableAttention):
 
 class TestPortableAttentionOnXpu(_OnXpu, _PortableAttention):
     pass
+
+
+class TestGridSampleAggregateOnCuda(_OnCuda, AggregateParity):
+    backend = "grid_sample"
+
+
+class TestGridSampleAttentionOnCuda(_OnCuda, AttentionParity):
+    backend = "grid_sample"

@@ -102,6 +102,8 @@ class _Parity:
 
 
 class _WindowParity(_Parity):
+    nan_places = ((0, 0, 0, 0), (1, 3, 4, 5))  # In the offsets.
+
     @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=dtype_name)
     def test_half_types_keep_float32_coordinates_on_a_wide_image(self, dtype):
         self.check(self.make(dtype=dtype, batch=1, size=(1, 600)))
@@ -137,7 +139,7 @@ class _WindowParity(_Parity):
     @each_dtype
     def test_a_nan_offset_spoils_only_its_own_outputs(self, dtype):
         call = self.make(dtype=dtype)
-        for index in [(0, 0, 0, 0), (1, 3, 4, 5)]:
+        for index in self.nan_places:
             call = call._replace(offset=self.changed(call.offset, index, math.nan))
         output = self.check_output(call)
         assert 0 < output.isnan().sum() <= 2 * 8
