@@ -143,7 +143,7 @@ def run_tests(options: argparse.Namespace, seconds: float) -> None:
     if options.device == "cpu":  # A rehearsal runs one quick test.
         command.append("tests/cuda/test_routing.py::test_too_many_pixels")
     else:
-        command.append("tests/cuda/test_gpu.py")
+        command += ["tests/cuda/test_gpu.py", "tests/cuda/test_gpu_programs.py"]
         if importlib.util.find_spec("xdist"):  # Most of the time goes to compiling, on the CPU.
             command += [f"--numprocesses={min(os.cpu_count() or 1, 12)}", "--dist=worksteal"]
     status = run_child(command, seconds)
@@ -185,7 +185,8 @@ def work(options: argparse.Namespace) -> int:
 
     for name in options.worker:
         try:
-            save(options.save, name, **measure(Row.named(name), options.device, options.tiny))
+            found = measure(Row.named(name), options.device, options.tiny, options.own_batch)
+            save(options.save, name, **found)
         except Exception as error:
             save(options.save, name, error=f"{type(error).__name__}: {error}"[:2000])
             return ERROR_SAVED
@@ -223,6 +224,7 @@ def parse_options() -> argparse.Namespace:
     add("--minutes", type=float, default=9, help="then it stops, and sums up")
     add("--only", nargs="+", default=[""], metavar="TEXT", help="the rows with this in their names")
     add("--sweep", action="store_true", help="halve and double each limit of cuda/tiling.py")
+    add("--own-batch", action="store_true", help="each model's small batch, not 8 or 64 images")
     add("--device", default="cuda", help="cpu rehearses it, with TRITON_INTERPRET=1 and --tiny")
     add("--tiny", action="store_true", help="shrink every layer")
     add("--worker", nargs="+", help=argparse.SUPPRESS)

@@ -119,6 +119,15 @@ def rivals_of(call: Call, backward: bool, left_out: dict[str, str]) -> dict[str,
     return tasks
 
 
+def measured_choice(call: Call, backward: bool) -> str:
+    """The back end that ``fast=True`` gives the call to."""
+    with deform_compat.patched(fast=True):
+        before = deform_compat.stats()
+        task_of(ours(call), backward)()
+        (name,) = (name for name, n in deform_compat.stats().items() if n > before.get(name, 0))
+    return name
+
+
 @contextmanager
 def changed_limit(change: Change | None) -> Iterator[None]:
     # An earlier row may have made these under other limits.
@@ -139,24 +148,29 @@ def changed_limit(change: Change | None) -> Iterator[None]:
         table.update(before)
 
 
-def call_of(row: Row, device: torch.device, tiny: bool) -> Call:
+def call_of(row: Row, device: torch.device, tiny: bool, own_batch: bool) -> Call:
     if tiny:
         options = TINY[row.operator]
     else:
         options = dict(MODELS[row.operator][row.layer])
-        options["batch"] = BATCHES.get(row.operator, options["batch"])
+        if not own_batch:
+            options["batch"] = BATCHES.get(row.operator, options["batch"])
     dtype = getattr(torch, row.dtype)
     return OPERATORS[row.operator].sample(**options, dtype=dtype, device=device)
 
 
-def measure(row: Row, device_name: str, tiny: bool) -> dict[str, object]:
+def measure(row: Row, device_name: str, tiny: bool, own_batch: bool) -> dict[str, object]:
     """The fields of the row's line of JSON. A row of a sweep times no rivals."""
+    # A GPU's calls are short, and leave no threads spinning.
+    timing._SECONDS_PER_TURN = 0.02
+    timing._PAUSE = 0
     if tiny:
         timing._ROUNDS = 1
         timing._SECONDS_PER_TURN = 0.001
     device = torch.device(device_name)
-    call = call_of(row, device, tiny)
+    call = call_of(row, device, tiny, own_batch)
     milliseconds = {}
+    chosen = {}
     scratch_bytes = {}
     left_out: dict[str, str] = {}
     for direction, backward in ((report.FORWARD, False), (report.TRAINING, True)):
@@ -166,12 +180,15 @@ def measure(row: Row, device_name: str, tiny: bool) -> dict[str, object]:
         with deform_compat.patched(backend="triton"), changed_limit(row.change):
             timings = time_tasks({"triton": task_of(ours(call), backward)}, device)
         timings.update(time_tasks(rivals, device))
+        if row.change is None and not tiny:
+            chosen[direction] = measured_choice(call, backward)
         milliseconds[direction] = {name: found.milliseconds for name, found in timings.items()}
         scratch_bytes[direction] = {name: found.scratch_bytes for name, found in timings.items()}
     environment = report.environment(device, call.input.dtype)
     return {
         "milliseconds": milliseconds,
         "scratch_bytes": scratch_bytes,
+        "chosen": chosen,
         "left_out": left_out,
         "hardware": f"{environment['hardware']}, torch {environment['torch']}",
     }

@@ -15,6 +15,8 @@ from deform_compat.cuda.layout import (
     channels_first,
     channels_last,
     contiguous_if_given,
+    copy_to_planes,
+    images_channels_last,
     outputs_last,
 )
 from deform_compat.cuda.requirements import lacks_tensor_cores
@@ -105,7 +107,7 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         )
         slices = conv_plans.batch_slices(call)
         if len(slices) == 1:
-            found = _gradients(call, grad, shared)
+            found = _gradients_at_once(call, grad, shared)
         else:
             found = _gradients_in_slices(call, grad, shared, slices)
         if "bias" in wanted:
@@ -121,10 +123,19 @@ def _no_partial_sums(device: torch.device) -> Tensor:
 
 def _operands(call: ConvCall) -> _Operands:
     return _Operands(
-        image=channels_last(call.input),
+        image=images_channels_last(call.input),
         offset=call.offset.contiguous(),
         mask=contiguous_if_given(call.mask),
     )
+
+
+def _gradients_at_once(call: ConvCall, grad: Tensor, shared: _Backward) -> Gradients:
+    found = _gradients(call, grad, shared)
+    if "input" in found:
+        planes = call.input.new_empty(call.input.shape)
+        copy_to_planes(planes, found["input"])
+        found["input"] = planes
+    return found
 
 
 def _gradients_in_slices(
@@ -135,7 +146,9 @@ def _gradients_in_slices(
     for images in slices:
         results = _gradients(_images_of(call, images), grad[images], shared)
         for name, result in results.items():
-            if name != "weight":
+            if name == "input":
+                copy_to_planes(found[name][images], result)
+            elif name != "weight":
                 found[name][images].copy_(result)
             elif "weight" in found:
                 found["weight"] = result.add_(found["weight"])
@@ -150,8 +163,8 @@ def _images_of(call: ConvCall, images: slice) -> ConvCall:
 
 
 def _gradients(call: ConvCall, grad: Tensor, shared: _Backward) -> Gradients:
-    """All that are wanted, except the bias's."""
-    grad = channels_last(grad)
+    """All that are wanted, except the bias's. The input's is channels-last."""
+    grad = images_channels_last(grad)
     operands = _operands(call)
     found = {}
     if "weight" in shared.wanted:
@@ -183,10 +196,7 @@ def _sampled_gradients(
     sums = Sums(like, flags, planned.tiling, shared.units)
     launch.start(planned, grad, *operands, shared.weight, tuple(sums.buffers), tuple(flags))
     results = zip(_SAMPLED, sums.results())
-    found = {name: result for name, result in results if name in shared.wanted}
-    if "input" in found:
-        found["input"] = channels_first(found["input"])
-    return found
+    return {name: result for name, result in results if name in shared.wanted}
 
 
 BACKEND = TritonConv()

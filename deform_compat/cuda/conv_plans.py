@@ -18,8 +18,8 @@ from deform_compat.cuda.window import call_sizes, pixel_tiles
 from deform_compat.operators.conv.call import ConvCall
 from deform_compat.operators.plans import by_shapes
 
-# The backward takes as many images at once as fit this, which is about a large GPU's L2 cache.
-_SCRATCH_BYTES = 32 * 2**20
+# The backward takes as many images at once as fit this. Each slice costs about ten launches.
+_SCRATCH_BYTES = 256 * 2**20
 _FLOAT32_BYTES = 4
 # These fill a large GPU several times. More would only add to the weight's gradient more often.
 _WEIGHT_GRADIENT_PROGRAMS = 1024

@@ -36,6 +36,9 @@ _VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple o
 _MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
 _SMALL_TILE_SIDE = 32  # In pixels or in channels.
 _POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
+_MOST_COPY_CHANNELS = 64
+_COPY_PIXELS = 64
+_COPY_WARPS = 4
 
 
 class Summation(NamedTuple):
@@ -149,6 +152,16 @@ class Tiling(NamedTuple):
     warps: int
 
 
+class CopyTiling(NamedTuple):
+    """The compile-time constants of a copy from one layout to another."""
+
+    channels: int
+    block_channels: int
+    blocks: int
+    tile_pixels: int
+    warps: int
+
+
 @functools.cache
 def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
     """``kernel`` is a key of ``LIMITS``."""
@@ -176,6 +189,17 @@ def gather_tiling(layer: Specialization) -> Tiling:
     values_per_tile = limits.pixels * limits.channels
     values_per_pixel = tiling.block_runs * max(tiling.run_channels, _POSITION_COST)
     return tiling._replace(tile_pixels=max(values_per_tile // values_per_pixel, 1))
+
+
+def copy_tiling(channels: int) -> CopyTiling:
+    block_channels = _power_of_two(channels, lowest=1, highest=_MOST_COPY_CHANNELS)
+    return CopyTiling(
+        channels=channels,
+        block_channels=block_channels,
+        blocks=ceil_div(channels, block_channels),
+        tile_pixels=_COPY_PIXELS,
+        warps=_COPY_WARPS,
+    )
 
 
 def _has_vector_loads(layer: Specialization) -> bool:

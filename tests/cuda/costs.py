@@ -8,7 +8,7 @@ Each count stands beside the least that the layer needs. That is, for each kerne
 
 A sector counts each time that a warp asks for it, though a GPU's caches serve many of those. Two
 samples of one request may share a sector, so a count can fall a little below the least. The copies
-and sums that torch makes around the kernels are not counted, nor is what the tensor cores of sm_90
+and sums around the kernels are not counted, nor is what the tensor cores of sm_90
 and sm_100 read from shared memory themselves. ptxas may merge neighbouring loads, and so spare some
 of the bank conflicts that the PTX has. None of this is a time.
 """
@@ -184,7 +184,8 @@ def count(gpu, layer, dtype):
         backend.backward(call, random_grad(call), differentiable(call))
     if operator.runs_on is CONV:
         call = planar_form(call).planar(reads_edge=False)  # This is what the kernels got.
-    return {finished.kernel: costs_of(finished, call) for finished in gpu.launches}
+    own = [finished for finished in gpu.launches if finished.kernel in gpu.launched]
+    return {finished.kernel: costs_of(finished, call) for finished in own}
 
 
 def print_row(*cells):

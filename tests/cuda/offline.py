@@ -45,6 +45,7 @@ RANDOM_CALLS = {
 }
 ARITHMETICS = ("float16", "bfloat16", "float32", "tf32")
 CONV_KERNELS = ["conv_forward", "conv_weight_gradient", "conv_backward"]
+COPY_KERNELS = ["copy_from_planes", "copy_to_planes"]  # The convolution launches these too.
 AGGREGATE_KERNELS = ["aggregate_forward", "aggregate_backward"]
 ATTENTION_KERNELS = ["attention_forward", "attention_backward"]
 
@@ -140,9 +141,10 @@ def launch_all(call, tf32=False, wanted=None):
 
 
 def compile_layer(gpu, layer, arithmetic, **options):
+    """The operator's own kernels, without the copies around them."""
     with compiling_for(gpu) as compiled:
         launch_all(layer_call(layer, arithmetic, **options), tf32=arithmetic == "tf32")
-    return compiled
+    return [kernel for kernel in compiled if kernel.name not in COPY_KERNELS]
 
 
 class Resources(NamedTuple):

@@ -130,6 +130,11 @@ class TritonConvParity(_TritonCases, ConvParity):
         error = relative_error(found.weight[other_groups], right.weight[other_groups])
         assert error <= allowed
 
+    def test_planes_with_several_tiles_of_pixels_and_of_channels(self):
+        sizes = {"in_channels": 70, "out_channels": 66, "size": (5, 15)}
+        call = self.make(kernel=1, padding=0, **sizes)
+        self.check(call._replace(input=misaligned(call.input)), grad=misaligned(random_grad(call)))
+
     def test_a_backward_in_slices_of_the_batch(self, monkeypatch):
         call = self.make(**{**_SMALL, "batch": 3}, in_channels=48, offset_groups=2)
         monkeypatch.setattr(conv_plans, "_SCRATCH_BYTES", 20_000)

@@ -149,7 +149,12 @@ def test_scalar_atomics_are_coalesced():
 
 def test_every_benchmark_layer_fills_a_large_gpu(monkeypatch):
     grids = []
-    monkeypatch.setattr(launch, "start", lambda planned, *operands: grids.append(planned.grid))
+
+    def start(planned, *operands):
+        if planned.kernel.__name__ not in offline.COPY_KERNELS:
+            grids.append(planned.grid)
+
+    monkeypatch.setattr(launch, "start", start)
     for operator in ("conv", "aggregate", "attention"):
         for name, layer in (layers.MODELS[operator] | layers.OTHER.get(operator, {})).items():
             grids.clear()

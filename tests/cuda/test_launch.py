@@ -18,7 +18,7 @@ import triton
 from triton.compiler import CompiledKernel
 
 from tests.cuda import offline
-from tests.cuda.offline import AGGREGATE_KERNELS, ATTENTION_KERNELS, CONV_KERNELS
+from tests.cuda.offline import AGGREGATE_KERNELS, ATTENTION_KERNELS, CONV_KERNELS, COPY_KERNELS
 from tests.cuda.support import deterministic_mode
 
 pytestmark = pytest.mark.each_triton
@@ -148,9 +148,10 @@ def test_only_a_new_layer_compiles_anew(keys, monkeypatch, layer):
         offline.launch_all(call)
         offline.launch_all(call, wanted=[call.operator.names[number % 3]])
     expected = AGGREGATE_KERNELS if layer == "aggregate" else CONV_KERNELS
-    assert sorted(name for name, _ in keys) == sorted(expected)
+    copies = [] if layer == "aggregate" else COPY_KERNELS
+    assert sorted(name for name, _ in keys) == sorted(expected + copies)
     offline.launch_all(offline.layer_call(layer, "float16", kernel=5))
-    assert len(keys) == 2 * len(expected)
+    assert len(keys) == 2 * len(expected) + len(copies)
 
 
 @pytest.mark.parametrize("zero_edge", [False, True])
@@ -160,7 +161,7 @@ def test_the_probe_runs_the_same_kernels_as_the_call(keys, zero_edge):
     )._replace(zero_edge=zero_edge)
     offline.launch_all(call)
     offline.launch_all(conv.TritonConv()._probe_call(call))
-    assert len(keys) == len(CONV_KERNELS)
+    assert len(keys) == len(CONV_KERNELS + COPY_KERNELS)
 
 
 def test_attentions_probe_and_all_its_sizes_run_the_same_kernels(keys):

@@ -168,20 +168,18 @@ def conv_forward(
         total += tl.where(is_first_part, biases, 0.0)[None, :]
     area = sizes.out_height * sizes.out_width
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
+    exists = (pixel < sizes.pixels)[:, None] & output_exists[None, :]
     if tl.num_programs(1) == 1:
         batch_index = (pixel // area).to(tl.int64)
         in_first_plane = batch_index * tiling.outputs * area + pixel % area
-        # The tile is transposed, so that neighbouring threads write neighbouring pixels.
-        tl.store(
-            output + outputs[:, None] * area + in_first_plane[None, :],
-            tl.trans(total.to(output.dtype.element_ty)),
-            output_exists[:, None] & (pixel < sizes.pixels)[None, :],
-        )
+        # Without this hint, some releases of Triton give neighbouring threads different planes.
+        # It is untrue where an image ends, which is harmless: with no alignment, stores are single.
+        in_first_plane = tl.max_contiguous(tl.multiple_of(in_first_plane, 1), 2)
+        in_output = in_first_plane[:, None] + outputs[None, :] * area
+        tl.store(output + in_output, total.to(output.dtype.element_ty), exists)
     else:
         index = (part * sizes.pixels + pixel)[:, None] * tiling.outputs + outputs[None, :]
-        tl.store(
-            partial_sums + index, total, (pixel < sizes.pixels)[:, None] & output_exists[None, :]
-        )
+        tl.store(partial_sums + index, total, exists)
 
 
 @_kernel

@@ -37,7 +37,9 @@ class EmulatedGpu:
 
     @property
     def launched(self):
-        return [finished.kernel for finished in self.launches]
+        """The names of the operators' own kernels, without the copies around them."""
+        names = [finished.kernel for finished in self.launches]
+        return [name for name in names if not name.startswith("copy_")]
 
     @contextmanager
     def expecting(self, kernel, tensors):

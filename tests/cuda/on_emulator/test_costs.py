@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from deform_compat.cuda import conv, conv_plans
+from deform_compat.operators.conv.samples import random_conv
 from tests.cuda import costs
 from tests.cuda.on_emulator import HAS_TENSOR_CORES, ON_EMULATOR
 from tests.support.processes import slow
@@ -37,3 +39,18 @@ def test_samples_and_their_gradients_move_in_whole_sectors(gpu, layer):
     assert forward.read["image"].ratio == pytest.approx(1, abs=0.02)
     assert backward.written["image"].ratio == pytest.approx(1, abs=0.02)
     assert backward.atomics.ratio == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.each_triton
+def test_planes_are_read_and_written_in_whole_sectors(gpu, monkeypatch):
+    """Triton's releases differ in how they share out a tile whose neighbours they cannot see."""
+    monkeypatch.setattr(conv_plans, "_FULL_GPU", 1)
+    gpu.counts_costs = True
+    call = random_conv(in_channels=16, out_channels=16, size=8, dtype=torch.float16)
+    output = conv.BACKEND.forward(call)
+    conv.BACKEND.backward(call, output, wanted=["input"])
+    traffic = {finished.kernel: finished.traffic for finished in gpu.launches}
+    sectors = output.nbytes // costs.SECTOR_BYTES
+    assert traffic["copy_from_planes"]["planes"].loaded_sectors == sectors
+    assert traffic["conv_forward"]["output"].stored_sectors == sectors
+    assert traffic["copy_to_planes"]["planes"].stored_sectors == sectors

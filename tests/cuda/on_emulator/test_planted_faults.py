@@ -76,6 +76,20 @@ def test_a_fault_in_a_kernel(plant, kernel):
         assert_matches_reference(RANDOM_CALLS[operator](), "triton")
 
 
+@pytest.mark.parametrize(
+    ("kernel", "noticed_as"), [("copy_from_planes", "output is"), ("copy_to_planes", "input")]
+)
+def test_a_fault_in_a_copy(plant, kernel, noticed_as):
+    kernels = importlib.import_module("deform_compat.cuda.kernels.layout")
+    plant(kernels, kernel, "planes + in_planes", "planes + in_channels_last")
+    layout._copy_launch.cache_clear()  # It holds the kernel.
+    try:
+        with pytest.raises(AssertionError, match=noticed_as):
+            assert_matches_reference(random_conv(), "triton")
+    finally:
+        layout._copy_launch.cache_clear()
+
+
 # Each pair of calls differs in just one part of the key by which launch.py remembers a kernel.
 PAIRS = {
     ", *dtypes": lambda: (random_attention(dtype=torch.float16), random_attention()),
