@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deform_compat.cuda.requirements import is_interpreted
-from deform_compat.cuda.tiling import CopyTiling, Tiling
+from deform_compat.cuda.tiling import Tiling
 
 if TYPE_CHECKING:
     from triton import JITFunction
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     numbers: tuple[Numbers, ...]  # They may change without a new compilation.
     constants: tuple[Hashable, ...]  # Each new value needs a new compilation, as a tiling does.
-    tiling: Tiling | CopyTiling
+    tiling: Tiling
 
     def arguments(self, *operands: Operand) -> tuple[object, ...]:
         """Every kernel takes its arguments in this order."""

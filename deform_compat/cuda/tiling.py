@@ -36,9 +36,6 @@ _VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple o
 _MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
 _SMALL_TILE_SIDE = 32  # In pixels or in channels.
 _POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
-_MOST_COPY_CHANNELS = 64
-_COPY_PIXELS = 64
-_COPY_WARPS = 4
 
 
 class Summation(NamedTuple):
@@ -116,6 +113,7 @@ LIMITS: dict[str, dict[Arithmetic, Limits]] = {
     },
     # The aggregation and attention use one warp, which needs no barrier. A thread has eight values.
     "gather": {"ieee": Limits(pixels=2, channels=128, run_channels=128, outputs=1, warps=1)},
+    "copy": {"ieee": Limits(pixels=64, channels=64, run_channels=64, outputs=1, warps=4)},
 }
 
 
@@ -152,16 +150,6 @@ class Tiling(NamedTuple):
     warps: int
 
 
-class CopyTiling(NamedTuple):
-    """The compile-time constants of a copy from one layout to another."""
-
-    channels: int
-    block_channels: int
-    blocks: int
-    tile_pixels: int
-    warps: int
-
-
 @functools.cache
 def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
     """``kernel`` is a key of ``LIMITS``."""
@@ -191,15 +179,19 @@ def gather_tiling(layer: Specialization) -> Tiling:
     return tiling._replace(tile_pixels=max(values_per_tile // values_per_pixel, 1))
 
 
-def copy_tiling(channels: int) -> CopyTiling:
-    block_channels = _power_of_two(channels, lowest=1, highest=_MOST_COPY_CHANNELS)
-    return CopyTiling(
+def copy_tiling(channels: int) -> Tiling:
+    """A copy between layouts is tiled as a layer with one tap and one group. A block is one run."""
+    layer = Specialization(
         channels=channels,
-        block_channels=block_channels,
-        blocks=ceil_div(channels, block_channels),
-        tile_pixels=_COPY_PIXELS,
-        warps=_COPY_WARPS,
+        outputs=channels,
+        kernel=(1, 1),
+        taps=1,
+        groups=1,
+        offset_groups=1,
+        arithmetic="ieee",
+        summation=NO_SUMMATION,
     )
+    return _cut(layer, LIMITS["copy"]["ieee"], bundle_groups=1, shortest_side=1)
 
 
 def _has_vector_loads(layer: Specialization) -> bool:

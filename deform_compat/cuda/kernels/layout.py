@@ -28,7 +28,7 @@ def _program_tile(packed_sizes: tl.tuple, tiling: tl.constexpr) -> tl.tuple:
     tile = tl.program_id(0) // tiling.blocks % image_tiles
     batch_index = tl.program_id(0) // tiling.blocks // image_tiles
     pixel = (tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels))[:, None]
-    channel = (block * tiling.block_channels + tl.arange(0, tiling.block_channels))[None, :]
+    channel = (block * tiling.run_channels + tl.arange(0, tiling.run_channels))[None, :]
 
     image_start = batch_index.to(tl.int64) * area * tiling.channels
     in_planes = image_start + channel.to(tl.int64) * area + pixel
