@@ -25,6 +25,8 @@ _FLOAT32_BYTES = 4
 _WEIGHT_GRADIENT_PROGRAMS = 1024
 # So many programs fill a GPU: there are two for each multiprocessor of an H100.
 _FULL_GPU = 264
+# A forward with so many tiles takes less time whole than with its parts to sum.
+_ENOUGH_TILES = 66
 # A loop of so many steps takes less time than the launches that would sum its parts.
 _SHORT_LOOP = 16
 
@@ -56,12 +58,12 @@ def specialization_of(
 
 @by_shapes
 def forward_plan(call: ConvCall, arithmetic: Arithmetic) -> ForwardPlan:
-    """A call with too few tiles to fill the GPU is cut over its taps, and then over its blocks."""
+    """A call with too few tiles for half a GPU is cut over its taps, and then over its blocks."""
     from deform_compat.cuda.kernels.conv import conv_forward  # This imports Triton.
 
     tiling = conv_tiling("conv_forward", specialization_of(call, arithmetic))
     tiles = pixel_tiles(call, tiling) * tiling.bundles * tiling.output_tiles
-    if tiling.taps * tiling.blocks <= _SHORT_LOOP:
+    if tiling.taps * tiling.blocks <= _SHORT_LOOP or tiles >= _ENOUGH_TILES:
         tap_parts = block_parts = 1
     else:
         tap_parts = _parts_that_fill_gpu(tiles, steps=tiling.taps)

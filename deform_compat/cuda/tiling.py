@@ -35,6 +35,8 @@ _MOST_BLOCK_RUNS = 8
 _VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple of this.
 _MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
 _SMALL_TILE_SIDE = 32  # In pixels or in channels.
+_FEW_OUTPUTS = 64
+_FEWEST_TRANSPOSED_OUTPUTS = 64  # An H100's matrix instruction takes so many rows.
 _POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
 
 
@@ -90,9 +92,8 @@ class Limits(NamedTuple):
     warps: int
 
 
-# These were chosen from the compiler's spills and shared memory, which tests/cuda/offline.py
-# prints, and from the traffic that tests/cuda/costs.py counts. `benchmarks/gpu.py --sweep` times
-# others.
+# These were chosen by their times on an H100, among those whose registers and shared memory fit
+# older GPUs too. tests/cuda/offline.py prints those, and `benchmarks/gpu.py --sweep` times others.
 LIMITS: dict[str, dict[Arithmetic, Limits]] = {
     "conv_forward": {
         "half": Limits(pixels=64, channels=64, run_channels=64, outputs=256, warps=16),
@@ -107,7 +108,7 @@ LIMITS: dict[str, dict[Arithmetic, Limits]] = {
         "ieee": Limits(pixels=64, channels=64, run_channels=16, outputs=16, warps=8),
     },
     "conv_weight_gradient": {
-        "half": Limits(pixels=64, channels=64, run_channels=64, outputs=128, warps=8),
+        "half": Limits(pixels=64, channels=64, run_channels=64, outputs=256, warps=8),
         "tf32": Limits(pixels=32, channels=64, run_channels=64, outputs=128, warps=8),
         "ieee": Limits(pixels=16, channels=64, run_channels=64, outputs=128, warps=8),
     },
@@ -147,6 +148,7 @@ class Tiling(NamedTuple):
     outputs_fit: bool  # No tile of outputs has padding.
     tf32: bool
     weight_has_outputs_last: bool  # Otherwise it is channels-last.
+    product_is_transposed: bool  # The forward sums [outputs, pixels], and not [pixels, outputs].
     warps: int
 
 
@@ -159,14 +161,11 @@ def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
             channels=min(limits.channels, _MOST_SCALAR_CHANNELS),
             run_channels=min(limits.run_channels, _MOST_SCALAR_CHANNELS),
         )
+    if kernel == "conv_forward":
+        return _forward_tiling(layer, limits)
     if kernel == "conv_backward":
         return _backward_tiling(layer, limits)
-    tiling = _product_tiling(layer, limits)
-    if kernel == "conv_forward" and layer.arithmetic == "ieee":
-        # Without tensor cores, neighbouring threads read the weights of neighbouring outputs from
-        # shared memory. In a channels-last tile, those all lie in the same few banks.
-        return tiling._replace(weight_has_outputs_last=True)
-    return tiling
+    return _product_tiling(layer, limits)
 
 
 @functools.cache
@@ -223,6 +222,24 @@ def _conv_warps(tiling: Tiling, limits: Limits) -> int:
 def _product_tiling(layer: Specialization, limits: Limits) -> Tiling:
     tiling = _cut(layer, limits, _bundle_groups(layer), shortest_side=_SHORTEST_PRODUCT)
     return tiling._replace(warps=_conv_warps(tiling, limits))
+
+
+def _forward_tiling(layer: Specialization, limits: Limits) -> Tiling:
+    if _has_vector_loads(layer) and layer.group_outputs <= _FEW_OUTPUTS:
+        # So few outputs have work for only four warps, which do best with half a block.
+        channels = max(limits.channels // 2, _SHORTEST_PRODUCT)
+        limits = limits._replace(channels=channels, run_channels=channels, warps=4)
+    tiling = _product_tiling(layer, limits)
+    if layer.arithmetic == "ieee":
+        # Without tensor cores, neighbouring threads read the weights of neighbouring outputs from
+        # shared memory. In a channels-last tile, those all lie in the same few banks.
+        return tiling._replace(weight_has_outputs_last=True)
+    is_one_group = tiling.bundle_channels == tiling.group_channels
+    has_enough_outputs = tiling.tile_outputs >= _FEWEST_TRANSPOSED_OUTPUTS
+    if layer.arithmetic == "half" and is_one_group and has_enough_outputs:
+        # Otherwise Triton moves the samples through shared memory and back into registers.
+        return tiling._replace(product_is_transposed=True)
+    return tiling
 
 
 def _backward_tiling(layer: Specialization, limits: Limits) -> Tiling:
@@ -290,6 +307,7 @@ def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_sid
         outputs_fit=bundles * output_tiles * tile_outputs == layer.outputs,
         tf32=layer.arithmetic == "tf32",
         weight_has_outputs_last=False,
+        product_is_transposed=False,
         warps=limits.warps,
     )
 

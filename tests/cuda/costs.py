@@ -8,9 +8,9 @@ Each count stands beside the least that the layer needs. That is, for each kerne
 
 A sector counts each time that a warp asks for it, though a GPU's caches serve many of those. Two
 samples of one request may share a sector, so a count can fall a little below the least. The copies
-and sums around the kernels are not counted, nor is what the tensor cores of sm_90
-and sm_100 read from shared memory themselves. ptxas may merge neighbouring loads, and so spare some
-of the bank conflicts that the PTX has. None of this is a time.
+and sums around the kernels are not counted, nor is what the tensor cores of sm_90 and sm_100 read
+from shared memory themselves. ptxas may merge neighbouring loads, and so spare some of the bank
+conflicts that the PTX has. None of this is a time.
 """
 
 import argparse
@@ -178,6 +178,7 @@ def count(gpu, layer, dtype):
     with mock.patch.multiple(
         conv_plans,
         _FULL_GPU=math.ceil(conv_plans._FULL_GPU * share),
+        _ENOUGH_TILES=math.ceil(conv_plans._ENOUGH_TILES * share),
         _WEIGHT_GRADIENT_PROGRAMS=math.ceil(conv_plans._WEIGHT_GRADIENT_PROGRAMS * share),
     ):
         backend.forward(call)

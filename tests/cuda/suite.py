@@ -148,6 +148,13 @@ class TritonConvParity(_TritonCases, ConvParity):
         self.check(call)
         assert conv_plans.forward_plan(call, "ieee").launch.grid == (1, parts)
 
+    @pytest.mark.parametrize("full", [1, 4, 999])
+    def test_a_transposed_product_whole_and_in_parts(self, monkeypatch, full):
+        monkeypatch.setattr(conv_plans, "_FULL_GPU", full)
+        call = self.make(batch=1, size=5, in_channels=80, out_channels=70, dtype=torch.float16)
+        assert conv_plans.forward_plan(call, "half").launch.tiling.product_is_transposed
+        self.check(call)
+
     def test_a_weight_gradient_program_with_several_tiles_of_pixels(self, monkeypatch):
         monkeypatch.setattr(conv_plans, "_WEIGHT_GRADIENT_PROGRAMS", 2)
         self.check(self.make(kernel=1, padding=0, size=(5, 7)))

@@ -161,7 +161,8 @@ def test_a_remembered_route_is_not_taken_under_other_conditions(monkeypatch):
     device = device_named("cuda")
     like = fake().input
     seen = {device.conditions(like)}
-    for name in ("is_capturing_launches", "reduces_matmul", "torchvision_faults"):
+    # The faults go first, since a capture is one of them for torchvision before 0.29.
+    for name in ("torchvision_faults", "is_capturing_launches", "reduces_matmul"):
         monkeypatch.setattr(device, name, lambda *_: True)
         seen.add(device.conditions(like))
     assert len(seen) == 4

@@ -145,19 +145,35 @@ def conv_forward(
     tile = tl.program_id(0) // (tiling.output_tiles * tiling.bundles)
 
     total = tl.full((tiling.tile_pixels, tiling.tile_outputs), 0, tl.float32)
+    if tiling.product_is_transposed:
+        total = tl.trans(total)
     part = tl.program_id(1)
     block = part // sizes.tap_parts
     while block < tiling.blocks:
         rows = tile_rows(tile, bundle, block, sizes, tiling)
-        tap_number = part % sizes.tap_parts
-        while tap_number < tiling.taps:  # The taps are innermost, since they share cache lines.
-            weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
-            weights = tl.load(weight + weight_index, linked, other=0.0)
-            tap = _read_tap(offset, mask, rows, tap_number, sizes, tiling)
-            samples = _samples(image, rows, tap, sizes, tiling)
-            total = add_weighted(total, samples, tl.trans(weights), tl.trans(linked), tiling)
-            tap_number += sizes.tap_parts
+        first_tap = part % sizes.tap_parts
+        tap = _read_tap(offset, mask, rows, first_tap, sizes, tiling)
+        # The taps are innermost, since they share cache lines. A `while` would move `tap` through
+        # shared memory, and the interpreter of Triton 3.6 takes only constants in a `range`.
+        for step in range(tiling.taps):
+            tap_number = first_tap + step * sizes.tap_parts
+            if tap_number < tiling.taps:
+                # Each tap is read a step early, so that its samples need not wait for it.
+                next_number = tl.minimum(tap_number + sizes.tap_parts, tiling.taps - 1)
+                next_tap = _read_tap(offset, mask, rows, next_number, sizes, tiling)
+                weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
+                weights = tl.load(weight + weight_index, linked, other=0.0)
+                samples = _samples(image, rows, tap, sizes, tiling)
+                if tiling.product_is_transposed:
+                    total = add_product(total, weights, tl.trans(samples), tiling)
+                else:
+                    total = add_weighted(
+                        total, samples, tl.trans(weights), tl.trans(linked), tiling
+                    )
+                tap = next_tap
         block += sizes.block_parts
+    if tiling.product_is_transposed:
+        total = tl.trans(total)
 
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     if bias is not None:

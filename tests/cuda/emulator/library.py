@@ -57,7 +57,18 @@ def emulator_problem():
         return "TRITON_INTERPRET is set, so nothing compiles"
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return "the emulator needs a processor with AVX2"
+    if _has_real_driver():
+        return "torch has loaded NVIDIA's driver, which the emulator cannot replace"
     return None
+
+
+def _has_real_driver():
+    """Importing torch loads it if it is installed, even with no GPU visible."""
+    try:
+        loaded = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return not hasattr(loaded, "emulator_use_device")
 
 
 @functools.cache

@@ -50,6 +50,7 @@ class TestConv(_Emulated, TritonConvParity):
         "test_tilings[padded-runs-torch.float32]",
         "test_tilings[bundles-across-offset-groups-torch.float16]",
         "test_a_small_call_is_cut_into_parts",
+        "test_a_transposed_product",
         "test_planes_with_several_tiles",
     )
 
