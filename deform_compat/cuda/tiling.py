@@ -35,6 +35,8 @@ _MOST_BLOCK_RUNS = 8
 _VECTOR_CHANNELS = 4  # Vector loads need groups whose channels are a multiple of this.
 _MOST_SCALAR_CHANNELS = 32  # Without vector loads, each value needs registers for its address.
 _SMALL_TILE_SIDE = 32  # In pixels or in channels.
+_FEW_OUTPUTS = 64
+_FEWEST_TRANSPOSED_OUTPUTS = 64  # An H100's matrix instruction takes so many rows.
 _POSITION_COST = 8  # A run's position counts for so many values, since it takes registers too.
 
 
@@ -90,9 +92,8 @@ class Limits(NamedTuple):
     warps: int
 
 
-# These were chosen from the compiler's spills and shared memory, which tests/cuda/offline.py
-# prints, and from the traffic that tests/cuda/costs.py counts. `benchmarks/gpu.py --sweep` times
-# others.
+# These were chosen by their times on an H100, among those whose registers and shared memory fit
+# older GPUs too. tests/cuda/offline.py prints those, and `benchmarks/gpu.py --sweep` times others.
 LIMITS: dict[str, dict[Arithmetic, Limits]] = {
     "conv_forward": {
         "half": Limits(pixels=64, channels=64, run_channels=64, outputs=256, warps=16),
@@ -107,12 +108,13 @@ LIMITS: dict[str, dict[Arithmetic, Limits]] = {
         "ieee": Limits(pixels=64, channels=64, run_channels=16, outputs=16, warps=8),
     },
     "conv_weight_gradient": {
-        "half": Limits(pixels=64, channels=64, run_channels=64, outputs=128, warps=8),
+        "half": Limits(pixels=64, channels=64, run_channels=64, outputs=256, warps=8),
         "tf32": Limits(pixels=32, channels=64, run_channels=64, outputs=128, warps=8),
         "ieee": Limits(pixels=16, channels=64, run_channels=64, outputs=128, warps=8),
     },
     # The aggregation and attention use one warp, which needs no barrier. A thread has eight values.
     "gather": {"ieee": Limits(pixels=2, channels=128, run_channels=128, outputs=1, warps=1)},
+    "copy": {"ieee": Limits(pixels=64, channels=64, run_channels=64, outputs=1, warps=4)},
 }
 
 
@@ -146,6 +148,7 @@ class Tiling(NamedTuple):
     outputs_fit: bool  # No tile of outputs has padding.
     tf32: bool
     weight_has_outputs_last: bool  # Otherwise it is channels-last.
+    product_is_transposed: bool  # The forward sums [outputs, pixels], and not [pixels, outputs].
     warps: int
 
 
@@ -158,14 +161,11 @@ def conv_tiling(kernel: str, layer: Specialization) -> Tiling:
             channels=min(limits.channels, _MOST_SCALAR_CHANNELS),
             run_channels=min(limits.run_channels, _MOST_SCALAR_CHANNELS),
         )
+    if kernel == "conv_forward":
+        return _forward_tiling(layer, limits)
     if kernel == "conv_backward":
         return _backward_tiling(layer, limits)
-    tiling = _product_tiling(layer, limits)
-    if kernel == "conv_forward" and layer.arithmetic == "ieee":
-        # Without tensor cores, neighbouring threads read the weights of neighbouring outputs from
-        # shared memory. In a channels-last tile, those all lie in the same few banks.
-        return tiling._replace(weight_has_outputs_last=True)
-    return tiling
+    return _product_tiling(layer, limits)
 
 
 @functools.cache
@@ -176,6 +176,21 @@ def gather_tiling(layer: Specialization) -> Tiling:
     values_per_tile = limits.pixels * limits.channels
     values_per_pixel = tiling.block_runs * max(tiling.run_channels, _POSITION_COST)
     return tiling._replace(tile_pixels=max(values_per_tile // values_per_pixel, 1))
+
+
+def copy_tiling(channels: int) -> Tiling:
+    """A copy between layouts is tiled as a layer with one tap and one group. A block is one run."""
+    layer = Specialization(
+        channels=channels,
+        outputs=channels,
+        kernel=(1, 1),
+        taps=1,
+        groups=1,
+        offset_groups=1,
+        arithmetic="ieee",
+        summation=NO_SUMMATION,
+    )
+    return _cut(layer, LIMITS["copy"]["ieee"], bundle_groups=1, shortest_side=1)
 
 
 def _has_vector_loads(layer: Specialization) -> bool:
@@ -207,6 +222,24 @@ def _conv_warps(tiling: Tiling, limits: Limits) -> int:
 def _product_tiling(layer: Specialization, limits: Limits) -> Tiling:
     tiling = _cut(layer, limits, _bundle_groups(layer), shortest_side=_SHORTEST_PRODUCT)
     return tiling._replace(warps=_conv_warps(tiling, limits))
+
+
+def _forward_tiling(layer: Specialization, limits: Limits) -> Tiling:
+    if _has_vector_loads(layer) and layer.group_outputs <= _FEW_OUTPUTS:
+        # So few outputs have work for only four warps, which do best with half a block.
+        channels = max(limits.channels // 2, _SHORTEST_PRODUCT)
+        limits = limits._replace(channels=channels, run_channels=channels, warps=4)
+    tiling = _product_tiling(layer, limits)
+    if layer.arithmetic == "ieee":
+        # Without tensor cores, neighbouring threads read the weights of neighbouring outputs from
+        # shared memory. In a channels-last tile, those all lie in the same few banks.
+        return tiling._replace(weight_has_outputs_last=True)
+    is_one_group = tiling.bundle_channels == tiling.group_channels
+    has_enough_outputs = tiling.tile_outputs >= _FEWEST_TRANSPOSED_OUTPUTS
+    if layer.arithmetic == "half" and is_one_group and has_enough_outputs:
+        # Otherwise Triton moves the samples through shared memory and back into registers.
+        return tiling._replace(product_is_transposed=True)
+    return tiling
 
 
 def _backward_tiling(layer: Specialization, limits: Limits) -> Tiling:
@@ -274,6 +307,7 @@ def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_sid
         outputs_fit=bundles * output_tiles * tile_outputs == layer.outputs,
         tf32=layer.arithmetic == "tf32",
         weight_has_outputs_last=False,
+        product_is_transposed=False,
         warps=limits.warps,
     )
 

@@ -130,6 +130,11 @@ class TritonConvParity(_TritonCases, ConvParity):
         error = relative_error(found.weight[other_groups], right.weight[other_groups])
         assert error <= allowed
 
+    def test_planes_with_several_tiles_of_pixels_and_of_channels(self):
+        sizes = {"in_channels": 70, "out_channels": 66, "size": (5, 15)}
+        call = self.make(kernel=1, padding=0, **sizes)
+        self.check(call._replace(input=misaligned(call.input)), grad=misaligned(random_grad(call)))
+
     def test_a_backward_in_slices_of_the_batch(self, monkeypatch):
         call = self.make(**{**_SMALL, "batch": 3}, in_channels=48, offset_groups=2)
         monkeypatch.setattr(conv_plans, "_SCRATCH_BYTES", 20_000)
@@ -142,6 +147,13 @@ class TritonConvParity(_TritonCases, ConvParity):
         call = self.make(batch=1, size=3, kernel=(2, 3), in_channels=48, out_channels=5)
         self.check(call)
         assert conv_plans.forward_plan(call, "ieee").launch.grid == (1, parts)
+
+    @pytest.mark.parametrize("full", [1, 4, 999])
+    def test_a_transposed_product_whole_and_in_parts(self, monkeypatch, full):
+        monkeypatch.setattr(conv_plans, "_FULL_GPU", full)
+        call = self.make(batch=1, size=5, in_channels=80, out_channels=70, dtype=torch.float16)
+        assert conv_plans.forward_plan(call, "half").launch.tiling.product_is_transposed
+        self.check(call)
 
     def test_a_weight_gradient_program_with_several_tiles_of_pixels(self, monkeypatch):
         monkeypatch.setattr(conv_plans, "_WEIGHT_GRADIENT_PROGRAMS", 2)

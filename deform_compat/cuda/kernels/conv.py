@@ -145,19 +145,35 @@ def conv_forward(
     tile = tl.program_id(0) // (tiling.output_tiles * tiling.bundles)
 
     total = tl.full((tiling.tile_pixels, tiling.tile_outputs), 0, tl.float32)
+    if tiling.product_is_transposed:
+        total = tl.trans(total)
     part = tl.program_id(1)
     block = part // sizes.tap_parts
     while block < tiling.blocks:
         rows = tile_rows(tile, bundle, block, sizes, tiling)
-        tap_number = part % sizes.tap_parts
-        while tap_number < tiling.taps:  # The taps are innermost, since they share cache lines.
-            weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
-            weights = tl.load(weight + weight_index, linked, other=0.0)
-            tap = _read_tap(offset, mask, rows, tap_number, sizes, tiling)
-            samples = _samples(image, rows, tap, sizes, tiling)
-            total = add_weighted(total, samples, tl.trans(weights), tl.trans(linked), tiling)
-            tap_number += sizes.tap_parts
+        first_tap = part % sizes.tap_parts
+        tap = _read_tap(offset, mask, rows, first_tap, sizes, tiling)
+        # The taps are innermost, since they share cache lines. A `while` would move `tap` through
+        # shared memory, and the interpreter of Triton 3.6 takes only constants in a `range`.
+        for step in range(tiling.taps):
+            tap_number = first_tap + step * sizes.tap_parts
+            if tap_number < tiling.taps:
+                # Each tap is read a step early, so that its samples need not wait for it.
+                next_number = tl.minimum(tap_number + sizes.tap_parts, tiling.taps - 1)
+                next_tap = _read_tap(offset, mask, rows, next_number, sizes, tiling)
+                weight_index, linked = _weight_tile(bundle, output_tile, block, tap_number, tiling)
+                weights = tl.load(weight + weight_index, linked, other=0.0)
+                samples = _samples(image, rows, tap, sizes, tiling)
+                if tiling.product_is_transposed:
+                    total = add_product(total, weights, tl.trans(samples), tiling)
+                else:
+                    total = add_weighted(
+                        total, samples, tl.trans(weights), tl.trans(linked), tiling
+                    )
+                tap = next_tap
         block += sizes.block_parts
+    if tiling.product_is_transposed:
+        total = tl.trans(total)
 
     outputs, output_exists = _tile_outputs(bundle, output_tile, tiling)
     if bias is not None:
@@ -168,20 +184,18 @@ def conv_forward(
         total += tl.where(is_first_part, biases, 0.0)[None, :]
     area = sizes.out_height * sizes.out_width
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
+    exists = (pixel < sizes.pixels)[:, None] & output_exists[None, :]
     if tl.num_programs(1) == 1:
         batch_index = (pixel // area).to(tl.int64)
         in_first_plane = batch_index * tiling.outputs * area + pixel % area
-        # The tile is transposed, so that neighbouring threads write neighbouring pixels.
-        tl.store(
-            output + outputs[:, None] * area + in_first_plane[None, :],
-            tl.trans(total.to(output.dtype.element_ty)),
-            output_exists[:, None] & (pixel < sizes.pixels)[None, :],
-        )
+        # Without this hint, some releases of Triton give neighbouring threads different planes.
+        # It is untrue where an image ends, which is harmless: with no alignment, stores are single.
+        in_first_plane = tl.max_contiguous(tl.multiple_of(in_first_plane, 1), 2)
+        in_output = in_first_plane[:, None] + outputs[None, :] * area
+        tl.store(output + in_output, total.to(output.dtype.element_ty), exists)
     else:
         index = (part * sizes.pixels + pixel)[:, None] * tiling.outputs + outputs[None, :]
-        tl.store(
-            partial_sums + index, total, (pixel < sizes.pixels)[:, None] & output_exists[None, :]
-        )
+        tl.store(partial_sums + index, total, exists)
 
 
 @_kernel
