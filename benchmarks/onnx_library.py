@@ -21,7 +21,7 @@ from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.export import as_functions, force_decomposition, onnxruntime_library
 
 OPSET = 18
-ROUNDS = 5
+ROUNDS = 8
 WHOLE_MODELS = {
     "Deformable-DETR": (whole_models.deformable_detr, (800, 1066), "last_hidden_state"),
     "Mask2Former": (whole_models.mask2former, (800, 800), "transformer_decoder_last_hidden_state"),

@@ -127,6 +127,10 @@ def overwrite(buffer: Tensor, result: Tensor) -> None:
 
     ONNX cannot express the copy, and a trace would hold the buffer's shape as a constant.
     """
+    if is_dynamo_tracing():
+        # ``copy_`` returns the buffer, and Dynamo in torch 2.11 then gives it a gradient of zeros.
+        buffer[...] = result
+        return
     with untraced():
         buffer.copy_(result)
     if not is_compiling() and is_tracing():

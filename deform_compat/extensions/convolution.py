@@ -57,9 +57,6 @@ def forward_into_buffer(tensors: ConvTensors, layer: Layer, output: Tensor) -> N
     if is_dynamo_tracing():  # Its older releases cannot read the property ``output_shape``.
         result = compute(request)
         check_like("output", output, result)
-        # ``copy_`` returns the buffer, and Dynamo in torch 2.11 then gives it a gradient of zeros.
-        output[...] = result
-        return
     else:
         check_like("output", output, request.call.input, request.call.output_shape)
         result = compute(request)

@@ -97,8 +97,13 @@ def test_dynamic_sizes_take_an_output_one_pixel_wide(operator, example, sizes):
         {axis % tensor.dim(): torch.export.Dim.DYNAMIC for axis in operator.free_axes.get(name, ())}
         for name, tensor in zip(operator.names, model.inputs)
     ]
-    program = torch.export.export(model, tuple(model.inputs), dynamic_shapes=(tuple(free),))
+
+    class OfOneList(torch.nn.Module):  # torch 2.9 cannot write a guard on ``*tensors``.
+        def forward(self, tensors):
+            return model(*tensors)
+
+    program = torch.export.export(OfOneList(), (list(model.inputs),), dynamic_shapes=(free,))
     for graph in (program.module(), lower(program).module()):
         for size in sizes:
             tensors = operator.sample(size=size, stride=2, batch=1).tensors
-            torch.testing.assert_close(graph(*tensors), model(*tensors))
+            torch.testing.assert_close(graph(list(tensors)), model(*tensors))

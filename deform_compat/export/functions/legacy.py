@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import io
+import sys
 import warnings
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from torch._C import Value
 
 _OLDEST_OPSET = 15  # It is the first with functions in a file, and with CastLike.
+_OLD_DIAGNOSTICS = "torch.onnx._internal.diagnostics._diagnostic"  # Only older torch has this.
 
 # The layers of the export that is running. This exporter allows one at a time in a process.
 _names = Names()
@@ -85,13 +87,22 @@ def _with_our_functions(file: bytes, state: Any) -> bytes:
     _names.layers.clear()
     model = onnx.load_model_from_string(file)
     export = functools.partial(_export, opset=state.export_onnx_opset_version)
-    state.in_onnx_export = False  # The exporter would refuse to begin another export.
-    try:
+    with _as_if_finished(state):
         model.functions.extend(function_of(name, layer, export) for name, layer in layers.items())
-    finally:
-        state.in_onnx_export = True
     with_functions: bytes = model.SerializeToString()
     return with_functions
+
+
+def _as_if_finished(state: Any) -> ExitStack:
+    """The exporter would otherwise refuse to begin another export."""
+    undo = ExitStack()
+    undo.callback(setattr, state, "in_onnx_export", True)
+    state.in_onnx_export = False
+    diagnostics: Any = sys.modules.get(_OLD_DIAGNOSTICS)
+    if diagnostics is not None:
+        undo.callback(setattr, diagnostics, "_context", diagnostics._context)
+        diagnostics._context = diagnostics.engine.background_context
+    return undo
 
 
 def _export(example: Example, opset: int) -> ModelProto:
