@@ -30,9 +30,10 @@ def onnxruntime_library() -> str:
         FileNotFoundError: if this package was installed without its CPU kernel.
 
     Example:
-        >>> import deform_compat, onnxruntime  # doctest: +SKIP
-        >>> options = onnxruntime.SessionOptions()  # doctest: +SKIP
+        >>> import deform_compat
         >>> library = deform_compat.export.onnxruntime_library()
+        >>> import onnxruntime  # doctest: +SKIP
+        >>> options = onnxruntime.SessionOptions()  # doctest: +SKIP
         >>> options.register_custom_ops_library(library)  # doctest: +SKIP
         >>> session = onnxruntime.InferenceSession("model.onnx", options)  # doctest: +SKIP
     """
