@@ -146,11 +146,11 @@ def openvino_from_onnx(model, traits):
     return runtimes.in_openvino(onnx_files.legacy(model, 17))
 
 
-_LATER = pytest.mark.exports  # These take seconds for each layer, or need another runtime.
+_LATER = pytest.mark.exports  # These take too long for CI, or need another runtime.
 _EXPORT = pytest.mark.skipif(torch.__version__ < "2.9", reason="torch.export is too young")
 
 WAYS = {
-    "legacy_onnx_17": Way(onnx(onnx_files.legacy, 17), ()),
+    "legacy_onnx_17": Way(onnx(onnx_files.legacy, 17), (_LATER,)),
     "legacy_onnx_19": Way(onnx(onnx_files.legacy, 19), (_LATER,)),
     "legacy_onnx_functions": Way(onnx_functions(onnx_files.legacy, 17), (_LATER,)),
     "default_onnx_18": Way(onnx(onnx_files.default, 18), (_LATER,), under_torch_export),
