@@ -37,7 +37,8 @@ class _OneLayer(nn.Module):
         super().__init__()
         self.layer = layer
 
-    def forward(self, *tensors: Tensor) -> Tensor:
+    def forward(self, tensors: tuple[Tensor, ...]) -> Tensor:
+        """They are one argument, since torch 2.9 cannot write a guard on ``*tensors``."""
         operator = self.layer.operator
         return path.run(operator, operator.tensors_type(*tensors), self.layer.options)
 

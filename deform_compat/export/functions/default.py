@@ -138,7 +138,7 @@ def _export(example: Example, opset: int) -> ModelProto:
     free = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in example.free_axes)
     program = torch.onnx.export(
         example.module,
-        example.tensors,
+        (example.tensors,),
         dynamo=True,
         opset_version=opset,
         input_names=example.names,

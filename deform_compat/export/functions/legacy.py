@@ -121,5 +121,5 @@ def _export(example: Example, opset: int) -> ModelProto:
     file: Any = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They would be about an export that the user never made.
-        torch.onnx.export(example.module, example.tensors, file, **options)
+        torch.onnx.export(example.module, (example.tensors,), file, **options)
     return onnx.load_model_from_string(file.getvalue())
