@@ -12,8 +12,8 @@ def force_decomposition() -> Iterator[None]:
     """Makes an export write standard operators in place of each deformable one.
 
     An ONNX file then has no ``DeformConv`` node, with either exporter from opset 11. A program
-    from ``torch.export`` or ``torch.jit.trace`` has no operator of torchvision's, so libtorch loads
-    it alone. Only a scripted part of the model keeps that operator there.
+    from ``torch.export`` or ``torch.jit.trace`` has no operator of torchvision's, so it loads
+    without that package. Only a scripted part of the model keeps that operator there.
 
     It acts in the calling thread, with or without ``patch()``. The graph keeps the shapes of its
     inputs and outputs. In a layer's ``[N, C, H, W]``, all but ``C`` may be dynamic.

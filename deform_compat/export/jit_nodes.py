@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch._C import Node, Value
 
 _COMPUTED = object()  # It stands for an option that is no constant of the graph.
+# The numbers of onnx.TensorProto's types.
 _ONNX_TYPES = {
     torch.float32: 1,
     torch.int32: 6,

@@ -9,7 +9,7 @@ import deform_compat
 from deform_compat.dispatch.functions import FUNCTIONS
 from deform_compat.export import lower
 from tests.dispatch.entries import Model
-from tests.export.onnx_files import onnxruntime
+from tests.export.onnx_files import WITHOUT_DYNAMO, onnxruntime
 from tests.extensions.helpers import needs_jit
 from tests.support.processes import slow
 
@@ -27,9 +27,9 @@ def lowered(model, axes):
 
 
 def legacy_onnx(model, axes):
-    file, old = io.BytesIO(), {"dynamo": False} if torch.__version__ >= "2.5" else {}
+    file = io.BytesIO()
     names = {"input_names": list(axes), "dynamic_axes": axes}
-    torch.onnx.export(model, model.inputs, file, opset_version=17, **names, **old)
+    torch.onnx.export(model, model.inputs, file, opset_version=17, **names, **WITHOUT_DYNAMO)
     return runner(file.getvalue(), axes)
 
 

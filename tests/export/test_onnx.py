@@ -14,7 +14,7 @@ from deform_compat.export import force_decomposition
 from tests.export import models
 from tests.export.matrix import layers
 from tests.export.models import assert_close, assert_same_function, build, image
-from tests.export.onnx_files import count, default, legacy, onnx, runner
+from tests.export.onnx_files import WITHOUT_DYNAMO, count, default, legacy, onnx, runner
 
 
 @pytest.fixture(autouse=True)
@@ -208,7 +208,7 @@ def test_an_opset_that_is_too_old_is_named():
 def test_free_channels_are_refused_with_advice():
     model = build(models.Unmodulated)
     options = {"opset_version": 17, "input_names": ["x"], "dynamic_axes": {"x": {1: "channels"}}}
-    options |= {"dynamo": False} if torch.__version__ >= "2.5" else {}
+    options |= WITHOUT_DYNAMO
     with pytest.raises(RuntimeError, match=r"ONNX export of a deformable layer needs input.shape"):
         torch.onnx.export(model, (image(model),), io.BytesIO(), **options)
 

@@ -97,12 +97,14 @@ def _verify_with_functions(
     original: Callable[..., object], program: ONNXProgram, *args: object, **kwargs: object
 ) -> object:
     """Some releases optimise after this check, so the functions stay only while it runs."""
-    _add_functions(program, _names.get(Names()))
+    names = _names.get(None)
+    if names is None:  # The call is not from an export of ours.
+        return original(program, *args, **kwargs)
+    _add_functions(program, names)
     try:
         return original(program, *args, **kwargs)
     finally:
-        if _names.get(None) is not None:
-            _take_functions(program)
+        _take_functions(program)
 
 
 def _add_functions(program: ONNXProgram, names: Names) -> None:

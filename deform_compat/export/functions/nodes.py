@@ -7,7 +7,6 @@ from typing import NamedTuple, Union
 
 import torch
 
-from deform_compat.cpu.library import too_large
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.aggregate.call import AggregateOptions, count_taps, window_of
 from deform_compat.operators.attention import ATTENTION
@@ -55,6 +54,8 @@ class Layer(NamedTuple):
         }
 
     def suits_the_kernel(self) -> bool:
+        from deform_compat.cpu.library import too_large  # patch() imports this file, but not that.
+
         options = self.options
         if isinstance(options, AttentionOptions):
             taps = sum(options.points or ())

@@ -31,6 +31,7 @@ def average(bins: Bins) -> tuple[Tensor, Tensor]:
     y = _taps_within_grid(bins, axis=0, has_image=has_image)
     x = _taps_within_grid(bins, axis=1, has_image=has_image)
     pixels = functional.embedding(rows_of(bins, bins.base, y, x), bins.table)
+    # The sum drops an axis of 1. ONNX Runtime could not flatten it away if there were no box.
     totals = torch.bmm(outer(y.weight, x.weight)[:, None], pixels).sum(1)
 
     if bins.rule.skips_outside:
@@ -39,8 +40,9 @@ def average(bins: Bins) -> tuple[Tensor, Tensor]:
     else:
         counts = (bins.grid[:, 0] * bins.grid[:, 1]).to(dtype)
     # The NaN is the root of -1, since quantisers fail on a graph that holds one.
-    zero_or_nan = (has_image.to(dtype) - 1).sqrt() + (bins.step - bins.step).sum(1)
-    divisors = counts.clamp(min=1) + zero_or_nan
+    nan_without_image = (has_image.to(dtype) - 1).sqrt()
+    nan_unless_finite = (bins.step - bins.step).sum(1)
+    divisors = counts.clamp(min=1) + (nan_without_image + nan_unless_finite)
     return totals / divisors[:, None], counts
 
 

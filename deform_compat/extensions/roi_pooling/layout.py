@@ -48,9 +48,11 @@ class Layout(NamedTuple):
 
 def as_output(layout: Layout, by_bin: Tensor) -> Tensor:
     """From [bins, depth] to the output's shape."""
-    _, boxes, classes, rows, columns, depth = layout
-    values = by_bin.reshape(boxes, classes, rows, columns, depth)
-    return values.permute(0, 1, 4, 2, 3).reshape(boxes, classes * depth, rows, columns)
+    values = by_bin.reshape(layout.boxes, layout.classes, layout.rows, layout.columns, layout.depth)
+    channels = layout.classes * layout.depth
+    return values.permute(0, 1, 4, 2, 3).reshape(
+        layout.boxes, channels, layout.rows, layout.columns
+    )
 
 
 def make_layout(input: Tensor, places: Places, sets: int, rule: EdgeRule) -> Layout:

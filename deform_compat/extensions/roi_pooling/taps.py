@@ -1,7 +1,7 @@
 """Finds the pixels around each bin's samples, and their weights.
 
-Exported graphs hold these operators. So none of them is one, such as clamp, on whose result for
-NaN the runtimes disagree.
+Exported graphs hold these operators. Runtimes disagree on what clamp does with NaN, so comparisons
+take its place.
 """
 
 from __future__ import annotations
