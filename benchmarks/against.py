@@ -37,6 +37,8 @@ ROWS = {
     "bfloat16-forward": Row(dtype=torch.bfloat16),
     "bfloat16-training": Row(dtype=torch.bfloat16, training=True),
     "tiny": Row(tiny=True),
+    "volume-forward": Row("conv3d"),
+    "volume-training": Row("conv3d", training=True),
     "attention": Row("attention"),
     "aggregate": Row("aggregate"),
     "portable-forward": Row(backend="portable"),

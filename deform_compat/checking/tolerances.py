@@ -1,7 +1,5 @@
 """How far a result may be from the reference, as a share of the largest expected value."""
 
-import math
-
 import torch
 
 from deform_compat.operators.backend import Rounding
@@ -46,6 +44,4 @@ def _largest_coordinate(call: Call, rounding: Rounding) -> float:
     image_size = call.operator.image_size(call)
     if not image_size or not rounding.positions:
         return extent
-    *sides_above, width = image_size
-    rows = math.prod(sides_above)  # A volume runs as one image, with its slices one below another.
-    return float(max(extent, rows, width))
+    return float(max(extent, *image_size))

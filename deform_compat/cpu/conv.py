@@ -24,7 +24,7 @@ from deform_compat.cpu.plan import Method, Plan, backward_plan, forward_plan
 from deform_compat.cpu.threads import pool_entry
 from deform_compat.operators.backend import Backend
 from deform_compat.operators.base import Gradients, Wanted
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.call import ConvCall, other_than_channels
 from deform_compat.operators.plans import by_shapes
 
 Forward = Callable[[ConvCall], Tensor]
@@ -35,10 +35,7 @@ _VALUES_SUMMED_AT_ONCE = 1 << 19
 
 class CpuConv(Backend[ConvCall]):
     name = "cpu"
-
-    def __init__(self, tap_copies: int) -> None:
-        """With two tap copies, the lower half of each call's weight repeats the upper half."""
-        self.tap_copies = tap_copies
+    ranks = (2, 3)
 
     def reasons(self, call: ConvCall) -> list[str]:
         channels = max(call.input.shape[1], call.weight.shape[0])
@@ -54,39 +51,23 @@ class CpuConv(Backend[ConvCall]):
             return []
         return probe(self, call.input.device, "AMX", "bfloat16 on AMX", amx_calls, backward=False)
 
-    def in_halves(self, call: ConvCall) -> CpuConv:
-        # Tap copies share a product, and a depthwise layer has none to share.
-        is_depthwise = call.groups == call.input.shape[1]
-        return self if is_depthwise else _WITH_TWO_TAP_COPIES
-
-    def _with_one_weight_copy(self, call: ConvCall) -> ConvCall:
-        """The offset and the mask keep all tap copies."""
-        if self.tap_copies == 1:
-            return call
-        height, width = call.window.kernel
-        height //= self.tap_copies
-        window = call.window._replace(kernel=(height, width))
-        return call._replace(weight=call.weight[:, :, :height], window=window)
-
     def forward(self, call: ConvCall) -> Tensor:
         short_forward = self.prepared(call)
         if short_forward is not None:
             return short_forward(call)
-        return self._forward(self._with_one_weight_copy(call))
+        return self._forward(call)
 
     def prepared(self, call: ConvCall) -> Forward | None:
         is_contiguous = all(tensor is None or tensor.is_contiguous() for tensor in call.tensors)
-        if not is_contiguous or call.input.dtype != torch.float32 or self.tap_copies > 1:
+        if not is_contiguous or call.input.dtype != torch.float32:
             return None
         return _short_forward(call, library(), torch.get_num_threads())
 
     def _forward(self, call: ConvCall) -> Tensor:
         kernel = library()
         dtype = working_dtype(call.input.dtype)
-        problem = problem_of(call, self.tap_copies)
-        # The forward cannot both add up tap copies and pair channels.
-        preferred = _preferred_method(call) if self.tap_copies == 1 else Method.COLUMNS
-        plan = forward_plan(problem, preferred)
+        problem = problem_of(call)
+        plan = forward_plan(problem, _preferred_method(call))
         job = new_job(call, problem, plan)
         output = buffers.with_huge_pages(new_empty(call.input, call.output_shape))
 
@@ -104,7 +85,6 @@ class CpuConv(Backend[ConvCall]):
         return output
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
-        call = self._with_one_weight_copy(call)
         gradients = buffers.gradient_buffers(call, set(wanted) - {"bias"})
         needs_kernel = bool(gradients)
 
@@ -116,7 +96,7 @@ class CpuConv(Backend[ConvCall]):
             may_mix_groups = call.groups > 1 and bool(gradients["bias"].isfinite().all())
 
         if needs_kernel:
-            problem = problem_of(call, self.tap_copies)
+            problem = problem_of(call)
             plan = backward_plan(problem, may_mix_groups, _preferred_method(call))
             _Backward(call, new_job(call, problem, plan), plan, gradients).compute(grad)
         return gradients
@@ -221,10 +201,11 @@ def _channel_sums(grad: Tensor) -> Tensor:
     at a time, which stay in the cache.
     """
     dtype = working_dtype(grad.dtype)
+    other_axes = other_than_channels(grad)
     if grad.dtype == dtype:
-        return grad.sum(dim=(0, 2, 3), dtype=dtype)
+        return grad.sum(dim=other_axes, dtype=dtype)
     parts = grad.chunk(1 + grad.numel() // _VALUES_SUMMED_AT_ONCE, dim=1)
-    return torch.cat([part.sum(dim=(0, 2, 3), dtype=dtype) for part in parts])
+    return torch.cat([part.sum(dim=other_axes, dtype=dtype) for part in parts])
 
 
 @by_shapes
@@ -278,5 +259,4 @@ def bfloat16_method(kernel: Library) -> Method:
     return Method(kernel.ask("bfloat16_method"))
 
 
-BACKEND = CpuConv(tap_copies=1)
-_WITH_TWO_TAP_COPIES = CpuConv(tap_copies=2)
+BACKEND = CpuConv()

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import torch
+import math
+
 from torch import Tensor
 
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.cpu.buffers import Run, images_in, in_run, scratch
-from deform_compat.cpu.jobs import ConvJob, map_steps
+from deform_compat.cpu.jobs import ConvJob, WindowAxis, map_steps
 from deform_compat.cpu.library import library
 from deform_compat.cpu.plan import Plan, Problem
 from deform_compat.cpu.threads import thread_count
 from deform_compat.operators.conv.call import ConvCall
 
 _SAMPLE_COST = 8  # Sampling a value takes about as long as so many multiplications.
+_SINGLE_SLICE = WindowAxis(length=1, out_length=1, kernel=1, stride=1, padding=0, dilation=1)
 
 
 def cells_per_image(call: ConvCall) -> int:
     """The image with its border of zeros, as in kernel/conv_layout.h."""
-    height, width = call.image_size
-    return (height + 3) * (width + 2)
+    *depth, height, width = call.image_size
+    slices = depth[0] + 2 if depth else 1
+    return slices * (height + 3) * (width + 2)
 
 
-def problem_of(call: ConvCall, tap_copies: int = 1) -> Problem:
+def problem_of(call: ConvCall) -> Problem:
     batch = call.input.shape[0]
     channels = call.input.shape[1]
     outputs = call.weight.shape[0]
-    out_height, out_width = call.output_size
-    pixels = out_height * out_width
+    pixels = math.prod(call.output_size)
     sampled_values = batch * pixels * call.taps * channels
     return Problem(
         batch=batch,
@@ -41,7 +43,7 @@ def problem_of(call: ConvCall, tap_copies: int = 1) -> Problem:
         value_bytes=max(call.input.element_size(), 4),  # Half types are computed in float32.
         vector_bytes=library().vector_bytes,
         threads=thread_count(sampled_values * (outputs // call.groups + _SAMPLE_COST)),
-        tap_copies=tap_copies,
+        rank=len(call.window.kernel),
     )
 
 
@@ -56,7 +58,7 @@ def new_job(call: ConvCall, problem: Problem, plan: Plan) -> ConvJob:
         offset_groups=problem.offset_groups,
         taps=problem.taps,
         zero_edge=call.zero_edge,
-        tap_copies=problem.tap_copies,
+        rank=problem.rank,
         chunk_channels=plan.chunk_channels,
         tile_pixels=plan.tile_pixels,
         pixel_parts=plan.pixel_parts,
@@ -66,15 +68,12 @@ def new_job(call: ConvCall, problem: Problem, plan: Plan) -> ConvJob:
         group_parts=plan.group_parts,
         cuts=plan.cuts,
     )
-    job.height, job.width = call.image_size
-    job.out_height, job.out_width = call.output_size
-    job.kernel_height, job.kernel_width = call.window.kernel
-    job.stride_y, job.stride_x = call.window.stride
-    job.pad_y, job.pad_x = call.window.padding
-    job.dilation_y, job.dilation_x = call.window.dilation
+    # A window's fields are in the order of the last four of a WindowAxis.
+    axes = [WindowAxis(*axis) for axis in zip(call.image_size, call.output_size, *call.window)]
+    job.z, job.y, job.x = axes if problem.rank == 3 else [_SINGLE_SLICE, *axes]
 
     weight = call.weight
-    if not weight.is_contiguous(memory_format=torch.channels_last):
+    if not weight.is_contiguous() and not weight.movedim(1, -1).is_contiguous():
         weight = weight.contiguous()
     job.point_at(
         weight=weight,

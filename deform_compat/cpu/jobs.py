@@ -35,20 +35,21 @@ class MapSteps(NamedTuple):
 
 def map_steps(maps: Tensor) -> MapSteps | None:
     """None means that the kernel cannot read the tensor where it lies."""
-    _, channels, height, width = maps.shape
-    image_step, channel_step, row_step, column_step = maps.stride()
-    if height * width == 0:  # torch calls any strides contiguous then, and nothing is read.
+    _, channels, *sides = maps.shape
+    image_step, channel_step, *side_steps = maps.stride()
+    if 0 in sides:  # torch calls any strides contiguous then, and nothing is read.
         return MapSteps(image=0, channel=0, pixel=1)
 
-    # An axis of length 1 may have any stride.
-    if width > 1:
-        pixel_step = column_step
-    elif height > 1:
-        pixel_step = row_step
-    else:
-        pixel_step = 1
-    if height > 1 and row_step != width * pixel_step:
-        return None
+    pixel_step = 1
+    pixels = 1  # In the axes after the current one.
+    for length, step in zip(reversed(sides), reversed(side_steps)):
+        if length == 1:
+            continue  # Such an axis may have any stride.
+        if pixels == 1:
+            pixel_step = step
+        elif step != pixels * pixel_step:
+            return None
+        pixels *= length
     if pixel_step == 1 or channel_step == 1 or channels == 1:
         return MapSteps(image_step, channel_step, pixel_step)
     return None
@@ -89,29 +90,31 @@ class Job(ctypes.Structure):
                     field.image_step, field.channel_step, field.pixel_step = steps
 
 
+class WindowAxis(ctypes.Structure):
+    _fields_ = (
+        ("length", c_int64),
+        ("out_length", c_int64),
+        ("kernel", c_int64),
+        ("stride", c_int64),
+        ("padding", c_int64),
+        ("dilation", c_int64),
+    )
+
+
 class ConvJob(Job):
     _fields_ = (
         # The layer.
         ("images", c_int64),
         ("channels", c_int64),
-        ("height", c_int64),
-        ("width", c_int64),
-        ("out_height", c_int64),
-        ("out_width", c_int64),
         ("outputs", c_int64),
         ("groups", c_int64),
         ("offset_groups", c_int64),
-        ("kernel_height", c_int64),
-        ("kernel_width", c_int64),
-        ("stride_y", c_int64),
-        ("stride_x", c_int64),
-        ("pad_y", c_int64),
-        ("pad_x", c_int64),
-        ("dilation_y", c_int64),
-        ("dilation_x", c_int64),
+        ("rank", c_int64),
+        ("z", WindowAxis),
+        ("y", WindowAxis),
+        ("x", WindowAxis),
         ("taps", c_int64),
         ("zero_edge", c_int64),
-        ("tap_copies", c_int64),
         # The plan.
         ("chunk_channels", c_int64),
         ("tile_pixels", c_int64),

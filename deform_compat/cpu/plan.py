@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     value_bytes: int  # Of the arithmetic's type.
     vector_bytes: int  # Of a wide vector.
     threads: int
-    tap_copies: int = 1
+    rank: int = 2  # It is 3 for a volume.
 
     @property
     def group_channels(self) -> int:
@@ -226,8 +226,9 @@ def _share_backward(problem: Problem, plan: Plan, channel_threads: int) -> _Shar
 
 
 def _offset_and_mask_values(problem: Problem, plan: Plan) -> int:
-    """For one run. Each sample has a y, an x and a mask."""
-    return 3 * problem.offset_groups * problem.taps * plan.run_images * problem.pixels
+    """For one run. Each sample has an offset along each axis, and a mask."""
+    samples = problem.offset_groups * problem.taps * plan.run_images * problem.pixels
+    return (problem.rank + 1) * samples
 
 
 def _extra_values(problem: Problem, plan: Plan, pixel_parts: int, cuts: int) -> int:
@@ -246,7 +247,7 @@ def _deferring_pixels(problem: Problem, plan: Plan, pixel_parts: int) -> float:
     # A volume's samples lie whole slices away, so nearly all cross a boundary. Cuts avoid that, but
     # they take memory, so only a small volume is pushed towards them.
     all_threads_values = problem.threads * _offset_and_mask_values(problem, plan)
-    if problem.tap_copies > 1 and all_threads_values <= _SMALL_VOLUME_OFFSETS:
+    if problem.rank == 3 and all_threads_values <= _SMALL_VOLUME_OFFSETS:
         at_each_boundary = pixels
     return min((pixel_parts - 1) * at_each_boundary, pixels)
 

@@ -39,6 +39,12 @@ class CallSizes(NamedTuple):
     padding_x: int = 0
     dilation_y: int = 0
     dilation_x: int = 0
+    # Only a volume has these.
+    depth: int = 1
+    out_depth: int = 1
+    stride_z: int = 0
+    padding_z: int = 0
+    dilation_z: int = 0
     # So many programs share one tile's taps, and its blocks, so that a small call fills the GPU.
     tap_parts: int = 1
     block_parts: int = 1

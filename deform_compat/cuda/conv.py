@@ -1,4 +1,4 @@
-"""The triton back end for ``deform_conv2d``."""
+"""The triton back end for ``deform_conv2d`` and ``deform_conv3d``."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from deform_compat.cuda.tiling import Arithmetic, Specialization, Summation
 from deform_compat.cuda.window import TritonWindowBackend, tiny_window
 from deform_compat.operators.backend import Rounding, new_gradients
 from deform_compat.operators.base import Gradients, Wanted
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.call import ConvCall, other_than_channels
 from deform_compat.operators.conv.samples import random_conv
 
 # One kernel gives the gradients of these three, and another gives the weight's.
@@ -51,6 +51,8 @@ class _Backward(NamedTuple):
 
 
 class TritonConv(TritonWindowBackend[ConvCall]):
+    ranks = (2, 3)
+
     def layer(self, call: ConvCall) -> Specialization:
         return conv_plans.specialization_of(call, self._arithmetic(call))
 
@@ -75,6 +77,7 @@ class TritonConv(TritonWindowBackend[ConvCall]):
             out_channels=call.weight.shape[0],
             groups=call.groups,
             offset_groups=call.offset_groups,
+            rank=len(call.window.kernel),
             **tiny_window(call),
         )
         return tiny._replace(zero_edge=call.zero_edge)
@@ -111,7 +114,7 @@ class TritonConv(TritonWindowBackend[ConvCall]):
         else:
             found = _gradients_in_slices(call, grad, shared, slices)
         if "bias" in wanted:
-            found["bias"] = grad.sum((0, 2, 3), dtype=torch.float32)
+            found["bias"] = grad.sum(other_than_channels(grad), dtype=torch.float32)
         return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from deform_compat.core.arguments import Sizes
@@ -73,8 +74,8 @@ def forward_plan(call: ConvCall, arithmetic: Arithmetic) -> ForwardPlan:
     launch = Launch(conv_forward, (tiles, parts), numbers=(sizes,), constants=(), tiling=tiling)
     if parts == 1:
         return ForwardPlan(launch, partial_sums_shape=None)
-    images, outputs, out_height, out_width = call.output_shape
-    return ForwardPlan(launch, (parts, images, out_height, out_width, outputs))
+    images, outputs, *output_size = call.output_shape
+    return ForwardPlan(launch, (parts, images, *output_size, outputs))
 
 
 @by_shapes
@@ -109,21 +110,29 @@ def weight_plan(call: ConvCall, arithmetic: Arithmetic, summation: Summation) ->
         constants=(),
         tiling=tiling,
     )
-    outputs, group_channels, kernel_height, kernel_width = call.weight.shape
-    shape = (outputs, kernel_height, kernel_width, group_channels)
+    outputs, group_channels, *kernel = call.weight.shape
+    shape = (outputs, *kernel, group_channels)
     return WeightPlan(launch, (programs_per_tile, *shape) if tiling.repeatable else shape)
 
 
 @by_shapes
 def batch_slices(call: ConvCall) -> list[slice]:
     """The images that the backward takes at once."""
-    batch, outputs, out_height, out_width = call.output_shape
+    batch = call.input.shape[0]
     image_values = call.input.numel() // batch
-    output_values = outputs * out_height * out_width
+    output_values = math.prod(call.output_shape[1:])
     # An image needs channels-last copies of itself and of the output's gradient, and float32 sums.
     copy_bytes = (image_values + output_values) * call.input.element_size()
     bytes_per_image = copy_bytes + image_values * _FLOAT32_BYTES
-    return even_slices(batch, max(_SCRATCH_BYTES // bytes_per_image, 1))
+    if batch * bytes_per_image <= _SCRATCH_BYTES:
+        return [slice(0, batch)]
+    # A slice also has its own gradients of the offset and the mask, which may cost more than
+    # slicing saves. A volume has 81 offsets for each voxel, and often far fewer channels.
+    coordinate_bytes = call.offset.nbytes + (0 if call.mask is None else call.mask.nbytes)
+    bytes_in_a_slice = bytes_per_image + coordinate_bytes // batch
+    images = max(_SCRATCH_BYTES // bytes_in_a_slice, 1)
+    saves_memory = images * bytes_in_a_slice < batch * bytes_per_image
+    return even_slices(batch, images if saves_memory else batch)
 
 
 def _parts_that_fill_gpu(programs: int, steps: int) -> int:

@@ -1,8 +1,9 @@
-"""Puts tensors in the memory layout that the kernels read."""
+"""Puts tensors in the memory layout that the kernels read. H and W may follow a volume's depth."""
 
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -26,18 +27,17 @@ def vector_loadable(tensor: Tensor) -> Tensor:
 
 def channels_last(tensor: Tensor) -> Tensor:
     """From [N, C, H, W] to a vector-loadable [N, H, W, C]."""
-    return vector_loadable(tensor.permute(0, 2, 3, 1))
+    return vector_loadable(tensor.movedim(1, -1))
 
 
 def images_channels_last(images: Tensor) -> Tensor:
     """``channels_last`` by a kernel of our own, which is faster for images in planes."""
-    is_in_planes = images.is_contiguous() and not images.is_contiguous(
-        memory_format=torch.channels_last
-    )
+    batch, channels, *sides = images.shape
+    last = torch.channels_last if len(sides) == 2 else torch.channels_last_3d
+    is_in_planes = images.is_contiguous() and not images.is_contiguous(memory_format=last)
     if not is_in_planes or images.numel() == 0:
         return channels_last(images)
-    batch, channels, height, width = images.shape
-    copy = images.new_empty((batch, height, width, channels))
+    copy = images.new_empty((batch, *sides, channels))
     launch.start(_copy_launch(images.shape, to_planes=False), images, copy)
     return copy
 
@@ -52,8 +52,8 @@ def copy_to_planes(planes: Tensor, source: Tensor) -> None:
 def _copy_launch(shape: torch.Size, to_planes: bool) -> Launch:
     from deform_compat.cuda.kernels import layout as kernels  # This imports Triton.
 
-    batch, channels, height, width = shape
-    area = height * width
+    batch, channels, *sides = shape
+    area = math.prod(sides)
     tiling = copy_tiling(channels)
     return Launch(
         kernels.copy_to_planes if to_planes else kernels.copy_from_planes,
@@ -66,12 +66,12 @@ def _copy_launch(shape: torch.Size, to_planes: bool) -> Launch:
 
 def outputs_last(weight: Tensor) -> Tensor:
     """From [O, C, kh, kw] to a vector-loadable [kh, kw, C, O]."""
-    return vector_loadable(weight.permute(2, 3, 1, 0))
+    return vector_loadable(weight.movedim((0, 1), (-1, -2)))
 
 
 def channels_first(tensor: Tensor) -> Tensor:
     """From [N, H, W, C] to a view of it as [N, C, H, W]."""
-    return tensor.permute(0, 3, 1, 2)
+    return tensor.movedim(-1, 1)
 
 
 def contiguous_if_given(tensor: Tensor | None) -> Tensor | None:

@@ -24,6 +24,7 @@ from typing import Literal, NamedTuple
 
 from deform_compat.core.arguments import Sizes
 from deform_compat.core.cutting import ceil_div
+from deform_compat.operators.calls import joined_by_x
 
 # How a matrix product multiplies: in the input's half type, in TF32, or in full float32.
 Arithmetic = Literal["half", "tf32", "ieee"]
@@ -75,9 +76,8 @@ class Specialization(NamedTuple):
         return self.channels // self.offset_groups
 
     def __str__(self) -> str:
-        height, width = self.kernel
         return (
-            f"{height}x{width} kernels with {self.channels} to {self.outputs} "
+            f"{joined_by_x(self.kernel)} kernels with {self.channels} to {self.outputs} "
             f"channels (groups {self.groups}, offset groups {self.offset_groups})"
         )
 
@@ -123,6 +123,8 @@ class Tiling(NamedTuple):
 
     channels: int
     outputs: int
+    rank: int  # It is 3 for a volume, and otherwise 2.
+    corners: int  # Of a cell.
     kernel_height: int
     kernel_width: int
     taps: int
@@ -276,11 +278,13 @@ def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_sid
     tile_outputs = _power_of_two(bundle_outputs, lowest=shortest_side, highest=limits.outputs)
     output_tiles = ceil_div(bundle_outputs, tile_outputs)
 
-    kernel_height, kernel_width = layer.kernel
+    kernel_height, kernel_width = layer.kernel[-2:]
     repeatable = layer.summation.repeatable
     return Tiling(
         channels=layer.channels,
         outputs=layer.outputs,
+        rank=len(layer.kernel),
+        corners=2 ** len(layer.kernel),
         kernel_height=kernel_height,
         kernel_width=kernel_width,
         taps=layer.taps,

@@ -1,5 +1,6 @@
 """What the convolution and the aggregation share, as the operators with a sliding window."""
 
+import math
 from typing import TypeVar
 
 from deform_compat.core.cutting import ceil_div
@@ -23,12 +24,11 @@ class TritonWindowBackend(TritonBackend[WindowT]):
         return call.zero_edge
 
     def most_pixels(self, call: WindowT) -> int:
-        height, width = call.image_size
         window = call.window
-        longest_padded_side = max(height, width) + 2 * max(window.padding)
+        longest_padded_side = max(call.image_size) + 2 * max(window.padding)
         longest_window = max(window.kernel) * max(window.dilation)
         farthest_tap = longest_padded_side + max(window.stride) + longest_window
-        input_pixels = call.input.shape[0] * height * width
+        input_pixels = call.input.shape[0] * math.prod(call.image_size)
         return max(input_pixels, output_pixels(call), farthest_tap)
 
 
@@ -36,21 +36,21 @@ def tiny_window(call: WindowCall) -> SampleOptions:
     """Options for a probe with the call's kernel.
 
     They give 11x6 outputs in each of two images. Those 132 pixels fill the longest tile, of 128,
-    and a part of another.
+    and a part of another. A volume has two slices of such outputs.
     """
-    height, width = call.window.kernel
+    kernel = call.window.kernel
+    axes = slice(-len(kernel), None)  # Of those below, an image takes the last two.
     return {
-        "kernel": (height, width),
-        "size": (height + 8, width + 7),
-        "stride": (1, 2),
-        "padding": (1, 2),
+        "kernel": kernel,
+        "size": tuple(side + more for side, more in zip(kernel, (1, 8, 7)[axes])),
+        "stride": (1, 1, 2)[axes],
+        "padding": (0, 1, 2)[axes],
         "device": call.input.device,
     }
 
 
 def output_pixels(call: WindowCall) -> int:
-    out_height, out_width = call.output_size
-    return call.input.shape[0] * out_height * out_width
+    return call.input.shape[0] * math.prod(call.output_size)
 
 
 def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
@@ -58,14 +58,15 @@ def pixel_tiles(call: WindowCall, tiling: Tiling) -> int:
 
 
 def call_sizes(call: WindowCall, tap_parts: int = 1, block_parts: int = 1) -> CallSizes:
-    height, width = call.image_size
-    out_height, out_width = call.output_size
-    stride_y, stride_x = call.window.stride
-    padding_y, padding_x = call.window.padding
-    dilation_y, dilation_x = call.window.dilation
-    return CallSizes(
+    window = call.window
+    height, width = call.image_size[-2:]
+    out_height, out_width = call.output_size[-2:]
+    stride_y, stride_x = window.stride[-2:]
+    padding_y, padding_x = window.padding[-2:]
+    dilation_y, dilation_x = window.dilation[-2:]
+    sizes = CallSizes(
         pixels=output_pixels(call),
-        image_pixels=height * width,
+        image_pixels=math.prod(call.image_size),
         height=height,
         width=width,
         start=0,
@@ -79,4 +80,13 @@ def call_sizes(call: WindowCall, tap_parts: int = 1, block_parts: int = 1) -> Ca
         dilation_x=dilation_x,
         tap_parts=tap_parts,
         block_parts=block_parts,
+    )
+    if len(window.kernel) == 2:
+        return sizes
+    return sizes._replace(
+        depth=call.image_size[0],
+        out_depth=call.output_size[0],
+        stride_z=window.stride[0],
+        padding_z=window.padding[0],
+        dilation_z=window.dilation[0],
     )

@@ -1,15 +1,25 @@
-"""Makes a back end of the convolution serve it in one and three dimensions too."""
+"""Makes a back end of the convolution serve a rank that its kernels do not have."""
 
+import math
+
+import torch
 from torch import Tensor
 
+from deform_compat.core.dtypes import dtype_name
 from deform_compat.operators.backend import Backend, Rounding
 from deform_compat.operators.base import Gradients, Wanted
 from deform_compat.operators.conv.call import ConvCall
-from deform_compat.operators.conv.planar import MOST_ROWS, PlanarForm, planar_form
+from deform_compat.operators.conv.planar import planar_form
 
-# The limit for a back end that adds offsets to positions in floating point. It loses more of an
-# offset's fraction the further down the stacked slices a sample lies.
-_MOST_ROUNDED_ROWS = 2**11
+# For each dtype, the most rows at which a sample's rounded position keeps it within the tolerance.
+# In float32 the position is then off by at most 2**-17, and the slope is at most twice the largest
+# value. Half types have float32 positions too, but a wider tolerance.
+_MOST_EXACT_ROWS = {
+    torch.float64: 2**17,
+    torch.float32: 2**7,
+    torch.float16: 2**11,
+    torch.bfloat16: 2**11,
+}
 
 
 class Planar(Backend[ConvCall]):
@@ -20,14 +30,14 @@ class Planar(Backend[ConvCall]):
         self.name = backend.name
 
     def reasons(self, call: ConvCall) -> list[str]:
-        outline = planar_form(call).outline()
-        height, _ = outline.image_size
-        padding, _ = outline.window.padding
-        rows = height + 2 * padding
-        most = _MOST_ROUNDED_ROWS if self.backend.rounding(outline).positions else MOST_ROWS
-        if rows > most:
-            return [f"it takes at most {most} rows in all of a volume's slices, got {rows}"]
-        return self.backend.reasons(outline)
+        form = planar_form(call)
+        most = _MOST_EXACT_ROWS.get(call.input.dtype, math.inf)  # An empty batch has any dtype.
+        if form.padded_rows > most:
+            return [
+                f"it reads a volume as one image, which is inexact above {most} rows in "
+                f"{dtype_name(call.input.dtype)}, and this one would have {form.padded_rows}"
+            ]
+        return self.backend.reasons(form.outline())
 
     def is_likely_slower(self, call: ConvCall) -> bool:
         return self.backend.is_likely_slower(call)
@@ -40,9 +50,8 @@ class Planar(Backend[ConvCall]):
 
     def forward(self, call: ConvCall) -> Tensor:
         form = planar_form(call)
-        backend = self._backend_for(form)
         planar_call = form.planar(reads_edge=False)  # A sample on the edge adds nothing here.
-        return form.outputs(backend.forward(planar_call))
+        return form.outputs(self.backend.forward(planar_call))
 
     def backward(self, call: ConvCall, grad: Tensor, wanted: Wanted) -> Gradients:
         form = planar_form(call)
@@ -52,8 +61,5 @@ class Planar(Backend[ConvCall]):
         needed = wanted
         if "offset" in wanted and form.copies > 1:
             needed = {*wanted, "mask"}  # The slope across a volume's slices comes from the masks.
-        found = self._backend_for(form).backward(planar_call, planar_grad, needed)
+        found = self.backend.backward(planar_call, planar_grad, needed)
         return form.gradients({name: found[name] for name in needed})
-
-    def _backend_for(self, form: PlanarForm) -> Backend[ConvCall]:
-        return self.backend.in_halves(form.call) if form.copies > 1 else self.backend

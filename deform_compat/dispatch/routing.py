@@ -20,6 +20,7 @@ from deform_compat.dispatch.timings import Times
 from deform_compat.operators.backend import AnyBackend
 from deform_compat.operators.base import AnyOperator, Call
 from deform_compat.operators.calls import describe
+from deform_compat.operators.conv import Conv
 
 Declined = dict[str, list[str]]  # The reasons of each back end, by its name.
 
@@ -133,9 +134,9 @@ def serves(operator: AnyOperator, name: str) -> bool:
 @functools.cache
 def load_backend(operator: AnyOperator, name: str) -> AnyBackend:
     backend: AnyBackend = importlib.import_module(_module_name(operator, name)).BACKEND
-    if operator.runs_on is None or backend.serves_any_operator:
-        return backend
-    return Planar(backend)  # The convolution is the only operator that others run on.
+    if isinstance(operator, Conv) and not backend.serves_any_operator:
+        return backend if operator.rank in backend.ranks else Planar(backend)
+    return backend
 
 
 def backend_for(name: str, call: Call, forced: str | None) -> AnyBackend:

@@ -37,6 +37,8 @@ class Backend(ABC, Generic[CallT]):
 
     name: str
     serves_any_operator = False  # True for one that only hands the call on, whatever it is.
+    # For a convolution, the numbers of axes that it takes. dispatch/planar.py converts the others.
+    ranks: tuple[int, ...] = (2,)
 
     def reasons(self, call: CallT) -> list[str]:
         """Why this back end declines the call. With no reasons, it accepts.
@@ -72,13 +74,6 @@ class Backend(ABC, Generic[CallT]):
         It runs with autocast as the caller left it, and gives a new contiguous tensor.
         """
         return None
-
-    def in_halves(self, call: CallT) -> Backend[CallT]:
-        """The back end for a volume's 2-D form, whose weight is two copies of the real one.
-
-        It may give the sum of the two copies' gradients in place of both.
-        """
-        return self
 
     def forward_keeping(self, call: CallT) -> tuple[Tensor, Kept]:
         """The output, and by-products for ``backward_with``."""

@@ -100,9 +100,10 @@ def _bordered(image: Tensor) -> Tensor:
 
 
 def image_in(table: Tensor, images: int, size: Sizes) -> Tensor:
-    """The reverse of ``table_of`` in two dimensions, as a view."""
+    """The reverse of ``table_of``, as a view."""
     bordered = table.view(images, *[length + 2 * BORDER for length in size], -1)
-    return bordered[:, BORDER:-BORDER, BORDER:-BORDER]
+    inside = [slice(BORDER, -BORDER)] * len(size)
+    return bordered[(slice(None), *inside)]
 
 
 class _SplitOffset(NamedTuple):

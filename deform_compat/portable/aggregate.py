@@ -42,7 +42,8 @@ class PortableAggregate(PortableBackend[AggregateCall]):
     def coordinate_gradients(
         self, tile: Tile[AggregateCall], samples: Located, slopes: Slopes
     ) -> Gradients:
-        offset = torch.stack([slopes.x, slopes.y], dim=-1) * tile.call.offset_scale
+        y, x = slopes.along
+        offset = torch.stack([x, y], dim=-1) * tile.call.offset_scale
         return {"offset": offset, "mask": slopes.scale}
 
 

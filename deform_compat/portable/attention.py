@@ -44,7 +44,8 @@ class PortableAttention(PortableBackend[AttentionCall]):
     ) -> Gradients:
         geometry = geometry_of(tile.call)
         # A location runs from 0 to 1 across its level, and the slopes are per pixel.
-        locations = torch.stack([slopes.x * geometry.width, slopes.y * geometry.height], dim=4)
+        y, x = slopes.along
+        locations = torch.stack([x * geometry.width, y * geometry.height], dim=4)
         assert samples.valueless is not None
         is_off_level = samples.valueless.unsqueeze(4)
         return {"locations": locations.masked_fill(is_off_level, 0), "weights": slopes.scale}

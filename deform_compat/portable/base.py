@@ -25,8 +25,8 @@ from deform_compat.portable import sampler
 from deform_compat.portable.sampler import Slopes
 from deform_compat.portable.tiles import Run, Tile, cut
 
-# Beside its channels, a sample has four rows and four weights, first apart and then stacked.
-_VALUES_PER_SAMPLE = 16
+# Beside a sample's channels, each corner has a row and a weight, first apart and then stacked.
+_VALUES_PER_CORNER = 4
 
 
 class PortableBackend(Backend[CallT]):
@@ -58,6 +58,10 @@ class PortableBackend(Backend[CallT]):
         self, tile: Tile[CallT], samples: Located, slopes: Slopes
     ) -> Gradients:
         """The gradients of the tile's positions and scale, in shapes that reshape to theirs."""
+
+    def rank(self, call: CallT) -> int:
+        """The number of coordinates in a sample's position."""
+        return 2
 
     def outputs(self, tile: Tile[CallT]) -> Tensor:
         """The tile's part of the output, in a shape that reshapes to that part's."""
@@ -123,8 +127,10 @@ class PortableBackend(Backend[CallT]):
         """``stored_depth`` is how many channels of each sample the buffer must hold."""
         output_size = self._output_size(call)
         pixels = call.input.shape[0] * math.prod(output_size)
-        samples = by_name(call)[self.positions_name].numel() // 2  # Each has a y and an x.
-        values = samples * (stored_depth + _VALUES_PER_SAMPLE) + math.prod(call.output_shape)
+        rank = self.rank(call)
+        samples = by_name(call)[self.positions_name].numel() // rank
+        values_per_sample = stored_depth + _VALUES_PER_CORNER * 2**rank
+        values = samples * values_per_sample + math.prod(call.output_shape)
         cuts = cut(call.input, output_size, values_per_pixel=values // pixels)
         for images in cuts.runs:
             run_call = call._replace(**{self.image_name: call.input[images]})

@@ -4,6 +4,8 @@ The product's operands are matrices, one for each weight group:
 
     weight    [groups, O / groups, taps * C / groups]
     columns   [groups, pixels, taps * C / groups], which are the samples' values
+
+Ho and Wo stand for two axes, or for a volume's three.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators import gather
 from deform_compat.operators.base import Gradients, Wanted
-from deform_compat.operators.conv.call import ConvCall
+from deform_compat.operators.conv.call import ConvCall, other_than_channels
 from deform_compat.operators.conv.decomposition import (
     column_matrices,
     locate,
@@ -32,6 +34,7 @@ from deform_compat.portable.tiles import Tile
 
 
 class PortableConv(PortableBackend[ConvCall]):
+    ranks = (2, 3)
     probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
     channels_first = True
     sums_samples = False
@@ -39,11 +42,14 @@ class PortableConv(PortableBackend[ConvCall]):
     def depth(self, call: ConvCall) -> int:
         return call.input.shape[1] // call.offset_groups
 
+    def rank(self, call: ConvCall) -> int:
+        return len(call.window.kernel)
+
     def table(self, call: ConvCall) -> Tensor:
         return table_of(call)
 
     def image_in(self, table: Tensor, call: ConvCall) -> Tensor:
-        return gather.image_in(table, len(call.input), call.image_size).permute(0, 3, 1, 2)
+        return gather.image_in(table, len(call.input), call.image_size).movedim(-1, 1)
 
     def locate(self, tile: Tile[ConvCall], backward: bool) -> Located:
         """The samples as [N, Ho, Wo, taps, offset groups], so a pixel's values are [taps, C]."""
@@ -51,7 +57,7 @@ class PortableConv(PortableBackend[ConvCall]):
 
         def pixels_first(maps: Tensor) -> Tensor:
             by_group = torch.unflatten(maps, 1, (call.offset_groups, call.taps))
-            return by_group.permute(0, 3, 4, 2, 1).contiguous()
+            return by_group.movedim((1, 2), (-1, -2)).contiguous()
 
         # A sample at exactly -1 has at most a slope, so the forward can always leave it out.
         zero_edge = call.zero_edge if backward else True
@@ -60,18 +66,16 @@ class PortableConv(PortableBackend[ConvCall]):
     def coordinate_gradients(
         self, tile: Tile[ConvCall], samples: Located, slopes: Slopes
     ) -> Gradients:
-        y = _pixels_last(slopes.y)
-        x = _pixels_last(slopes.x)
-        mask = _pixels_last(slopes.scale)
-        return {"offset": torch.stack([y, x], dim=3), "mask": mask}
+        offset = torch.stack([_pixels_last(slope) for slope in slopes.along], dim=3)
+        return {"offset": offset, "mask": _pixels_last(slopes.scale)}
 
     def outputs(self, tile: Tile[ConvCall]) -> Tensor:
         call = tile.call
         columns = _columns(tile, self.locate(tile, backward=False))
         product = _product(weight_matrices(call), columns.transpose(1, 2))
-        product = product.view(-1, len(call.input), *call.output_size)  # [O, N, Ho, Wo]
+        product = product.view(len(call.weight), len(call.input), -1)  # [O, N, pixels]
         if call.bias is not None:
-            product += call.bias.reshape(-1, 1, 1, 1)
+            product += call.bias.reshape(-1, 1, 1)
         return product.transpose(0, 1)
 
     def sample_gradient(
@@ -96,19 +100,18 @@ class PortableConv(PortableBackend[ConvCall]):
         call = _with_weight_channels_last(call)
         found = {}
         if "weight" in wanted:
-            outputs, group_channels, height, width = call.weight.shape
-            found["weight"] = call.weight.new_zeros((outputs, height, width, group_channels))
+            found["weight"] = call.weight.new_zeros(call.weight.movedim(1, -1).shape)
         if "bias" in wanted:
-            found["bias"] = grad.sum(dim=(0, 2, 3), dtype=call.weight.dtype)
+            found["bias"] = grad.sum(dim=other_than_channels(grad), dtype=call.weight.dtype)
         self.add_gradients(call, grad, wanted, found)
         if "weight" in found:
-            found["weight"] = found["weight"].permute(0, 3, 1, 2)
+            found["weight"] = found["weight"].movedim(-1, 1)
         return found
 
 
 def _pixels_last(values: Tensor) -> Tensor:
     """From the samples' shape to [N, offset groups, taps, Ho, Wo]."""
-    return values.permute(0, 4, 3, 1, 2)
+    return values.movedim((-1, -2), (1, 2))
 
 
 def _columns(tile: Tile[ConvCall], samples: Located) -> Tensor:
@@ -121,8 +124,8 @@ def _columns(tile: Tile[ConvCall], samples: Located) -> Tensor:
 
 def _with_weight_channels_last(call: ConvCall) -> ConvCall:
     """Converts the weight once, so that each tile's weight matrices are only a view of it."""
-    weight = call.weight.to(working_dtype(call.input.dtype)).permute(0, 2, 3, 1).contiguous()
-    return call._replace(weight=weight.permute(0, 3, 1, 2))
+    weight = call.weight.to(working_dtype(call.input.dtype)).movedim(1, -1).contiguous()
+    return call._replace(weight=weight.movedim(-1, 1))
 
 
 def _product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:

@@ -13,14 +13,11 @@ from torch.nn import functional
 from deform_compat.core.device import device_of
 from deform_compat.operators.gather import Located
 
-_CORNERS = 4
-
 
 class Slopes(NamedTuple):
     """The gradients of each sample's position, in pixels, and of its scale."""
 
-    y: Tensor
-    x: Tensor
+    along: list[Tensor]  # For each axis, such as y and x.
     scale: Tensor
 
 
@@ -28,7 +25,7 @@ def values(table: Tensor, samples: Located, summed: int = 1) -> Tensor:
     """The scaled samples as [sums, D], where each sum has ``summed`` adjacent samples."""
     weights = samples.weights(samples.scale)
     if device_of(table).has_embedding_bag:
-        bag_size = _CORNERS * summed
+        bag_size = len(samples.rows) * summed
         bag_rows = torch.stack(samples.rows, -1).reshape(-1, bag_size)
         bag_weights = torch.stack(weights, -1).reshape(-1, bag_size)
         return functional.embedding_bag(bag_rows, table, per_sample_weights=bag_weights, mode="sum")
@@ -51,21 +48,30 @@ def add_table_gradient(grad_table: Tensor, samples: Located, grad: Tensor) -> No
 
 
 def slopes(table: Tensor, samples: Located, grad: Tensor) -> Slopes:
-    corners = [_dot_with_rows(grad, table, rows) for rows in samples.rows]
-    top_left, top_right, bottom_left, bottom_right = corners
-    down, right = samples.rests
-
-    across_top = top_right - top_left
-    across_bottom = bottom_right - bottom_left
-    top = top_left + right * across_top
-    along_y = bottom_left + right * across_bottom - top
-    along_x = across_top + down * (across_bottom - across_top)
-    value = top + down * along_y
+    """Takes the axes from the last to the first. Each step halves the lists of corners."""
+    values = [_dot_with_rows(grad, table, rows) for rows in samples.rows]
+    slopes_by_axis: list[list[Tensor]] = []
+    for rest in reversed(samples.rests):
+        differences = _differences(values)
+        later_axes = [_between(one, _differences(one), rest) for one in slopes_by_axis]
+        slopes_by_axis = [differences, *later_axes]
+        values = _between(values, differences, rest)
+    (value,) = values
     if samples.valueless is not None:
         value = value.masked_fill(samples.valueless, 0)
 
     scale = 1 if samples.scale is None else samples.scale
-    return Slopes(y=along_y * scale, x=along_x * scale, scale=value)
+    return Slopes(along=[slope * scale for (slope,) in slopes_by_axis], scale=value)
+
+
+def _differences(corners: list[Tensor]) -> list[Tensor]:
+    """Within each pair of corners that are neighbours along the last axis."""
+    return [second - first for first, second in zip(corners[::2], corners[1::2])]
+
+
+def _between(corners: list[Tensor], differences: list[Tensor], rest: Tensor) -> list[Tensor]:
+    """Each pair's value at the sample."""
+    return [first + rest * difference for first, difference in zip(corners[::2], differences)]
 
 
 def _dot_with_rows(grad: Tensor, table: Tensor, rows: Tensor) -> Tensor:

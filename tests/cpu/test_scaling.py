@@ -161,7 +161,7 @@ def test_only_a_small_volume_copies_its_offsets_gradient():
             value_bytes=4,
             vector_bytes=64,
             threads=2,
-            tap_copies=2,
+            rank=3,
         )
         return plan.backward_plan(problem, may_mix_groups=False).cuts
 

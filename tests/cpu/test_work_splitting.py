@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 
 import deform_compat
 from deform_compat.cli.benchmarking.contenders import channels_last
-from deform_compat.cpu import conv, gather, plan, threads
+from deform_compat.cpu import gather, plan, threads
 from deform_compat.cpu.conv_job import problem_of
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.calls import converted
 from deform_compat.operators.conv.call import ConvTensors
-from deform_compat.operators.conv.planar import planar_form
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import (
@@ -28,6 +27,7 @@ from tests.support.calls import (
 from tests.support.parity.strategies import aggregations, attentions, convolutions
 from tests.support.processes import slow
 
+VOLUME = {"rank": 3, "batch": 1, "kernel": (2, 2, 3), "spread": 4.0}
 LAYERS = {
     "one-offset-group": {"batch": 1, "in_channels": 128, "out_channels": 24, "size": (17, 19)},
     "few-channels": {"batch": 1, "in_channels": 3, "size": (31, 23)},
@@ -43,6 +43,11 @@ LAYERS = {
     "wide-blocks-of-thin-groups": {"in_channels": 32, "groups": 8, "out_channels": 16, "size": 11},
     "strided-and-dilated": {"in_channels": 32, "size": (40, 37), "stride": 3, "dilation": 4},
     "tall-1x1": {"batch": 1, "size": (130, 70), "kernel": 1, "padding": 0},
+    "thin-volume": {**VOLUME, "in_channels": 3, "size": (5, 9, 11)},
+    "volume-in-offset-groups": {**VOLUME, "in_channels": 32, "offset_groups": 4, "size": (3, 6, 7)},
+    "wide-volume": {**VOLUME, "in_channels": 64, "out_channels": 32, "size": (2, 7, 9)},
+    "depthwise-volume": {**VOLUME, "in_channels": 40, "out_channels": 40, "groups": 40},
+    "one-voxel-volumes": {**VOLUME, "batch": 37, "size": 1},
 }
 GATHERS = {
     "one-group": lambda **options: random_aggregate(batch=1, groups=1, size=(23, 21), **options),
@@ -104,21 +109,6 @@ def test_the_other_operators_give_the_same_bits_on_any_threads(use_threads, laye
     use_threads(count)
     with ran_on("cpu"):
         assert_same_bits(run_with_gradients(call, grad=grad), expected)
-
-
-@pytest.mark.parametrize("count", [1, 7])
-@pytest.mark.parametrize(
-    ("channels", "offset_groups", "size"), [(3, 1, (5, 9, 11)), (16, 2, (3, 6, 7)), (48, 1, 3)]
-)
-def test_a_volumes_two_slices_share_their_products(
-    use_threads, count, channels, offset_groups, size
-):
-    call = random_conv(channels, 32, 1, offset_groups, rank=3, batch=1, size=size, spread=4.0)
-    use_threads(count)
-    assert_matches_reference(call, "cpu")
-    flat = planar_form(call).planar(reads_edge=True)
-    found = conv.BACKEND.in_halves(call).backward(flat, random_grad(flat), ["weight"])
-    assert found["weight"].numel() == call.weight.numel()
 
 
 def test_samples_far_from_their_pixels_take_many_rounds(use_threads):

@@ -183,7 +183,7 @@ def count(gpu, layer, dtype):
     ):
         backend.forward(call)
         backend.backward(call, random_grad(call), differentiable(call))
-    if operator.runs_on is CONV:
+    if operator is CONV1D:
         call = planar_form(call).planar(reads_edge=False)  # This is what the kernels got.
     own = [finished for finished in gpu.launches if finished.kernel in gpu.launched]
     return {finished.kernel: costs_of(finished, call) for finished in own}

@@ -33,6 +33,8 @@ LAYERS = {
     "thin-offset-groups": {"in_channels": 128, "out_channels": 128, "offset_groups": 16},
     "depthwise": {"in_channels": 128, "out_channels": 128, "groups": 128},
     "odd": {"in_channels": 51, "out_channels": 19, "offset_groups": 3, "mask": False},
+    "volume": {"in_channels": 64, "out_channels": 64, "rank": 3},
+    "thin-volume": {"in_channels": 64, "out_channels": 64, "offset_groups": 8, "rank": 3},
     "aggregate": {"channels": 128, "groups": 4},
     "attention": CASES["8 heads of 32"],
     "odd-attention": {"heads": 3, "depth": 13, "points": (3, 6, 3)},

@@ -111,7 +111,7 @@ CALLS = {
     "same, channels": lambda: convolution(ways.attribute, (2, 2), "same", channels=LONG),
     "same, 1-D": lambda: convolution(deform_compat.deform_conv1d, (LONG,), "same"),
     "same, 3-D": lambda: convolution(deform_compat.deform_conv3d, (1, 1, LONG), "same"),
-    "a volume's rows": lambda: convolution(deform_compat.deform_conv3d, (2**12, 2**11, 1), "same"),
+    "a volume's depth": lambda: convolution(deform_compat.deform_conv3d, (LONG, 1, 1), "same"),
     "half": lambda: convolution(ways.attribute, (2, LONG), 0, dtype=torch.bfloat16),
     "operator": lambda: convolution(ways.operator, (2, LONG), 0, dtype=torch.bfloat16),
     "aggregation": aggregation,

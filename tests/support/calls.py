@@ -1,7 +1,6 @@
 """Runs validated calls through the public functions, as a user would."""
 
 import inspect
-import math
 from contextlib import contextmanager
 
 import torch
@@ -26,9 +25,7 @@ def tolerance(call, rounding=EXACT):
         longest = max(call.spatial_shapes.flatten().tolist())
     else:
         is_rounded = rounding.positions or getattr(call, "offset_scale", 1) not in (1, 2)
-        *rows, width = call.image_size
-        longest = max(math.prod(rows), width) if is_rounded else 0
-        longest = max(longest, call.operator.extent(call)) if len(rows) == 2 else longest
+        longest = max(call.image_size) if is_rounded else 0
     by_dtype = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]
     return by_dtype + 4e-7 * longest + (3e-3 if rounding.products else 0)
 

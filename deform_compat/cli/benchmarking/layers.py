@@ -65,7 +65,12 @@ MODELS: dict[str, Layers] = {
         "aliked": conv(1, 32, 64, 96, 128, mask=False),
     },
     "conv1d": {"256-channels": conv(8, 256, 256, 1000)},
-    "conv3d": {"d3dnet": conv(1, 64, 64, 7, 64, 64, mask=False)},
+    "conv3d": {
+        "d3dnet": conv(1, 64, 64, 7, 64, 64, mask=False),
+        "d-lka-former": conv(2, 32, 32, 32, 32, 32, mask=False),
+        "d-lka-depthwise-5x5x5": conv(1, 32, 32, 32, 32, 32, kernel=5, groups=32, mask=False),
+        "video-8-offset-groups": conv(1, 64, 64, 7, 64, 64, offset_groups=8),
+    },
     "aggregate": {
         "56x56": aggregate(8, 128, 56, 56, groups=4),
         "28x28": aggregate(8, 256, 28, 28, groups=8),

@@ -10,15 +10,15 @@ from deform_compat.cli.benchmarking.layers import Layer, Layers
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.base import AnyOperator
 from deform_compat.operators.calls import joined_by_x
-from deform_compat.operators.conv import CONV, Conv
+from deform_compat.operators.conv import CONV, CONV3D, Conv
 
 # Beside --shape, these describe the user's own layer.
 _LAYER_OPTIONS = ("out_channels", "kernel", "stride", "groups", "offset_groups")
 
 
 def select_layers(operator: AnyOperator, arguments: argparse.Namespace) -> Layers:
-    if arguments.channels_last and operator is not CONV:
-        raise ValueError(f"--channels-last is for conv, not {operator.short_name}")
+    if arguments.channels_last and operator not in (CONV, CONV3D):
+        raise ValueError(f"--channels-last is for conv and conv3d, not {operator.short_name}")
     given = [name for name in _LAYER_OPTIONS if getattr(arguments, name) is not None]
     if arguments.shape:
         options = {name: getattr(arguments, name) for name in given}

@@ -17,7 +17,7 @@
 #include "conv_deferred.h"
 #include "conv_tile.h"
 
-template <class T>
+template <class T, int Rank>
 class ConvBackward {
  public:
   ConvBackward(const ConvJob& job, Scratch& scratch)
@@ -27,11 +27,11 @@ class ConvBackward {
         columns_step_(odd_lines<T>(layout_.chunk_width)),
         grad_step_(odd_lines<T>(job.tile_pixels)),
         list_capacity_(ItemState<T>::capacity(job)),
-        columns_(scratch.take<T>(job.tap_copies * job.tile_pixels * columns_step_)),
+        columns_(scratch.take<T>(job.tile_pixels * columns_step_)),
         grad_output_(scratch.take<T>(layout_.chunk_outputs * grad_step_)),
         paired_grad_(scratch.take<T>(in_pairs(job) ? layout_.chunk_outputs * grad_step_ : 0)),
         dots_(scratch.take<T>(dots_size())),
-        tap_gradients_(scratch.take<T>(3 * job.tile_pixels)) {}
+        tap_gradients_(scratch.take<T>((Rank + 1) * job.tile_pixels)) {}
 
   static i64 items(const ConvJob& job) { return backward_items(job); }
 
@@ -62,13 +62,14 @@ class ConvBackward {
   }
 
  private:
+  static constexpr int kTerms = kCorners<Rank>;  // in a sample's dots
+
   bool wants_grad_input() const { return job_.grad_table != nullptr; }
   bool wants_grad_weight() const { return job_.packed_grad_weight != nullptr; }
   bool wants_dots() const { return job_.grad_offset.data || job_.grad_mask.data; }
 
   T* grad_table() const { return static_cast<T*>(job_.grad_table); }
-  T* columns_of_copy(i64 copy) const { return columns_ + copy * job_.tile_pixels * columns_step_; }
-  i64 dots_size() const { return 4 * sampled_taps(job_) * job_.tile_pixels; }
+  i64 dots_size() const { return kTerms * job_.taps * job_.tile_pixels; }
   void clear_dots() const { memset(dots_, 0, dots_size() * sizeof(T)); }
 
   void clear_owned_cells() const {
@@ -123,14 +124,12 @@ class ConvBackward {
   // Phase 1: columns[pixel][...] = the sum over outputs of grad_output[output][pixel] *
   // packed_weight[output][...], where ... is [block][tap][lane].
   INLINE void compute_columns_gradient(i64 chunk) {
-    const i64 used_bytes = tile_.pixels * columns_step_ * sizeof(T);
     if (job_.packed_weight) {
       multiply_by_weight(static_cast<const T*>(job_.packed_weight) + packed_start_of(chunk));
     } else {
-      memset(columns_, 0, used_bytes);  // Only grad_weight is wanted, which does not need this.
+      // Only grad_weight is wanted, which does not need this.
+      memset(columns_, 0, tile_.pixels * columns_step_ * sizeof(T));
     }
-    // The forward added the tap copies' samples, so both get the same gradient.
-    if (job_.tap_copies == 2) memcpy(columns_of_copy(1), columns_, used_bytes);
   }
 
   void multiply_by_weight(const T* packed_weight) {
@@ -162,12 +161,8 @@ class ConvBackward {
     const i64 start_in_row = span * layout_.span_blocks * job_.taps * layout_.block_lanes;
 
     tile_.locate(offset_group);
-    for (i64 copy = 0; copy < job_.tap_copies; ++copy) {
-      const i64 first_sample = copy * job_.taps * job_.tile_pixels;
-      T* columns = columns_of_copy(copy) + start_in_row;
-      pick_visit(table_start, first_sample, columns);
-      if (tile_.has_edge_samples) clear_edge_samples(first_sample, columns);
-    }
+    pick_visit(table_start, columns_ + start_in_row);
+    if (tile_.has_edge_samples) clear_edge_samples(columns_ + start_in_row);
 
     // The dots add up over an offset group's channels, or over those of them that this cut has.
     // A cut can end inside an offset group only where each chunk is a single span.
@@ -181,39 +176,36 @@ class ConvBackward {
   }
 
   // Calls the visit_samples that was compiled for this job, so that its loop has no needless tests.
-  INLINE void pick_visit(i64 table_start, i64 first_sample, T* columns) const {
+  INLINE void pick_visit(i64 table_start, T* columns) const {
     with_flag(wants_grad_input(), [&](auto scatters) {
       with_flag(wants_dots(), [&](auto takes_dots) {
-        this->template pick_visit_by_layout<scatters, takes_dots>(table_start, first_sample,
-                                                                  columns);
+        this->template pick_visit_by_layout<scatters, takes_dots>(table_start, columns);
       });
     });
   }
 
   template <bool Scatters, bool TakesDots>
-  INLINE void pick_visit_by_layout(i64 table_start, i64 first_sample, T* columns) const {
+  INLINE void pick_visit_by_layout(i64 table_start, T* columns) const {
     if (layout_.is_thin()) {
       return visit_samples<kNarrow<T>, Scatters, TakesDots, /*OneBlock=*/true, /*Thin=*/true>(
-          table_start, first_sample, columns);
+          table_start, columns);
     }
     with_flag(layout_.span_blocks == 1, [&](auto one_block) {
       layout_.with_block_lanes([&](auto lanes) {
         this->template visit_samples<lanes, Scatters, TakesDots, one_block, /*Thin=*/false>(
-            table_start, first_sample, columns);
+            table_start, columns);
       });
     });
   }
 
-  // The hot loop, over the tile's samples for one span and one tap copy. The span begins
-  // `table_start` values into the table and the gradient table, and at `columns` in the first
-  // pixel's row. The tap copy begins at `first_sample` in tile_.samples. Members are copied to
-  // locals, which need not be loaded again after each store.
+  // The hot loop, over the tile's samples for one span. The span begins `table_start` values into
+  // the table and the gradient table, and at `columns` in the first pixel's row. Members are copied
+  // to locals, which need not be loaded again after each store.
   template <int Lanes, bool Scatters, bool TakesDots, bool OneBlock, bool Thin>
-  NOINLINE void visit_samples(i64 table_start, i64 first_sample, T* columns) const {
+  NOINLINE void visit_samples(i64 table_start, T* columns) const {
     using V = Vector<T, Lanes>;
-    const Samples<T> samples = tile_.samples;
-    const TableSteps steps{Thin ? layout_.cell_lanes : Lanes, layout_.steps.down,
-                           layout_.steps.block};
+    const Samples<T, Rank> samples = tile_.samples;
+    const TableSteps steps = layout_.steps_with(Thin ? layout_.cell_lanes : Lanes);
 
     // A load from a thin table brings the next cells too, whose NaN must not get into the dots.
     // The blend may keep those lanes, since unpack_weight ignores what phase 3 makes of them.
@@ -227,43 +219,42 @@ class ConvBackward {
 
     const T* table = static_cast<const T*>(job_.table) + table_start;
     T* const table_grads = Scatters ? grad_table() + table_start : nullptr;
-    // A sample's last corner lies cells_per_row + 1 cells after its top left one. So the item owns
-    // all four exactly if the top left one is among the first `owned_top_lefts` cells that it owns.
+    // The item owns all of a sample's corners exactly if the first one is among the first
+    // `safe_cells` cells that it owns.
     const uint32_t first_owned = owned_cells_.begin;
-    const uint32_t owned_top_lefts = larger(owned_cells_.size() - cells_per_row(job_) - 1, 0);
+    const uint32_t safe_cells = larger(owned_cells_.size() - cells_to_last_corner(job_), 0);
     T* const all_dots = dots_;
     const i64 blocks = OneBlock ? 1 : layout_.span_blocks;
     const i64 block_step = job_.taps * Lanes;  // in a row of the columns
     const i64 tile_pixels = job_.tile_pixels;
-    const i64 end_sample = first_sample + job_.taps * tile_pixels;
+    const i64 end_sample = job_.taps * tile_pixels;
 
     for (i64 pixel = 0; pixel < tile_.pixels; ++pixel) {
       T* tap_column = columns + pixel * columns_step_;
       // This loop goes through the pixel's taps.
-      for (i64 at = first_sample + pixel; at < end_sample; at += tile_pixels, tap_column += Lanes) {
+      for (i64 at = pixel; at < end_sample; at += tile_pixels, tap_column += Lanes) {
         // Below first_owned, the difference wraps to a large number. So one test covers both ends.
         const uint32_t cell = samples.cell[at];
-        const bool is_owned = Scatters && __builtin_expect(cell - first_owned < owned_top_lefts, 1);
+        const bool is_owned = Scatters && __builtin_expect(cell - first_owned < safe_cells, 1);
         // This must come before the loop below, which overwrites the gradient with the value.
         if (Scatters && !is_owned) defer(at, table_start, tap_column);
 
-        const CornerWeights<T, Lanes> weights(samples, at);
-        Dots<T, Lanes> dots;
+        const CornerWeights<T, Lanes, Rank> weights(samples, at);
+        Dots<T, Lanes, Rank> dots;
         T* column = tap_column;
-        for (i64 block = 0, top_left = cell * steps.right; block < blocks;
-             ++block, column += block_step, top_left += steps.block) {
+        for (i64 block = 0, first_corner = cell * steps.right; block < blocks;
+             ++block, column += block_step, first_corner += steps.block) {
           const V grad = load<Lanes>(column);
-          const V value = weights.blend(table + top_left, steps);
+          const V value = weights.blend(table + first_corner, steps);
           if (TakesDots) {
-            const T* top = table + top_left;
-            const T* bottom = top + steps.down;
-            dots.add(grad, load_cell(top), load_cell(top + steps.right), load_cell(bottom),
-                     load_cell(bottom + steps.right));
+            dots.add(grad, [&](int corner) {
+              return load_cell(table + first_corner + steps.to_corner(corner));
+            });
           }
           store(column, value);
-          if (is_owned) weights.template scatter<Thin>(grad, table_grads + top_left, steps);
+          if (is_owned) weights.template scatter<Thin>(grad, table_grads + first_corner, steps);
         }
-        if (TakesDots) add_lane_sums<T, Lanes>(dots.terms, all_dots + 4 * at);
+        if (TakesDots) add_lane_sums<T, Lanes>(dots.terms, all_dots + kTerms * at);
       }
     }
   }
@@ -279,8 +270,8 @@ class ConvBackward {
     for (i64 block = 0; block < layout_.span_blocks; ++block) {
       DeferredSample<T>& sample = state_->deferred_samples(list_capacity_)[state_->list_length];
       state_->deferred_cells()[state_->list_length] = cell;
-      sample.top_left = table_start + block * layout_.steps.block + cell * layout_.cell_lanes;
-      UNROLL for (int corner = 0; corner < 4; ++corner)
+      sample.first_corner = table_start + block * layout_.steps.block + cell * layout_.cell_lanes;
+      UNROLL for (int corner = 0; corner < kCorners<Rank>; ++corner)
         sample.weight[corner] = tile_.samples.weight[corner][at];
       const T* grad = tap_column + block * job_.taps * layout_.block_lanes;
       convert<T>(sample.grad, grad, layout_.cell_lanes);
@@ -290,11 +281,11 @@ class ConvBackward {
 
   // A sample at exactly -1 read the image only for its slope. Its value must be zero as in the
   // forward, even where the image holds a NaN or an infinity.
-  void clear_edge_samples(i64 first_sample, T* columns) const {
+  void clear_edge_samples(T* columns) const {
     const i64 lanes = layout_.block_lanes;
     for (i64 tap = 0; tap < job_.taps; ++tap) {
       for (i64 pixel = 0; pixel < tile_.pixels; ++pixel) {
-        if (tile_.samples.has_value[first_sample + tap * job_.tile_pixels + pixel] != 0) continue;
+        if (tile_.samples.has_value[tap * job_.tile_pixels + pixel] != 0) continue;
         for (i64 block = 0; block < layout_.span_blocks; ++block) {
           T* column = columns + pixel * columns_step_ + (block * job_.taps + tap) * lanes;
           memset(column, 0, lanes * sizeof(T));
@@ -305,30 +296,31 @@ class ConvBackward {
 
   // Turns the finished dots into the tile's share of this cut's grad_offset and grad_mask.
   void write_offset_and_mask_gradients(i64 offset_group) {
-    const Samples<T>& samples = tile_.samples;
-    const i64 taps = sampled_taps(job_);
-    // The offset has two channels, y and x, for each channel of the mask.
+    const Samples<T, Rank>& samples = tile_.samples;
+    const i64 taps = job_.taps;
+    const i64 tile_pixels = job_.tile_pixels;
+    // For each channel of the mask, the offset has one for each axis.
     const i64 mask_channels = job_.offset_groups * taps;
-    const i64 cut_start =
-        item_.cut * job_.images * mask_channels * job_.out_height * job_.out_width;
-    T* grad_y = tap_gradients_;
-    T* grad_x = grad_y + job_.tile_pixels;
-    T* grad_mask = grad_x + job_.tile_pixels;
+    const i64 cut_start = item_.cut * job_.images * mask_channels * output_pixels(job_);
+    T* grad_offset = tap_gradients_;
+    T* grad_mask = grad_offset + Rank * tile_pixels;
     for (i64 tap = 0; tap < taps; ++tap) {
-      for (i64 pixel = 0, at = tap * job_.tile_pixels; pixel < tile_.pixels;
+      for (i64 pixel = 0, at = tap * tile_pixels; pixel < tile_.pixels;
            pixel += kNarrow<T>, at += kNarrow<T>) {
-        const Slopes<T> slopes(dots_ + 4 * at, load_narrow(samples.down + at),
-                               load_narrow(samples.right + at));
+        Narrow<T> fractions[Rank];
+        UNROLL for (int axis = 0; axis < Rank; ++axis)
+          fractions[axis] = load_narrow(samples.fraction[axis] + at);
+        const Slopes<T, Rank> slopes(dots_ + kTerms * at, fractions);
         const Narrow<T> mask = load_narrow(samples.mask + at);
-        store(grad_y + pixel, slopes.y * mask);
-        store(grad_x + pixel, slopes.x * mask);
+        UNROLL for (int axis = 0; axis < Rank; ++axis)
+          store(grad_offset + axis * tile_pixels + pixel, slopes.along[axis] * mask);
         const auto has_value = load_narrow(samples.has_value + at) != 0;
         store(grad_mask + pixel, has_value ? slopes.value : Narrow<T>{});
       }
       const i64 channel = offset_group * taps + tap;
-      tile_.write_rows(grad_y, job_.tile_pixels, job_.grad_offset, 2 * mask_channels,
-                       {2 * channel, 2 * channel + 2}, 2 * cut_start);
-      tile_.write_rows(grad_mask, job_.tile_pixels, job_.grad_mask, mask_channels,
+      tile_.write_rows(grad_offset, tile_pixels, job_.grad_offset, Rank * mask_channels,
+                       {Rank * channel, Rank * (channel + 1)}, Rank * cut_start);
+      tile_.write_rows(grad_mask, tile_pixels, job_.grad_mask, mask_channels,
                        {channel, channel + 1}, cut_start);
     }
   }
@@ -336,7 +328,6 @@ class ConvBackward {
   // Phase 3: the pixel part's packed_grad_weight[output][...] += the sum over pixels of
   // grad_output[output][pixel] * columns[pixel][...].
   INLINE void add_weight_gradient(i64 chunk) {
-    if (job_.tap_copies == 2) add_second_tap_copy();
     const i64 outputs = layout_.chunk_outputs;
     const i64 width = layout_.chunk_width;
     const i64 pixels = tile_.pixels;
@@ -362,25 +353,19 @@ class ConvBackward {
     multiply<T, kHasPairs<T>>(product, outputs, width, tile_.ahead);
   }
 
-  INLINE void add_second_tap_copy() const {
-    const T* second = columns_of_copy(1);
-    const i64 used = tile_.pixels * columns_step_;
-    for (i64 at = 0; at < used; ++at) columns_[at] += second[at];
-  }
-
   const ConvJob& job_;
   const ConvLayout<T> layout_;
-  ConvTile<T, /*Backward=*/true> tile_;
+  ConvTile<T, Rank, /*Backward=*/true> tile_;
   const i64 columns_step_;  // between two pixels of columns_
   const i64 grad_step_;     // between two outputs of grad_output_
   const i64 list_capacity_;
 
   // The buffers for the current tile and chunk.
-  T* const columns_;        // [tap copy][pixel][block][tap][lane]
+  T* const columns_;        // [pixel][block][tap][lane]
   T* const grad_output_;    // [output][pixel]
   T* const paired_grad_;    // grad_output_ in bfloat16, paired in two ways
-  T* const dots_;           // [tap copy][tap][pixel][4]
-  T* const tap_gradients_;  // [y, x, mask][pixel]
+  T* const dots_;           // [tap][pixel][term]
+  T* const tap_gradients_;  // [each axis of the offset, and then the mask][pixel]
 
   // The current item.
   BackwardItem item_{};

@@ -11,6 +11,7 @@
 //     tiles_in_next_round
 #pragma once
 
+#include "bilinear.h"
 #include "conv_layout.h"
 
 // Items are numbered as [pixel part][group part][cut]. So the items that have the same channels,
@@ -54,8 +55,8 @@ constexpr i64 kDeferredInRound = 4096;
 // One entry of a list: all that an owner needs to scatter one block of a deferred sample.
 template <class T>
 struct DeferredSample {
-  i64 top_left;  // as an index into the gradient table
-  T weight[4];   // of each corner, times the mask
+  i64 first_corner;       // as an index into the gradient table
+  T weight[kCorners<3>];  // of each corner, times the mask; an image uses four
   T grad[kWide<T>];
 };
 
@@ -74,7 +75,7 @@ struct alignas(kLineBytes) ItemState {
   // These count the latest round alone.
   i64 tiles_in_round;
   i64 list_length;
-  i64 lowest_cell, highest_cell;  // of the top left corners in the list
+  i64 lowest_cell, highest_cell;  // of the first corners in the list
 
   static ItemState& of(const ConvJob& job, i64 item) {
     return *reinterpret_cast<ItemState*>(static_cast<char*>(job.item_states) + item * bytes(job));
@@ -91,7 +92,7 @@ struct alignas(kLineBytes) ItemState {
     if (job.pixel_parts == 1 || !job.grad_table) return 0;
     const ConvLayout<T> layout(job);
     const i64 blocks = most_chunks_in_item(job, layout) * layout.chunk_blocks;
-    return round_up(kDeferredInRound + blocks * sampled_taps(job) * job.tile_pixels, 16);
+    return round_up(kDeferredInRound + blocks * job.taps * job.tile_pixels, 16);
   }
 
   int32_t* deferred_cells() { return reinterpret_cast<int32_t*>(this + 1); }
@@ -132,7 +133,7 @@ INLINE i64 middle_pixel_of_round(const ConvJob& job, i64 item) {
 // The cell that lies as far through its image as the output pixel does. This only estimates where
 // the pixel's samples lie. A poor estimate defers more of them, but loses none.
 INLINE i64 cell_near(const ConvJob& job, i64 output_pixel) {
-  const i64 pixels = job.out_height * job.out_width;
+  const i64 pixels = output_pixels(job);
   const i64 cells = cells_per_image(job);
   return output_pixel / pixels * cells + output_pixel % pixels * cells / pixels;
 }
@@ -160,7 +161,7 @@ void assign_owners(const ConvJob& job) {
 // Each item reads the lists of all items with its channels, its own too, and scatters to the
 // corners that it owns. A sample across a boundary is thus finished by several owners. `sender` is
 // the item that deferred the sample. The lists are only read here; begin_round empties them.
-template <class T>
+template <class T, int Rank>
 class AddDeferred {
  public:
   AddDeferred(const ConvJob& job, Scratch&) : job_(job) {}
@@ -168,13 +169,15 @@ class AddDeferred {
 
   void run(i64 item) const {
     const i64 item_step = items_per_pixel_part(job_);
-    const i64 row_cells = cells_per_row(job_);
+    i64 cells_to[kCorners<Rank>];
+    for (int corner = 0; corner < kCorners<Rank>; ++corner)
+      cells_to[corner] = cells_to_corner(job_, corner);
     const i64 capacity = ItemState<T>::capacity(job_);
     const i64 cell_lanes = ConvLayout<T>(job_).cell_lanes;
     const Range owned = ItemState<T>::of(job_, item).owned_cells;
-    // Whether samples with top left corners from `lowest` to `highest` have no corner owned here.
+    // Whether samples with first corners from `lowest` to `highest` have no corner owned here.
     const auto all_miss = [&](i64 lowest, i64 highest) {
-      return lowest >= owned.end || highest + row_cells + 1 < owned.begin;
+      return lowest >= owned.end || highest + cells_to[kCorners<Rank> - 1] < owned.begin;
     };
     for (i64 sender = item % item_step; sender < items(job_); sender += item_step) {
       ItemState<T>& state = ItemState<T>::of(job_, sender);
@@ -183,10 +186,10 @@ class AddDeferred {
       for (i64 at = 0; at < state.list_length; ++at) {
         if (all_miss(cells[at], cells[at])) continue;
         const DeferredSample<T>& sample = state.deferred_samples(capacity)[at];
-        UNROLL for (int corner = 0; corner < 4; ++corner) {
-          const i64 cells_on = corner / 2 * row_cells + corner % 2;
+        UNROLL for (int corner = 0; corner < kCorners<Rank>; ++corner) {
+          const i64 cells_on = cells_to[corner];
           if (cells[at] + cells_on < owned.begin || cells[at] + cells_on >= owned.end) continue;
-          T* to = static_cast<T*>(job_.grad_table) + sample.top_left + cells_on * cell_lanes;
+          T* to = static_cast<T*>(job_.grad_table) + sample.first_corner + cells_on * cell_lanes;
           add_to_cell(to, cell_lanes, sample, corner);
         }
       }

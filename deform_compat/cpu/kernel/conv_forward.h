@@ -8,7 +8,7 @@
 #include "amx.h"
 #include "conv_tile.h"
 
-template <class T>
+template <class T, int Rank>
 class ConvForward {
  public:
   ConvForward(const ConvJob& job, Scratch& scratch)
@@ -71,29 +71,26 @@ class ConvForward {
     }
   }
 
-  // Python never plans pairs for a layer with two tap copies.
   template <int Lanes, bool Full>
   INLINE void pick_sample_block(const T* table, T* columns, i64 channels) const {
     if (in_pairs(job_)) {
-      sample_block<Lanes, Full, /*TwoCopies=*/false, kHasPairs<T>>(table, columns, channels);
-    } else if (job_.tap_copies == 2) {
-      sample_block<Lanes, Full, /*TwoCopies=*/true, /*Paired=*/false>(table, columns, channels);
+      sample_block<Lanes, Full, kHasPairs<T>>(table, columns, channels);
     } else {
-      sample_block<Lanes, Full, /*TwoCopies=*/false, /*Paired=*/false>(table, columns, channels);
+      sample_block<Lanes, Full, /*Paired=*/false>(table, columns, channels);
     }
   }
 
   // A blend gives one pixel's channels, but the columns want one channel's pixels. So this blends
   // as many pixels as the block has lanes, and transposes them. A Full block has no empty lanes.
-  template <int Lanes, bool Full, bool TwoCopies, bool Paired>
+  template <int Lanes, bool Full, bool Paired>
   NOINLINE void sample_block(const T* table, T* columns, i64 channels) const {
     constexpr int rows = Paired ? Lanes / 2 : Lanes;  // of the columns, for each tap
-    const Samples<T> samples = tile_.samples;
-    const TableSteps steps{Full ? Lanes : layout_.cell_lanes, layout_.steps.down, /*block=*/0};
+    const Samples<T, Rank> samples = tile_.samples;
+    const TableSteps steps = layout_.steps_with(Full ? Lanes : layout_.cell_lanes);
     const i64 channel_step = job_.taps * row_step_;
-    const i64 copy_samples = job_.taps * job_.tile_pixels;
+    const i64 all_samples = job_.taps * job_.tile_pixels;
     const auto blend = [&](i64 at) {
-      const CornerWeights<T, Lanes> weights(samples, at);
+      const CornerWeights<T, Lanes, Rank> weights(samples, at);
       return weights.blend(table + samples.cell[at] * steps.right, steps);
     };
     for (i64 pixel = 0; pixel < tile_.padded_pixels; pixel += Lanes) {
@@ -101,10 +98,10 @@ class ConvForward {
       const i64 tile_pixels = job_.tile_pixels;
       const i64 row_step = row_step_;
       // This loop goes through the taps.
-      for (i64 at = pixel; at < copy_samples; at += tile_pixels, to += row_step) {
+      for (i64 at = pixel; at < all_samples; at += tile_pixels, to += row_step) {
         Vector<T, Lanes> vectors[Lanes];
         UNROLL for (int i = 0; i < rows; ++i) {
-          vectors[i] = TwoCopies ? blend(at + i) + blend(copy_samples + at + i) : blend(at + i);
+          vectors[i] = blend(at + i);
           if constexpr (Paired) vectors[i] = rounded_to_pairs(vectors[i], blend(at + i + rows));
         }
         if constexpr (Paired) {
@@ -189,10 +186,9 @@ class ConvForward {
 
   template <int Lanes, int Blocks>
   NOINLINE void sum_taps(i64 first_block) const {
-    const Samples<T> samples = tile_.samples;
+    const Samples<T, Rank> samples = tile_.samples;
     // A span of several blocks is never thin.
-    const TableSteps steps{Blocks > 1 ? Lanes : layout_.cell_lanes, layout_.steps.down,
-                           layout_.steps.block};
+    const TableSteps steps = layout_.steps_with(Blocks > 1 ? Lanes : layout_.cell_lanes);
     const i64 taps = job_.taps;
     const i64 tile_pixels = job_.tile_pixels;
     const T* table = static_cast<const T*>(job_.table) + first_block * steps.block;
@@ -202,12 +198,12 @@ class ConvForward {
       for (int pixel = 0; pixel < Lanes; ++pixel) {
         Vector<T, Lanes> sums[Blocks] = {};
         for (i64 tap = 0, at = first_pixel + pixel; tap < taps; ++tap, at += tile_pixels) {
-          const CornerWeights<T, Lanes> corners(samples, at);
-          const T* top_left = table + samples.cell[at] * steps.right;
+          const CornerWeights<T, Lanes, Rank> corners(samples, at);
+          const T* first_corner = table + samples.cell[at] * steps.right;
           const T* weight = packed + tap * Lanes;
           UNROLL for (int block = 0; block < Blocks; ++block) {
-            sums[block] += load<Lanes>(weight) * corners.blend(top_left, steps);
-            top_left += steps.block;
+            sums[block] += load<Lanes>(weight) * corners.blend(first_corner, steps);
+            first_corner += steps.block;
             weight += taps * Lanes;
           }
         }
@@ -228,7 +224,7 @@ class ConvForward {
 
   const ConvJob& job_;
   const ConvLayout<T> layout_;
-  ConvTile<T, /*Backward=*/false> tile_;
+  ConvTile<T, Rank, /*Backward=*/false> tile_;
   const i64 row_step_;  // between the rows of columns_, and of sums_
   T* const columns_;    // [channel][tap][pixel]
   T* const sums_;       // [output][pixel]

@@ -5,23 +5,44 @@
 #include "job.h"
 #include "product.h"
 
-// The border of zeros is two rows above the image, one below, and one cell on each side.
+// The border of zeros is two rows above each slice, one below, and one cell on each side. A volume
+// also has a whole slice of zeros before it, and one after it.
 constexpr int kRowsAbove = 2;
 constexpr int kRowsBelow = 1;
+INLINE i64 slices_before(const ConvJob& job) { return job.rank == 3 ? 1 : 0; }
 
-INLINE i64 cells_per_row(const ConvJob& job) { return job.width + 2; }
-INLINE i64 cells_per_image(const ConvJob& job) {
-  return (job.height + kRowsAbove + kRowsBelow) * cells_per_row(job);
+INLINE i64 rows_per_slice(const ConvJob& job) { return job.y.length + kRowsAbove + kRowsBelow; }
+INLINE i64 rows_per_image(const ConvJob& job) {
+  return (job.z.length + 2 * slices_before(job)) * rows_per_slice(job);
 }
+INLINE i64 cells_per_row(const ConvJob& job) { return job.x.length + 2; }
+INLINE i64 cells_per_slice(const ConvJob& job) { return rows_per_slice(job) * cells_per_row(job); }
+INLINE i64 cells_per_image(const ConvJob& job) { return rows_per_image(job) * cells_per_row(job); }
+
 // The cell of a pixel, counted from its image's first cell.
-INLINE i64 cell_of(const ConvJob& job, i64 y, i64 x) {
-  return (y + kRowsAbove) * cells_per_row(job) + x + 1;
+INLINE i64 cell_of(const ConvJob& job, i64 z, i64 y, i64 x) {
+  const i64 slice_start = (z + slices_before(job)) * cells_per_slice(job);
+  return slice_start + (y + kRowsAbove) * cells_per_row(job) + x + 1;
 }
 
 // The steps from a cell of a table to its neighbours, and to the same cell of the next block.
 struct TableSteps {
-  i64 right, down, block;
+  i64 right, down, slice, block;
+
+  // From a sample's first corner.
+  INLINE i64 to_corner(int corner) const {
+    return corner / 4 * slice + corner / 2 % 2 * down + corner % 2 * right;
+  }
 };
+
+// The number of cells from a sample's first corner to another one.
+INLINE i64 cells_to_corner(const ConvJob& job, int corner) {
+  return TableSteps{1, cells_per_row(job), cells_per_slice(job), /*block=*/0}.to_corner(corner);
+}
+
+INLINE i64 cells_to_last_corner(const ConvJob& job) {
+  return cells_to_corner(job, (1 << job.rank) - 1);
+}
 
 // The sizes that follow from a job. A name such as chunk_spans means the spans in one chunk.
 template <class T>
@@ -66,10 +87,16 @@ struct ConvLayout {
     cell_lanes = 2 * span_channels <= kNarrow<T> ? span_channels : block_lanes;
     steps.right = cell_lanes;
     steps.down = cells_per_row(job) * cell_lanes;
+    steps.slice = cells_per_slice(job) * cell_lanes;
     steps.block = job.images * cells_per_image(job) * cell_lanes;
   }
 
   bool is_thin() const { return cell_lanes < kNarrow<T>; }
+
+  // For a hot loop that knows cell_lanes as it is compiled.
+  INLINE TableSteps steps_with(i64 known_cell_lanes) const {
+    return {known_cell_lanes, steps.down, steps.slice, steps.block};
+  }
 
   // 1 also where a chunk has several offset groups.
   i64 offset_group_chunks() const { return larger(offset_group_channels / chunk_channels, 1); }
@@ -109,7 +136,7 @@ class PixelPart {
   // and else one wide vector. A part may be empty, and then it has no tiles.
   PixelPart(const ConvJob& job, i64 part) {
     constexpr i64 panel = kPanelVectors * kWide<T>;
-    const i64 total = job.images * job.out_height * job.out_width;
+    const i64 total = job.images * output_pixels(job);
     const bool in_panels = job.tile_pixels % panel == 0 && total >= 8 * panel * job.pixel_parts;
     unit_pixels_ = in_panels ? panel : kWide<T>;
     units_ = part_of(divide_up(total, unit_pixels_), part, job.pixel_parts);

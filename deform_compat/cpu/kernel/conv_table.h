@@ -12,7 +12,8 @@ i64 table_bytes(const ConvJob& job) {
   return (layout.blocks * layout.steps.block + overhang) * sizeof(T);
 }
 
-// An item is a part of the blocks, in a part of the rows of one image.
+// An item is a part of the blocks, in a part of the rows of one image. These rows are the table's,
+// so they include the border's and go on through a volume's slices.
 template <class T>
 class TableWorker {
  public:
@@ -24,7 +25,7 @@ class TableWorker {
   static constexpr i64 kBlocksInItem = 4;
 
   static i64 row_parts(const ConvJob& job) {
-    return smaller(1 + job.height * job.width / kPixelsInItem, larger(job.height, 1));
+    return smaller(1 + input_pixels(job) / kPixelsInItem, rows_per_image(job));
   }
   static i64 block_parts(const ConvJob& job) {
     return divide_up(ConvLayout<T>(job).blocks, kBlocksInItem);
@@ -41,14 +42,23 @@ class TableWorker {
     const i64 along_blocks = block_parts(job_);
     Share share;
     share.blocks = part_of(layout_.blocks, item % along_blocks, along_blocks);
-    share.rows = part_of(job_.height, item / along_blocks % along_rows, along_rows);
+    share.rows = part_of(rows_per_image(job_), item / along_blocks % along_rows, along_rows);
     share.image = item / along_blocks / along_rows;
     return share;
   }
 
-  // The address of the cell at (y, 0).
-  T* row_of(void* table, i64 block, i64 image, i64 y) const {
-    const i64 cell = image * cells_per_image(job_) + cell_of(job_, y, 0);
+  // The input's pixel at the start of a row, or kBorder for a row that holds only zeros.
+  static constexpr i64 kBorder = -1;
+  i64 first_pixel_of(i64 row) const {
+    const i64 z = row / rows_per_slice(job_) - slices_before(job_);
+    const i64 y = row % rows_per_slice(job_) - kRowsAbove;
+    const bool is_inside = z >= 0 && z < job_.z.length && y >= 0 && y < job_.y.length;
+    return is_inside ? (z * job_.y.length + y) * job_.x.length : kBorder;
+  }
+
+  // The address of a row's cell at x = 0.
+  T* row_of(void* table, i64 block, i64 image, i64 row) const {
+    const i64 cell = image * cells_per_image(job_) + row * cells_per_row(job_) + 1;
     return static_cast<T*>(table) + block * layout_.steps.block + cell * layout_.cell_lanes;
   }
 
@@ -58,7 +68,7 @@ class TableWorker {
   template <class Square, class Single>
   INLINE void cover_row(bool allows_squares, Square square, Single single) const {
     constexpr int side = kNarrow<T>;
-    const i64 width = job_.width;
+    const i64 width = job_.x.length;
     const i64 cell_lanes = layout_.cell_lanes;
     const bool in_squares = allows_squares && width >= side;
     for (i64 x = 0; x < width; x += in_squares ? side : 1) {
@@ -83,10 +93,6 @@ class PackTable : public TableWorker<T> {
 
   void run(i64 item) const {
     const auto share = this->share_of(item);
-    for (i64 block = share.blocks.begin; block < share.blocks.end; ++block) {
-      if (share.rows.begin == 0) clear_rows(block, share.image, -kRowsAbove, kRowsAbove);
-      if (share.rows.end == job_.height) clear_rows(block, share.image, job_.height, kRowsBelow);
-    }
     // The loops follow the order of the input's memory.
     const bool channels_first = job_.input.pixel_step == 1;
     const Range outer = channels_first ? share.blocks : share.rows;
@@ -95,8 +101,8 @@ class PackTable : public TableWorker<T> {
       for (i64 i = outer.begin; i < outer.end; ++i) {
         for (i64 j = inner.begin; j < inner.end; ++j) {
           const i64 block = channels_first ? i : j;
-          const i64 y = channels_first ? j : i;
-          pack_row(job_.input.as(stored), block, share.image, y);
+          const i64 row = channels_first ? j : i;
+          pack_row(job_.input.as(stored), block, share.image, row);
         }
       }
     });
@@ -106,13 +112,8 @@ class PackTable : public TableWorker<T> {
   using TableWorker<T>::job_;
   using TableWorker<T>::layout_;
 
-  INLINE void clear_rows(i64 block, i64 image, i64 first_y, i64 rows) const {
-    T* left_border = this->row_of(job_.table, block, image, first_y) - layout_.cell_lanes;
-    memset(left_border, 0, rows * layout_.steps.down * sizeof(T));
-  }
-
   template <class S>
-  void pack_row(const S* input, i64 block, i64 image, i64 y) const {
+  void pack_row(const S* input, i64 block, i64 image, i64 row) const {
     constexpr int side = kNarrow<T>;
     const ConvJob& job = job_;
     const Range channels = layout_.channels_of(block);
@@ -120,17 +121,22 @@ class PackTable : public TableWorker<T> {
     const i64 cell_lanes = layout_.cell_lanes;
     const i64 channel_step = job.input.channel_step;
     const i64 pixel_step = job.input.pixel_step;
+    const i64 first_pixel = this->first_pixel_of(row);
+    T* to = this->row_of(job.table, block, image, row);
+    if (first_pixel == this->kBorder) {
+      memset(to - cell_lanes, 0, layout_.steps.down * sizeof(T));
+      return;
+    }
     const S* from = input + image * job.input.image_step + channels.begin * channel_step +
-                    y * job.width * pixel_step;
-    T* to = this->row_of(job.table, block, image, y);
+                    first_pixel * pixel_step;
 
     // These are the border's cells to the left and to the right.
     memset(to - cell_lanes, 0, cell_lanes * sizeof(T));
-    memset(to + job.width * cell_lanes, 0, cell_lanes * sizeof(T));
+    memset(to + job.x.length * cell_lanes, 0, cell_lanes * sizeof(T));
 
     // With channels last, a cell is a plain copy unless it needs zeros to fill it.
     if (channel_step == 1 && channels.size() == cell_lanes) {
-      for (i64 to_do = job.width; to_do > 0; --to_do, to += cell_lanes, from += pixel_step) {
+      for (i64 to_do = job.x.length; to_do > 0; --to_do, to += cell_lanes, from += pixel_step) {
         convert<T>(to, from, cell_lanes);
       }
       return;
@@ -168,8 +174,8 @@ class UnpackTable : public TableWorker<T> {
     const auto share = this->share_of(item);
     with_storage<T>(job_.grad_input.type, [&](auto stored) {
       for (i64 block = share.blocks.begin; block < share.blocks.end; ++block) {
-        for (i64 y = share.rows.begin; y < share.rows.end; ++y) {
-          unpack_row(job_.grad_input.as(stored), block, share.image, y);
+        for (i64 row = share.rows.begin; row < share.rows.end; ++row) {
+          unpack_row(job_.grad_input.as(stored), block, share.image, row);
         }
       }
     });
@@ -180,15 +186,17 @@ class UnpackTable : public TableWorker<T> {
   using TableWorker<T>::layout_;
 
   template <class S>
-  void unpack_row(S* grad_input, i64 block, i64 image, i64 y) const {
+  void unpack_row(S* grad_input, i64 block, i64 image, i64 row) const {
     constexpr int side = kNarrow<T>;
+    const i64 first_pixel = this->first_pixel_of(row);
+    if (first_pixel == this->kBorder) return;
     const ConvJob& job = job_;
     const Range channels = layout_.channels_of(block);
     const i64 filled_lanes = smaller(channels.size(), side);  // of each narrow vector
     const i64 cell_lanes = layout_.cell_lanes;
-    const i64 channel_step = job.height * job.width;
-    const T* from = this->row_of(job.grad_table, block, image, y);
-    S* to = grad_input + (image * job.channels + channels.begin) * channel_step + y * job.width;
+    const i64 channel_step = input_pixels(job);
+    const T* from = this->row_of(job.grad_table, block, image, row);
+    S* to = grad_input + (image * job.channels + channels.begin) * channel_step + first_pixel;
 
     const auto square = [=](i64 x, i64 lane) __attribute__((always_inline)) {
       Narrow<T> vectors[side];

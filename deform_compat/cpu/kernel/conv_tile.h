@@ -5,17 +5,16 @@
 #include "conv_sampling.h"
 #include "prefetch.h"
 
-template <class T, bool Backward>
+template <class T, int Rank, bool Backward>
 class ConvTile {
  public:
   ConvTile(const ConvJob& job, Scratch& scratch)
-      : samples(scratch, sampled_taps(job) * job.tile_pixels),
+      : samples(scratch, job.taps * job.tile_pixels),
         job_(job),
-        image_pixels_(job.out_height * job.out_width),
-        window_y_(scratch.take<int32_t>(job.tile_pixels)),
-        window_x_(scratch.take<int32_t>(job.tile_pixels)),
+        image_pixels_(output_pixels(job)),
+        windows_(scratch.take<int32_t>(Rank * job.tile_pixels)),
         image_first_cell_(scratch.take<int32_t>(job.tile_pixels)),
-        spare_(scratch.take<T>(3 * sampled_taps(job) * job.tile_pixels)) {}
+        spare_(scratch.take<T>((Rank + 1) * job.taps * job.tile_pixels)) {}
 
   // Makes this the tile of these output pixels of the run.
   void move_to(Range run_pixels) {
@@ -25,19 +24,25 @@ class ConvTile {
     first_pixel_ = run_pixels.begin % image_pixels_;
     located_offset_group_ = kNone;
 
+    WindowAxis axes[Rank];
+    i64 place[Rank];  // of the pixel in its image
+    for (i64 axis = Rank - 1, rest = first_pixel_; axis >= 0; --axis) {
+      axes[axis] = axis_of<Rank>(job_, axis);
+      place[axis] = rest % axes[axis].out_length;
+      rest /= axes[axis].out_length;
+    }
     i64 image = first_image_;
-    i64 y = first_pixel_ / job_.out_width;
-    i64 x = first_pixel_ % job_.out_width;
     for (i64 pixel = 0; pixel < padded_pixels; ++pixel) {
-      window_y_[pixel] = y * job_.stride_y - job_.pad_y;
-      window_x_[pixel] = x * job_.stride_x - job_.pad_x;
+      UNROLL for (int axis = 0; axis < Rank; ++axis)
+        windows_along(axis)[pixel] = place[axis] * axes[axis].stride - axes[axis].padding;
       image_first_cell_[pixel] = image * cells_per_image(job_);
       if (pixel + 1 >= pixels) continue;  // The padding repeats the last pixel.
-      if (++x < job_.out_width) continue;
-      x = 0;
-      if (++y < job_.out_height) continue;
-      y = 0;
-      ++image;
+      bool carries = true;
+      UNROLL for (int axis = Rank - 1; axis >= 0; --axis) {
+        carries = carries && ++place[axis] == axes[axis].out_length;
+        if (carries) place[axis] = 0;
+      }
+      if (carries) ++image;
     }
   }
 
@@ -48,29 +53,30 @@ class ConvTile {
     located_offset_group_ = offset_group;
 
     // The loop works on local copies, which the compiler need not load again after each store.
-    Locator<T, Backward> locator(job_, samples);
-    const i64 taps = sampled_taps(job_);
+    Locator<T, Rank, Backward> locator(job_, samples);
+    const i64 taps = job_.taps;
+    const i64 tile_pixels = job_.tile_pixels;
     const i64 end = padded_pixels;
-    const int32_t* window_y = window_y_;
-    const int32_t* window_x = window_x_;
+    const int32_t* windows = windows_;
     const int32_t* image_first_cell = image_first_cell_;
 
-    const Rows offsets = rows_of(job_.offset, offset_group, 2 * taps, spare_);
-    const Rows masks = job_.mask.data ? rows_of(job_.mask, offset_group, taps,
-                                                spare_ + 2 * taps * job_.tile_pixels)
-                                      : Rows{};
-    for (i64 tap = 0, at = 0; tap < taps; ++tap, at += job_.tile_pixels) {
-      const T* offset_y = offsets.first + 2 * tap * offsets.step;
-      const T* offset_x = offset_y + offsets.step;
+    const Rows offsets = rows_of(job_.offset, offset_group, Rank * taps, spare_);
+    const Rows masks =
+        job_.mask.data ? rows_of(job_.mask, offset_group, taps, spare_ + Rank * taps * tile_pixels)
+                       : Rows{};
+    for (i64 tap = 0, at = 0; tap < taps; ++tap, at += tile_pixels) {
+      const T* offset = offsets.first + Rank * tap * offsets.step;
       const T* mask = masks.first ? masks.first + tap * masks.step : nullptr;
-      // A second tap copy continues the window downwards, as in the call that Python was given.
-      const int32_t tap_y = tap / job_.kernel_width * job_.dilation_y;
-      const int32_t tap_x = tap % job_.kernel_width * job_.dilation_x;
+      int32_t in_window[Rank];
+      place_in_window(tap, in_window);
       for (i64 pixel = 0; pixel < end; pixel += lanes) {
-        locator.locate(at + pixel, load<lanes>(window_y + pixel) + tap_y,
-                       load<lanes>(window_x + pixel) + tap_x, load<lanes>(offset_y + pixel),
-                       load<lanes>(offset_x + pixel),
-                       mask ? load<lanes>(mask + pixel) : Wide<T>{} + 1,
+        Indices<T> starts[Rank];
+        Wide<T> moves[Rank];
+        UNROLL for (int axis = 0; axis < Rank; ++axis) {
+          starts[axis] = load<lanes>(windows + axis * tile_pixels + pixel) + in_window[axis];
+          moves[axis] = load<lanes>(offset + axis * offsets.step + pixel);
+        }
+        locator.locate(at + pixel, starts, moves, mask ? load<lanes>(mask + pixel) : Wide<T>{} + 1,
                        load<lanes>(image_first_cell + pixel));
       }
     }
@@ -129,21 +135,34 @@ class ConvTile {
     }
     const i64 offset_group = chunk * job_.chunk_channels / layout.offset_group_channels;
     if (in_next_tile || offset_group != located_offset_group_) {
-      const i64 taps = sampled_taps(job_);
-      expect(job_.offset, 2 * offset_group * taps, 2 * layout.chunk_spans * taps, skipped_pixels);
+      const i64 taps = job_.taps;
+      expect(job_.offset, Rank * offset_group * taps, Rank * layout.chunk_spans * taps,
+             skipped_pixels);
       expect(job_.mask, offset_group * taps, layout.chunk_spans * taps, skipped_pixels);
     }
     expect_cells(chunk, in_next_tile, layout);
   }
 
   PrefetchQueue ahead;
-  Samples<T> samples;             // as [tap copy][tap][job.tile_pixels]
+  Samples<T, Rank> samples;       // as [tap][job.tile_pixels]
   bool has_edge_samples = false;  // whether any has a has_value of 0
   i64 pixels = 0;
   i64 padded_pixels = 0;  // up to whole wide vectors; nothing uses the padding's samples
 
  private:
   static constexpr i64 kNone = -1;
+
+  int32_t* windows_along(int axis) const { return windows_ + axis * job_.tile_pixels; }
+
+  // How far a tap lies from the start of its window. The divisions have 32 bits, which is quicker.
+  INLINE void place_in_window(uint32_t tap, int32_t (&place)[Rank]) const {
+    UNROLL for (int number = Rank - 1; number > 0; --number) {
+      const WindowAxis& axis = axis_of<Rank>(job_, number);
+      place[number] = tap % uint32_t(axis.kernel) * axis.dilation;
+      tap /= uint32_t(axis.kernel);
+    }
+    place[0] = tap * axis_of<Rank>(job_, 0).dilation;
+  }
 
   // Calls body(at, image, first_pixel, count) for each image that the tile has pixels of. Those are
   // `count` pixels, which begin at `first_pixel` in the image and at `at` in the tile.
@@ -228,8 +247,8 @@ class ConvTile {
     const uintptr_t tile_cells = smaller(window_cell(pixels - 1) - window_cell(0), kMostCells);
     const uintptr_t skipped_cells = in_next_tile ? tile_cells : 0;
     const uintptr_t first_cell = window_cell(0) + skipped_cells - kMargin * (row_cells + 1);
-    const uintptr_t width = tile_cells + job_.kernel_width * job_.dilation_x + 2 * kMargin;
-    const i64 height = smaller(job_.kernel_height * job_.dilation_y + 2 * kMargin, kMostRows);
+    const uintptr_t width = tile_cells + job_.x.kernel * job_.x.dilation + 2 * kMargin;
+    const i64 height = smaller(job_.y.kernel * job_.y.dilation + 2 * kMargin, kMostRows);
     const i64 first_block = chunk * layout.chunk_blocks;
     for (i64 block = first_block; block < first_block + layout.chunk_blocks; ++block) {
       const uintptr_t at = block * layout.steps.block * sizeof(T) + first_cell * cell_bytes;
@@ -240,14 +259,17 @@ class ConvTile {
   }
 
   i64 window_cell(i64 pixel) const {
-    return image_first_cell_[pixel] + cell_of(job_, window_y_[pixel], window_x_[pixel]);
+    const i64 z = Rank == 3 ? windows_along(0)[pixel] : 0;
+    const i64 y = windows_along(Rank - 2)[pixel];
+    const i64 x = windows_along(Rank - 1)[pixel];
+    return image_first_cell_[pixel] + cell_of(job_, z, y, x);
   }
 
   const ConvJob& job_;
-  const i64 image_pixels_;  // of the output
-  // For each pixel: where its window begins in the input, and where its image begins in a table.
-  int32_t *const window_y_, *const window_x_, *const image_first_cell_;
-  T* const spare_;  // for an offset group's offset and mask
+  const i64 image_pixels_;           // of the output
+  int32_t* const windows_;           // [axis][pixel]: where each pixel's window begins in the input
+  int32_t* const image_first_cell_;  // where each pixel's image begins in a table
+  T* const spare_;                   // for an offset group's offset and mask
   i64 first_image_ = 0;
   i64 first_pixel_ = 0;  // in that image
   i64 located_offset_group_ = kNone;

@@ -58,12 +58,11 @@ class GatherDots : public QueryWorker<T, kDots> {
         const S* corners[4];
         UNROLL for (int corner = 0; corner < 4; ++corner)
           corners[corner] = corner_at<S>(base, distances[corner * capacity + at]);
-        Dots<T, lanes> dots;
+        Dots<T, lanes, 2> dots;
         UNROLL for (int vector = 0; vector < vectors; ++vector) {
           const int channel = vector * lanes;
-          dots.add(grad[vector], read<lanes>(corners[0] + channel),
-                   read<lanes>(corners[1] + channel), read<lanes>(corners[2] + channel),
-                   read<lanes>(corners[3] + channel));
+          dots.add(grad[vector],
+                   [&](int corner) { return read<lanes>(corners[corner] + channel); });
         }
         add_lane_sums<T, lanes>(dots.terms, all_dots + 4 * at);
       }
@@ -83,12 +82,13 @@ class GatherDots : public QueryWorker<T, kDots> {
                           : __builtin_convertvector(load<lanes>(level_sizes), Narrow<T>);
     };
     for (i64 at = 0; at < tile_.samples(); at += lanes) {
-      const Slopes<T> slopes(dots_ + 4 * at, load_narrow(tile_.down() + at),
-                             load_narrow(tile_.right() + at));
+      const Slopes<T, 2> slopes(dots_ + 4 * at,
+                                {load_narrow(tile_.down() + at), load_narrow(tile_.right() + at)});
+      const Narrow<T> slope_y = slopes.along[0], slope_x = slopes.along[1];
       const Narrow<T> weight = load_narrow(tile_.sample_weights() + at);
       const auto has_gradient = load_narrow(tile_.has_gradient() + at) != 0;
-      const Narrow<T> y = has_gradient ? slopes.y * weight * scale(tile_.heights() + at) : zero;
-      const Narrow<T> x = has_gradient ? slopes.x * weight * scale(tile_.widths() + at) : zero;
+      const Narrow<T> y = has_gradient ? slope_y * weight * scale(tile_.heights() + at) : zero;
+      const Narrow<T> x = has_gradient ? slope_x * weight * scale(tile_.widths() + at) : zero;
       store(grad_positions + 2 * at, shuffle<Zip<lanes, 0>>(x, y));
       store(grad_positions + 2 * at + lanes, shuffle<Zip<lanes, 1>>(x, y));
       store(grad_weights + at, has_gradient ? slopes.value : zero);

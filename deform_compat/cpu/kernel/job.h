@@ -24,19 +24,21 @@ enum Method : i64 {
   kPairsOnAmx,     // pairs, on AMX; forward only
 };
 
+// One axis of the convolution's input, with the window that slides along it.
+struct WindowAxis {
+  i64 length, out_length;
+  i64 kernel, stride, padding, dilation;
+};
+
 struct ConvJob : Job {
   // The layer.
   i64 images;  // in this run
-  i64 channels, height, width;
-  i64 out_height, out_width, outputs;
+  i64 channels, outputs;
   i64 groups, offset_groups;
-  i64 kernel_height, kernel_width;
-  i64 stride_y, stride_x;
-  i64 pad_y, pad_x;
-  i64 dilation_y, dilation_x;
-  i64 taps;        // of the weight
-  i64 zero_edge;   // whether a sample at exactly -1 has no slope; in torchvision it has one
-  i64 tap_copies;  // 1, or 2 if the offset and mask have all the taps a second time
+  i64 rank;            // 2, or 3 for a volume
+  WindowAxis z, y, x;  // With rank 2, z describes a single slice.
+  i64 taps;
+  i64 zero_edge;  // whether a sample at exactly -1 has no slope; in torchvision it has one
 
   // The plan.
   i64 chunk_channels;
@@ -70,8 +72,17 @@ struct ConvJob : Job {
 
 INLINE bool in_pairs(const ConvJob& job) { return job.method >= kBfloat16Pairs; }
 
-// The samples of one output pixel in one offset group.
-INLINE i64 sampled_taps(const ConvJob& job) { return job.tap_copies * job.taps; }
+// Of one image.
+INLINE i64 input_pixels(const ConvJob& job) { return job.z.length * job.y.length * job.x.length; }
+INLINE i64 output_pixels(const ConvJob& job) {
+  return job.z.out_length * job.y.out_length * job.x.out_length;
+}
+
+// Axes are numbered in the order of a sample's offsets: y and x, or z, y and x.
+template <int Rank>
+INLINE const WindowAxis& axis_of(const ConvJob& job, int axis) {
+  return axis == Rank - 1 ? job.x : axis == Rank - 2 ? job.y : job.z;
+}
 
 struct GatherTap {
   i64 height, width, first_pixel;  // of its level

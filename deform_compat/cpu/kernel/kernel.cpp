@@ -13,14 +13,24 @@
   EXPORT i64 name##_float32(const JobType* job) { return run_stage<Worker<float>>(*job); } \
   EXPORT i64 name##_float64(const JobType* job) { return run_stage<Worker<double>>(*job); }
 
+// These are compiled for images and for volumes.
+template <template <class, int> class Worker, class T>
+i64 run_stage_of_rank(const ConvJob& job) {
+  return job.rank == 3 ? run_stage<Worker<T, 3>>(job) : run_stage<Worker<T, 2>>(job);
+}
+
+#define STAGE_OF_RANK(name, Worker)                                                                \
+  EXPORT i64 name##_float32(const ConvJob* job) { return run_stage_of_rank<Worker, float>(*job); } \
+  EXPORT i64 name##_float64(const ConvJob* job) { return run_stage_of_rank<Worker, double>(*job); }
+
 STAGE(pack_table, ConvJob, PackTable)
 STAGE(unpack_table, ConvJob, UnpackTable)
 STAGE(pack_forward_weight, ConvJob, PackForwardWeight)
 STAGE(pack_backward_weight, ConvJob, PackBackwardWeight)
 STAGE(unpack_weight, ConvJob, UnpackWeight)
-STAGE(conv_forward, ConvJob, ConvForward)
-STAGE(conv_backward, ConvJob, ConvBackward)
-STAGE(add_deferred, ConvJob, AddDeferred)
+STAGE_OF_RANK(conv_forward, ConvForward)
+STAGE_OF_RANK(conv_backward, ConvBackward)
+STAGE_OF_RANK(add_deferred, AddDeferred)
 STAGE(gather_sums, GatherJob, GatherSums)
 STAGE(gather_dots, GatherJob, GatherDots)
 STAGE(gather_scatter, GatherJob, GatherScatter)
@@ -55,10 +65,9 @@ EXPORT i64 bfloat16_method() {
 }
 
 // The result is false if memory ran out.
-template <class Worker>
-bool run_without_pause(ConvJob job) {
+inline bool run_without_pause(i64 (*stage)(const ConvJob*), ConvJob job) {
   do {
-    job.first_item = run_stage<Worker>(job);
+    job.first_item = stage(&job);
   } while (job.first_item > 0);
   return job.first_item == kDone;
 }
@@ -78,6 +87,6 @@ EXPORT i64 short_forward(const ConvJob* planned, void* pool_entry, void* output,
   job.mask.data = mask;
   Scratch scratch;
   job.table = scratch.take<char>(table_bytes<float>(job));
-  return !scratch.failed() && run_without_pause<PackTable<float>>(job) &&
-         run_without_pause<ConvForward<float>>(job);
+  return !scratch.failed() && run_without_pause(pack_table_float32, job) &&
+         run_without_pause(conv_forward_float32, job);
 }

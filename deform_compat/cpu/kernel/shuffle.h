@@ -98,3 +98,25 @@ INLINE void add_lane_sums(const Vector<T, Lanes> (&four)[4], T* sums) {
       sums[i] += Lanes == 1 ? four[i][0] : four[i][0] + four[i][Lanes - 1];
   }
 }
+
+// The same for eight vectors, which share still more of their shuffles.
+template <class T, int Lanes>
+INLINE void add_lane_sums(const Vector<T, Lanes> (&eight)[8], T* sums) {
+  using V = Vector<T, Lanes>;
+  if constexpr (Lanes >= 8) {
+    // Each fold halves the lanes that a sum is spread over, and keeps the sums in order.
+    const auto fold = [](V a, V b) { return shuffle<EvenLanes>(a, b) + shuffle<OddLanes>(a, b); };
+    const V front = fold(fold(eight[0], eight[1]), fold(eight[2], eight[3]));
+    const V back = fold(fold(eight[4], eight[5]), fold(eight[6], eight[7]));
+    V total = fold(front, back);
+    if constexpr (Lanes == 16) total = fold(total, total);
+    Vector<T, 8> first_lanes;
+    __builtin_memcpy(&first_lanes, &total, sizeof first_lanes);
+    store(sums, load<8>(sums) + first_lanes);
+  } else {
+    const V front[4] = {eight[0], eight[1], eight[2], eight[3]};
+    const V back[4] = {eight[4], eight[5], eight[6], eight[7]};
+    add_lane_sums<T, Lanes>(front, sums);
+    add_lane_sums<T, Lanes>(back, sums + 4);
+  }
+}

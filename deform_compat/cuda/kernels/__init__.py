@@ -7,7 +7,7 @@ The kernels use these words:
 - *Bundle*, *segment*, *run* and *block* cut up the channels, as ``cuda/tiling.py`` describes.
 - A *lane* is one place in a run. The lanes past the end of a segment are padding.
 - A *row* is one run of one output pixel, so all of its lanes are sampled at one position.
-- A *cell* is the four pixels around such a position.
+- A *cell* is the four pixels around such a position, or a volume's eight.
 
 A tile of samples is [rows, lanes]. With two runs to a block, it looks like this::
 

@@ -15,10 +15,19 @@ from deform_compat.cuda.arguments import CallSizes, SumBuffers, WantedFlags
 from deform_compat.cuda.kernels.gradients import add_atomically, add_gradients
 from deform_compat.cuda.kernels.products import add_product, add_weighted
 from deform_compat.cuda.kernels.rows import Rows, lane_channel, tile_rows, unpack_sizes
-from deform_compat.cuda.kernels.sampling import Tap, add_samples, load_float
+from deform_compat.cuda.kernels.sampling import Tap, VolumeTap, add_samples, load_float
 
 # Slices of a larger tensor are aligned at some image sizes and not at others.
 _kernel = triton.jit(do_not_specialize_on_alignment=["offset", "mask", "bias"])
+
+
+@triton.jit
+def _output_area(sizes: CallSizes, tiling: tl.constexpr) -> tl.tensor:
+    """Gives the pixels of one image's output, through all the slices of a volume."""
+    area = sizes.out_height * sizes.out_width
+    if tiling.rank == 3:
+        area *= sizes.out_depth
+    return area
 
 
 @triton.jit
@@ -29,15 +38,22 @@ def _read_tap(
     tap_number: tl.tensor,
     sizes: CallSizes,
     tiling: tl.constexpr,
-) -> Tap:
-    """The mask has one plane of pixels for each tap. The offset has two: y, and then x."""
-    area = sizes.out_height * sizes.out_width
+) -> Tap | VolumeTap:
+    """The mask has one plane of pixels for each tap. The offset has one for each axis: z, y, x."""
+    area = _output_area(sizes, tiling)
     group = rows.batch_index.to(tl.int64) * tiling.offset_groups + rows.offset_group
     plane_start = (group * tiling.taps + tap_number) * area
     pixel_in_plane = rows.pixel - rows.batch_index * area
     mask_index = plane_start + pixel_in_plane
     y_index = mask_index + plane_start
-    top = rows.top + tap_number // tiling.kernel_width * sizes.dilation_y
+    kernel_row = tap_number // tiling.kernel_width
+    if tiling.rank == 3:
+        z_index = y_index + plane_start
+        y_index = z_index + area
+        front = rows.front + kernel_row // tiling.kernel_height * sizes.dilation_z
+        kernel_row %= tiling.kernel_height
+        z = load_float(offset + z_index, rows.active)
+    top = rows.top + kernel_row * sizes.dilation_y
     left = rows.left + tap_number % tiling.kernel_width * sizes.dilation_x
     y = load_float(offset + y_index, rows.active)
     x = load_float(offset + y_index + area, rows.active)
@@ -46,12 +62,18 @@ def _read_tap(
     else:
         mask_value = load_float(mask + mask_index, rows.active)
     x_index = y_index + area
-    return Tap(top, left, y, x, mask_value, y_index, x_index, mask_index)
+    if tiling.rank == 3:
+        tap = VolumeTap(
+            top, left, y, x, mask_value, y_index, x_index, mask_index, front, z, z_index
+        )
+    else:
+        tap = Tap(top, left, y, x, mask_value, y_index, x_index, mask_index)
+    return tap
 
 
 @triton.jit
 def _samples(
-    image: tl.tensor, rows: Rows, tap: Tap, sizes: CallSizes, tiling: tl.constexpr
+    image: tl.tensor, rows: Rows, tap: Tap | VolumeTap, sizes: CallSizes, tiling: tl.constexpr
 ) -> tl.tensor:
     """Gives the tap's samples as [pixels, the block's channels], in the image's dtype."""
     zeros = tl.full(rows.channel.shape, 0, tl.float32)
@@ -182,7 +204,7 @@ def conv_forward(
         is_first_part = part == 0
         biases = load_float(bias + outputs, output_exists)
         total += tl.where(is_first_part, biases, 0.0)[None, :]
-    area = sizes.out_height * sizes.out_width
+    area = _output_area(sizes, tiling)
     pixel = tile * tiling.tile_pixels + tl.arange(0, tiling.tile_pixels)
     exists = (pixel < sizes.pixels)[:, None] & output_exists[None, :]
     if tl.num_programs(1) == 1:

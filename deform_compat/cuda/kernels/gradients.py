@@ -12,7 +12,7 @@ import triton.language as tl
 from deform_compat.cuda.arguments import CallSizes, SumBuffers, WantedFlags
 from deform_compat.cuda.kernels import sampling
 from deform_compat.cuda.kernels.rows import Rows
-from deform_compat.cuda.kernels.sampling import Cell, Level, Tap, load_float
+from deform_compat.cuda.kernels.sampling import Cell, Level, Tap, VolumeTap, load_float
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def add_gradients(
     sums: SumBuffers,
     wanted: WantedFlags,
     rows: Rows,
-    tap: Tap,
+    tap: Tap | VolumeTap,
     sizes: CallSizes | Level,
     scale_y: tl.tensor,
     scale_x: tl.tensor,
@@ -34,36 +34,50 @@ def add_gradients(
         _spread_to_image(grad, sums, rows, tap, sizes, tiling)
     if wanted.offset + wanted.mask > 0:
         cell = sampling.cell_of(rows, tap, sizes, with_edge=not zero_edge, tiling=tiling)
-        top_left, top_right, bottom_left, bottom_right = _dot_with_corners(grad, image, cell)
-        top_weight, bottom_weight = cell.weights_y
-        left_weight, right_weight = cell.weights_x
-        top = top_left * left_weight + top_right * right_weight
-        bottom = bottom_left * left_weight + bottom_right * right_weight
+        value, slope_y, slope_x = _value_and_slopes(grad, image, cell, 0)
+        if tiling.rank == 3:
+            back_value, back_slope_y, back_slope_x = _value_and_slopes(grad, image, cell, 4)
+            front_weight, back_weight = cell.weights_z
+            slope_z = back_value - value
+            value = value * front_weight + back_value * back_weight
+            slope_y = slope_y * front_weight + back_slope_y * back_weight
+            slope_x = slope_x * front_weight + back_slope_x * back_weight
         if wanted.offset > 0:
-            slope_x = (top_right - top_left) * top_weight
-            slope_x += (bottom_right - bottom_left) * bottom_weight
-            slope_y = bottom - top
+            # A copy of the offsets' gradient has a value for each axis where the mask's has one.
+            offsets = sums.offset + tiling.rank * rows.copy_start
+            if tiling.rank == 3:
+                grad_z = tl.where(cell.near, slope_z * tap.mask, 0.0)
+                _add_share(offsets + tap.z_index, grad_z, rows.active, tiling)
             grad_y = tl.where(cell.near, slope_y * tap.mask * scale_y, 0.0)
             grad_x = tl.where(cell.near, slope_x * tap.mask * scale_x, 0.0)
-            # A copy of the offsets' gradient is twice as long as a copy of the mask's.
-            _add_share(sums.offset + tap.y_index + 2 * rows.copy_start, grad_y, rows.active, tiling)
-            _add_share(sums.offset + tap.x_index + 2 * rows.copy_start, grad_x, rows.active, tiling)
+            _add_share(offsets + tap.y_index, grad_y, rows.active, tiling)
+            _add_share(offsets + tap.x_index, grad_x, rows.active, tiling)
         if wanted.mask > 0:
-            grad_mask = top * top_weight + bottom * bottom_weight
-            grad_mask = tl.where(cell.on_edge, 0.0, grad_mask)
-            grad_mask = sampling.nan_if_undefined(grad_mask, tap)
+            grad_mask = tl.where(cell.on_edge, 0.0, value)
+            grad_mask = sampling.nan_if_undefined(grad_mask, tap, tiling)
             _add_share(sums.mask + tap.mask_index + rows.copy_start, grad_mask, rows.active, tiling)
 
 
 @triton.jit
-def _dot_with_corners(grad: tl.tensor, image: tl.tensor, cell: Cell) -> tl.tuple:
-    """Gives, for each corner, each row's sum of the gradient times that corner's channels."""
+def _value_and_slopes(
+    grad: tl.tensor, image: tl.tensor, cell: Cell, first_corner: tl.constexpr
+) -> tl.tuple:
+    """Gives the bilinear sample of four corners, and its slopes along y and x.
+
+    Each is a sum over a row's channels, times the gradient.
+    """
     pointers = image + cell.index
-    top_left = _dot_with_corner(grad, pointers, cell, 0)
-    top_right = _dot_with_corner(grad, pointers, cell, 1)
-    bottom_left = _dot_with_corner(grad, pointers, cell, 2)
-    bottom_right = _dot_with_corner(grad, pointers, cell, 3)
-    return top_left, top_right, bottom_left, bottom_right
+    top_left = _dot_with_corner(grad, pointers, cell, first_corner)
+    top_right = _dot_with_corner(grad, pointers, cell, first_corner + 1)
+    bottom_left = _dot_with_corner(grad, pointers, cell, first_corner + 2)
+    bottom_right = _dot_with_corner(grad, pointers, cell, first_corner + 3)
+    top_weight, bottom_weight = cell.weights_y
+    left_weight, right_weight = cell.weights_x
+    top = top_left * left_weight + top_right * right_weight
+    bottom = bottom_left * left_weight + bottom_right * right_weight
+    slope_x = (top_right - top_left) * top_weight
+    slope_x += (bottom_right - bottom_left) * bottom_weight
+    return top * top_weight + bottom * bottom_weight, bottom - top, slope_x
 
 
 @triton.jit
@@ -79,13 +93,13 @@ def _spread_to_image(
     grad: tl.tensor,
     sums: SumBuffers,
     rows: Rows,
-    tap: Tap,
+    tap: Tap | VolumeTap,
     sizes: CallSizes | Level,
     tiling: tl.constexpr,
 ) -> None:
     cell = sampling.cell_of(rows, tap, sizes, with_edge=False, tiling=tiling)
-    for corner in tl.static_range(4):
-        weight = sampling.corner_weight(cell, corner, tap.mask)
+    for corner in tl.static_range(tiling.corners):
+        weight = sampling.corner_weight(cell, corner, tap.mask, tiling)
         share = grad * weight[:, None]
         inside = cell.inside[corner]
         index = cell.index + cell.steps[corner]

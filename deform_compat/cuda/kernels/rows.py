@@ -16,7 +16,8 @@ class Rows(NamedTuple):
 
     pixel: tl.tensor  # of the output, over the whole batch
     batch_index: tl.tensor
-    top: tl.tensor  # of the window, in the image
+    front: tl.tensor  # of the window, in a volume
+    top: tl.tensor
     left: tl.tensor
     offset_group: tl.tensor
     copy_start: tl.tensor  # in deterministic mode, where its own copy of the mask's gradient begins
@@ -59,8 +60,13 @@ def tile_rows(
     row = tl.arange(0, tiling.tile_pixels * tiling.block_runs)
     pixel = tile * tiling.tile_pixels + row // tiling.block_runs
     line = pixel // sizes.out_width  # of the output, over the whole batch
-    batch_index = line // sizes.out_height
-    out_y = line - batch_index * sizes.out_height
+    plane = line // sizes.out_height  # likewise; an image has one, and a volume one for each slice
+    if tiling.rank == 3:
+        batch_index = plane // sizes.out_depth
+    else:
+        batch_index = plane
+    front = (plane - batch_index * sizes.out_depth) * sizes.stride_z - sizes.padding_z
+    out_y = line - plane * sizes.out_height
     top = out_y * sizes.stride_y - sizes.padding_y
     out_x = pixel - line * sizes.out_width
     left = out_x * sizes.stride_x - sizes.padding_x
@@ -78,7 +84,9 @@ def tile_rows(
     run_in_group = segment * tiling.segment_runs + run % tiling.segment_runs
     copy = run_in_group % tiling.copies
     copy_start = copy.to(tl.int64) * sizes.pixels * (tiling.offset_groups * tiling.taps)
-    return Rows(pixel, batch_index, top, left, offset_group, copy_start, active, channel, present)
+    return Rows(
+        pixel, batch_index, front, top, left, offset_group, copy_start, active, channel, present
+    )
 
 
 @triton.jit

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Bilinear sampling of a channels-last image, shared by all operators."""
+"""Bilinear sampling of a channels-last image, shared by all operators, and trilinear of a volume."""
 
 from __future__ import annotations
 
@@ -37,17 +37,35 @@ class Tap(NamedTuple):
     mask_index: tl.tensor
 
 
-class Cell(NamedTuple):
-    """The four pixels around each row's position.
+class VolumeTap(NamedTuple):
+    """A ``Tap``, and the same for the axis across a volume's slices."""
 
-    The corners are in the order top left, top right, bottom left, bottom right.
+    top: tl.tensor
+    left: tl.tensor
+    y: tl.tensor
+    x: tl.tensor
+    mask: tl.tensor
+    y_index: tl.tensor
+    x_index: tl.tensor
+    mask_index: tl.tensor
+    front: tl.tensor
+    z: tl.tensor
+    z_index: tl.tensor
+
+
+class Cell(NamedTuple):
+    """The pixels around each row's position.
+
+    The corners are in the order top left, top right, bottom left, bottom right. In a volume, those
+    of the front slice are followed by those of the back one.
     """
 
     near: tl.tensor  # whether the position is close enough to the image to count
     on_edge: tl.tensor  # whether a coordinate is exactly -1
-    index: tl.tensor  # of the top left pixel's channels, [rows, lanes]
+    index: tl.tensor  # of the first corner's channels, [rows, lanes]
     steps: tl.tuple  # from that index to each corner
     inside: tl.tuple  # whether each corner is in the image, [rows, lanes]
+    weights_z: tl.tuple  # of the front and the back; an image does not use them
     weights_y: tl.tuple  # of the top and the bottom
     weights_x: tl.tuple  # of the left and the right
 
@@ -74,7 +92,11 @@ def _pixel_and_fraction(start: tl.tensor, offset: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def cell_of(
-    rows: Rows, tap: Tap, sizes: CallSizes | Level, with_edge: tl.constexpr, tiling: tl.constexpr
+    rows: Rows,
+    tap: Tap | VolumeTap,
+    sizes: CallSizes | Level,
+    with_edge: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> Cell:
     """With ``with_edge``, a coordinate of exactly -1 counts. It has a slope but no value."""
     top, down = _pixel_and_fraction(tap.top, tap.y)
@@ -83,6 +105,10 @@ def cell_of(
     on_left_edge = (left == -1) & (across == 0)
     on_edge = on_top_edge | on_left_edge
     near = (top >= -1) & (top < sizes.height) & (left >= -1) & (left < sizes.width) & rows.active
+    if tiling.rank == 3:
+        front, deep = _pixel_and_fraction(tap.front, tap.z)
+        on_edge |= (front == -1) & (deep == 0)
+        near &= (front >= -1) & (front < sizes.depth)
     if not with_edge:
         near &= ~on_edge
 
@@ -101,7 +127,7 @@ def cell_of(
     has_bottom = (near & (top + 1 < sizes.height))[:, None] & rows.present
     has_left = (left >= 0)[:, None]
     has_right = (left + 1 < sizes.width)[:, None]
-    return Cell(
+    cell = Cell(
         near=near,
         on_edge=on_edge,
         index=pixel.to(tl.int64)[:, None] * tiling.channels + rows.channel,
@@ -112,20 +138,70 @@ def cell_of(
             has_bottom & has_left,
             has_bottom & has_right,
         ),
+        weights_z=(down, down),
         weights_y=(1 - down, down),
         weights_x=(1 - across, across),
+    )
+    if tiling.rank == 3:
+        cell = _in_two_slices(cell, front, deep, sizes)
+    return cell
+
+
+@triton.jit
+def _in_two_slices(square: Cell, front: tl.tensor, deep: tl.tensor, sizes: CallSizes) -> Cell:
+    """Takes a cell in a volume's first slice to the slice ``front`` and to the one behind it."""
+    front = tl.where(square.near, front, 0)
+    deep = tl.where(square.near, deep, 0.0)
+    step_back = sizes.height * square.steps[2]
+    has_front = (front >= 0)[:, None]
+    has_back = (front + 1 < sizes.depth)[:, None]
+    steps = square.steps
+    inside = square.inside
+    return Cell(
+        near=square.near,
+        on_edge=square.on_edge,
+        index=square.index + (front * step_back)[:, None],
+        steps=(
+            steps[0],
+            steps[1],
+            steps[2],
+            steps[3],
+            steps[0] + step_back,
+            steps[1] + step_back,
+            steps[2] + step_back,
+            steps[3] + step_back,
+        ),
+        inside=(
+            inside[0] & has_front,
+            inside[1] & has_front,
+            inside[2] & has_front,
+            inside[3] & has_front,
+            inside[0] & has_back,
+            inside[1] & has_back,
+            inside[2] & has_back,
+            inside[3] & has_back,
+        ),
+        weights_z=(1 - deep, deep),
+        weights_y=square.weights_y,
+        weights_x=square.weights_x,
     )
 
 
 @triton.jit
-def corner_weight(cell: Cell, corner: tl.constexpr, mask: tl.tensor) -> tl.tensor:
-    return cell.weights_y[corner // 2] * mask * cell.weights_x[corner % 2]
+def corner_weight(
+    cell: Cell, corner: tl.constexpr, mask: tl.tensor, tiling: tl.constexpr
+) -> tl.tensor:
+    if tiling.rank == 3:
+        mask *= cell.weights_z[corner // 4]
+    return cell.weights_y[corner // 2 % 2] * mask * cell.weights_x[corner % 2]
 
 
 @triton.jit
-def nan_if_undefined(value: tl.tensor, tap: Tap) -> tl.tensor:
+def nan_if_undefined(value: tl.tensor, tap: Tap | VolumeTap, tiling: tl.constexpr) -> tl.tensor:
     """Gives NaN for the rows whose position is NaN, which ``cell_of`` treats as merely outside."""
     is_undefined = (tap.y != tap.y) | (tap.x != tap.x)
+    if tiling.rank == 3:
+        is_undefined |= tap.z != tap.z
     return tl.where(is_undefined, float("nan"), value)
 
 
@@ -134,16 +210,16 @@ def add_samples(
     total: tl.tensor,
     image: tl.tensor,
     rows: Rows,
-    tap: Tap,
+    tap: Tap | VolumeTap,
     sizes: CallSizes | Level,
     tiling: tl.constexpr,
 ) -> tl.tensor:
     """Adds the tap's samples, times their mask, to a float32 tile."""
     cell = cell_of(rows, tap, sizes, with_edge=False, tiling=tiling)
-    mask = nan_if_undefined(tap.mask, tap)
-    top_left = image + cell.index
-    for corner in tl.static_range(4):
-        weight = corner_weight(cell, corner, mask)
-        values = load_float(top_left + cell.steps[corner], cell.inside[corner])
+    mask = nan_if_undefined(tap.mask, tap, tiling)
+    first_corner = image + cell.index
+    for corner in tl.static_range(tiling.corners):
+        weight = corner_weight(cell, corner, mask, tiling)
+        values = load_float(first_corner + cell.steps[corner], cell.inside[corner])
         total += values * weight[:, None]
     return total

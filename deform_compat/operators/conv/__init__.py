@@ -17,7 +17,6 @@ from deform_compat.operators.conv.call import ConvCall, ConvOptions, ConvTensors
 from deform_compat.operators.conv.decomposition import decomposition
 from deform_compat.operators.conv.limits import check_limits
 from deform_compat.operators.conv.normalize import ConvEpilogue, normalize
-from deform_compat.operators.conv.planar import Volume
 from deform_compat.operators.conv.reference import reference, tap_positions
 from deform_compat.operators.crops import window_crops
 from deform_compat.settings import state
@@ -139,11 +138,7 @@ class Conv3d(Conv):
     cases = samples.VOLUME_CASES
     typical: ClassVar[SampleOptions] = {"kernel": 2, "padding": 0}
 
-    def extent(self, call: ConvCall) -> float:
-        return Volume(call).longest_offset()
-
 
 CONV = Conv(ConvTensors, ConvOptions)
-# planar.py turns their calls into 2-D ones.
 CONV1D = Conv1d(ConvTensors, ConvOptions, runs_on=CONV)
 CONV3D = Conv3d(ConvTensors, ConvOptions, runs_on=CONV)

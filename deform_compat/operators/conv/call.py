@@ -90,6 +90,11 @@ def sides_of(maps: Tensor) -> Sizes:
     return tuple(maps.shape)[2:]
 
 
+def other_than_channels(maps: Tensor) -> Sizes:
+    """The axes that the bias's gradient is summed over."""
+    return (0, *range(2, maps.dim()))
+
+
 def kernel_of(weight: Tensor, rank: int) -> Sizes:
     check_rank("weight", weight, f"[out_channels, in_channels / groups, {AXES[rank]}]")
     if 0 in weight.shape[1:]:

@@ -1,10 +1,7 @@
 """The convolution's limits of size."""
 
-from deform_compat.core.arguments import as_int
-from deform_compat.core.torch_state import example_sizes
 from deform_compat.operators.conv.call import ConvOptions, ConvTensors, kernel_of
 from deform_compat.operators.conv.normalize import padding_name
-from deform_compat.operators.conv.planar import MOST_ROWS, least_rows
 from deform_compat.operators.window import check_extents, make_window
 
 
@@ -19,7 +16,3 @@ def check_limits(tensors: ConvTensors, options: ConvOptions, rank: int) -> None:
     channels, *image = tensors.input.shape[-unbatched_rank:]
     added = window.spans() if name == "same" else [2 * pad for pad in window.padding]
     check_extents(image, channels=(channels, tensors.weight.shape[0]), padding=added)
-    if rank == 3 and (volume := example_sizes(image)):
-        depth, height, _ = volume
-        rows = least_rows(depth, height)
-        as_int("the rows in all of a volume's slices", rows, minimum=0, maximum=MOST_ROWS)

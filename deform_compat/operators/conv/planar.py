@@ -1,10 +1,9 @@
-"""Convolutions in one and three dimensions as ones in two, which every back end can run.
+"""Convolutions in one and three dimensions as ones in two, for a kernel that has no other kind.
 
 A *line* is an image of one row.
 
-A *volume* is cut into slices, which lie one below another in a single tall image. The axis that is
-cut is called ``across``. The other one of depth and height is ``along``, and runs down the rows of
-each slice. The width stays as it is.
+A *volume* has its slices laid one below another in a single tall image. Only torchvision's and
+Huawei's kernels need this, since ours read a volume as it is.
 
        the 2-D input                      the 2-D output
     +-----------------+  -+            +-----------------+  -+
@@ -25,6 +24,9 @@ reads b, and their masks hold the two shares.
 
 The 2-D window cannot place every tap where it belongs. It only has to give the right number of
 output rows. Each offset then makes up the distance from where the window puts its tap.
+
+One float must then hold both a sample's row in the tall image and its fraction of a row. The more
+rows there are, the fewer bits are left for the fraction, so only a small volume can go this way.
 """
 
 from __future__ import annotations
@@ -44,25 +46,8 @@ from deform_compat.operators.conv.decomposition import axes_of
 from deform_compat.operators.gather import FAR, Axis
 from deform_compat.operators.window import Window
 
-MOST_ROWS = 2**23  # A float32 offset can still name each of so many rows.
-_TALLEST_SHORT_SLICE = 128
 _DEPTH = 0
 _HEIGHT = 1
-
-
-def _is_cut_along_height(depth: int, height: int) -> bool:
-    """A volume is cut along its depth, unless that would give tall slices.
-
-    A 2-D offset counts the rows of all the slices that it crosses. So the taller they are, the
-    fewer bits are left for its fraction.
-    """
-    return height > max(depth, _TALLEST_SHORT_SLICE)
-
-
-def least_rows(depth: int, height: int) -> int:
-    """Those of a volume's 2-D form, with one row of zeros for each slice. A window may add more."""
-    slices = height if _is_cut_along_height(depth, height) else depth
-    return depth * height + slices
 
 
 class _RowWindow(NamedTuple):
@@ -94,6 +79,11 @@ class PlanarForm(ABC):
     @abstractmethod
     def gradients(self, found: Gradients) -> Gradients:
         """The real call's gradients, from those of the call that ``planar`` has made."""
+
+    @property
+    def padded_rows(self) -> int:
+        """No position or offset along the rows is larger than this."""
+        return self.rows + 2 * self.row_window.padding
 
     def outline(self) -> ConvCall:
         """The 2-D call, with no memory behind its tensors."""
@@ -180,38 +170,29 @@ class Volume(PlanarForm):
 
     def __init__(self, call: ConvCall) -> None:
         self.call = call
-        depth, height, _ = call.image_size
-        self.across = _HEIGHT if _is_cut_along_height(depth, height) else _DEPTH
-        self.along = _DEPTH if self.across == _HEIGHT else _HEIGHT
-        self.slices = call.image_size[self.across]
+        slices = call.image_size[_DEPTH]
 
         # The pitch is a whole multiple of the output's, so that one stride suits all the slices.
-        least_pitch = call.image_size[self.along] + 1
-        least_output_pitch = call.output_size[self.along]
+        least_pitch = call.image_size[_HEIGHT] + 1
+        least_output_pitch = call.output_size[_HEIGHT]
         rows_per_output = max(least_pitch // least_output_pitch, 1)
         self.output_pitch = max(least_output_pitch, ceil_div(least_pitch, rows_per_output))
         self.pitch = self.output_pitch * rows_per_output
-        self.output_rows = call.output_size[self.across] * self.output_pitch
+        self.output_rows = call.output_size[_DEPTH] * self.output_pitch
 
         # With this stride the window keeps pace with the real one, so the offsets stay short.
-        slices_per_output = max(min(call.window.stride[self.across], self.slices), 1)
+        slices_per_output = max(min(call.window.stride[_DEPTH], slices), 1)
         stride = rows_per_output * slices_per_output
         kernel_depth, kernel_height, _ = call.window.kernel
         kernel = self.copies * kernel_depth * kernel_height
 
         # The dilation and the padding make the window give exactly ``output_rows``.
-        stacked_rows = self.slices * self.pitch
+        stacked_rows = slices * self.pitch
         least_span = stacked_rows - (self.output_rows - 1) * stride - 1
         dilation = max(ceil_div(least_span, kernel - 1), 1)
         overhang = dilation * (kernel - 1) - least_span
         self.row_window = _RowWindow(kernel, stride, padding=overhang // 2, dilation=dilation)
         self.rows = stacked_rows + overhang % 2
-
-    def longest_offset(self) -> float:
-        """How many rows the longest real offset would cross, if it ran across the slices."""
-        lengths = self.call.offset.detach().cpu().nan_to_num().abs()
-        longest = float(lengths.max()) if lengths.numel() else 0
-        return self.pitch * min(longest, self.slices)
 
     # Views.
 
@@ -220,11 +201,9 @@ class Volume(PlanarForm):
 
     def _unstacked(self, maps: Tensor, size: Sizes, pitch: int) -> Tensor:
         """Views [N, C, rows, W] as a volume of this size, without the rows between its slices."""
-        count = size[self.across]
+        count = size[_DEPTH]
         slices = maps[:, :, : count * pitch].unflatten(2, (count, pitch))
-        volume = slices[:, :, :, : size[self.along]]
-        # This puts the depth before the height, and changes nothing if it is there already.
-        return torch.transpose(volume, 2, 2 + self.across)
+        return slices[:, :, :, : size[_HEIGHT]]
 
     def _by_group(self, maps: Tensor) -> Tensor:
         """From [N, offset_groups * channels, ...] to [N * offset_groups, channels, ...]."""
@@ -256,10 +235,10 @@ class Volume(PlanarForm):
         call = self.call
         self._mask = 1 if call.mask is None else self._by_group(call.mask)
         axes = axes_of(call, origin=(0, 0, 0))
-        across = self._split(axes[self.across], call.image_size[self.across], reads_edge)
-        along = self._split(axes[self.along], call.image_size[self.along], reads_edge)
-        offsets_y = self._offsets_y(axes, across, along)
-        self._share = across.rest
+        z = self._split(axes[_DEPTH], call.image_size[_DEPTH], reads_edge)
+        y = self._split(axes[_HEIGHT], call.image_size[_HEIGHT], reads_edge)
+        offsets_y = self._offsets_y(axes, z, y)
+        self._share = z.rest
         shares = [1 - self._share, self._share]
 
         copies = zip(self._by_copy(offset), self._by_copy(mask), offsets_y, shares)
@@ -279,39 +258,42 @@ class Volume(PlanarForm):
         whole = offset.floor()
         return _SplitOffset(whole, offset.sub_(whole), is_outside)
 
-    def _offsets_y(
-        self, axes: list[Axis], across: _SplitOffset, along: _SplitOffset
-    ) -> list[Tensor]:
-        """Each copy's 2-D offsets along the rows. To save memory, it overwrites ``along.whole``."""
-        is_outside = torch.logical_or(across.is_outside, along.is_outside)
-        correction = self._window_correction(axes).to(along.rest.dtype)
-        whole = along.whole.add_(across.whole, alpha=self.pitch).add_(correction)
+    def _offsets_y(self, axes: list[Axis], z: _SplitOffset, y: _SplitOffset) -> list[Tensor]:
+        """Each copy's 2-D offsets along the rows. To save memory, it overwrites ``y.whole``."""
+        is_outside = torch.logical_or(z.is_outside, y.is_outside)
+        correction = self._window_correction(axes).to(y.rest.dtype)
+        whole = y.whole.add_(z.whole, alpha=self.pitch).add_(correction)
         whole.masked_fill_(is_outside, -FAR)
         # The second copy reads one slice lower, and the window puts it half a kernel lower.
         to_second = self.pitch - self.row_window.kernel // 2 * self.row_window.dilation
 
-        # Neither sum below may round up to the next row, which has another slope. So the rest is
-        # kept to 1 - eps * (|whole| + |to_second| + 2).
-        eps = torch.finfo(along.rest.dtype).eps
-        most_rest = whole.abs().mul_(-eps).add_(1 - (abs(to_second) + 2) * eps)
-        rest = torch.where(along.rest > most_rest, most_rest, along.rest)
+        rest = self._exact_in_every_row(y.rest)
         # A NaN share goes into the offset too, since a kernel may skip an outside sample's mask.
-        rest.add_(across.rest * 0)
+        rest.add_(z.rest * 0)
 
         first = whole + rest
         second = whole.add_(to_second).add_(rest)
         return [first, second]
 
+    def _exact_in_every_row(self, rest: Tensor) -> Tensor:
+        """Rounds a fraction of a row so that no later sum, ours or the kernel's, rounds it again.
+
+        A fraction never becomes a whole row, where the slope is another and a slice may end.
+        """
+        step = torch.finfo(rest.dtype).eps / 2 * 2 ** (self.padded_rows - 1).bit_length()
+        rounded = (rest / step).round_().mul_(step).clamp_(step, 1 - step)
+        return torch.where(rest > 0, rounded, rest)  # This keeps a zero and a NaN.
+
     def _window_correction(self, axes: list[Axis]) -> Tensor:
         """The rows from where the 2-D window puts a tap's first copy to where the real one does."""
         window = self.row_window
-        device = axes[self.along].start.device
+        device = axes[_HEIGHT].start.device
         kernel_width = self.call.window.kernel[-1]
         tap = torch.arange(self.call.taps, device=device).reshape(-1, 1, 1, 1)
         row_in_window = tap // kernel_width * window.dilation
         output_rows = torch.arange(self.output_rows, device=device).reshape(1, 1, -1, 1)
         output_row = self.outputs(output_rows)  # [1, 1, Do, Ho, 1]
-        real_row = axes[self.across].start * self.pitch + axes[self.along].start
+        real_row = axes[_DEPTH].start * self.pitch + axes[_HEIGHT].start
         planar_row = output_row[0] * window.stride - window.padding + row_in_window
         return real_row - planar_row
 
@@ -346,9 +328,8 @@ class Volume(PlanarForm):
         """
         first, second = self._by_copy(planar_gradient)
         both_copies = first + second
-        across = mask_difference * self._mask
-        along = both_copies[:, 0::2]
-        width = both_copies[:, 1::2]
-        in_order = [across, along, width] if self.across == _DEPTH else [along, across, width]
-        by_tap = torch.stack([gradient.flatten(2) for gradient in in_order], dim=2)
+        z = mask_difference * self._mask
+        y = both_copies[:, 0::2]
+        x = both_copies[:, 1::2]
+        by_tap = torch.stack([gradient.flatten(2) for gradient in (z, y, x)], dim=2)
         return by_tap.view(self.call.offset.shape)

@@ -29,13 +29,22 @@ CASES: dict[str, SampleOptions] = {
         "out_channels": 16,
     },
 }
-# Other ranks run on the same kernels, so these try only the conversion to two dimensions.
+# Other ranks share their products with two dimensions, so these try mainly the sampling.
 _GROUPED = {"in_channels": 24, "groups": 2, "offset_groups": 3, "mask": False, "kernel": 2}
 LINE_CASES: dict[str, SampleOptions] = {
     "whole-number offsets": {"whole": True},
     "groups and stride": {**_GROUPED, "stride": 2, "dilation": 3},
 }
-VOLUME_CASES = {**LINE_CASES, "tall slices": {"size": (2, 130, 2), "kernel": (2, 1, 2), "batch": 1}}
+VOLUME_CASES: dict[str, SampleOptions] = {
+    **LINE_CASES,
+    "unequal axes": {
+        "kernel": (3, 1, 2),
+        "stride": (2, 1, 1),
+        "padding": (2, 0, 1),
+        "size": (5, 6, 7),
+    },
+    "32 channels": {"in_channels": 32, "out_channels": 32, "batch": 1, "kernel": 2},
+}
 _SIZE_OF_RANK = {1: (19,), 2: (7, 9), 3: (3, 4, 5)}
 
 

@@ -32,6 +32,7 @@ from tests.support.calls import (
     tolerance,
 )
 from tests.support.parity.strategies import aggregations, attentions, convolutions
+from tests.support.parity.volumes import LARGE_VOLUMES, ONE_TAP, assert_as_exact_as_an_image
 
 ALL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 each_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtype_name)
@@ -90,11 +91,11 @@ class _Parity:
                 return torch.stack([tensor + 1, tensor], dim=-1)[..., 1]
             if layout == "expanded":
                 return tensor[..., :1].expand(tensor.shape)
-            if tensor.dim() != 4:
+            if tensor.dim() < 4:
                 return tensor
             if layout == "transposed":
                 return tensor.transpose(2, 3).contiguous().transpose(2, 3)
-            return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+            return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
         call = self.make()
         call = call.with_tensors([restride(tensor) for tensor in call.tensors])
@@ -276,26 +277,56 @@ class Conv1dParity(_OtherRankParity):
 class Conv3dParity(_OtherRankParity):
     operator = CONV3D
 
-    @pytest.mark.parametrize("size", [(3, 4, 5), (2, 130, 2)])
-    def test_no_sample_reaches_the_next_slice_through_the_row_between(self, size):
+    def test_a_sample_at_the_end_of_a_row_or_slice_does_not_reach_the_next(self):
         """Those that lie just inside the last row have the slope down to zero, and no other."""
-        call = self.make(size=size, kernel=1, padding=0, spread=0.0, batch=1)
+        call = self.make(kernel=1, padding=0, spread=0.0, batch=1)
         for moved in (1 - 2**-24, -1 + 2**-24, -(2**-20)):
             self.check(call._replace(offset=call.offset + moved))
-        last = [slice(None)] * (2 if size[1] < 128 else 3) + [-1]
-        spoilt = call._replace(input=self.changed(call.input, tuple(last), math.nan))
-        moved = torch.tensor([1.0, 0.0, 0.0] if size[1] > 128 else [0.0, 1.0, 0.0])
-        offset = (call.offset.cpu() + 1.5 * moved.view(3, 1, 1, 1)).to(self.device)
+        spoilt = call._replace(input=self.changed(call.input, (0, slice(None), -1), math.nan))
+        offset = self.changed(call.offset, (0, 1), 1.5)
         assert not self.check_output(spoilt._replace(offset=offset)).isnan().all()
 
-    @pytest.mark.parametrize("size", [(300, 100, 2), (3, 3000, 2)])
-    def test_many_rows_cost_no_precision(self, size):
-        call = self.make(size=size, batch=1, kernel=1, padding=0, in_channels=2, out_channels=2)
-        if load_backend(call.operator, self.backend).rounding(call).positions:
-            with pytest.raises(RuntimeError, match="rows in all of a volume's slices"):
+    @pytest.mark.parametrize("axis", [0, 1, 2])
+    def test_a_nan_volume_does_not_leak_into_outside_samples(self, axis):
+        call = self.make(batch=4, size=1, kernel=1, padding=0, spread=0.0)
+        outside = torch.tensor([-1.0, -1.5, 1.0, 9.0]).view(-1, 1, 1, 1)
+        offset = self.changed(call.offset, (slice(None), axis), outside)
+        call = call._replace(input=call.input * math.nan, offset=offset)
+        assert self.check_output(call).isfinite().all()
+
+    def test_the_extensions_edge_rule(self):
+        call = self.make(kernel=2, spread=0.0)._replace(zero_edge=True)
+        backend = load_backend(call.operator, self.backend)
+        grad = random_grad(call)
+        with torch.no_grad():
+            actual = backend.backward(call, grad, ["offset"])["offset"]
+        expected = expected_results(call, grad)[2]
+        assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
+        assert (actual.cpu()[:, :3, 0] == 0).all()
+
+    @pytest.mark.parametrize("volume", LARGE_VOLUMES)
+    def test_a_large_volume_has_an_images_precision_or_is_declined(self, volume):
+        call = self.make(**LARGE_VOLUMES[volume])
+        if self.backend in ("native", "npu"):
+            with pytest.raises(RuntimeError, match="inexact above 128 rows in float32"):
                 run(call)
-        else:
-            assert relative_error(self.check(call)[0], reference.expected_output(call)) < 2e-5
+            return
+        with ran_on(self.backend):
+            output, gradients = run_with_gradients(call)
+        assert_as_exact_as_an_image(volume, output, gradients)
+
+    def test_the_tallest_volume_that_every_back_end_takes_is_exact_at_its_worst(self):
+        """Neighbours differ by twice the largest value, and no sample lies on a whole row."""
+        call = self.make(**ONE_TAP, size=(9, 13, 2), spread=0.0)
+        signs = torch.tensor([1.0, -1.0]).repeat(7)[:13].view(13, 1)
+        call = call._replace(input=self.changed(call.input, ..., signs))
+        for moved in (-1e-8, 1e-8, 0.5 + 2**-18):
+            moved_call = call._replace(offset=self.changed(call.offset, (0, 1), moved))
+            with ran_on(self.backend):
+                output = run(moved_call)
+            rounding = load_backend(call.operator, self.backend).rounding(call)
+            allowed = 2e-5 + (3e-3 if rounding.products else 0)
+            assert relative_error(output, reference.expected_output(moved_call)) <= allowed
 
 
 class AggregateParity(_WindowParity):

@@ -70,15 +70,17 @@ inline Action decode_load(Statement& statement) {
   const Type type = statement.take_type();
   const RegisterList results = statement.take_registers();
   const Address address = statement.take_address();
-  if (type.kind == Type::kSigned) unknown("a load that extends the sign");
   if (space == Space::kParameter) {  // Each parameter is in a register already.
     if (values > 1 || address.offset != 0) unknown("a load of a part of a parameter");
+    if (type.kind == Type::kSigned) unknown("a load that extends a parameter's sign");
     return lanewise([=](Bits bits) { return type.element(bits, 0); }, results[0], address.base);
   }
   const Transfer transfer = {Access::kLoad, space, type, address, values};
   return [=](Warp& warp) {
     transfer.for_each_value(warp, [&](int lane, int place, const uint8_t* pointer) {
-      warp[results[place]][lane] = read_value(pointer, type);
+      // A signed value fills a wider register with its sign.
+      const Bits bits = read_value(pointer, type);
+      warp[results[place]][lane] = type.kind == Type::kSigned ? Bits(type.integer(bits)) : bits;
     });
   };
 }
