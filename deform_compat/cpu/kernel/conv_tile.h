@@ -2,6 +2,8 @@
 // next. README.h defines the words.
 #pragma once
 
+#include <initializer_list>
+
 #include "conv_sampling.h"
 #include "prefetch.h"
 
@@ -249,13 +251,27 @@ class ConvTile {
     const uintptr_t first_cell = window_cell(0) + skipped_cells - kMargin * (row_cells + 1);
     const uintptr_t width = tile_cells + job_.x.kernel * job_.x.dilation + 2 * kMargin;
     const i64 height = smaller(job_.y.kernel * job_.y.dilation + 2 * kMargin, kMostRows);
+    const Range slices = slices_near_window(kMargin);
     const i64 first_block = chunk * layout.chunk_blocks;
     for (i64 block = first_block; block < first_block + layout.chunk_blocks; ++block) {
-      const uintptr_t at = block * layout.steps.block * sizeof(T) + first_cell * cell_bytes;
-      for (const void* table : {job_.table, job_.grad_table}) {
-        ahead.add(table, at, width * cell_bytes, height, row_cells * cell_bytes);
+      for (i64 slice = slices.begin; slice < slices.end; ++slice) {
+        const uintptr_t cell = first_cell + slice * uintptr_t(cells_per_slice(job_));
+        const uintptr_t at = block * layout.steps.block * sizeof(T) + cell * cell_bytes;
+        for (const void* table : {job_.table, job_.grad_table}) {
+          ahead.add(table, at, width * cell_bytes, height, row_cells * cell_bytes);
+        }
       }
     }
+  }
+
+  // Those that the first pixel's window covers, with a margin, counted from where it begins.
+  INLINE Range slices_near_window(i64 margin) const {
+    constexpr i64 kMostSlices = 12;
+    if constexpr (Rank == 2) return {0, 1};
+    const i64 front = windows_along(0)[0];
+    const i64 span = (job_.z.kernel - 1) * job_.z.dilation + 1;
+    const i64 begin = larger(-margin, -1 - front);
+    return {begin, smaller(smaller(span + margin, job_.z.length + 1 - front), begin + kMostSlices)};
   }
 
   i64 window_cell(i64 pixel) const {

@@ -61,10 +61,7 @@ def tile_rows(
     pixel = tile * tiling.tile_pixels + row // tiling.block_runs
     line = pixel // sizes.out_width  # of the output, over the whole batch
     plane = line // sizes.out_height  # likewise; an image has one, and a volume one for each slice
-    if tiling.rank == 3:
-        batch_index = plane // sizes.out_depth
-    else:
-        batch_index = plane
+    batch_index = plane // sizes.out_depth if tiling.rank == 3 else plane
     front = (plane - batch_index * sizes.out_depth) * sizes.stride_z - sizes.padding_z
     out_y = line - plane * sizes.out_height
     top = out_y * sizes.stride_y - sizes.padding_y

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Bilinear sampling of a channels-last image, shared by all operators, and trilinear of a volume."""
+"""Samples a channels-last image or volume. All operators share this."""
 
 from __future__ import annotations
 
