@@ -29,8 +29,8 @@ _LEAST_OUTPUTS_FOR_PAIRS = 32
 # Rounds are then short, so an item that must wait for the others loses little.
 _ROUNDS = 16
 _ABOUT_AS_QUICK = 1.03
-# A volume is small if a grad_offset and a grad_mask for every thread have at most so many values.
-_SMALL_VOLUME_OFFSETS = 1 << 23
+# A volume's cuts may have so many values of grad_offset and grad_mask in all.
+_MOST_VALUES_IN_CUTS = 1 << 23
 
 
 class Problem(NamedTuple):
@@ -205,6 +205,8 @@ def _share_backward(problem: Problem, plan: Plan, channel_threads: int) -> _Shar
     # of its grad_offset and grad_mask uninitialised.
     group_parts = min(channel_threads, units)
     cuts = min(channel_threads // group_parts, unit_chunks)
+    if problem.rank == 3:  # Its offsets are by far its largest tensor.
+        cuts = min(cuts, max(_MOST_VALUES_IN_CUTS // _offset_and_mask_values(problem, plan), 1))
     pixel_parts = min(problem.threads // (group_parts * cuts), tiles)
 
     # The largest item sets the time. For each pixel, it does about two forwards and a scatter.
@@ -243,12 +245,8 @@ def _extra_values(problem: Problem, plan: Plan, pixel_parts: int, cuts: int) -> 
 def _deferring_pixels(problem: Problem, plan: Plan, pixel_parts: int) -> float:
     """How many output pixels are so near to another owner's cells that they defer their samples."""
     pixels = plan.run_images * problem.pixels
-    at_each_boundary = 4 * math.sqrt(problem.pixels)  # Four rows of a square image.
-    # A volume's samples lie whole slices away, so nearly all cross a boundary. Cuts avoid that, but
-    # they take memory, so only a small volume is pushed towards them.
-    all_threads_values = problem.threads * _offset_and_mask_values(problem, plan)
-    if problem.rank == 3 and all_threads_values <= _SMALL_VOLUME_OFFSETS:
-        at_each_boundary = pixels
+    # Four rows of a square image, or of a cube.
+    at_each_boundary: float = 4 * problem.pixels ** ((problem.rank - 1) / problem.rank)
     return min((pixel_parts - 1) * at_each_boundary, pixels)
 
 

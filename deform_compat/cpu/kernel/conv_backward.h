@@ -15,6 +15,7 @@
 #pragma once
 
 #include "conv_deferred.h"
+#include "conv_lookahead.h"
 #include "conv_tile.h"
 
 template <class T, int Rank>
@@ -24,6 +25,7 @@ class ConvBackward {
       : job_(job),
         layout_(job),
         tile_(job, scratch),
+        ahead_(job, layout_),
         columns_step_(odd_lines<T>(layout_.chunk_width)),
         grad_step_(odd_lines<T>(job.tile_pixels)),
         list_capacity_(ItemState<T>::capacity(job)),
@@ -53,7 +55,7 @@ class ConvBackward {
     const PixelPart<T> part(job_, item_.pixel_part);
     const i64 end_tile = smaller(state_->tiles_done + job_.round_tiles, part.tiles);
     while (state_->tiles_done < end_tile && !state_->is_list_full()) {
-      tile_.move_to(part.pixels_of_tile(state_->tiles_done));
+      tile_.move_to(part.places_of_tile(state_->tiles_done));
       for (i64 chunk = chunks_.begin; chunk < chunks_.end; ++chunk) run_chunk(chunk);
       ++state_->tiles_done;
       ++state_->tiles_in_round;
@@ -86,7 +88,7 @@ class ConvBackward {
     read_grad_output(chunk);
     compute_columns_gradient(chunk);
     for (i64 span = 0; span < layout_.chunk_spans; ++span) run_span(chunk, span);
-    tile_.expect_chunk_after(chunk, chunks_, layout_);  // The next products prefetch for it.
+    ahead_.expect_chunk_after(chunk, chunks_, tile_.places);  // The next products prefetch for it.
     if (wants_grad_weight()) add_weight_gradient(chunk);
   }
 
@@ -144,12 +146,12 @@ class ConvBackward {
     product.result_step = columns_step_;
     product.depth = layout_.chunk_outputs;
     product.adds_to_result = false;
-    if (!in_pairs(job_)) return multiply(product, tile_.pixels, width, tile_.ahead);
+    if (!in_pairs(job_)) return multiply(product, tile_.pixels, width, ahead_.queue);
 
     product.left = grad_paired_by_outputs();
     product.right_step *= 2;  // The pairs lie in every other row of the packed weight.
     product.depth /= 2;
-    multiply<T, kHasPairs<T>>(product, tile_.pixels, width, tile_.ahead);
+    multiply<T, kHasPairs<T>>(product, tile_.pixels, width, ahead_.queue);
   }
 
   // Phase 2, for one span of the chunk.
@@ -342,7 +344,7 @@ class ConvBackward {
     product.result_step = width;
     product.depth = pixels;
     product.adds_to_result = true;
-    if (!in_pairs(job_)) return multiply(product, outputs, width, tile_.ahead);
+    if (!in_pairs(job_)) return multiply(product, outputs, width, ahead_.queue);
 
     // An odd last pixel is paired with zeros.
     if (pixels % 2 != 0) memset(columns_ + pixels * columns_step_, 0, width * sizeof(T));
@@ -350,12 +352,13 @@ class ConvBackward {
     product.left = grad_paired_by_pixels();
     product.left_row_step /= 2;
     product.depth = divide_up(pixels, 2);
-    multiply<T, kHasPairs<T>>(product, outputs, width, tile_.ahead);
+    multiply<T, kHasPairs<T>>(product, outputs, width, ahead_.queue);
   }
 
   const ConvJob& job_;
   const ConvLayout<T> layout_;
   ConvTile<T, Rank, /*Backward=*/true> tile_;
+  Lookahead<T, Rank> ahead_;
   const i64 columns_step_;  // between two pixels of columns_
   const i64 grad_step_;     // between two outputs of grad_output_
   const i64 list_capacity_;

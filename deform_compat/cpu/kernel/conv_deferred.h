@@ -130,12 +130,12 @@ INLINE i64 middle_pixel_of_round(const ConvJob& job, i64 item) {
   return part.pixels.begin + within_part;
 }
 
-// The cell that lies as far through its image as the output pixel does. This only estimates where
-// the pixel's samples lie. A poor estimate defers more of them, but loses none.
-INLINE i64 cell_near(const ConvJob& job, i64 output_pixel) {
+// The cell that lies as far through its image as this place does. This only estimates where
+// that pixel's samples lie. A poor estimate defers more of them, but loses none.
+INLINE i64 cell_near(const ConvJob& job, i64 place) {
   const i64 pixels = output_pixels(job);
   const i64 cells = cells_per_image(job);
-  return output_pixel / pixels * cells + output_pixel % pixels * cells / pixels;
+  return place / pixels * cells + place % pixels * cells / pixels;
 }
 
 // Divides all cells among the items that have the same channels. Each boundary lies halfway between

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "amx.h"
+#include "conv_lookahead.h"
 #include "conv_tile.h"
 
 template <class T, int Rank>
@@ -15,6 +16,7 @@ class ConvForward {
       : job_(job),
         layout_(job),
         tile_(job, scratch),
+        ahead_(job, layout_),
         row_step_(odd_lines<T>(job.tile_pixels)),
         columns_(scratch.take<T>(
             job.method == kDepthwise ? 0 : job.chunk_channels * job.taps * row_step_)),
@@ -30,13 +32,13 @@ class ConvForward {
     const Range chunks = chunks_read_by(outputs);
     const PixelPart<T> part(job_, item / job_.output_parts);
     for (i64 tile = 0; tile < part.tiles; ++tile) {
-      tile_.move_to(part.pixels_of_tile(tile));
+      tile_.move_to(part.places_of_tile(tile));
       for (i64 chunk = chunks.begin; chunk < chunks.end; ++chunk) {
         if (job_.method == kDepthwise) {
           run_depthwise_chunk(chunk);
         } else {
           sample_chunk(chunk);
-          tile_.expect_chunk_after(chunk, chunks, layout_);
+          ahead_.expect_chunk_after(chunk, chunks, tile_.places);
           multiply_chunk(chunk, outputs);
         }
       }
@@ -152,14 +154,14 @@ class ConvForward {
     if (job_.method == kPairsOnAmx) {
       if constexpr (sizeof(T) == 4) {
         const AmxProduct amx(layout_.group_outputs, product.depth);
-        amx.multiply(product, rows, tile_.padded_pixels, tile_.ahead);
+        amx.multiply(product, rows, tile_.padded_pixels, ahead_.queue);
       }
     } else if (in_pairs(job_)) {
-      multiply<T, kHasPairs<T>>(product, rows, tile_.padded_pixels, tile_.ahead);
+      multiply<T, kHasPairs<T>>(product, rows, tile_.padded_pixels, ahead_.queue);
     } else {
       const bool has_tail = job_.tail_pixels != 0 && tile_.pixels < tile_.padded_pixels;
       const i64 in_vectors = has_tail ? tile_.pixels - job_.tail_pixels : tile_.padded_pixels;
-      multiply(product, rows, in_vectors, tile_.ahead);
+      multiply(product, rows, in_vectors, ahead_.queue);
       for (i64 pixel = in_vectors; pixel < tile_.pixels; ++pixel) {
         multiply_column(product, rows, pixel, spare_);
       }
@@ -225,6 +227,7 @@ class ConvForward {
   const ConvJob& job_;
   const ConvLayout<T> layout_;
   ConvTile<T, Rank, /*Backward=*/false> tile_;
+  Lookahead<T, Rank> ahead_;
   const i64 row_step_;  // between the rows of columns_, and of sums_
   T* const columns_;    // [channel][tap][pixel]
   T* const sums_;       // [output][pixel]

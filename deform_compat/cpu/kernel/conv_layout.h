@@ -5,24 +5,25 @@
 #include "job.h"
 #include "product.h"
 
-// The border of zeros is two rows above each slice, one below, and one cell on each side. A volume
-// also has a whole slice of zeros before it, and one after it.
+// The border of zeros is two rows above the image, one below, and one cell on each side. A volume
+// also has a slice of zeros in front, and one behind. Each row of its table holds that row of every
+// slice, one after another.
 constexpr int kRowsAbove = 2;
 constexpr int kRowsBelow = 1;
-INLINE i64 slices_before(const ConvJob& job) { return job.rank == 3 ? 1 : 0; }
+INLINE i64 slices_in_front(const ConvJob& job) { return job.rank == 3 ? 1 : 0; }
+INLINE i64 table_slices(const ConvJob& job) { return job.z.length + 2 * slices_in_front(job); }
+INLINE i64 table_rows(const ConvJob& job) { return job.y.length + kRowsAbove + kRowsBelow; }
 
-INLINE i64 rows_per_slice(const ConvJob& job) { return job.y.length + kRowsAbove + kRowsBelow; }
-INLINE i64 rows_per_image(const ConvJob& job) {
-  return (job.z.length + 2 * slices_before(job)) * rows_per_slice(job);
+INLINE i64 cells_per_slice_row(const ConvJob& job) { return job.x.length + 2; }
+INLINE i64 cells_per_row(const ConvJob& job) {
+  return table_slices(job) * cells_per_slice_row(job);
 }
-INLINE i64 cells_per_row(const ConvJob& job) { return job.x.length + 2; }
-INLINE i64 cells_per_slice(const ConvJob& job) { return rows_per_slice(job) * cells_per_row(job); }
-INLINE i64 cells_per_image(const ConvJob& job) { return rows_per_image(job) * cells_per_row(job); }
+INLINE i64 cells_per_image(const ConvJob& job) { return table_rows(job) * cells_per_row(job); }
 
 // The cell of a pixel, counted from its image's first cell.
 INLINE i64 cell_of(const ConvJob& job, i64 z, i64 y, i64 x) {
-  const i64 slice_start = (z + slices_before(job)) * cells_per_slice(job);
-  return slice_start + (y + kRowsAbove) * cells_per_row(job) + x + 1;
+  const i64 in_row = (z + slices_in_front(job)) * cells_per_slice_row(job) + x + 1;
+  return (y + kRowsAbove) * cells_per_row(job) + in_row;
 }
 
 // The steps from a cell of a table to its neighbours, and to the same cell of the next block.
@@ -37,7 +38,7 @@ struct TableSteps {
 
 // The number of cells from a sample's first corner to another one.
 INLINE i64 cells_to_corner(const ConvJob& job, int corner) {
-  return TableSteps{1, cells_per_row(job), cells_per_slice(job), /*block=*/0}.to_corner(corner);
+  return TableSteps{1, cells_per_row(job), cells_per_slice_row(job), /*block=*/0}.to_corner(corner);
 }
 
 INLINE i64 cells_to_last_corner(const ConvJob& job) {
@@ -87,7 +88,7 @@ struct ConvLayout {
     cell_lanes = 2 * span_channels <= kNarrow<T> ? span_channels : block_lanes;
     steps.right = cell_lanes;
     steps.down = cells_per_row(job) * cell_lanes;
-    steps.slice = cells_per_slice(job) * cell_lanes;
+    steps.slice = cells_per_slice_row(job) * cell_lanes;
     steps.block = job.images * cells_per_image(job) * cell_lanes;
   }
 
@@ -127,7 +128,7 @@ struct ConvLayout {
   }
 };
 
-// One pixel part, and its tiles. Output pixels are numbered on through the images of the run.
+// One pixel part, and its tiles. Its pixels are given by their places in the run.
 template <class T>
 class PixelPart {
  public:
@@ -145,7 +146,7 @@ class PixelPart {
     tiles = divide_up(units_.size() * unit_pixels_, job.tile_pixels);
   }
 
-  Range pixels_of_tile(i64 tile) const {
+  Range places_of_tile(i64 tile) const {
     const Range units = part_of(units_.size(), tile, tiles);
     return {pixels.begin + units.begin * unit_pixels_,
             smaller(pixels.begin + units.end * unit_pixels_, pixels.end)};

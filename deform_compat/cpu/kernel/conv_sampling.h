@@ -140,6 +140,10 @@ struct CornerWeights {
       T* cell = first_corner + steps.to_corner(corner);
       if constexpr (Thin) {
         // A whole vector would spill into the next cells, which may have another owner.
+        if (steps.right == Lanes / 2) {
+          store(cell, load<Lanes / 2>(cell) + weight[corner] * first_half<T, Lanes>(grad));
+          continue;
+        }
         for (i64 lane = 0; lane < steps.right; ++lane) cell[lane] += weight[corner] * grad[lane];
       } else {
         store(cell, load<Lanes>(cell) + weight[corner] * grad);

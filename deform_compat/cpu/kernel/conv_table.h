@@ -12,8 +12,8 @@ i64 table_bytes(const ConvJob& job) {
   return (layout.blocks * layout.steps.block + overhang) * sizeof(T);
 }
 
-// An item is a part of the blocks, in a part of the rows of one image. These rows are the table's,
-// so they include the border's and go on through a volume's slices.
+// An item is a part of the blocks, in a part of the rows of one image. Here, a row is that of one
+// slice. Rows are numbered as they lie in the table, with those of the border.
 template <class T>
 class TableWorker {
  public:
@@ -24,8 +24,9 @@ class TableWorker {
   static constexpr i64 kPixelsInItem = 4096;
   static constexpr i64 kBlocksInItem = 4;
 
+  static i64 rows(const ConvJob& job) { return table_rows(job) * table_slices(job); }
   static i64 row_parts(const ConvJob& job) {
-    return smaller(1 + input_pixels(job) / kPixelsInItem, rows_per_image(job));
+    return smaller(1 + input_pixels(job) / kPixelsInItem, rows(job));
   }
   static i64 block_parts(const ConvJob& job) {
     return divide_up(ConvLayout<T>(job).blocks, kBlocksInItem);
@@ -42,7 +43,7 @@ class TableWorker {
     const i64 along_blocks = block_parts(job_);
     Share share;
     share.blocks = part_of(layout_.blocks, item % along_blocks, along_blocks);
-    share.rows = part_of(rows_per_image(job_), item / along_blocks % along_rows, along_rows);
+    share.rows = part_of(rows(job_), item / along_blocks % along_rows, along_rows);
     share.image = item / along_blocks / along_rows;
     return share;
   }
@@ -50,15 +51,15 @@ class TableWorker {
   // The input's pixel at the start of a row, or kBorder for a row that holds only zeros.
   static constexpr i64 kBorder = -1;
   i64 first_pixel_of(i64 row) const {
-    const i64 z = row / rows_per_slice(job_) - slices_before(job_);
-    const i64 y = row % rows_per_slice(job_) - kRowsAbove;
+    const i64 z = row % table_slices(job_) - slices_in_front(job_);
+    const i64 y = row / table_slices(job_) - kRowsAbove;
     const bool is_inside = z >= 0 && z < job_.z.length && y >= 0 && y < job_.y.length;
     return is_inside ? (z * job_.y.length + y) * job_.x.length : kBorder;
   }
 
   // The address of a row's cell at x = 0.
   T* row_of(void* table, i64 block, i64 image, i64 row) const {
-    const i64 cell = image * cells_per_image(job_) + row * cells_per_row(job_) + 1;
+    const i64 cell = image * cells_per_image(job_) + row * cells_per_slice_row(job_) + 1;
     return static_cast<T*>(table) + block * layout_.steps.block + cell * layout_.cell_lanes;
   }
 
@@ -124,7 +125,7 @@ class PackTable : public TableWorker<T> {
     const i64 first_pixel = this->first_pixel_of(row);
     T* to = this->row_of(job.table, block, image, row);
     if (first_pixel == this->kBorder) {
-      memset(to - cell_lanes, 0, layout_.steps.down * sizeof(T));
+      memset(to - cell_lanes, 0, layout_.steps.slice * sizeof(T));
       return;
     }
     const S* from = input + image * job.input.image_step + channels.begin * channel_step +

@@ -30,6 +30,11 @@ struct WindowAxis {
   i64 kernel, stride, padding, dilation;
 };
 
+// Where in the input an output pixel's window begins.
+INLINE i64 window_start(const WindowAxis& axis, i64 output) {
+  return output * axis.stride - axis.padding;
+}
+
 struct ConvJob : Job {
   // The layer.
   i64 images;  // in this run

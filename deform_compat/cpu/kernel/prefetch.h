@@ -37,7 +37,7 @@ class PrefetchQueue {
   }
 
  private:
-  static constexpr int kCapacity = 32;
+  static constexpr int kCapacity = 96;
 
   static INLINE uintptr_t line_of(uintptr_t address) { return address / kLineBytes * kLineBytes; }
 

@@ -67,6 +67,13 @@ INLINE void transpose(V (&rows)[Side]) {
 }
 
 template <class T, int Lanes>
+INLINE Vector<T, Lanes / 2> first_half(Vector<T, Lanes> whole) {
+  Vector<T, Lanes / 2> half;
+  __builtin_memcpy(&half, &whole, sizeof half);
+  return half;
+}
+
+template <class T, int Lanes>
 INLINE Vector<T, Lanes / 2> sum_of_halves(Vector<T, Lanes> whole) {
   Vector<T, Lanes / 2> halves[2];
   __builtin_memcpy(halves, &whole, sizeof whole);
@@ -108,11 +115,12 @@ INLINE void add_lane_sums(const Vector<T, Lanes> (&eight)[8], T* sums) {
     const auto fold = [](V a, V b) { return shuffle<EvenLanes>(a, b) + shuffle<OddLanes>(a, b); };
     const V front = fold(fold(eight[0], eight[1]), fold(eight[2], eight[3]));
     const V back = fold(fold(eight[4], eight[5]), fold(eight[6], eight[7]));
-    V total = fold(front, back);
-    if constexpr (Lanes == 16) total = fold(total, total);
-    Vector<T, 8> first_lanes;
-    __builtin_memcpy(&first_lanes, &total, sizeof first_lanes);
-    store(sums, load<8>(sums) + first_lanes);
+    const V total = fold(front, back);
+    if constexpr (Lanes == 8) {
+      store(sums, load<8>(sums) + total);
+    } else {
+      store(sums, load<8>(sums) + first_half<T, Lanes>(fold(total, total)));
+    }
   } else {
     const V front[4] = {eight[0], eight[1], eight[2], eight[3]};
     const V back[4] = {eight[4], eight[5], eight[6], eight[7]};
