@@ -15,6 +15,7 @@
 //
 //   The convolution
 //     conv_layout.h     Where chunks, spans, blocks, cells and tiles lie.
+//     conv_order.h      The order in which output pixels are taken.
 //     conv_table.h      Copies the input into the table, and the gradient table back out.
 //     conv_weight.h     The same for the weight and its gradient.
 //     conv_sampling.h   Locates, blends and scatters a sample.
@@ -23,7 +24,8 @@
 //     conv_backward.h   The backward: what one item does in one round.
 //     conv_deferred.h   The backward's items, owners and lists, and what happens between rounds.
 //     product.h         The matrix product. pairs.h and amx.h have its forms for bfloat16.
-//     prefetch.h        Lets a product fetch what the next chunk will sample.
+//     conv_lookahead.h  Guesses what the next chunk will sample.
+//     prefetch.h        Lets a product fetch that.
 //   The gather, which is the aggregation and attention in one
 //     gather_tile.h     Locates a tile's samples.
 //     gather.h          What its three stages share.
@@ -53,17 +55,19 @@
 //            consecutive output pixels in the convolution, and consecutive slots in the gather.
 //
 //   tap      One position of the layer's window; in attention, one point of one level.
-//   sample   One bilinear read of an image, for one tap of one output pixel or slot.
+//   sample   One bilinear read of an image, for one tap of one output pixel or slot. The read of a
+//            volume is trilinear.
 //   corner   One of the four pixels around a sample: top left, top right, bottom left, bottom
-//            right, always in this order.
+//            right, always in this order. In a volume there are eight: these four in the front
+//            slice, and then in the back one.
 //   locate   To turn a sample's offset into its corners and their weights. These bilinear weights
 //            have nothing to do with "the weight", which is the layer's.
 //   blend    To add up the corners by those weights, which gives the sample's value.
 //   scatter  The reverse: to add the sample's gradient to the corners by the same weights.
-//   slope    The derivative of a sample's value by its y or its x.
+//   slope    The derivative of a sample's value by one of its coordinates.
 //   edge     A coordinate of exactly -1. A sample there has the value 0, but may have a slope.
-//   dots     Four sums over a sample's channels, from which the gradients of its offset and mask
-//            follow. bilinear.h has the formula.
+//   dots     Sums over a sample's channels, as many as it has corners. The gradients of its offset
+//            and mask follow from them. bilinear.h has the formula.
 //
 //   lane     The place of one value in a vector, or in a cell.
 //   wide     A vector of the build's full width: 64, 32 or 16 bytes.
@@ -127,9 +131,33 @@
 //   panel    The share of a product's result that is summed in registers.
 //   pair     Two bfloat16 values in the place of one float. Some processors multiply such pairs.
 //   tail     A few pixels past a tiny forward's last whole vector. They get plain dot products.
-//   volume   The input of a 3-D convolution. Its slices are its 2-D planes.
-//   tap copy A 3-D convolution arrives as a 2-D one with each tap twice, for the two slices around
-//            its sample. Both copies have the same weight, so their samples are added first.
+//
+// The same code serves volumes. Rank is 2 or 3, "image" means a volume too, and "pixel" a voxel.
+//
+//   slice    One 2-D plane of a volume, at one z.
+//   place    The number of an output pixel in the order in which the run's pixels are taken. Parts
+//            and tiles are ranges of places. For an image, that order is the tensor's own.
+//   patch    A few rows and columns of one slice of a volume's output.
+//   stretch  Output pixels that follow one another both in their places and in a tensor.
+//
+// A row of a volume's table holds that row of every slice. The border has one slice in front and
+// one behind. Each box below is a slice's row, with a cell of zeros at either end:
+//
+//               z = -1    0      1      2
+//     y = -2     | 0000 | 0000 | 0000 | 0000 |     The first cell's eight corners are all zeros.
+//     y = -1     | 0000 | 0000 | 0000 | 0000 |
+//     y =  0     | 0000 | 0ab0 | 0ef0 | 0000 |     This volume has the slices  a b   and   e f
+//     y =  1     | 0000 | 0cd0 | 0gh0 | 0000 |                                 c d         g h
+//     y =  2     | 0000 | 0000 | 0000 | 0000 |
+//
+// Its output is taken from top to bottom too. The patches of two slices have this order:
+//
+//             z = 0            z = 1
+//           |  0  |  1  |    |  2  |  3  |
+//           |  4  |  5  |    |  6  |  7  |
+//
+// So a tile's samples lie in a small box, which fits the cache. And the pixel parts of a video lie
+// many rows apart, where its few slices would leave them sampling the same cells.
 //
 //
 // 5. HOW THE CONVOLUTION'S BACKWARD SHARES OUT ITS WORK
@@ -166,7 +194,7 @@
 //             owns one range of cell numbers, in its own blocks only. The range lies around the
 //             pixels that the item is about to do. It may end in the middle of a row, and it moves
 //             from round to round.
-//   deferred  A sample with a corner that its item does not own. The item scatters none of the four
+//   deferred  A sample with a corner that its item does not own. The item scatters none of its
 //             corners, and puts the sample on its list instead. Offsets are mostly short, so few
 //             samples are deferred.
 //   list      An item's deferred samples of one round, with an entry for each block of each.
