@@ -82,8 +82,10 @@ def memory_in_new_process(backend: str, channels: int, size: tuple[int, ...]) ->
 
 def main() -> None:
     print("Scratch over the offsets' size, at both sizes; and the growth at ten times the voxels")
-    for backend in ("cpu", "portable"):
-        for name, layer in LAYERS.items():
+    # On the wider layers, portable would take many minutes.
+    for backend, names in {"cpu": LAYERS, "portable": ["scan, 4 channels"]}.items():
+        for name in names:
+            layer = LAYERS[name]
             small = memory_in_new_process(backend, layer.channels, layer.size)
             large = memory_in_new_process(backend, layer.channels, layer.tenfold_size)
             print(

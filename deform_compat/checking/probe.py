@@ -78,7 +78,8 @@ def probe_samples(
         return [call.operator.sample(device=device, dtype=dtype, **layer) for layer in options]
 
     subject = f"{call.operator.name} in {dtype_name(dtype)} on {device}"
-    return probe(backend, device, dtype, subject, tiny_calls, call.training, last_resort)
+    key = (call.operator.name, dtype)  # One back end may serve both images and volumes.
+    return probe(backend, device, key, subject, tiny_calls, call.training, last_resort)
 
 
 def _verdict(

@@ -1,5 +1,7 @@
 """The portable aggregation."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from deform_compat.operators import gather
 from deform_compat.operators.aggregate.call import AggregateCall
 from deform_compat.operators.aggregate.decomposition import locate
 from deform_compat.operators.aggregate.samples import PROBES
-from deform_compat.operators.base import Gradients
+from deform_compat.operators.base import Gradients, SampleOptions
 from deform_compat.operators.gather import Located
 from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import Slopes
@@ -15,7 +17,8 @@ from deform_compat.portable.tiles import Tile
 
 
 class PortableAggregate(PortableBackend[AggregateCall]):
-    probes = PROBES
+    def probes(self, call: AggregateCall) -> Sequence[SampleOptions]:
+        return PROBES
 
     def depth(self, call: AggregateCall) -> int:
         return call.input.shape[3] // call.groups

@@ -1,5 +1,7 @@
 """The portable attention."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from deform_compat.operators.attention.call import AttentionCall
 from deform_compat.operators.attention.decomposition import geometry_of, locate, table_of
 from deform_compat.operators.attention.levels import read_levels
 from deform_compat.operators.attention.samples import PROBES
-from deform_compat.operators.base import Gradients
+from deform_compat.operators.base import Gradients, SampleOptions
 from deform_compat.operators.gather import Located
 from deform_compat.portable.base import PortableBackend
 from deform_compat.portable.sampler import Slopes
@@ -15,10 +17,12 @@ from deform_compat.portable.tiles import Tile
 
 
 class PortableAttention(PortableBackend[AttentionCall]):
-    probes = PROBES
     image_name = "value"
     positions_name = "locations"
     scale_name = "weights"
+
+    def probes(self, call: AttentionCall) -> Sequence[SampleOptions]:
+        return PROBES
 
     def depth(self, call: AttentionCall) -> int:
         return call.value.shape[3]

@@ -8,7 +8,6 @@ locations), and a *scale* for each sample (a mask or attention weights). The ima
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,12 +30,15 @@ _VALUES_PER_CORNER = 4
 
 class PortableBackend(Backend[CallT]):
     name = "portable"
-    probes: ClassVar[tuple[SampleOptions, ...]]
     image_name = "input"
     positions_name = "offset"
     scale_name = "mask"
     channels_first = False  # Whether the output, the positions and the scale have them so.
     sums_samples = True  # Whether an output is just a sum of samples.
+
+    @abstractmethod
+    def probes(self, call: CallT) -> Sequence[SampleOptions]:
+        """The layers that a device other than the CPU must get right first."""
 
     @abstractmethod
     def depth(self, call: CallT) -> int:
@@ -85,7 +87,7 @@ class PortableBackend(Backend[CallT]):
     def reasons(self, call: CallT) -> list[str]:
         if call.input.is_cpu or not is_ordinary(call.input):
             return []
-        return probe_samples(self, call, self.probes, last_resort=True)
+        return probe_samples(self, call, self.probes(call), last_resort=True)
 
     def forward(self, call: CallT) -> Tensor:
         output = call.input.new_empty(call.output_shape)

@@ -10,6 +10,8 @@ Ho and Wo stand for two axes, or for a volume's three.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from deform_compat.core.cutting import even_slices
 from deform_compat.core.device import device_of
 from deform_compat.core.dtypes import working_dtype
 from deform_compat.operators import gather
-from deform_compat.operators.base import Gradients, Wanted
+from deform_compat.operators.base import Gradients, SampleOptions, Wanted
 from deform_compat.operators.conv.call import ConvCall, other_than_channels
 from deform_compat.operators.conv.decomposition import (
     column_matrices,
@@ -25,7 +27,6 @@ from deform_compat.operators.conv.decomposition import (
     table_of,
     weight_matrices,
 )
-from deform_compat.operators.conv.samples import CASES
 from deform_compat.operators.gather import Located
 from deform_compat.portable import sampler
 from deform_compat.portable.base import PortableBackend
@@ -35,9 +36,11 @@ from deform_compat.portable.tiles import Tile
 
 class PortableConv(PortableBackend[ConvCall]):
     ranks = (2, 3)
-    probes = ({"groups": 2, "offset_groups": 4}, CASES["realistic width"])
     channels_first = True
     sums_samples = False
+
+    def probes(self, call: ConvCall) -> Sequence[SampleOptions]:
+        return {"groups": 2, "offset_groups": 4}, call.operator.cases["realistic width"]
 
     def depth(self, call: ConvCall) -> int:
         return call.input.shape[1] // call.offset_groups

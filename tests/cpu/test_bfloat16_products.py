@@ -84,8 +84,10 @@ def test_the_backward_pairs_outputs_and_pixels(
     assert_matches_reference(call, "cpu")
 
 
-def test_a_volume():
-    call = random_conv(16, 32, rank=3, batch=1, dtype=torch.bfloat16)
+def test_a_volume(method):
+    call = layer(
+        method, rank=3, batch=1, in_channels=16, out_channels=32, size=(3, 4, 5), padding=1
+    )
     assert_matches_reference(call, "cpu")
 
 

@@ -12,6 +12,7 @@ from deform_compat.dispatch.routing import load_backend, serves
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
 from deform_compat.operators.base import OPERATORS
+from deform_compat.operators.conv import CONV, CONV1D, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import (
     assert_matches_reference,
@@ -121,12 +122,21 @@ def test_a_sound_kernel_passes_its_probe_unnoticed(untested, operator, dtype):
 
 @pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
 def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
-    probed = operator.runs_on or operator
+    probed = CONV if operator is CONV1D else operator
     backend = load_backend(probed, "cpu")
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
     with pytest.warns(RuntimeWarning, match=f"failed its probe for {probed.name} in float32"):
         assert_matches_reference(operator.sample(), "portable")
+
+
+def test_a_sound_image_does_not_vouch_for_a_volume(untested, monkeypatch):
+    assert_matches_reference(CONV.sample(), "cpu")
+    backend = load_backend(CONV3D, "cpu")
+    forward = backend.forward
+    monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
+    with pytest.warns(RuntimeWarning, match="failed its probe for deform_conv3d"):
+        assert_matches_reference(CONV3D.sample(), "portable")
 
 
 def test_a_sound_aggregation_does_not_vouch_for_attention(untested, monkeypatch):

@@ -14,6 +14,7 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from tests.support.calls import run
+from tests.support.memory import training_scratch_bytes
 from tests.support.processes import run_code
 
 THREADS = 64
@@ -147,23 +148,30 @@ def test_a_signal_ends_a_call_between_two_items(use_threads, monkeypatch):
     assert outputs[0][..., -1, -1].isnan().all()
 
 
-def test_only_a_small_volume_copies_its_offsets_gradient():
-    def cuts(voxels):
-        problem = plan.Problem(
-            batch=1,
-            channels=64,
-            outputs=64,
-            groups=1,
-            offset_groups=1,
-            taps=27,
-            cells=voxels,
-            pixels=voxels,
-            value_bytes=4,
-            vector_bytes=64,
-            threads=2,
-            rank=3,
-        )
-        return plan.backward_plan(problem, may_mix_groups=False).cuts
+@pytest.mark.parametrize("threads", [2, 16, THREADS])
+def test_a_large_volume_never_copies_its_offsets_gradient(threads):
+    voxels = 160 * 256 * 256
+    problem = plan.Problem(
+        batch=1,
+        channels=64,
+        outputs=64,
+        groups=1,
+        offset_groups=1,
+        taps=27,
+        cells=voxels,
+        pixels=voxels,
+        value_bytes=4,
+        vector_bytes=64,
+        threads=threads,
+        rank=3,
+    )
+    backward = plan.backward_plan(problem, may_mix_groups=False)
+    assert (backward.cuts, backward.pixel_parts) == (1, threads)
 
-    assert cuts(7 * 64 * 64) == 2
-    assert cuts(70 * 64 * 64) == 1
+
+@pytest.mark.parametrize("threads", [2, 16])
+def test_a_volume_trains_in_less_than_half_the_offsets_memory(use_threads, threads):
+    """A thread's own buffers take under a MiB, whatever the volume's size."""
+    use_threads(threads)
+    call = random_conv(4, 4, rank=3, batch=1, mask=False, size=(32, 96, 96))
+    assert training_scratch_bytes(call, "cpu") <= call.offset.nbytes / 2

@@ -24,7 +24,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
-from tests.support.parity.strategies import aggregations, attentions, convolutions
+from tests.support.parity.strategies import aggregations, attentions, convolutions, volumes
 from tests.support.processes import slow
 
 VOLUME = {"rank": 3, "batch": 1, "kernel": (2, 2, 3), "spread": 4.0}
@@ -47,6 +47,8 @@ LAYERS = {
     "volume-in-offset-groups": {**VOLUME, "in_channels": 32, "offset_groups": 4, "size": (3, 6, 7)},
     "wide-volume": {**VOLUME, "in_channels": 64, "out_channels": 32, "size": (2, 7, 9)},
     "depthwise-volume": {**VOLUME, "in_channels": 40, "out_channels": 40, "groups": 40},
+    "ragged-patches": {**VOLUME, "in_channels": 4, "size": (2, 7, 70)},
+    "narrow-volume": {**VOLUME, "batch": 2, "size": (3, 37, 2)},
     "one-voxel-volumes": {**VOLUME, "batch": 37, "size": 1},
 }
 GATHERS = {
@@ -111,8 +113,9 @@ def test_the_other_operators_give_the_same_bits_on_any_threads(use_threads, laye
         assert_same_bits(run_with_gradients(call, grad=grad), expected)
 
 
-def test_samples_far_from_their_pixels_take_many_rounds(use_threads):
-    call = random_conv(batch=1, in_channels=16, out_channels=4, size=(70, 45), spread=30.0)
+@pytest.mark.parametrize("size", [(70, 45), (9, 10, 35)], ids=["image", "volume"])
+def test_samples_far_from_their_pixels_take_many_rounds(use_threads, size):
+    call = random_conv(16, 4, batch=1, rank=len(size), size=size, spread=size[0] * 0.43)
     use_threads(3)
     assert plan.backward_plan(problem_of(call), may_mix_groups=False).pixel_parts == 3
     assert_matches_reference(call, "cpu")
@@ -120,7 +123,9 @@ def test_samples_far_from_their_pixels_take_many_rounds(use_threads):
 
 @pytest.mark.usefixtures("_one_image_at_a_time")
 def test_random_calls_in_several_runs(use_threads):
-    @given(convolutions(), aggregations(), attentions(), st.integers(1, 7), st.booleans())
+    @given(
+        convolutions() | volumes(), aggregations(), attentions(), st.integers(1, 7), st.booleans()
+    )
     def matches(convolution, aggregation, attention, count, half):
         use_threads(count)
         dtype = torch.float16 if half else torch.float32

@@ -34,6 +34,7 @@ LAYERS = {
     "depthwise": {"in_channels": 128, "out_channels": 128, "groups": 128},
     "odd": {"in_channels": 51, "out_channels": 19, "offset_groups": 3, "mask": False},
     "volume": {"in_channels": 64, "out_channels": 64, "rank": 3},
+    "wide-volume": {"in_channels": 256, "out_channels": 256, "rank": 3},
     "thin-volume": {"in_channels": 64, "out_channels": 64, "offset_groups": 8, "rank": 3},
     "aggregate": {"channels": 128, "groups": 4},
     "attention": CASES["8 heads of 32"],

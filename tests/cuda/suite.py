@@ -18,7 +18,7 @@ from tests.support.calls import (
     run_with_gradients,
     tolerance,
 )
-from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
+from tests.support.parity.suite import AggregateParity, AttentionParity, Conv3dParity, ConvParity
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
 
@@ -158,6 +158,25 @@ class TritonConvParity(_TritonCases, ConvParity):
     def test_a_weight_gradient_program_with_several_tiles_of_pixels(self, monkeypatch):
         monkeypatch.setattr(conv_plans, "_WEIGHT_GRADIENT_PROGRAMS", 2)
         self.check(self.make(kernel=1, padding=0, size=(5, 7)))
+
+
+class TritonConv3dParity(Conv3dParity):
+    backend = "triton"
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+    @pytest.mark.parametrize("layer", CONV_TILINGS)
+    def test_tilings(self, dtype, layer):
+        volume = {"size": (3, 3, 4), "kernel": (2, 1, 2)}
+        self.check(self.make(dtype=dtype, **{**CONV_TILINGS[layer], **volume}))
+
+    def test_tiles_of_pixels_that_span_slices_and_volumes(self):
+        self.check(self.make(kernel=2, batch=3, size=(3, 4, 6)))
+
+    def test_a_backward_in_slices_of_the_batch(self, monkeypatch):
+        call = self.make(kernel=2, batch=5)
+        monkeypatch.setattr(conv_plans, "_SCRATCH_BYTES", 1)
+        assert len(conv_plans.batch_slices(call)) == 5
+        self.check(call)
 
 
 class TritonAggregateParity(_TritonCases, AggregateParity):

@@ -101,6 +101,18 @@ def test_awkward_layers(layer):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("arithmetic", ["float16", "float32"])
+@pytest.mark.parametrize("layer", ["volume", "thin-volume", "wide-volume"])
+def test_volumes(gpu, layer, arithmetic):
+    kernels = offline.compile_layer(gpu, layer, arithmetic)
+    assert [kernel.name for kernel in kernels] == CONV_KERNELS
+    for kernel in kernels:
+        assert_fits(kernel)
+        assert gathers_in_vectors(kernel)
+
+
+@pytest.mark.slow
 def test_a_bundle_with_two_tiles_of_outputs_on_sm_100():
     """Its backward carries a total through a loop, which this GPU keeps in tensor memory."""
     kernels = offline.compile_layer("sm_100", "depthwise", "tf32", out_channels=256)

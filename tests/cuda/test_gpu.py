@@ -10,7 +10,12 @@ from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.operators.draw import random_grad
-from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
+from tests.cuda.suite import (
+    TritonAggregateParity,
+    TritonAttentionParity,
+    TritonConv3dParity,
+    TritonConvParity,
+)
 from tests.cuda.support import deterministic_mode, fewer_examples, needs_triton
 from tests.support.calls import (
     assert_close_to,
@@ -21,7 +26,7 @@ from tests.support.calls import (
     run_with_gradients,
 )
 from tests.support.forgetting import forget_probes, forget_times
-from tests.support.parity.suite import Conv1dParity, Conv3dParity
+from tests.support.parity.suite import Conv1dParity
 
 pytestmark = [needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_operator = pytest.mark.parametrize(
@@ -49,7 +54,7 @@ class TestConv1d(_OnGpu, Conv1dParity):
     backend = "triton"
 
 
-class TestConv3d(_OnGpu, Conv3dParity):
+class TestConv3d(_OnGpu, TritonConv3dParity):
     backend = "triton"
 
 

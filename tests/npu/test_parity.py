@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+import deform_compat
+from deform_compat.operators.conv import CONV3D
 from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
+from tests.support.calls import assert_matches_reference
 from tests.support.parity.suite import Conv1dParity, Conv3dParity
+from tests.support.parity.volumes import ONE_TAP
 
 pytestmark = pytest.mark.stand_in("npu")
 
@@ -35,6 +39,21 @@ class TestEmulated3d(Conv3dParity):
     backend = "npu"
     device = "npu"
     dtypes = (torch.float32,)
+
+    @pytest.mark.parametrize(
+        ("precision", "size", "backend"),
+        [
+            (torch.float32, (9, 13, 2), "npu"),
+            (torch.float32, (9, 14, 2), "portable"),
+            (torch.float16, (31, 63, 2), "npu"),
+            (torch.float16, (33, 63, 2), "portable"),
+        ],
+        ids=str,
+    )
+    def test_a_volume_with_too_many_rows_goes_to_portable(self, precision, size, backend):
+        deform_compat.unpatch()
+        call = CONV3D.sample(**ONE_TAP, size=size, dtype=precision, device="npu", spread=5.0)
+        assert_matches_reference(call, backend)
 
 
 @pytest.mark.usefixtures("fused")

@@ -16,7 +16,7 @@ from deform_compat.core.device import device_named
 from deform_compat.native import torchvision_op
 from deform_compat.operators.aggregate.samples import random_aggregate
 from deform_compat.operators.attention.samples import random_attention
-from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv import CONV, CONV3D
 from deform_compat.operators.conv.samples import random_conv
 from deform_compat.portable.conv import PortableConv
 from tests.support.calls import (
@@ -50,6 +50,11 @@ class TestPortable(ConvParity):
     backend = "portable"
     device = "gadget"
     dtypes = (torch.float32,)
+
+
+@pytest.mark.parametrize("case", CONV3D.cases)
+def test_a_volume_runs_on_portable(case):
+    assert_matches_reference(CONV3D.sample(device="gadget", **CONV3D.cases[case]), "portable")
 
 
 class TestPortableAggregate(AggregateParity):

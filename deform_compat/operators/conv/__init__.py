@@ -136,7 +136,7 @@ class Conv3d(Conv):
     rank = 3
     free_axes = _free_axes(image=["depth", "height", "width"], output=["slices", "rows", "columns"])
     cases = samples.VOLUME_CASES
-    typical: ClassVar[SampleOptions] = {"kernel": 2, "padding": 0}
+    typical: ClassVar[SampleOptions] = samples.VOLUME_CASES["32 channels"]
 
 
 CONV = Conv(ConvTensors, ConvOptions)

@@ -44,6 +44,13 @@ VOLUME_CASES: dict[str, SampleOptions] = {
         "size": (5, 6, 7),
     },
     "32 channels": {"in_channels": 32, "out_channels": 32, "batch": 1, "kernel": 2},
+    "realistic width": {
+        "batch": 1,
+        "size": (2, 3, 260),
+        "kernel": 2,
+        "stride": (1, 2, 13),
+        "in_channels": 256,
+    },
 }
 _SIZE_OF_RANK = {1: (19,), 2: (7, 9), 3: (3, 4, 5)}
 

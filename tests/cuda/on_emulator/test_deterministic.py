@@ -79,7 +79,7 @@ def test_half_types_repeat(gpu, random_call, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("operator", [CONV1D, CONV3D], ids=lambda operator: operator.short_name)
 def test_other_ranks_repeat(gpu, operator):
-    assert_repeats(gpu, operator.sample(kernel=2))
+    assert_repeats(gpu, operator.sample(kernel=2, in_channels=40))
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30, math.inf, math.nan])

@@ -4,16 +4,23 @@ import pytest
 import torch
 
 import deform_compat
+from deform_compat.cuda import conv, conv_plans, launch
 from deform_compat.operators.aggregate import AGGREGATE
 from deform_compat.operators.attention import ATTENTION
-from deform_compat.operators.conv import CONV
+from deform_compat.operators.conv import CONV, CONV3D
 from deform_compat.operators.conv.call import ConvTensors
 from deform_compat.operators.conv.samples import random_conv
 from tests.cuda.on_emulator import DTYPES, HAS_TENSOR_CORES, ON_EMULATOR
-from tests.cuda.suite import TritonAggregateParity, TritonAttentionParity, TritonConvParity
+from tests.cuda.suite import (
+    TritonAggregateParity,
+    TritonAttentionParity,
+    TritonConv3dParity,
+    TritonConvParity,
+)
 from tests.cuda.support import fewer_examples
 from tests.support.calls import assert_matches_reference, ran_on, run, run_with_gradients
-from tests.support.parity.suite import Conv1dParity, Conv3dParity
+from tests.support.memory import training_scratch_bytes
+from tests.support.parity.suite import Conv1dParity
 
 pytestmark = ON_EMULATOR
 needs_tf32 = pytest.mark.skipif(not HAS_TENSOR_CORES, reason="this GPU has no TF32")
@@ -59,8 +66,25 @@ class TestConv1d(_Emulated, Conv1dParity):
     quick_tests = ("test_whole_offsets_and_the_edge[float32]",)
 
 
-class TestConv3d(_Emulated, Conv3dParity):
-    quick_tests = ("test_whole_offsets_and_the_edge[float32]", "test_a_wild_offset")
+class TestConv3d(_Emulated, TritonConv3dParity):
+    # All but the last share their kernels.
+    quick_tests = (
+        "test_whole_offsets_and_the_edge[float32]",
+        "test_a_wild_offset",
+        "test_tiles_of_pixels_that_span",
+        "test_a_backward_in_slices",
+        "test_a_large_volume_has_an_images_precision_or_is_declined[dilated-depth]",
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_volume_trains_in_less_than_half_the_offsets_memory(monkeypatch, batch):
+    """No kernel runs. The limit for a batch's scratch shrinks as the volume does from a scan's."""
+    monkeypatch.setattr(conv_plans, "_SCRATCH_BYTES", 1 << 18)
+    monkeypatch.setattr(launch, "start", lambda *arguments: None)
+    monkeypatch.setattr(conv.TritonConv, "reasons", lambda backend, call: [])
+    call = random_conv(4, 4, rank=3, batch=batch, size=(16, 32, 32), mask=False)
+    assert training_scratch_bytes(call, "triton") <= call.offset.nbytes / 2
 
 
 class TestAggregate(_Emulated, TritonAggregateParity):
@@ -128,7 +152,9 @@ def test_each_quick_test_exists():
 
 
 @pytest.mark.each_triton
-@pytest.mark.parametrize("operator", [CONV, AGGREGATE, ATTENTION], ids=lambda one: one.short_name)
+@pytest.mark.parametrize(
+    "operator", [CONV, CONV3D, AGGREGATE, ATTENTION], ids=lambda one: one.short_name
+)
 def test_each_kernel_once(operator):
     deform_compat.patch(backend="triton")
     assert_matches_reference(operator.sample(**operator.typical, dtype=torch.float16), "triton")
