@@ -31,6 +31,11 @@ PREFIX = "deform_compat.cpu._kernel_"
 class BuildCtypesLibraries(build_ext):
     """The kernel is loaded with ctypes and uses nothing of Python's, so its name has no version."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        if self.parallel is None:
+            self.parallel = True  # Each library takes one core for about twenty seconds.
+
     def get_ext_filename(self, fullname: str) -> str:
         *package, name = fullname.split(".")
         system = TARGET.system if TARGET else sys.platform
@@ -38,7 +43,7 @@ class BuildCtypesLibraries(build_ext):
 
     def build_extension(self, extension: Extension) -> None:
         build, library = extension.name.removeprefix(PREFIX), self.get_ext_fullpath(extension.name)
-        self.mkpath(os.path.dirname(library))
+        Path(library).parent.mkdir(parents=True, exist_ok=True)
         Path(library).unlink(missing_ok=True)
         try:
             if COMPILER:

@@ -39,12 +39,12 @@ def tiny_window(call: WindowCall) -> SampleOptions:
     and a part of another. A volume has two slices of such outputs.
     """
     kernel = call.window.kernel
-    axes = slice(-len(kernel), None)  # Of those below, an image takes the last two.
+    rank = len(kernel)  # An image takes the last two numbers of each three.
     return {
         "kernel": kernel,
-        "size": tuple(side + more for side, more in zip(kernel, (1, 8, 7)[axes])),
-        "stride": (1, 1, 2)[axes],
-        "padding": (0, 1, 2)[axes],
+        "size": tuple(side + more for side, more in zip(kernel, (1, 8, 7)[-rank:])),
+        "stride": (1, 1, 2)[-rank:],
+        "padding": (0, 1, 2)[-rank:],
         "device": call.input.device,
     }
 

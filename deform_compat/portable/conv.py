@@ -27,6 +27,7 @@ from deform_compat.operators.conv.decomposition import (
     table_of,
     weight_matrices,
 )
+from deform_compat.operators.conv.samples import CASES, VOLUME_CASES
 from deform_compat.operators.gather import Located
 from deform_compat.portable import sampler
 from deform_compat.portable.base import PortableBackend
@@ -40,7 +41,8 @@ class PortableConv(PortableBackend[ConvCall]):
     sums_samples = False
 
     def probes(self, call: ConvCall) -> Sequence[SampleOptions]:
-        return {"groups": 2, "offset_groups": 4}, call.operator.cases["realistic width"]
+        cases = VOLUME_CASES if self.rank(call) == 3 else CASES
+        return {"groups": 2, "offset_groups": 4}, cases["realistic width"]
 
     def depth(self, call: ConvCall) -> int:
         return call.input.shape[1] // call.offset_groups

@@ -204,7 +204,7 @@ def failed_cases(monkeypatch, capsys):
     """Runs ``check`` on the convolution in float32, and gives each back end's failing cases."""
     monkeypatch.setattr(check_rows, "FLOAT_DTYPES", [torch.float32])
     monkeypatch.setattr(check_rows, "FUNCTIONS", {deform_compat.deform_conv2d: CONV})
-    monkeypatch.setattr(PortableConv, "probes", ())
+    monkeypatch.setattr(PortableConv, "probes", lambda backend, call: ())
 
     def case_of(failure):
         return failure.partition(":")[0]

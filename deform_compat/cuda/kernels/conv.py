@@ -63,12 +63,11 @@ def _read_tap(
         mask_value = load_float(mask + mask_index, rows.active)
     x_index = y_index + area
     if tiling.rank == 3:
-        tap = VolumeTap(
+        return VolumeTap(
             top, left, y, x, mask_value, y_index, x_index, mask_index, front, z, z_index
         )
     else:
-        tap = Tap(top, left, y, x, mask_value, y_index, x_index, mask_index)
-    return tap
+        return Tap(top, left, y, x, mask_value, y_index, x_index, mask_index)
 
 
 @triton.jit

@@ -1,4 +1,5 @@
-# mypy: allow-untyped-decorators
+# mypy: allow-untyped-decorators, disable-error-code="union-attr"
+# Only ``tiling.rank`` tells a VolumeTap from a Tap, which mypy cannot follow.
 """Takes the gradient of a tile of samples back to the image, the offsets and the mask.
 
 ``cuda/sums.py`` says how the sums come to repeat bit for bit in deterministic mode.

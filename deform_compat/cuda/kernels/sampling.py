@@ -1,4 +1,5 @@
-# mypy: allow-untyped-decorators
+# mypy: allow-untyped-decorators, disable-error-code="union-attr"
+# Only ``tiling.rank`` tells a VolumeTap from a Tap, which mypy cannot follow.
 """Samples a channels-last image or volume. All operators share this."""
 
 from __future__ import annotations

@@ -202,7 +202,7 @@ class Volume(PlanarForm):
     def _unstacked(self, maps: Tensor, size: Sizes, pitch: int) -> Tensor:
         """Views [N, C, rows, W] as a volume of this size, without the rows between its slices."""
         count = size[_DEPTH]
-        slices = maps[:, :, : count * pitch].unflatten(2, (count, pitch))
+        slices = torch.unflatten(maps[:, :, : count * pitch], 2, (count, pitch))
         return slices[:, :, :, : size[_HEIGHT]]
 
     def _by_group(self, maps: Tensor) -> Tensor:
