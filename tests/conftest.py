@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import deform_compat
 from deform_compat.dispatch import repeats
 from deform_compat.operators.plans import plans
 from deform_compat.settings import state
+
+# torch's compilers make millions of objects, which Python would search for cycles far too often.
+gc.set_threshold(20_000, 20, 20)
 
 pytest_plugins = ["tests.support.stand_ins.plugin"]
 pytest.register_assert_rewrite("tests.support")

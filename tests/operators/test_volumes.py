@@ -14,11 +14,15 @@ from deform_compat.operators.conv import CONV3D
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import as_leaves, assert_matches_reference, ran_on, run, run_with_gradients
 from tests.support.memory import training_scratch_bytes
-from tests.support.parity.volumes import LARGE_VOLUMES, ONE_TAP, assert_as_exact_as_an_image
+from tests.support.parity.volumes import (
+    LARGE_VOLUMES,
+    ONE_TAP,
+    assert_as_exact_as_an_image,
+    each_large_volume,
+)
 from tests.support.processes import slow
 
 SCAN = {"batch": 1, "in_channels": 4, "out_channels": 4, "mask": False}
-each_volume = pytest.mark.parametrize("volume", LARGE_VOLUMES)
 
 
 def hollow_volume(*size):
@@ -29,7 +33,7 @@ def hollow_volume(*size):
     )
 
 
-@each_volume
+@each_large_volume
 def test_the_decomposition_is_as_exact_as_for_an_image(volume):
     call = as_leaves(CONV3D.sample(**LARGE_VOLUMES[volume]))
     output = CONV3D.decomposition(call)
@@ -37,7 +41,7 @@ def test_the_decomposition_is_as_exact_as_for_an_image(volume):
     assert_as_exact_as_an_image(volume, output.detach(), gradients)
 
 
-@each_volume
+@each_large_volume
 def test_the_tolerance_does_not_grow(volume):
     assert tolerance(CONV3D.sample(**LARGE_VOLUMES[volume]), Rounding(), torch.float32) == 2e-5
 

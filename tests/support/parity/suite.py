@@ -32,7 +32,12 @@ from tests.support.calls import (
     tolerance,
 )
 from tests.support.parity.strategies import aggregations, attentions, convolutions
-from tests.support.parity.volumes import LARGE_VOLUMES, ONE_TAP, assert_as_exact_as_an_image
+from tests.support.parity.volumes import (
+    LARGE_VOLUMES,
+    ONE_TAP,
+    assert_as_exact_as_an_image,
+    each_large_volume,
+)
 
 ALL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 each_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtype_name)
@@ -304,7 +309,7 @@ class Conv3dParity(_OtherRankParity):
         assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
         assert (actual.cpu()[:, :3, 0] == 0).all()
 
-    @pytest.mark.parametrize("volume", LARGE_VOLUMES)
+    @each_large_volume
     def test_a_large_volume_has_an_images_precision_or_is_declined(self, volume):
         call = self.make(**LARGE_VOLUMES[volume])
         if self.backend in ("native", "npu"):

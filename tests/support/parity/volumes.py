@@ -2,10 +2,13 @@
 
 import functools
 
+import pytest
+
 from deform_compat.checking.comparison import relative_error
 from deform_compat.operators.conv import CONV3D
 from deform_compat.operators.draw import random_grad
 from tests.support.calls import expected_results
+from tests.support.processes import slow
 
 ONE_TAP = {"batch": 1, "in_channels": 1, "out_channels": 1, "kernel": 1, "padding": 0}
 LARGE_VOLUMES = {
@@ -20,6 +23,9 @@ LARGE_VOLUMES = {
         "spread": 0.05,
     },
 }
+each_large_volume = pytest.mark.parametrize(
+    "volume", [slow("short-offsets"), "long-offsets", "dilated-depth"]
+)
 
 
 @functools.cache  # Each back end is held to the same results.
