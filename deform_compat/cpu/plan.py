@@ -205,7 +205,8 @@ def _share_backward(problem: Problem, plan: Plan, channel_threads: int) -> _Shar
     # of its grad_offset and grad_mask uninitialised.
     group_parts = min(channel_threads, units)
     cuts = min(channel_threads // group_parts, unit_chunks)
-    if problem.rank == 3:  # Its offsets are by far its largest tensor.
+    if problem.rank == 3:
+        # Each cut holds a copy of the offsets' gradient, which is a volume's largest tensor.
         cuts = min(cuts, max(_MOST_VALUES_IN_CUTS // _offset_and_mask_values(problem, plan), 1))
     pixel_parts = min(problem.threads // (group_parts * cuts), tiles)
 

@@ -124,15 +124,14 @@ def batch_slices(call: ConvCall) -> list[slice]:
     # An image needs channels-last copies of itself and of the output's gradient, and float32 sums.
     copy_bytes = (image_values + output_values) * call.input.element_size()
     bytes_per_image = copy_bytes + image_values * _FLOAT32_BYTES
-    if batch * bytes_per_image <= _SCRATCH_BYTES:
-        return [slice(0, batch)]
-    # A slice also has its own gradients of the offset and the mask, which may cost more than
-    # slicing saves. A volume has 81 offsets for each voxel, and often far fewer channels.
-    coordinate_bytes = call.offset.nbytes + (0 if call.mask is None else call.mask.nbytes)
-    bytes_in_a_slice = bytes_per_image + coordinate_bytes // batch
-    images = max(_SCRATCH_BYTES // bytes_in_a_slice, 1)
-    saves_memory = images * bytes_in_a_slice < batch * bytes_per_image
-    return even_slices(batch, images if saves_memory else batch)
+    images = max(_SCRATCH_BYTES // bytes_per_image, 1)
+    if len(call.window.kernel) == 3:
+        # A slice also has its own gradient of the offsets. A volume's offsets often outweigh its
+        # channels so far that this costs more than slicing saves.
+        bytes_in_a_slice = bytes_per_image + call.offset.nbytes // batch
+        if images * bytes_in_a_slice >= batch * bytes_per_image:
+            images = batch
+    return even_slices(batch, images)
 
 
 def _parts_that_fill_gpu(programs: int, steps: int) -> int:

@@ -52,7 +52,8 @@
 //   worker   The class that implements a stage. Each thread makes one, with its own scratch memory.
 //   part     One of several nearly equal ranges of one axis. An item is one part of each axis.
 //   tile     What a worker locates and finishes at one time, so that it stays in the cache:
-//            consecutive output pixels in the convolution, and consecutive slots in the gather.
+//            output pixels at consecutive places in the convolution, and consecutive slots in the
+//            gather.
 //
 //   tap      One position of the layer's window; in attention, one point of one level.
 //   sample   One bilinear read of an image, for one tap of one output pixel or slot. The read of a
@@ -141,7 +142,7 @@
 //   stretch  Output pixels that follow one another both in their places and in a tensor.
 //
 // A row of a volume's table holds that row of every slice. The border has one slice in front and
-// one behind. Each box below is a slice's row, with a cell of zeros at either end:
+// one behind. Each box below is a slice row, with a cell of zeros at either end:
 //
 //               z = -1    0      1      2
 //     y = -2     | 0000 | 0000 | 0000 | 0000 |     The first cell's eight corners are all zeros.
@@ -156,8 +157,9 @@
 //           |  0  |  1  |    |  2  |  3  |
 //           |  4  |  5  |    |  6  |  7  |
 //
-// So a tile's samples lie in a small box, which fits the cache. And the pixel parts of a video lie
-// many rows apart, where its few slices would leave them sampling the same cells.
+// So a tile's samples lie in a small box, which fits the cache, and pixel parts lie many rows
+// apart. If a video were taken slice by slice, it has so few that all parts would sample the same
+// cells.
 //
 //
 // 5. HOW THE CONVOLUTION'S BACKWARD SHARES OUT ITS WORK

@@ -4,7 +4,7 @@
 
 #include "job.h"
 
-// A whole patch is one tile of float32.
+// A patch has about as many pixels as a tile, so a tile lies in one or two of them.
 constexpr i64 kPatchRows = 3, kPatchColumns = 32;
 
 struct Patch {

@@ -21,14 +21,14 @@ struct Samples {
   Samples(Scratch& scratch, i64 count) : cell(scratch.take<int32_t>(count)) {
     const i64 step = odd_lines<float>(count);
     T* next = scratch.take<T>((kCorners<Rank> + Rank + 2) * step);
-    const auto place = [&](T*& array) {
+    const auto allot = [&](T*& array) {
       array = next;
       if (next) next += step;
     };
-    for (T*& array : weight) place(array);
-    for (T*& array : fraction) place(array);
-    place(mask);
-    place(has_value);
+    for (T*& array : weight) allot(array);
+    for (T*& array : fraction) allot(array);
+    allot(mask);
+    allot(has_value);
   }
 };
 

@@ -12,8 +12,8 @@ i64 table_bytes(const ConvJob& job) {
   return (layout.blocks * layout.steps.block + overhang) * sizeof(T);
 }
 
-// An item is a part of the blocks, in a part of the rows of one image. Here, a row is that of one
-// slice. Rows are numbered as they lie in the table, with those of the border.
+// An item is a part of the blocks, in a part of one image's slice rows. Those are numbered as they
+// lie in the table, with the border's. In this file, "row" is short for a slice row.
 template <class T>
 class TableWorker {
  public:
@@ -24,9 +24,9 @@ class TableWorker {
   static constexpr i64 kPixelsInItem = 4096;
   static constexpr i64 kBlocksInItem = 4;
 
-  static i64 rows(const ConvJob& job) { return table_rows(job) * table_slices(job); }
+  static i64 slice_rows(const ConvJob& job) { return table_rows(job) * table_slices(job); }
   static i64 row_parts(const ConvJob& job) {
-    return smaller(1 + input_pixels(job) / kPixelsInItem, rows(job));
+    return smaller(1 + input_pixels(job) / kPixelsInItem, slice_rows(job));
   }
   static i64 block_parts(const ConvJob& job) {
     return divide_up(ConvLayout<T>(job).blocks, kBlocksInItem);
@@ -43,7 +43,7 @@ class TableWorker {
     const i64 along_blocks = block_parts(job_);
     Share share;
     share.blocks = part_of(layout_.blocks, item % along_blocks, along_blocks);
-    share.rows = part_of(rows(job_), item / along_blocks % along_rows, along_rows);
+    share.rows = part_of(slice_rows(job_), item / along_blocks % along_rows, along_rows);
     share.image = item / along_blocks / along_rows;
     return share;
   }

@@ -139,7 +139,7 @@ def cell_of(
             has_bottom & has_left,
             has_bottom & has_right,
         ),
-        weights_z=(down, down),
+        weights_z=(down, down),  # A placeholder, which _in_two_slices replaces.
         weights_y=(1 - down, down),
         weights_x=(1 - across, across),
     )
