@@ -124,7 +124,6 @@ class Tiling(NamedTuple):
     channels: int
     outputs: int
     rank: int  # It is 3 for a volume, and otherwise 2.
-    corners: int  # Of a cell.
     kernel_height: int
     kernel_width: int
     taps: int
@@ -284,7 +283,6 @@ def _cut(layer: Specialization, limits: Limits, bundle_groups: int, shortest_sid
         channels=layer.channels,
         outputs=layer.outputs,
         rank=len(layer.kernel),
-        corners=2 ** len(layer.kernel),
         kernel_height=kernel_height,
         kernel_width=kernel_width,
         taps=layer.taps,

@@ -99,7 +99,7 @@ def _spread_to_image(
     tiling: tl.constexpr,
 ) -> None:
     cell = sampling.cell_of(rows, tap, sizes, with_edge=False, tiling=tiling)
-    for corner in tl.static_range(tiling.corners):
+    for corner in tl.static_range(len(cell.steps)):
         weight = sampling.corner_weight(cell, corner, tap.mask, tiling)
         share = grad * weight[:, None]
         inside = cell.inside[corner]

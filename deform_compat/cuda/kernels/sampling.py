@@ -219,7 +219,7 @@ def add_samples(
     cell = cell_of(rows, tap, sizes, with_edge=False, tiling=tiling)
     mask = nan_if_undefined(tap.mask, tap, tiling)
     first_corner = image + cell.index
-    for corner in tl.static_range(tiling.corners):
+    for corner in tl.static_range(len(cell.steps)):
         weight = corner_weight(cell, corner, mask, tiling)
         values = load_float(first_corner + cell.steps[corner], cell.inside[corner])
         total += values * weight[:, None]
