@@ -21,6 +21,7 @@ def test_the_kernels_are_right_in_the_interpreter_and_decline_bfloat16():
         deform_compat.patch(backend="triton")
         tiny = {"batch": 1, "size": 3, "kernel": 1, "padding": 0}
         assert_matches_reference(random_conv(**tiny), "triton")
+        assert_matches_reference(random_conv(**tiny, rank=3), "triton")
         assert_matches_reference(random_aggregate(**tiny), "triton")
         assert_matches_reference(random_attention(levels=[(2, 3)], points=2), "triton")
 
