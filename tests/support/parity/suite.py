@@ -73,6 +73,17 @@ class _Parity:
         else:
             self.check(call)
 
+    def check_zero_edge(self, call):
+        """For a padded convolution with no offsets, whose first tap begins at -1."""
+        call = call._replace(zero_edge=True)
+        backend = load_backend(call.operator, self.backend)
+        grad = random_grad(call)
+        with torch.no_grad():
+            actual = backend.backward(call, grad, ["offset"])["offset"]
+        expected = expected_results(call, grad)[2]
+        assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
+        assert (actual.cpu()[:, : call.operator.rank, 0] == 0).all()
+
     def changed(self, tensor, index, value):
         tensor = tensor.cpu().clone()
         tensor[index] = value
@@ -233,14 +244,7 @@ class ConvParity(_WindowParity):
         self.check(self.make(**options))
 
     def test_the_extensions_edge_rule(self):
-        call = self.make(spread=0.0)._replace(zero_edge=True)
-        backend = load_backend(call.operator, self.backend)
-        grad = random_grad(call)
-        with torch.no_grad():
-            actual = backend.backward(call, grad, ["offset"])["offset"]
-        expected = expected_results(call, grad)[2]
-        assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
-        assert (actual.cpu()[:, :2, 0] == 0).all()
+        self.check_zero_edge(self.make(spread=0.0))
 
 
 class _OtherRankParity(_Parity):
@@ -300,14 +304,7 @@ class Conv3dParity(_OtherRankParity):
         assert self.check_output(call).isfinite().all()
 
     def test_the_extensions_edge_rule(self):
-        call = self.make(kernel=2, spread=0.0)._replace(zero_edge=True)
-        backend = load_backend(call.operator, self.backend)
-        grad = random_grad(call)
-        with torch.no_grad():
-            actual = backend.backward(call, grad, ["offset"])["offset"]
-        expected = expected_results(call, grad)[2]
-        assert relative_error(actual, expected) <= tolerance(call, backend.rounding(call))
-        assert (actual.cpu()[:, :3, 0] == 0).all()
+        self.check_zero_edge(self.make(kernel=2, spread=0.0))
 
     @each_large_volume
     def test_a_large_volume_has_an_images_precision_or_is_declined(self, volume):
