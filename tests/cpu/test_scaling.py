@@ -102,6 +102,7 @@ def test_one_image_of_the_other_operators_splits_evenly(layer):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux's /proc")
+@pytest.mark.slow
 def test_memory_does_not_grow_with_threads():
     """A copy of the image for each thread would add 62 times 16 MiB."""
     rises = {}

@@ -38,9 +38,9 @@ def gathers_in_vectors(kernel):
     ("gpu", "arithmetic"),
     [
         ("sm_80", "float16"),
-        ("sm_80", "tf32"),
         ("sm_90", "bfloat16"),
-        ("sm_90", "float32"),
+        slow("sm_80", "tf32"),
+        slow("sm_90", "float32"),
         slow("sm_80", "bfloat16"),
         slow("sm_80", "float32"),
         slow("sm_90", "float16"),

@@ -150,6 +150,7 @@ def two_ranks(target, folder):
     return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_two_ranks_train_under_torchrun_and_refuse_a_shared_norm(tmp_path):
     stock = Network()
     stock(torch.stack([image(rank) for rank in range(2)])).backward()

@@ -54,7 +54,8 @@ def build(folder, **variables):
     return run_python(*arguments, cwd=folder, env={**NO_CUDA, **variables}, check=False)
 
 
-@pytest.mark.parametrize("editable", [True, slow(False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("editable", [True, False])
 def test_pip_installs_without_the_extension_and_says_so(tmp_path, editable):
     pytest.importorskip("pip", reason="this environment has no pip")
     venv.create(tmp_path / "env", symlinks=True)

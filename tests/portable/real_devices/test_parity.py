@@ -1,5 +1,7 @@
 """The parity suite, for each back end in the device's order."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,6 +12,8 @@ from tests.support.parity import suite
 from tests.support.parity.suite import AggregateParity, AttentionParity, Conv3dParity, ConvParity
 
 pytestmark = [*on_device, needs_autograd]
+if "TEST_DEVICE" not in os.environ:  # The stand-in device has the same suite among the quick tests.
+    pytestmark.append(pytest.mark.slow)
 has_grid_sample = pytest.mark.skipif(
     "grid_sample" not in device_named(DEVICE).order, reason=f"{DEVICE} runs grid_sample on the host"
 )
