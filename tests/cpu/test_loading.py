@@ -120,9 +120,8 @@ def test_a_sound_kernel_passes_its_probe_unnoticed(untested, operator, dtype):
     assert torch.equal(torch.get_rng_state(), rng_state)
 
 
-@pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
-def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
-    probed = CONV if operator is CONV1D else operator
+def assert_a_wrong_kernel_is_caught(monkeypatch, operator):
+    probed = CONV if operator is CONV1D else operator  # A line runs on the image's kernel.
     backend = load_backend(probed, "cpu")
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
@@ -130,19 +129,14 @@ def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
         assert_matches_reference(operator.sample(), "portable")
 
 
-def test_a_sound_image_does_not_vouch_for_a_volume(untested, monkeypatch):
-    assert_matches_reference(CONV.sample(), "cpu")
-    backend = load_backend(CONV3D, "cpu")
-    forward = backend.forward
-    monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
-    with pytest.warns(RuntimeWarning, match="failed its probe for deform_conv3d"):
-        assert_matches_reference(CONV3D.sample(), "portable")
+@pytest.mark.parametrize("operator", SERVED, ids=lambda operator: operator.name)
+def test_a_wrong_kernel_fails_its_probe(untested, monkeypatch, operator):
+    assert_a_wrong_kernel_is_caught(monkeypatch, operator)
 
 
-def test_a_sound_aggregation_does_not_vouch_for_attention(untested, monkeypatch):
-    assert_matches_reference(AGGREGATE.sample(), "cpu")
-    backend = load_backend(ATTENTION, "cpu")
-    forward = backend.forward
-    monkeypatch.setattr(backend, "forward", lambda call: 1.01 * forward(call))
-    with pytest.warns(RuntimeWarning, match="failed its probe for deform_attention in float32"):
-        assert_matches_reference(ATTENTION.sample(), "portable")
+@pytest.mark.parametrize(
+    ("sound", "wrong"), [(CONV, CONV3D), (AGGREGATE, ATTENTION)], ids=lambda one: one.short_name
+)
+def test_one_operator_does_not_vouch_for_another(untested, monkeypatch, sound, wrong):
+    assert_matches_reference(sound.sample(), "cpu")
+    assert_a_wrong_kernel_is_caught(monkeypatch, wrong)

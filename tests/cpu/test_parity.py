@@ -1,12 +1,7 @@
 import pytest
 
-from tests.support.parity.suite import (
-    AggregateParity,
-    AttentionParity,
-    Conv1dParity,
-    Conv3dParity,
-    ConvParity,
-)
+from tests.support.parity.other_ranks import Conv1dParity, Conv3dParity
+from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 @pytest.fixture(autouse=True, params=["avx512", "avx2", "baseline"])

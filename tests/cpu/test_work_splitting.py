@@ -24,7 +24,7 @@ from tests.support.calls import (
     run,
     run_with_gradients,
 )
-from tests.support.parity.strategies import aggregations, attentions, convolutions, volumes
+from tests.support.parity.strategies import aggregations, attentions, convolutions
 from tests.support.processes import slow
 
 VOLUME = {"rank": 3, "batch": 1, "kernel": (2, 2, 3), "spread": 4.0}
@@ -113,9 +113,11 @@ def test_the_other_operators_give_the_same_bits_on_any_threads(use_threads, laye
         assert_same_bits(run_with_gradients(call, grad=grad), expected)
 
 
-@pytest.mark.parametrize("size", [(70, 45), (9, 10, 35)], ids=["image", "volume"])
-def test_samples_far_from_their_pixels_take_many_rounds(use_threads, size):
-    call = random_conv(16, 4, batch=1, rank=len(size), size=size, spread=size[0] * 0.43)
+@pytest.mark.parametrize(
+    ("size", "spread"), [((70, 45), 30.0), ((9, 10, 35), 4.0)], ids=["image", "volume"]
+)
+def test_samples_far_from_their_pixels_take_many_rounds(use_threads, size, spread):
+    call = random_conv(16, 4, batch=1, rank=len(size), size=size, spread=spread)
     use_threads(3)
     assert plan.backward_plan(problem_of(call), may_mix_groups=False).pixel_parts == 3
     assert_matches_reference(call, "cpu")
@@ -123,15 +125,23 @@ def test_samples_far_from_their_pixels_take_many_rounds(use_threads, size):
 
 @pytest.mark.usefixtures("_one_image_at_a_time")
 def test_random_calls_in_several_runs(use_threads):
-    @given(
-        convolutions() | volumes(), aggregations(), attentions(), st.integers(1, 7), st.booleans()
-    )
+    @given(convolutions(), aggregations(), attentions(), st.integers(1, 7), st.booleans())
     def matches(convolution, aggregation, attention, count, half):
         use_threads(count)
         dtype = torch.float16 if half else torch.float32
         assert_matches_reference(random_conv(**convolution, dtype=dtype), "cpu")
         assert_matches_reference(random_aggregate(**aggregation, dtype=dtype), "cpu")
         assert_matches_reference(random_attention(**attention, dtype=dtype), "cpu")
+
+    matches()
+
+
+@pytest.mark.usefixtures("_one_image_at_a_time")
+def test_random_volumes_in_several_runs(use_threads):
+    @given(convolutions(rank=3), st.integers(1, 7), st.sampled_from([torch.float32, torch.float16]))
+    def matches(options, count, dtype):
+        use_threads(count)
+        assert_matches_reference(random_conv(**options, rank=3, dtype=dtype), "cpu")
 
     matches()
 

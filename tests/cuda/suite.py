@@ -18,7 +18,8 @@ from tests.support.calls import (
     run_with_gradients,
     tolerance,
 )
-from tests.support.parity.suite import AggregateParity, AttentionParity, Conv3dParity, ConvParity
+from tests.support.parity.other_ranks import Conv3dParity
+from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 _SMALL = {"batch": 1, "size": (4, 5), "kernel": (1, 2), "padding": 0}
 

@@ -26,7 +26,7 @@ from tests.support.calls import (
     run_with_gradients,
 )
 from tests.support.forgetting import forget_probes, forget_times
-from tests.support.parity.suite import Conv1dParity
+from tests.support.parity.other_ranks import Conv1dParity
 
 pytestmark = [needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_operator = pytest.mark.parametrize(

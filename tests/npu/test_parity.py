@@ -7,7 +7,7 @@ import deform_compat
 from deform_compat.operators.conv import CONV3D
 from tests.npu.parity import MxDrivingAttentionParity, MxDrivingParity, NpuParity
 from tests.support.calls import assert_matches_reference
-from tests.support.parity.suite import Conv1dParity, Conv3dParity
+from tests.support.parity.other_ranks import Conv1dParity, Conv3dParity
 from tests.support.parity.volumes import ONE_TAP
 
 pytestmark = pytest.mark.stand_in("npu")

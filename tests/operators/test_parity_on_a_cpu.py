@@ -4,13 +4,8 @@ import pytest
 import torch
 
 from deform_compat.cpu.device import Cpu
-from tests.support.parity.suite import (
-    AggregateParity,
-    AttentionParity,
-    Conv1dParity,
-    Conv3dParity,
-    ConvParity,
-)
+from tests.support.parity.other_ranks import Conv1dParity, Conv3dParity
+from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 
 class TestNative(ConvParity):

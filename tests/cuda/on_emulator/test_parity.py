@@ -20,7 +20,7 @@ from tests.cuda.suite import (
 from tests.cuda.support import fewer_examples
 from tests.support.calls import assert_matches_reference, ran_on, run, run_with_gradients
 from tests.support.memory import training_scratch_bytes
-from tests.support.parity.suite import Conv1dParity
+from tests.support.parity.other_ranks import Conv1dParity
 
 pytestmark = ON_EMULATOR
 needs_tf32 = pytest.mark.skipif(not HAS_TENSOR_CORES, reason="this GPU has no TF32")

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 
 from deform_compat.core.device import device_named
 from tests.portable.real_devices import DEVICE, needs_autograd, on_device
-from tests.support.parity import suite
-from tests.support.parity.suite import AggregateParity, AttentionParity, Conv3dParity, ConvParity
+from tests.support.parity import other_ranks, suite
+from tests.support.parity.other_ranks import Conv3dParity
+from tests.support.parity.suite import AggregateParity, AttentionParity, ConvParity
 
 pytestmark = [*on_device, needs_autograd]
-if "TEST_DEVICE" not in os.environ:  # The stand-in device has the same suite among the quick tests.
+if "TEST_DEVICE" not in os.environ:  # The quick tests have portable on a stand-in device.
     pytestmark.append(pytest.mark.slow)
 has_grid_sample = pytest.mark.skipif(
     "grid_sample" not in device_named(DEVICE).order, reason=f"{DEVICE} runs grid_sample on the host"
@@ -26,7 +27,8 @@ def _few_examples(monkeypatch):
     def given_few(*strategies):
         return lambda test: settings(max_examples=6)(given(*strategies)(test))
 
-    monkeypatch.setattr(suite, "given", given_few)
+    for module in (suite, other_ranks):
+        monkeypatch.setattr(module, "given", given_few)
 
 
 class _OnDevice:

@@ -43,10 +43,6 @@ def convolutions(draw, rank=2):
     }
 
 
-def volumes():
-    return convolutions(rank=3).map(lambda options: {**options, "rank": 3})
-
-
 @st.composite
 def aggregations(draw):
     window, groups = draw(_windows()), draw(st.integers(1, 3))
