@@ -69,6 +69,7 @@ MODELS: dict[str, Layers] = {
         "d3dnet": conv(1, 64, 64, 7, 64, 64, mask=False),
         "d-lka-former": conv(2, 32, 32, 32, 32, 32, mask=False),
         "d-lka-depthwise-5x5x5": conv(1, 32, 32, 32, 32, 32, kernel=5, groups=32, mask=False),
+        # This one is made up: D3Dnet's, with the offset groups and mask of EDVR.
         "video-8-offset-groups": conv(1, 64, 64, 7, 64, 64, offset_groups=8),
     },
     "aggregate": {

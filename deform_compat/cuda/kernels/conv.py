@@ -48,7 +48,7 @@ def _read_tap(
     y_index = mask_index + plane_start
     kernel_row = tap_number // tiling.kernel_width
     if tiling.rank == 3:
-        z_index = y_index + plane_start
+        z_index = mask_index + 2 * plane_start  # Each earlier tap has three planes here, not one.
         y_index = z_index + area
         front = rows.front + kernel_row // tiling.kernel_height * sizes.dilation_z
         kernel_row %= tiling.kernel_height

@@ -1,5 +1,4 @@
-# mypy: allow-untyped-decorators, disable-error-code="union-attr"
-# Only ``tiling.rank`` tells a VolumeTap from a Tap, which mypy cannot follow.
+# mypy: allow-untyped-decorators
 """Takes the gradient of a tile of samples back to the image, the offsets and the mask.
 
 ``cuda/sums.py`` says how the sums come to repeat bit for bit in deterministic mode.
@@ -35,9 +34,11 @@ def add_gradients(
         _spread_to_image(grad, sums, rows, tap, sizes, tiling)
     if wanted.offset + wanted.mask > 0:
         cell = sampling.cell_of(rows, tap, sizes, with_edge=not zero_edge, tiling=tiling)
-        value, slope_y, slope_x = _value_and_slopes(grad, image, cell, 0)
+        value, slope_y, slope_x = _value_and_slopes(grad, image, cell, first_corner=0)
         if tiling.rank == 3:
-            back_value, back_slope_y, back_slope_x = _value_and_slopes(grad, image, cell, 4)
+            back_value, back_slope_y, back_slope_x = _value_and_slopes(
+                grad, image, cell, first_corner=4
+            )
             front_weight, back_weight = cell.weights_z
             slope_z = back_value - value
             value = value * front_weight + back_value * back_weight
@@ -48,7 +49,8 @@ def add_gradients(
             offsets = sums.offset + tiling.rank * rows.copy_start
             if tiling.rank == 3:
                 grad_z = tl.where(cell.near, slope_z * tap.mask, 0.0)
-                _add_share(offsets + tap.z_index, grad_z, rows.active, tiling)
+                z_index = tap.z_index  # type: ignore[union-attr]
+                _add_share(offsets + z_index, grad_z, rows.active, tiling)
             grad_y = tl.where(cell.near, slope_y * tap.mask * scale_y, 0.0)
             grad_x = tl.where(cell.near, slope_x * tap.mask * scale_x, 0.0)
             _add_share(offsets + tap.y_index, grad_y, rows.active, tiling)

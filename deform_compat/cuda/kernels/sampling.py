@@ -1,5 +1,4 @@
-# mypy: allow-untyped-decorators, disable-error-code="union-attr"
-# Only ``tiling.rank`` tells a VolumeTap from a Tap, which mypy cannot follow.
+# mypy: allow-untyped-decorators
 """Samples a channels-last image or volume. All operators share this."""
 
 from __future__ import annotations
@@ -39,7 +38,10 @@ class Tap(NamedTuple):
 
 
 class VolumeTap(NamedTuple):
-    """A ``Tap``, and the same for the axis across a volume's slices."""
+    """A ``Tap``, and the same for the axis across a volume's slices.
+
+    Only ``tiling.rank`` tells the two apart, which mypy cannot follow.
+    """
 
     top: tl.tensor
     left: tl.tensor
@@ -107,9 +109,9 @@ def cell_of(
     on_edge = on_top_edge | on_left_edge
     near = (top >= -1) & (top < sizes.height) & (left >= -1) & (left < sizes.width) & rows.active
     if tiling.rank == 3:
-        front, deep = _pixel_and_fraction(tap.front, tap.z)
+        front, deep = _pixel_and_fraction(tap.front, tap.z)  # type: ignore[union-attr]
         on_edge |= (front == -1) & (deep == 0)
-        near &= (front >= -1) & (front < sizes.depth)
+        near &= (front >= -1) & (front < sizes.depth)  # type: ignore[union-attr]
     if not with_edge:
         near &= ~on_edge
 
@@ -202,7 +204,7 @@ def nan_if_undefined(value: tl.tensor, tap: Tap | VolumeTap, tiling: tl.constexp
     """Gives NaN for the rows whose position is NaN, which ``cell_of`` treats as merely outside."""
     is_undefined = (tap.y != tap.y) | (tap.x != tap.x)
     if tiling.rank == 3:
-        is_undefined |= tap.z != tap.z
+        is_undefined |= tap.z != tap.z  # type: ignore[union-attr]
     return tl.where(is_undefined, float("nan"), value)
 
 
