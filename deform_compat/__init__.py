@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from deform_compat.patching.switch import is_patched, patch, patched, unpatch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "deform_aggregate",
     "deform_attention",

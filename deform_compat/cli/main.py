@@ -47,7 +47,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="deform-compat", description="Deformable convolution for PyTorch on any device."
+        prog="deform-compat",
+        description="Deformable convolution and attention for PyTorch on any device.",
     )
     parser.add_argument("--version", action="version", version=f"deform-compat {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
