@@ -1,1 +1,1 @@
-"""Runs the recipes of docs/models.md on clones of the projects that they name."""
+"""What to type for real projects (table.py), and the checks that run it on their clones."""

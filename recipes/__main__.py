@@ -1,4 +1,4 @@
-"""Runs each recipe of docs/models.md on a CPU, and prints a row for each thing that it checks.
+"""Runs each recipe of table.py on a CPU, and prints a row for each thing that it checks.
 
 A recipe gets a copy of its clone, and a virtual environment in FOLDER/.environments that sees this
 Python's packages too. Its output is kept there as recipe.log. It needs a POSIX shell.
@@ -17,7 +17,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-from recipes.manual import ROOT, Recipe, recipes
+from recipes.recipe import ROOT, Recipe
+from recipes.table import RECIPES
 
 # These shell functions come before a recipe's commands. The environment has no pip of its own, and
 # the recipe's check stands in for the reader's script.
@@ -34,7 +35,7 @@ _SETTINGS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    known = {recipe.name: recipe for recipe in recipes()}
+    known = {recipe.name: recipe for recipe in RECIPES}
     parser = argparse.ArgumentParser("python dev.py models", description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the clones, under their own names")
     parser.add_argument("names", nargs="*", help=f"by default all of {', '.join(known)}")
@@ -55,12 +56,13 @@ def main(arguments: list[str] | None = None) -> int:
 
 def run(recipe: Recipe, folder: Path) -> list[str]:
     """The rows that the recipe's check reports, and one more if the recipe fails."""
-    for name in recipe.clones:
+    clones = [clone.folder for clone in recipe.clones]
+    for name in clones:
         if not (folder / name).is_dir():
             return [f"skipped {folder / name} is missing"]
     home = _environment(folder / ".environments" / recipe.check)
     with tempfile.TemporaryDirectory() as scratch, open(home / "recipe.log", "w") as log:
-        for name in recipe.clones:
+        for name in clones:
             ignore = shutil.ignore_patterns(".git")
             shutil.copytree(folder / name, Path(scratch, name), symlinks=True, ignore=ignore)
         script = Path(scratch, "script")
@@ -79,7 +81,7 @@ def run(recipe: Recipe, folder: Path) -> list[str]:
             "TORCH_HOME": scratch,
             "YOLO_CONFIG_DIR": scratch,
         }
-        command = ["sh", "-ec", _PREAMBLE + recipe.commands]
+        command = ["sh", "-ec", _PREAMBLE + "\n".join(recipe.commands)]
         status = subprocess.call(command, cwd=scratch, env=variables, stdout=log, stderr=log)
         found = rows.read_text().splitlines()
     if status != 0 or not found:

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from recipes.comparison import relative_error, require
+from recipes.comparison import relative_error, report, require
 
 _LIMIT = 1e-4
 _LOAD = "import torch; torch.save(torch.jit.load('traced.pt')(torch.load('x.pt')), 'y.pt')"
@@ -42,12 +42,14 @@ def compare_exports(
         error = relative_error(output, expected)
         require(error < _LIMIT, f"{what}: output {error:.0e}")
 
-    torch.jit.save(torch.jit.trace(whole, example, check_trace=False), "traced.pt")
-    torch.save(fresh, "x.pt")
-    subprocess.run(
-        [sys.executable, "-c", _LOAD], env={**os.environ, "DEFORM_COMPAT": "0"}, check=True
-    )
-    check("traced, saved and loaded", torch.load("y.pt"))
+    if hasattr(torch.jit, "trace"):
+        torch.jit.save(torch.jit.trace(whole, example, check_trace=False), "traced.pt")
+        torch.save(fresh, "x.pt")
+        without_us = {**os.environ, "DEFORM_COMPAT": "0"}
+        subprocess.run([sys.executable, "-c", _LOAD], env=without_us, check=True)
+        check("traced, saved and loaded", torch.load("y.pt"))
+    else:
+        report("skipped", "this torch has no torch.jit.trace")
     torch.onnx.export(whole, (example,), "model.onnx", input_names=["x"], dynamo=False)
     (output,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": fresh.numpy()})
     check("in ONNX Runtime", torch.from_numpy(output))

@@ -4,31 +4,48 @@ import sys
 
 import pytest
 
-from recipes import manual
+from recipes import page
 from recipes.__main__ import main, run
+from recipes.recipe import ROOT, Clone, Recipe
+from recipes.table import RECIPES
 
 
 def test_each_recipe_has_a_check_and_each_check_a_recipe():
-    checks = {path.stem for path in (manual.ROOT / "recipes" / "checks").glob("[!_]*.py")}
-    assert {recipe.check for recipe in manual.recipes()} == checks
-    commands = {recipe.name: recipe.commands for recipe in manual.recipes()}["FCOS"]
-    first_words = [line.split()[0][:6] for line in commands.splitlines()]
-    assert first_words == ["cd", "pip", "DEFORM", "sed", "sed", "DEFORM"]
+    checks = {path.stem for path in (ROOT / "recipes" / "checks").glob("[!_]*.py")}
+    assert {recipe.check for recipe in RECIPES} == checks
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("SMOKE", "fast,extensions,cuda_as=cpu"), ("BasicSR", "fast,extensions")]
-)
-def test_only_a_row_that_adds_a_word_gets_it(name, words):
-    commands = {recipe.name: recipe.commands for recipe in manual.recipes()}[name]
-    assert commands.splitlines()[-1] == f"DEFORM_COMPAT={words} python your_script.py"
+def test_the_page_is_what_the_table_makes():
+    assert page.PAGE.read_text("utf-8") == page.text(), "run `python -m recipes.page`"
+
+
+def test_a_recipes_commands_come_in_order():
+    recipe = Recipe(
+        name="Net",
+        checked="it",
+        clones=(Clone("owner/net", tag="v2", renamed_to="net2"), Clone("owner/library")),
+        subfolder="src",
+        packages="tqdm",
+        preparation=("make data",),
+        settings="fast",
+    )
+    assert [clone.command for clone in recipe.clones] == [
+        "git clone --branch v2 https://github.com/owner/net net2",
+        "git clone https://github.com/owner/library",
+    ]
+    assert recipe.commands == [
+        "cd net2/src",
+        "pip install tqdm",
+        "make data",
+        "DEFORM_COMPAT=fast python your_script.py",
+    ]
 
 
 def test_no_recipe_edits_a_clone_for_a_cause_that_we_remove():
     editing = {
         recipe.name
-        for recipe in manual.recipes()
-        for line in recipe.commands.splitlines()
+        for recipe in RECIPES
+        for line in recipe.commands
         if line.startswith(("sed ", "echo "))
     }
     assert editing == {"FCOS"}  # Its edits are for changes in torch itself.
@@ -51,7 +68,9 @@ def test_bad_arguments(arguments):
 def test_a_recipe_edits_a_copy_and_stops_at_a_failure(tmp_path, ending):
     (tmp_path / "Project").mkdir()
     (tmp_path / "Project" / "file").write_text("ok")
-    commands = f"cd Project\ncat file > $RECIPE_ROWS\nrm file\n{ending}"
-    rows = run(manual.Recipe("Project", commands), tmp_path)
+    # The recipe exits before its last command, which would look for a check.
+    steps = ("cat file > $RECIPE_ROWS", "rm file", ending, "exit")
+    recipe = Recipe("Project", checked="it", clones=(Clone("owner/Project"),), preparation=steps)
+    rows = run(recipe, tmp_path)
     assert [row.split()[0] for row in rows] == (["ok"] if ending == "true" else ["ok", "FAILED"])
     assert (tmp_path / "Project" / "file").exists()
