@@ -2,6 +2,8 @@
 
 python dev.py example | test | lint [arguments]    in .venv
 python dev.py slow [arguments]                     the slow repeats that test leaves out
+python dev.py docs [serve]                         builds the manual into site/, or serves it
+python dev.py pictures                             draws the manual's pictures again
 python dev.py models [arguments]                   the recipes for real models
 python dev.py exports [arguments]                  the tests of other runtimes, in .venv-exports
 python dev.py versions [pair ...] [-- arguments]   the tests, on other releases of torch
@@ -28,6 +30,7 @@ ROOT = Path(__file__).resolve().parent
 WITHOUT_DEPENDENCIES = ROOT / "tests" / "requirements-no-deps.txt"
 EXPORT_TOOLS = ROOT / "tests" / "requirements-exports.txt"
 WHEEL_TOOLS = ROOT / "devtools" / "requirements.txt"
+DOCS_TOOLS = ROOT / "docs" / "requirements.txt"
 PACKAGED = (".py", ".h", ".cpp", ".toml", ".pth")
 NEWEST = "newest"
 PAIRS = ("2.1.2/0.16.2", "2.6.0/0.21.0", "2.7.1/0.22.1", "2.9.1/0.24.1", "2.11.0/0.26.0")
@@ -117,6 +120,18 @@ def lint(arguments: list[str]) -> None:
     environment.python("-m", "ruff", "check", *arguments)
     environment.python("-m", "ruff", "format", "--check")
     environment.python("-m", "mypy")
+
+
+def docs(arguments: list[str]) -> None:
+    environment = Environment(ROOT / ".venv-docs")  # the API is read from the source, without torch
+    environment.pip_install("-r", DOCS_TOOLS)
+    environment.python("-m", "mkdocs", *(arguments or ["build"]))
+
+
+def pictures(arguments: list[str]) -> None:
+    environment = Environment()
+    environment.install("example")
+    environment.python("-m", "devtools.pictures", *arguments)
 
 
 def wheels(arguments: list[str]) -> None:
@@ -210,7 +225,7 @@ def pins_of(pair: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    functions = (example, test, slow, models, exports, lint, wheels, platforms)
+    functions = (example, test, slow, docs, pictures, models, exports, lint, wheels, platforms)
     tasks = {task.__name__: task for task in (*functions, versions, tritons, devices)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -1,6 +1,7 @@
-"""Draws the README's chart: python benchmarks/chart.py FIGURES.json docs/model-speed.png.
+"""Draws the chart of speeds: python benchmarks/chart.py FIGURES.json PICTURE.png.
 
-The figures are those that whole_models.py writes with --json.
+The figures are those that whole_models.py writes with --json. The manual's picture is
+docs/pictures/model-speed.png.
 """
 
 import json

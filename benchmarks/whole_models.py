@@ -1,7 +1,7 @@
 """Times whole models on the CPU with patch(fast=True) and without, in turns. Linux.
 
 Weights are random, with offsets of a few pixels. The last three models are read from clones named
-BiRefNet, BasicSR and ProPainter in --clones, each prepared as docs/models.md says.
+BiRefNet, BasicSR and ProPainter in --clones, each prepared as its recipe says.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The rules that docs/architecture.md gives for the package's imports."""
+"""The rules that docs/internals/architecture.md gives for the package's imports."""
 
 import ast
 import graphlib

@@ -28,6 +28,8 @@ jobs:
       - run: python dev.py test
       - run: python dev.py lint
         if: runner.os == 'Linux'
+      - run: python dev.py docs
+        if: runner.os == 'Linux'
 
   wheels:
     runs-on: ubuntu-latest

@@ -1,7 +1,7 @@
 """Takes over other people's Python functions, and gives them back.
 
-We replace a kernel, never someone's own arithmetic, and in doubt their code runs. docs/own-code.md
-gives the rules for users. Nothing here runs unless ``fast`` or ``extensions`` is on.
+We replace a kernel, never someone's own arithmetic, and in doubt their code runs. The rules for
+users are in docs/reference/takeover.md. Nothing here runs unless ``fast`` or ``extensions`` is on.
 
 **1. Their code is found** (watch.py). ``patching/attachments.py`` arms a watch for each of the two
 settings. A watch looks at the modules that are loaded, and then waits on these hooks:

@@ -1,6 +1,6 @@
 """The file that ``deform-compat enable`` leaves beside ``deform_compat.pth``.
 
-Its format is in docs/switching-on.md. People may edit it.
+Its format is in docs/reference/settings.md. People may edit it.
 """
 
 from __future__ import annotations

@@ -83,7 +83,7 @@ def test_weights_only_stays_on_until_the_user_says_otherwise(tmp_path, monkeypat
     path = save_as_on_a_gpu({"args": options, "weight": torch.ones(1)}, tmp_path / "a.pth")
     with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
         torch.load(path)
-    # These are the two remedies in docs/troubleshooting.md.
+    # These are the two remedies in docs/reference/troubleshooting.md.
     with torch.serialization.safe_globals([argparse.Namespace]):
         assert torch.load(path)["args"] == options
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")

@@ -1,4 +1,4 @@
-"""A device with its own back end, added by the steps in docs/architecture.md alone."""
+"""A device with its own back end, added by the steps in docs/internals/adding.md alone."""
 
 import json
 

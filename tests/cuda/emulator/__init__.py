@@ -16,5 +16,6 @@ cubin was made from, warp by warp, and was written from NVIDIA's manual of that 
 
 It knows the instructions that our kernels compile to, and few others. Anything else is an error
 that begins "the emulator does not know". To teach it one, start from ``instructions/table.h``, and
-add a control to tests/cuda/on_emulator/test_controls.py. docs/cuda.md says what it cannot show.
+add a control to tests/cuda/on_emulator/test_controls.py. What it cannot show is in
+docs/internals/testing.md.
 """

@@ -7,7 +7,7 @@ from tests.export.matrix.ways import DIFFERS_ONLY_FOR, WAYS
 from tests.export.models import OTHER_SHAPES, TRACED, image
 
 FX = ("fx", "lowered_fx")
-# The cells that cannot work, as (ways, trait, reason). docs/export.md lists the same.
+# The cells that cannot work, as (ways, trait, reason). docs/reference/export.md lists them.
 LIMITS = [
     (FX, layers.AUTOGRAD_FUNCTION, "torch.fx does not trace autograd functions"),
     (FX, layers.EARLY, "torch.fx cannot trace torchvision's own function"),
