@@ -130,7 +130,7 @@ RECIPES = (
         clones=(Clone("ifzhang/FairMOT"),),
         subfolder="src/lib",
         packages="yacs pandas pyyaml",
-        checked="CenterNet's check, since it builds its network in the same way",
+        checked="DLA-34",
     ),
     Recipe(
         name="FCOS",
