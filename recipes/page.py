@@ -16,7 +16,8 @@ environment where deform_compat is installed, with your own script in place of `
 
 If that script asks for CUDA and you have no GPU, add `cuda_as=cpu` to the list of settings, as in
 `DEFORM_COMPAT=fast,extensions,cuda_as=cpu`. For a project that is not here, follow
-[Run a cloned project](../how-to/run-a-cloned-project.md).
+[Run a cloned project](../how-to/run-a-cloned-project.md). Each recipe ends by saying what
+[our check of it](#how-the-recipes-are-checked) runs.
 
 {index}
 """

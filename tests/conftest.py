@@ -16,7 +16,7 @@ from deform_compat.settings import state
 gc.set_threshold(20_000, 20, 20)
 
 pytest_plugins = ["tests.support.stand_ins.plugin"]
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.docs.reader")
 
 settings.register_profile(
     "seeded",

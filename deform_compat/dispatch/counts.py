@@ -23,7 +23,7 @@ def stats() -> dict[str, int]:
     Returns:
         A new dict from a back end's name to its number of calls. One with no call is left out.
 
-    Example:
+    Examples:
         >>> import torch, deform_compat
         >>> input, weight = torch.rand(1, 4, 8, 8), torch.rand(6, 4, 3, 3)
         >>> offset = torch.zeros(1, 18, 6, 6)

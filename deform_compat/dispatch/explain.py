@@ -28,7 +28,7 @@ def explain(
     On an accelerator under ``fast``, the first real call of a layer times the back ends, and may
     then choose another.
 
-    It takes the arguments of any of the operators::
+    It takes the arguments of any of the operators:
 
         explain(input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None)
         explain(input, offset, mask, *, kernel_size, stride=1, padding=0, dilation=1, groups=1,
@@ -49,7 +49,7 @@ def explain(
         TypeError: if no operator has such parameters.
         RuntimeError: if the call is invalid, or if no back end can run it.
 
-    Example:
+    Examples:
         >>> import torch, deform_compat
         >>> input, weight = torch.rand(1, 4, 8, 8), torch.rand(6, 4, 3, 3)
         >>> offset = torch.zeros(1, 18, 8, 8)

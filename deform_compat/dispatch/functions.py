@@ -77,7 +77,7 @@ def deform_conv2d(
         RuntimeError: if shapes, dtypes or devices do not fit, if a size is past a limit, or if no
             back end can run the call. No kernel has run by then.
 
-    Example:
+    Examples:
         With no offsets, it is an ordinary convolution.
 
         >>> import torch, deform_compat
@@ -137,7 +137,7 @@ def deform_aggregate(
         RuntimeError: if shapes, dtypes or devices do not fit, if a size is past a limit, or if no
             back end can run the call. No kernel has run by then.
 
-    Example:
+    Examples:
         A single tap that looks one pixel to the right. Past the edge it reads zero.
 
         >>> import torch, deform_compat
@@ -194,7 +194,7 @@ def deform_attention(
         RuntimeError: if shapes, dtypes or devices do not fit, if the levels do not add up to
             ``S`` pixels, if a size is past a limit, or if no back end can run the call.
 
-    Example:
+    Examples:
         One query takes one sample, from the middle of a level of 2x2 pixels.
 
         >>> import torch, deform_compat
@@ -240,7 +240,7 @@ def deform_conv1d(
         RuntimeError: if shapes, dtypes or devices do not fit, if a size is past a limit, or if no
             back end can run the call. No kernel has run by then.
 
-    Example:
+    Examples:
         A single tap that looks half a step ahead. Past the end it reads zero.
 
         >>> import torch, deform_compat
@@ -287,7 +287,7 @@ def deform_conv3d(
         RuntimeError: if shapes, dtypes or devices do not fit, if a size is past a limit, or if no
             back end can run the call. No kernel has run by then.
 
-    Example:
+    Examples:
         With no offsets, it is an ordinary convolution.
 
         >>> import torch, deform_compat

@@ -28,7 +28,7 @@ def force_decomposition() -> Iterator[None]:
         RuntimeError: from an export with ``dynamo=False`` in the block, if the opset is below 11,
             or if a layer's channels, stride, padding or dilation are not constant.
 
-    Example:
+    Examples:
         The last steps need the packages ``onnx`` and ``onnxscript``, and write a file.
 
         >>> import torch, torchvision, deform_compat
@@ -68,7 +68,7 @@ def as_functions() -> Iterator[None]:
         RuntimeError: from an export in the block, if the opset is below 15 with ``dynamo=False``
             or below 18 with ``dynamo=True``, or if a layer's channels or heads are dynamic.
 
-    Example:
+    Examples:
         The export needs the packages ``onnx`` and ``onnxscript``, and writes a file.
 
         >>> import torch, deform_compat

@@ -54,7 +54,7 @@ def lower(
             inside another layer that was kept whole.
         RuntimeError: if the examples do not fit a layer, or for an ExportedProgram on torch 2.1.
 
-    Example:
+    Examples:
         The lowered module calls nothing of ours, and takes other sizes than the example's.
 
         >>> import torch, deform_compat

@@ -79,7 +79,7 @@ def patch(
             absent. Nothing has changed by then.
         ImportError: if torch or torchvision is missing, or this torch is one that we cannot use.
 
-    Example:
+    Examples:
         torchvision has no bfloat16 kernel, but its layer takes that type once it is patched.
 
         >>> import torch, torchvision, deform_compat
@@ -137,7 +137,7 @@ def patched(
         ValueError: on entering the block, if there is no such back end or device.
         ImportError: on entering the block, as in ``patch()``.
 
-    Example:
+    Examples:
         >>> import torch, torchvision, deform_compat
         >>> layer = torchvision.ops.DeformConv2d(4, 6, kernel_size=3)
         >>> input, offset = torch.rand(1, 4, 8, 8), torch.zeros(1, 18, 6, 6)
@@ -177,7 +177,7 @@ def unpatch() -> None:
     holds until the block ends. A backward that is pending still runs.
     Extensions that were supplied stay imported, since the models that were built on them need them.
 
-    Example:
+    Examples:
         >>> import torchvision, deform_compat
         >>> deform_compat.patch()
         >>> ours = torchvision.ops.deform_conv2d
@@ -197,7 +197,7 @@ def is_patched() -> bool:
         True after ``patch()`` and inside ``patched()``. It is True too while the auto-patch of
         ``DEFORM_COMPAT``, ``run`` or ``enable`` waits for torchvision to be imported.
 
-    Example:
+    Examples:
         >>> import deform_compat
         >>> deform_compat.patch()
         >>> deform_compat.is_patched()

@@ -39,7 +39,7 @@ def assert_matches_reference(
         TypeError: if no operator has such parameters.
         RuntimeError: if the arguments do not fit one another.
 
-    Example:
+    Examples:
         >>> import torch, torchvision
         >>> from deform_compat.testing import assert_matches_reference
         >>> input = torch.rand(1, 4, 8, 8, requires_grad=True)

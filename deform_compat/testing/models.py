@@ -42,7 +42,7 @@ def assert_model_matches(model: Callable[..., object], /, *args: object, **kwarg
             names the first layer that is wrong.
         TypeError: if ``model`` cannot be called, or if a part of its result cannot be looked into.
 
-    Example:
+    Examples:
         >>> import torch, torchvision, deform_compat
         >>> from deform_compat.testing import assert_model_matches
         >>> class Block(torch.nn.Module):

@@ -48,7 +48,7 @@ def reference_conv2d(
     Raises:
         RuntimeError: if the shapes do not fit, or if a size is past a limit.
 
-    Example:
+    Examples:
         >>> import torch, deform_compat
         >>> from deform_compat.testing import reference_conv2d
         >>> input, weight = torch.rand(1, 4, 8, 8), torch.rand(6, 4, 3, 3)
@@ -92,7 +92,7 @@ def reference_conv1d(
     Raises:
         RuntimeError: if the shapes do not fit, or if a size is past a limit.
 
-    Example:
+    Examples:
         A single tap that looks half a step ahead. Past the end it reads zero.
 
         >>> import torch
@@ -135,7 +135,7 @@ def reference_conv3d(
     Raises:
         RuntimeError: if the shapes do not fit, or if a size is past a limit.
 
-    Example:
+    Examples:
         With no offsets, it is an ordinary convolution.
 
         >>> import torch
@@ -185,7 +185,7 @@ def reference_aggregate(
     Raises:
         RuntimeError: if the shapes do not fit, or if a size is past a limit.
 
-    Example:
+    Examples:
         A single tap that looks one pixel to the right. Past the edge it reads zero.
 
         >>> import torch
@@ -227,7 +227,7 @@ def reference_attention(
         RuntimeError: if the shapes do not fit, if the levels do not add up to ``S`` pixels, or if a
             size is past a limit.
 
-    Example:
+    Examples:
         A sample from the middle of a level of 2x2 pixels takes a quarter of each.
 
         >>> import torch

@@ -29,7 +29,7 @@ def onnxruntime_library() -> str:
     Raises:
         FileNotFoundError: if this package was installed without its CPU kernel.
 
-    Example:
+    Examples:
         >>> import deform_compat
         >>> library = deform_compat.export.onnxruntime_library()
         >>> import onnxruntime  # doctest: +SKIP
