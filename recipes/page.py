@@ -11,13 +11,13 @@ _OPENING = """\
 
 # Recipes for real projects
 
-Each recipe gets one project running without building its extension. Type its commands in an
-environment where deform_compat is installed, with your own script in place of `your_script.py`.
+Each recipe gets a project's deformable layers running without their extension. Type its commands
+where deform_compat is installed, with your own script in place of `your_script.py`.
 
 If that script asks for CUDA and you have no GPU, add `cuda_as=cpu` to the list of settings, as in
 `DEFORM_COMPAT=fast,extensions,cuda_as=cpu`. For a project that is not here, follow
-[Run a cloned project](../how-to/run-a-cloned-project.md). Each recipe ends by saying what
-[our check of it](#how-the-recipes-are-checked) runs.
+[Run a cloned project](../how-to/run-a-cloned-project.md). Each recipe ends by saying how much
+of the project [our check](#how-the-recipes-are-checked) runs, which is always on a CPU.
 
 {index}
 """

@@ -41,8 +41,8 @@ RECIPES = (
         packages=f'{_FOR_MMDET3D} seaborn fvcore omegaconf cloudpickle "setuptools<81" wheel',
         preparation=(_INSTALL_MMDET3D, _FIND_DETECTRON2),
         settings=_WITHOUT_A_GPU,
-        advice="The model's grid mask calls `.cuda()`. Leave out `cuda_as=cpu` if you have a GPU.",
-        checked="the whole model in its tiny and base sizes, and the tiny one's losses",
+        advice="`cuda_as=cpu` is there because the model's grid mask calls `.cuda()`.",
+        checked="the tiny model with its losses, and the base model with a smaller bird's-eye map",
     ),
     Recipe(
         name="BiRefNet",
@@ -82,12 +82,12 @@ RECIPES = (
         packages="matplotlib",
         checked="the whole model",
     ),
-    Recipe(name="DB", clones=(Clone("MhLiao/DB"),), checked="the backbone and the head"),
+    Recipe(name="DB", clones=(Clone("MhLiao/DB"),), checked="the backbone"),
     Recipe(
         name="DCNv2",
         clones=(Clone("CharlesShang/DCNv2"),),
         advice="The project's own `dcn_v2.py` runs, and only the compiled part is supplied.",
-        checked="the layer, and the checks in the project's `testcpu.py`",
+        checked="the layer, and the project's `testcpu.py` except for `check_gradient_dconv`",
     ),
     Recipe(
         name="DeepSolo",
@@ -118,7 +118,7 @@ RECIPES = (
         packages="-r requirements.txt",
         checked="the attention layer",
     ),
-    Recipe(name="EasyOCR", packages="easyocr==1.7.2", checked="its DBNet"),
+    Recipe(name="EasyOCR", packages="easyocr==1.7.2", checked="the backbone of its DBNet"),
     Recipe(
         name="EDVR",
         clones=(Clone("xinntao/EDVR"),),
@@ -198,8 +198,9 @@ RECIPES = (
     Recipe(
         name="mmcv",
         packages="mmcv-lite==2.2.0",
-        checked="mmcv's own tests, if the folder has a clone of mmcv. Where a test expects a batch "
-        "to be refused for its `im2col_step`, the check expects the right values",
+        checked="mmcv's own tests of its deformable operators and its sigmoid focal loss, from a "
+        "clone of mmcv. Where a test expects a batch to be refused for its `im2col_step`, the "
+        "check expects the right values",
     ),
     Recipe(
         name="MMDetection",
@@ -230,8 +231,8 @@ RECIPES = (
         packages="yacs scikit-image tqdm wheel",
         preparation=(_INSTALL_THE_PROJECT,),
         settings=_WITHOUT_A_GPU,
-        advice="The model's decoder asserts that it gets a `torch.cuda.FloatTensor`. Leave out "
-        "`cuda_as=cpu` if you have a GPU.",
+        advice="`cuda_as=cpu` is there because the model's decoder asserts that it gets a "
+        "`torch.cuda.FloatTensor`.",
         checked="the whole model, with its losses",
     ),
     Recipe(
@@ -262,7 +263,7 @@ RECIPES = (
         name="transformers",
         packages="transformers==5.27.1 scipy",
         advice="Expect no gain for RT-DETR, in which attention takes 2% of the time.",
-        checked="15 models",
+        checked="six models, and confirms that the attention functions of 15 reach deform_compat",
     ),
     Recipe(
         name="ultralytics",
@@ -278,7 +279,7 @@ RECIPES = (
         "cython wheel",
         preparation=(_INSTALL_THE_PROJECT,),
         settings=_WITHOUT_A_GPU,
-        advice="The model's criterion calls `.cuda()`. Leave out `cuda_as=cpu` if you have a GPU.",
+        advice="`cuda_as=cpu` is there because the model's criterion calls `.cuda()`.",
         checked="TinaFace, with its loss and NMS",
     ),
 )

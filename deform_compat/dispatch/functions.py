@@ -71,7 +71,7 @@ def deform_conv2d(
         mask: ``[N, offset_groups * kh * kw, Ho, Wo]``, a factor for each sample.
 
     Returns:
-        ``[N, O, Ho, Wo]``, where ``Ho`` and ``Wo`` are what ``conv2d`` would give.
+        A contiguous ``[N, O, Ho, Wo]``, where ``Ho`` and ``Wo`` are what ``conv2d`` would give.
 
     Raises:
         RuntimeError: if shapes, dtypes or devices do not fit, if a size is past a limit, or if no
