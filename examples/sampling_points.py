@@ -72,34 +72,18 @@ def photograph() -> Tensor:
     return nn.functional.avg_pool2d(pixels[:, :, 60:252, 140:396], 2)
 
 
-def train_to_denoise(model: nn.Module, image: Tensor, penalty: float) -> None:
-    """With the penalty on ``model.offset``'s output, a sample moves only where that helps."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
-    for _ in range(200):
-        noisy = image + 0.1 * torch.randn_like(image)
-        loss = nn.functional.mse_loss(model(noisy), image)
-        loss = loss + penalty * model.offset(noisy).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-
-def small_network(outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(3, 16, 5, padding=2),
-        nn.ReLU(),
-        nn.Conv2d(16, 16, 3, padding=3, dilation=3),
-        nn.ReLU(),
-        nn.Conv2d(16, outputs, 1),
-    )
-
-
 class Denoiser(nn.Module):
     """It averages nine samples, so all that it can learn is where to take them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.offset = small_network(outputs=2 * 9)
+        self.offset = nn.Sequential(
+            nn.Conv2d(3, 16, 5, padding=2),
+            nn.ReLU(),
+            nn.Conv2d(16, 16, 3, padding=3, dilation=3),
+            nn.ReLU(),
+            nn.Conv2d(16, 2 * 9, 1),
+        )
         self.conv = DeformConv2d(3, 3, 3, padding=7, dilation=7, groups=3, bias=False)
         nn.init.constant_(self.conv.weight.requires_grad_(False), 1 / 9)
 
@@ -107,11 +91,23 @@ class Denoiser(nn.Module):
         return self.conv(image, self.offset(image))
 
 
+def train(model: Denoiser, image: Tensor) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    for _ in range(200):
+        noisy = image + 0.1 * torch.randn_like(image)
+        offset = model.offset(noisy)
+        error = nn.functional.mse_loss(model.conv(noisy, offset), image)
+        penalty = 3e-4 * offset.square().mean()  # So a tap moves only where that helps.
+        optimizer.zero_grad()
+        (error + penalty).backward()
+        optimizer.step()
+
+
 def main(path: str) -> None:
     deform_compat.patch(fast=True)
     torch.manual_seed(0)
     image, model = photograph(), Denoiser()
-    train_to_denoise(model, image, penalty=3e-4)
+    train(model, image)
     offset = output_of(model.offset, run=lambda: model(image))
 
     figure = Figure(figsize=(9, 3.7), layout="constrained")

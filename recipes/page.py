@@ -17,20 +17,20 @@ where deform_compat is installed, with your own script in place of `your_script.
 If that script asks for CUDA and you have no GPU, add `cuda_as=cpu` to the list of settings, as in
 `DEFORM_COMPAT=fast,extensions,cuda_as=cpu`. For a project that is not here, follow
 [Run a cloned project](../how-to/run-a-cloned-project.md). Each recipe ends by saying how much
-of the project [our check](#how-the-recipes-are-checked) runs, which is always on a CPU.
+of the project [our test](#how-the-recipes-are-tested) runs, which is always on a CPU.
 
 {index}
 """
 _CLOSING = """\
-## How the recipes are checked
+## How the recipes are tested
 
 `python dev.py models FOLDER [NAME ...]` runs the recipes on a CPU, on copies of the clones that you
 have put in `FOLDER`. So it runs every line above except `git clone`. In place of `your_script.py`,
-a check builds the model with random weights and offsets. It compares a forward and a backward with
+a test builds the model with random weights and offsets. It compares a forward and a backward with
 torchvision's kernel, or with the project's own PyTorch form. Where a recipe says so, it also
 compares the losses, and compares NMS with a plain loop. No published checkpoint has been run.
 
-Where a recipe names one of the project's own scripts, the check runs that script too, unedited and
+Where a recipe names one of the project's own scripts, the test runs that script too, unedited and
 with its default CUDA options. It runs for a few steps on a few generated images, with
 `DEFORM_COMPAT=fast,extensions,cuda_as=cpu,strict,report`, and random weights take the place of any
 download. This shows that the script runs and reaches deform_compat, and not how well it trains.
@@ -51,7 +51,7 @@ def _section(recipe: Recipe) -> str:
         f"## {recipe.name}",
         "\n".join(["<!-- tested by: python dev.py models -->", "```sh", *commands, "```"]),
         recipe.advice,
-        f"The check runs {recipe.checked}.",
+        f"Our test of this recipe runs {recipe.checked}.",
     ]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
 

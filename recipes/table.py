@@ -123,6 +123,7 @@ RECIPES = (
         name="EDVR",
         clones=(Clone("xinntao/EDVR"),),
         packages="opencv-python-headless scipy scikit-image requests tqdm pyyaml",
+        advice="Export it to ONNX with `dynamo=False`, since its layer branches on its offsets.",
         checked="EDVR-M",
     ),
     Recipe(
@@ -145,7 +146,7 @@ RECIPES = (
         advice="The two edits are needed because torch has removed two names and changed the "
         "strides of a result.",
         checked="the whole model, with its losses and NMS. The project's own focal loss for a CPU "
-        "fails, so the check takes the one for CUDA",
+        "fails, so the test takes the one for CUDA",
     ),
     Recipe(
         name="FlashInternImage",
@@ -199,8 +200,8 @@ RECIPES = (
         name="mmcv",
         packages="mmcv-lite==2.2.0",
         checked="mmcv's own tests of its deformable operators and its sigmoid focal loss, from a "
-        "clone of mmcv. Where a test expects a batch to be refused for its `im2col_step`, the "
-        "check expects the right values",
+        "clone of mmcv. Where one expects a batch to be refused for its `im2col_step`, "
+        "ours expects the right values",
     ),
     Recipe(
         name="MMDetection",
@@ -242,7 +243,7 @@ RECIPES = (
         'pycocotools matplotlib cython "setuptools<81" wheel',
         preparation=(f"{_INSTALL_ONLY} mmcv==0.2.16", _INSTALL_THE_PROJECT),
         advice="This project is a fork of mmdet 1.0. SOLOv2's mask head adds to a tensor in place, "
-        "which autograd now refuses. The check gives the head a copy of that tensor.",
+        "which autograd now refuses. Our test gives the head a copy of that tensor.",
         checked="SOLOv2 and Mask R-CNN, with their losses, RoIAlign and NMS",
     ),
     Recipe(

@@ -1,4 +1,4 @@
-"""Trains one layer of deformable attention, and draws what one query reads on each level."""
+"""Draws what one query of deformable attention reads. Its locations and weights are random."""
 
 from __future__ import annotations
 
@@ -6,64 +6,29 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor, nn
 
-import deform_compat
-from examples.sampling_points import photograph, small_network, train_to_denoise
+from examples.sampling_points import photograph
 
-SHRINKS = (2, 4, 8)  # Each level is the image, made this many times smaller.
+SHRINKS = (1, 3, 8)  # Each level is the image, made this many times smaller.
+SPREADS = (0.1, 0.15, 0.2)  # The points of a coarser level reach further.
 POINTS = 4
-QUERY = (30, 52)
-
-
-def levels_of(image: Tensor) -> list[Tensor]:
-    return [nn.functional.avg_pool2d(image, shrink) for shrink in SHRINKS]
-
-
-class Denoiser(nn.Module):
-    """Each pixel is a query with one head, and the values are the colours of the levels."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.offset = small_network(outputs=len(SHRINKS) * POINTS * 3)  # x, y and a weight
-
-    def samples(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """The locations and the weights."""
-        height, width = image.shape[2:]
-        predicted = self.offset(image).permute(0, 2, 3, 1)
-        predicted = predicted.reshape(1, height * width, 1, len(SHRINKS), POINTS, 3)
-        centres = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1) + 0.5
-        # As in Deformable-DETR, the points start spread out, by each level's own pixels.
-        corners = torch.tensor([[-1, -1], [1, -1], [-1, 1], [1, 1]])
-        moves = (2 * corners + predicted[..., :2]) * torch.tensor(SHRINKS)[:, None, None]
-        locations = (centres[:, None, None, None] + moves) / torch.tensor([width, height])
-        logits = predicted[..., 2]
-        return locations, logits.flatten(-2).softmax(-1).view_as(logits)
-
-    def forward(self, image: Tensor) -> Tensor:
-        levels = levels_of(image)
-        value = torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2)[:, :, None]
-        shapes = [level.shape[2:] for level in levels]
-        output = deform_compat.deform_attention(value, shapes, *self.samples(image))
-        return output.transpose(1, 2).reshape(image.shape)
+QUERY = (0.45, 0.42)  # This is (x, y), from 0 to 1.
 
 
 def draw(path: Path) -> None:
-    torch.manual_seed(0)
-    image, model = photograph(), Denoiser()
-    train_to_denoise(model, image, penalty=3e-3)
-    height, width = image.shape[2:]
-    row, column = QUERY
-    with torch.no_grad():
-        locations, weights = (part[0, row * width + column, 0] for part in model.samples(image))
-
+    torch.manual_seed(2)
+    image = photograph()
+    weights = torch.randn(len(SHRINKS) * POINTS).mul(0.7).softmax(0).view(-1, POINTS)
     figure = Figure(figsize=(9, 2.6), layout="constrained")
-    panels = figure.subplots(1, len(SHRINKS))
-    for number, (axes, level) in enumerate(zip(panels, levels_of(image))):
-        axes.imshow(level[0].permute(1, 2, 0), extent=(0, 1, 1, 0), aspect=height / width)
-        areas = 15 + 300 * weights[number]
-        axes.scatter(*locations[number].T, s=areas, color="cyan", edgecolors="black")
-        axes.scatter((column + 0.5) / width, (row + 0.5) / height, s=110, color="white", marker="+")
-        axes.set_title("Level {}: {} by {} pixels".format(number + 1, *level.shape[2:]))
+    for number, axes in enumerate(figure.subplots(1, len(SHRINKS))):
+        level = torch.nn.functional.avg_pool2d(image, SHRINKS[number])[0]
+        height, width = level.shape[1:]
+        axes.imshow(level.permute(1, 2, 0), extent=(0, 1, 1, 0), aspect=height / width)
+        locations = torch.tensor(QUERY) + SPREADS[number] * torch.randn(POINTS, 2)
+        for x, y in locations.tolist():
+            axes.plot([QUERY[0], x], [QUERY[1], y], color="white", linewidth=0.8, zorder=1)
+        axes.scatter(*locations.T, s=900 * weights[number], color="cyan", edgecolors="black")
+        axes.scatter(*QUERY, s=130, color="black", marker="+")
+        axes.set_title(f"Level {number + 1}: {height} by {width} pixels")
         axes.set_axis_off()
     figure.savefig(path, dpi=100)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.docs.pages import PAGES, blocks_of, script_for
 from tests.docs.reader import CAN_FOLLOW, Reader
@@ -42,6 +43,7 @@ def project(tmp_path):
     source = binding("ms_deform_attn_forward", "ms_deform_attn_backward")
     (folder / "net" / "bind.cpp").write_text(source)
     torch.save({"options": argparse.Namespace(epochs=1)}, folder / "checkpoint.pth")
+    Image.new("RGB", (48, 32), "orange").save(folder / "photo.png")
     return folder
 
 
