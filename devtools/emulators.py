@@ -85,7 +85,7 @@ class Wine(Emulator):
     programs = ("wine",)
     conda_platform, conda_packages = "win-64", ("vc14_runtime",)
     pip_platforms, torch = ("win_amd64",), ("torch==2.14.1", "torchvision==0.29.1")
-    packages = ("colorama", "onnxruntime")
+    packages = ("colorama", "onnxruntime", "pytest-xdist")
     site_packages = "Lib/site-packages"
     home_name = "naïve 目录"  # with a space, and letters in and out of the code page
 
