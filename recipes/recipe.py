@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
         """What to type in the folder that holds the clones."""
         commands = []
         if self.clones:
-            commands.append(f"cd {self.clones[0].folder}/{self.subfolder}".rstrip("/"))
+            commands.append(f"cd {PurePosixPath(self.clones[0].folder, self.subfolder)}")
         if self.packages:
             commands.append(f"pip install {self.packages}")
         commands += self.preparation

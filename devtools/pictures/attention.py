@@ -18,7 +18,8 @@ QUERY = (0.45, 0.42)  # This is (x, y), from 0 to 1.
 def draw(path: Path) -> None:
     torch.manual_seed(2)
     image = photograph()
-    weights = torch.randn(len(SHRINKS) * POINTS).mul(0.7).softmax(0).view(-1, POINTS)
+    scores = 0.7 * torch.randn(len(SHRINKS) * POINTS)  # Wider ones would make some dots vanish.
+    weights = scores.softmax(0).view(len(SHRINKS), POINTS)
     figure = Figure(figsize=(9, 2.6), layout="constrained")
     for number, axes in enumerate(figure.subplots(1, len(SHRINKS))):
         level = torch.nn.functional.avg_pool2d(image, SHRINKS[number])[0]

@@ -28,13 +28,13 @@ def draw(path: Path) -> None:
     axes = figure.subplots()
     axes.set(xlim=(-2.5, 5.4 * SPACING), ylim=(len(DEVICES) + 0.1, -0.6))
     axes.set_axis_off()
-    middle = (len(DEVICES) - 1) / 2
-    _box(axes, (-1.8, middle), "A call whose\narguments\nare valid", GREY)
+    call = (-1.8, (len(DEVICES) - 1) / 2)  # It stands left of the devices, and halfway down.
+    _box(axes, call, "A call whose\narguments\nare valid", GREY)
     for row, (device_type, label) in enumerate(DEVICES.items()):
-        _arrow(axes, (-1.8, middle), (0, row))
+        _arrow(axes, call, (0, row))
         _box(axes, (0, row), label, GREY)
         order = list(device_named(device_type).order)
-        if device_type != "cpu":
+        if device_type != "cpu":  # Routing adds this last resort to each accelerator's order.
             order.append("cpu_fallback")
         for place, name in enumerate(order, start=1):
             x = place * SPACING

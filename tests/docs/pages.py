@@ -8,6 +8,7 @@ from tests.support.processes import ROOT
 PAGES = sorted(
     path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 )
+# Its groups are the fields of Block: an optional comment, the language, and the fenced text.
 _BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _NUMBER = r"-?\d[\d.,]*(?:e[-+]\d+)?"
 _TIME = rf"{_NUMBER} (?:µs|ms|s)\b"
@@ -33,8 +34,12 @@ def blocks_in(markdown):
     return [Block(*parts) for parts in _BLOCK.findall(markdown)]
 
 
+def text_of(page):
+    return (ROOT / page).read_text("utf-8")
+
+
 def blocks_of(page):
-    return blocks_in((ROOT / page).read_text("utf-8"))
+    return blocks_in(text_of(page))
 
 
 def script_for(blocks):
@@ -46,6 +51,7 @@ def script_for(blocks):
         if block.file_name:
             steps.append(_saving(block.file_name, block.text))
         elif block.language == "sh" and block.note == "fails":
+            # The shell stops at a failure, except in a condition. The text ends with a newline.
             steps.append(f"if {block.text}then echo 'That should have failed.'; exit 1; fi")
         elif block.language == "sh":
             steps.append(block.text)

@@ -6,15 +6,11 @@ import pytest
 
 import deform_compat
 from deform_compat import export, names, testing
-from tests.docs.pages import PAGES, blocks_in, blocks_of, lines_not_in, script_for
+from tests.docs.pages import PAGES, blocks_in, blocks_of, lines_not_in, script_for, text_of
 from tests.support.processes import ROOT
 
 RUN = ("sh", "python", "text")
 NOT_CODE = ("ini", "formula")
-
-
-def text_of(page):
-    return (ROOT / page).read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES)
